@@ -1,0 +1,5 @@
+"""The "cuda" back end."""
+
+
+def is_usable() -> bool:
+    return False

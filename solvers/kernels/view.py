@@ -1,0 +1,158 @@
+"""Where each element of a tensor lies in memory.
+
+An axis is a run of *modes*, each a (size, stride), outermost first. One mode is NumPy's strided axis.
+Several let a batch be kept in blocks, or a channels-last image be flattened, without a copy.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, ...]
+Mode = tuple[int, int]
+Axis = tuple[Mode, ...]
+
+
+class Irregular(Exception):
+    """No view can show that; the caller must copy first."""
+
+
+@dataclass(eq=False)
+class Buffer:
+    """Someone's array, or scratch memory, which is given an array when its plan is compiled."""
+
+    dtype: np.dtype
+    size: int
+    array: Any = None
+    scratch: bool = True
+    # Padding is zeroed once, so such memory is shared only among buffers that leave the same part alone.
+    border: object = None
+
+
+def joined(modes: Iterable[Mode]) -> Axis:
+    """The same walk in the fewest modes, so that equal views compare equal."""
+    result: list[Mode] = []
+    for size, stride in modes:
+        if result and result[-1][1] == size * stride:
+            result[-1] = (result[-1][0] * size, stride)
+        elif size != 1:
+            result.append((size, stride))
+    return tuple(result)
+
+
+def common_modes(axes: Iterable[Axis]) -> Shape:
+    """The sizes of the fewest modes into which each of these equally long axes can be cut."""
+    cuts = {1}
+    for axis in axes:
+        cuts.update(prod(size for size, _ in axis[:end]) for end in range(1, len(axis) + 1))
+    steps = list(pairwise(sorted(cuts)))
+    if any(high % low for low, high in steps):
+        raise Irregular
+    return tuple(high // low for low, high in steps)
+
+
+class View(NamedTuple):
+    """Element i is at `offset` plus the sum of its digits times their strides, counted in elements."""
+
+    buffer: Buffer | None  # without one, the position itself is the value
+    axes: tuple[Axis, ...]
+    offset: int = 0
+
+    @staticmethod
+    def strided(buffer: Buffer | None, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> View:
+        return View(buffer, tuple(joined([mode]) for mode in zip(shape, strides, strict=True)), offset)
+
+    @staticmethod
+    def row_major(buffer: Buffer | None, shape: Sequence[int]) -> View:
+        return View.strided(buffer, shape, [prod(shape[axis + 1 :]) for axis in range(len(shape))])
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(prod(size for size, _ in axis) for axis in self.axes)
+
+    @property
+    def strides(self) -> Shape:
+        """Each axis's innermost stride: the whole story where no axis has several modes."""
+        return tuple(axis[-1][1] if axis else 0 for axis in self.axes)
+
+    @property
+    def count(self) -> int:
+        """The number of elements, not counting those that broadcasting repeats."""
+        return prod(size for axis in self.axes for size, stride in axis if stride)
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The lowest and the highest position."""
+        reaches = [(size - 1) * stride for axis in self.axes for size, stride in axis]
+        return self.offset + sum(r for r in reaches if r < 0), self.offset + sum(r for r in reaches if r > 0)
+
+    def varies(self, axis: int) -> bool:
+        return any(stride for _, stride in self.axes[axis])
+
+    def transposed(self, order: Sequence[int]) -> View:
+        return View(self.buffer, tuple(self.axes[axis] for axis in order), self.offset)
+
+    def broadcast(self, shape: Shape) -> View:
+        axes = ((),) * (len(shape) - len(self.axes)) + self.axes
+        filled = (axis or joined([(size, 0)]) for axis, size in zip(axes, shape, strict=True))
+        return View(self.buffer, tuple(filled), self.offset)
+
+    def reshaped(self, shape: Sequence[int]) -> View:
+        left = list(reversed(joined(mode for axis in self.axes for mode in axis)))
+        axes = []
+        for wanted in shape:
+            axis = []
+            while wanted > 1:
+                size, stride = left.pop()
+                if size > wanted and size % wanted == 0:
+                    left.append((size // wanted, stride))
+                    size, stride = wanted, stride * (size // wanted)
+                elif wanted % size:
+                    raise Irregular
+                axis.append((size, stride))
+                wanted //= size
+            axes.append(tuple(axis))
+        return View(self.buffer, tuple(axes), self.offset)
+
+    def sampled(self, axis: int, start: int, walks: Sequence[Mode]) -> View:
+        """Replace an axis by one for each (count, step): a slice has one, an index none, windows two."""
+        if len(self.axes[axis]) > 1:
+            raise Irregular
+        stride = self.strides[axis]
+        new = tuple(joined([(count, step * stride)]) for count, step in walks)
+        return View(self.buffer, self.axes[:axis] + new + self.axes[axis + 1 :], self.offset + start * stride)
+
+    def packed(self, buffer: Buffer | None, shape: Shape | None = None) -> View:
+        """A view without gaps or repeats, of this or another shape, whose modes nest as these do."""
+        modes = []  # (depth in memory, axis, size)
+        for index, (axis, size) in enumerate(zip(self.axes, shape or self.shape, strict=True)):
+            if size != prod(length for length, _ in axis):
+                axis = ((size, self.strides[index]),)
+            depth = -np.inf
+            for length, stride in axis:
+                depth = -abs(stride) if stride else depth  # a repeat stays beside the mode that it repeats
+                modes.append((depth, index, length))
+        strides, step = [0] * len(modes), 1
+        for place in reversed(sorted(range(len(modes)), key=lambda place: modes[place][0])):
+            strides[place], step = step, step * modes[place][2]
+        axes: list[list[Mode]] = [[] for _ in self.axes]
+        for (_, index, length), stride in zip(modes, strides, strict=True):
+            axes[index].append((length, stride))
+        return View(buffer, tuple(map(joined, axes)))
+
+    @property
+    def innermost(self) -> tuple[int, int] | None:
+        """Which way neighbours in memory lie: an axis, and how many indices apart they are on it."""
+        modes = [
+            (abs(stride), index, prod(size for size, _ in axis[place + 1 :]))
+            for index, axis in enumerate(self.axes)
+            for place, (_, stride) in enumerate(axis)
+            if stride
+        ]
+        return min(modes)[1:] if modes else None

@@ -1,0 +1,7 @@
+import pytest
+
+
+@pytest.fixture(params=["numpy", "cpu"])
+def device(request):
+    """Each back end in turn."""
+    return request.param
