@@ -1,0 +1,25 @@
+"""Sealed, versioned, atomically replaced HDF5 files of named arrays and JSON settings.
+
+This package knows no layer and no solver. `docs/file-format.md` describes the bytes.
+"""
+
+from .atomic import replacing
+from .checkpoint import Checkpoint
+from .errors import DamagedFileError, FileFormatError
+from .migrations import FORMAT_VERSION
+from .reader import Contents, StoredArray, read, reseal, verify
+from .writer import write
+
+__all__ = [
+    "FORMAT_VERSION",
+    "Checkpoint",
+    "Contents",
+    "DamagedFileError",
+    "FileFormatError",
+    "StoredArray",
+    "read",
+    "replacing",
+    "reseal",
+    "verify",
+    "write",
+]

@@ -1,0 +1,122 @@
+"""A file that a run keeps overwriting: the generation before it, and a lock against a second run."""
+
+import itertools
+import os
+import shutil
+import warnings
+import weakref
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from . import locks, migrations
+from .atomic import AnyPath, replacing
+from .errors import DamagedFileError, FileFormatError
+from .reader import verify
+from .writer import dump
+
+# This process's latest claim on each lock file. Calling one gives it up; a second call does nothing.
+_claims: dict[Path, weakref.finalize] = {}
+os.register_at_fork(after_in_child=_claims.clear)
+
+
+class Checkpoint:
+    """`path`, with `path.previous` beside it, and `path.lock` while a run has claimed it."""
+
+    def __init__(self, path: AnyPath):
+        self.path = Path(path).absolute()  # The run may change directory.
+        self._claim: weakref.finalize | None = None
+
+    def write(self, settings: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
+        """Write a new generation. At no moment is `path` missing or partly written."""
+        with self._claimed(), replacing(self.path) as file:
+            dump(file, settings, arrays, arrays.__getitem__, migrations.FORMAT_VERSION)
+            file.flush()
+            # With no `path` the user has started afresh, and this belongs to the run that they gave up.
+            self._beside("previous").unlink(missing_ok=True)
+            if self.path.exists():
+                self._keep_as(self._beside("previous"))
+
+    def newest(self) -> Path | None:
+        """The verified file to resume from, or None if there is none.
+
+        A damaged file gives way to the generation before, with a warning, and is kept under a new name.
+        If there is no good generation, or the file is foreign or too new, this raises and moves nothing.
+        """
+        try:
+            verify(self.path)
+        except FileNotFoundError:
+            return None
+        except DamagedFileError as damage:
+            aside = self._fall_back(damage)
+            warnings.warn(
+                f"{damage}. It is now {aside}, and the checkpoint before it has taken its place",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return self.path
+
+    def claim(self) -> None:
+        """Keep other processes from writing, until `release`, garbage collection or this process's end.
+
+        A claim made earlier in this process, as by a notebook cell that is run again, is taken over.
+        """
+        lock = self._beside("lock")
+        if earlier := _claims.pop(lock, None):
+            earlier()
+        try:
+            descriptor = locks.open_locked(lock, os.O_RDWR | os.O_CREAT)
+        except BlockingIOError:
+            raise RuntimeError(
+                f"another process is training with the checkpoint {self.path}; stop it, or give this run "
+                "a checkpoint of its own. Loading the file is always allowed"
+            ) from None
+        self._claim = _claims[lock] = weakref.finalize(self, locks.remove_locked, descriptor, lock)
+
+    def release(self) -> None:
+        """Give up the claim, if this object still holds it."""
+        if self._claim:
+            self._claim()
+
+    @contextmanager
+    def _claimed(self) -> Iterator[None]:
+        """Hold the lock for a moment, unless this process has it already."""
+        claim = _claims.get(self._beside("lock"))
+        if claim and claim.alive:
+            yield
+            return
+        self.claim()
+        try:
+            yield
+        finally:
+            self.release()
+
+    def _fall_back(self, damage: DamagedFileError) -> Path:
+        previous = self._beside("previous")
+        try:
+            verify(previous)
+        except (FileNotFoundError, FileFormatError):
+            raise DamagedFileError(
+                f"{damage}. There is no good earlier checkpoint; to start afresh, delete it"
+            ) from None
+        with self._claimed():
+            names = (self._beside(f"damaged-{number}") for number in itertools.count(1))
+            aside = next(name for name in names if not os.path.lexists(name))
+            self._keep_as(aside)
+            os.replace(previous, os.path.realpath(self.path))
+        return aside
+
+    def _keep_as(self, name: Path) -> None:
+        """Give the file a second name. Renaming it would leave a moment with no checkpoint."""
+        try:
+            os.link(os.path.realpath(self.path), name)
+        except OSError:  # Not every file system has hard links.
+            with open(self.path, "rb") as source, replacing(name) as copy:
+                os.fchmod(copy.fileno(), os.fstat(source.fileno()).st_mode)
+                shutil.copyfileobj(source, copy)
+
+    def _beside(self, suffix: str) -> Path:
+        return Path(f"{os.path.realpath(self.path)}.{suffix}")
