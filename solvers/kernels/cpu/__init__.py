@@ -1,0 +1,90 @@
+"""The "cpu" back end: vector kernels compiled by LLVM, replayed natively on a pool of threads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from functools import cache, partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backend import Backend, Program, Segment
+from ..kernel import Call, Kernel, Step
+from ..view import View
+from . import pool
+from .chunks import Job, jobs_for
+from .codegen import LoopWriter, signature
+from .compiler import compiled
+from .host import Host, this_host
+
+
+class Launch(NamedTuple):
+    entry: pool.Entry
+    records: np.ndarray  # what the entry points at, kept alive
+    kernel: Kernel  # likewise, through its buffers
+
+
+class Cpu(Backend):
+    name = "cpu"
+
+    def __init__(self, host: Host | None = None) -> None:
+        self.host = host or this_host()
+        self.lanes = self.host.lanes
+
+    def compile(self, steps: Sequence[Step]) -> Segment:
+        work: list[Job | Call] = []
+        for step in steps:
+            work += [step] if isinstance(step, Call) else jobs_for(step.flattened(), self.host)
+        self.allocate([[item if isinstance(item, Call) else item.kernel] for item in work])
+        return [self._call(item) if isinstance(item, Call) else self._launch(item) for item in work]
+
+    def program(self, *segments: Segment) -> Program:
+        launches = [launch for segment in segments for launch in segment]
+        parts: list[Program] = []
+        for is_native, run in groupby(launches, lambda launch: isinstance(launch, Launch)):
+            if is_native:
+                native = list(run)
+                parts.append(pool.replayer([launch.entry for launch in native], keep=native))
+            else:
+                parts += run
+        if all(isinstance(launch, Launch) for launch in launches) and parts:
+            return parts[0]
+
+        def interleaved(times: int) -> None:
+            with _one_blas_thread()():
+                for part in parts * times:
+                    part(1)
+
+        return interleaved
+
+    def _call(self, call: Call) -> Program:
+        arrays = [self.window(view) for view in call.inputs + call.outputs]
+        return lambda times: call.function(*arrays)
+
+    def _launch(self, job: Job) -> Launch:
+        kernel = job.kernel
+        function = compiled(
+            signature(kernel, job.tiling), lambda: LoopWriter(kernel, job.tiling).module(), self.host
+        )
+        starts = [_address(view) for view in kernel.views]
+        sizes = [view.buffer.dtype.itemsize if view.buffer else 1 for view in kernel.views]
+        records = np.hstack([starts + job.offsets * sizes, job.trips]).astype(np.int64, order="C")
+        guard = _address(kernel.guard) if kernel.guard else 0
+        entry = pool.Entry(function, records.ctypes.data, len(records), records.shape[1] * 8, guard)
+        return Launch(entry, records, kernel)
+
+
+def _address(view: View) -> int:
+    if view.buffer is None:
+        return view.offset
+    return view.buffer.array.ctypes.data + view.offset * view.buffer.dtype.itemsize
+
+
+@cache
+def _one_blas_thread() -> Callable[[], AbstractContextManager[Any]]:
+    """Two pools that spin for the same cores make a step many times slower, so users' code gets one thread."""
+    from threadpoolctl import ThreadpoolController
+
+    return partial(ThreadpoolController().limit, limits=1, user_api="blas")

@@ -1,0 +1,222 @@
+"""A tiled kernel as LLVM loops.
+
+The function takes one record of int64s: the address of each view, then for each loop the number of whole
+tiles and whether the ragged one follows. So it knows nothing of threads, and serves many sizes.
+
+Kept loops are outermost. Inside them a tile's sums stay in registers through the reduced loops. Within a
+tile each load and each operation is written once for all the elements that share it, and that alone
+turns a sum of products into a register-blocked matrix kernel.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import product
+from operator import mul
+from typing import NamedTuple
+
+from ..kernel import BOOL, INT64, Kernel, Node, Store
+from ..view import View
+from .ir import Value, Writer, constant
+from .tiling import Tiling
+
+Element = tuple[int, ...]  # a place in a tile: its offset along each loop
+
+
+class Tile(NamedTuple):
+    starts: dict[View, Value]
+    extents: tuple[int, ...]
+
+
+def signature(kernel: Kernel, tiling: Tiling) -> object:
+    """All that the code depends on."""
+    loops = tuple((size % step, size > step) for size, step in zip(kernel.shape, tiling.steps, strict=True))
+    return kernel.code, tuple(view.strides for view in kernel.views), tiling, loops
+
+
+class LoopWriter(Writer):
+    def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
+        super().__init__()
+        self.kernel, self.tiling = kernel, tiling
+        self.known: dict[tuple[Node, Element], Value] = {}  # the values of the tile being written
+        self.varies: dict[Node, set[int]] = {}
+        for node in kernel.nodes:
+            own = (
+                {loop for loop, stride in enumerate(node.value.strides) if stride} if node.has_view else set()
+            )
+            self.varies[node] = own.union(*(self.varies[arg] for arg in node.args))
+
+        fields = iter(range(len(kernel.views) + 2 * len(kernel.shape)))
+        starts = {view: self._field(next(fields), "ptr" if view.buffer else "i64") for view in kernel.views}
+        self.trips = [(self._field(next(fields)), self._field(next(fields))) for _ in kernel.shape]
+        kept = [loop for loop in tiling.order if loop not in kernel.reduced]
+        self._nest(kept, Tile(starts, tiling.steps), [], self._kept_tile)
+
+    def _field(self, index: int, kind: str = "i64") -> Value:
+        return self.emit(f"load {kind}, ptr {self.emit(f'getelementptr i64, ptr %record, i64 {index}').name}")
+
+    def _nest(
+        self,
+        loops: Sequence[int],
+        tile: Tile,
+        carried: list[Value],
+        body: Callable[[Tile, list[Value]], list[Value]],
+    ) -> list[Value]:
+        if not loops:
+            return body(tile, carried)
+        loop, size, step = loops[0], self.kernel.shape[loops[0]], self.tiling.steps[loops[0]]
+
+        def inner(index: Value, extent: int, carried: list[Value]) -> list[Value]:
+            starts = {view: self._advanced(view, start, index, loop) for view, start in tile.starts.items()}
+            extents = (*tile.extents[:loop], extent, *tile.extents[loop + 1 :])
+            return self._nest(loops[1:], Tile(starts, extents), carried, body)
+
+        if size <= step:
+            return inner(constant(INT64, 0), size, carried)
+        whole, ragged = self.trips[loop]
+        carried = self.repeat(whole, carried, lambda index, sums: inner(index, step, sums))
+        if size % step:
+            carried = self.repeat(ragged, carried, lambda _, sums: inner(whole, size % step, sums))
+        return carried
+
+    def _advanced(self, view: View, start: Value, index: Value, loop: int) -> Value:
+        if not view.strides[loop] or index.name == "0":
+            return start
+        offset = self.apply("multiply", index, constant(INT64, view.strides[loop] * self.tiling.steps[loop]))
+        return (
+            self.address(start, offset, view.buffer.dtype)
+            if view.buffer
+            else self.apply("add", start, offset)
+        )
+
+    def _elements(self, tile: Tile, loops: Sequence[int]) -> Iterator[Element]:
+        """The first lane of each vector in the tile, along these loops."""
+        order = [loop for loop in self.tiling.nesting if loop in loops]
+        spans = [range(0, tile.extents[loop], self._lanes(loop)) for loop in order]
+        for offsets in product(*spans):
+            place = dict(zip(order, offsets, strict=True))
+            yield tuple(place.get(loop, 0) for loop in range(len(tile.extents)))
+
+    def _lanes(self, loop: int) -> int:
+        return self.tiling.lanes if loop == self.tiling.vector else 1
+
+    def _kept_tile(self, tile: Tile, _: list[Value]) -> list[Value]:
+        kernel, vector = self.kernel, self.tiling.vector
+        # Along a reduced vector loop, each vector of a tile has its own running sum.
+        summed = [loop for loop in range(len(kernel.shape)) if loop not in kernel.reduced or loop == vector]
+        slots = [(node, element) for element in self._elements(tile, summed) for node in kernel.reductions]
+
+        def add_terms(inner: Tile, running: list[Value]) -> list[Value]:
+            self.known, sums = {}, dict(zip(slots, running, strict=True))
+            for element in self._elements(inner, range(len(kernel.shape))):
+                slot = tuple(offset if loop in summed else 0 for loop, offset in enumerate(element))
+                for node in kernel.reductions:
+                    total = self._combine(node, sums[node, slot], self._value(node.args[0], inner, element))
+                    if vector in kernel.reduced and (mask := self._mask(inner, element)):
+                        total = self.apply("where", mask, total, sums[node, slot])
+                    sums[node, slot] = total
+                self._store(kernel.early, inner, element, self.tiling.lanes)
+            return list(sums.values())
+
+        empty = [self.widened(constant(node.dtype, _identity(node)), self.tiling.lanes) for node, _ in slots]
+        reduced = [loop for loop in self.tiling.order if loop in kernel.reduced]
+        totals = self._nest(reduced, tile, empty, add_terms)
+
+        self.known = {}
+        for (node, element), total in zip(slots, totals, strict=True):
+            key = self._key(node, tuple(0 if loop in kernel.reduced else k for loop, k in enumerate(element)))
+            first = not any(element[loop] for loop in kernel.reduced)
+            self.known[key] = total if first else self._combine(node, self.known[key], total)
+        if vector in kernel.reduced:
+            for key, total in self.known.items():
+                self.known[key] = self.folded(total, partial(self._combine, key[0]))
+        for element in self._elements(tile, kernel.kept):
+            self._store(kernel.late, tile, element, 1 if vector in kernel.reduced else self.tiling.lanes)
+        return []
+
+    def _combine(self, reduction: Node, total: Value, term: Value) -> Value:
+        if reduction.op == "sum":
+            return self.apply("add", total, term)
+        wins = self.apply("bitwise_or", self.apply("less", total, term), self.apply("not_equal", term, term))
+        return self.apply("where", wins, term, total)
+
+    def _key(self, node: Node, element: Element) -> tuple[Node, Element]:
+        return node, tuple(offset if loop in self.varies[node] else 0 for loop, offset in enumerate(element))
+
+    def _value(self, node: Node, tile: Tile, element: Element) -> Value:
+        key = self._key(node, element)
+        if key not in self.known:
+            args = [self._value(arg, tile, element) for arg in node.args]
+            if node.op == "position":
+                self.known[key] = self._position(node, tile, element)
+            elif node.op != "load":
+                self.known[key] = self.evaluate(node, args)
+            elif self.tiling.crosses(node):
+                self._load_block(node, tile, element)
+            else:
+                address, lanes, mask = self._access(node, tile, element)
+                self.known[key] = self.load(address, node.dtype, lanes, mask)
+        return self.known[key]
+
+    def _store(self, stores: Sequence[Store], tile: Tile, element: Element, lanes: int) -> None:
+        values = [self._value(value, tile, element) for _, value in stores]
+        accesses = [self._access(target, tile, element) for target, _ in stores]
+        for value, (address, _, mask) in zip(values, accesses, strict=True):
+            self.store(address, self.widened(value, lanes), mask)
+
+    def _mask(self, tile: Tile, element: Element, loop: int | None = None) -> Value | None:
+        """The lanes that are inside the tile, unless all are."""
+        loop = self.tiling.vector if loop is None else loop
+        if loop is None or element[loop] + self.tiling.lanes <= tile.extents[loop]:
+            return None
+        return constant(
+            BOOL, *(element[loop] + lane < tile.extents[loop] for lane in range(self.tiling.lanes))
+        )
+
+    def _lane_stride(self, view: View) -> int:
+        return 0 if self.tiling.vector is None else view.strides[self.tiling.vector]
+
+    def _position(self, node: Node, tile: Tile, element: Element) -> Value:
+        view = node.value
+        first, stride = sum(map(mul, view.strides, element)), self._lane_stride(view)
+        offsets = [first + lane * stride for lane in range(self.tiling.lanes if stride else 1)]
+        return self.apply("add", self.cast(tile.starts[view], node.dtype), constant(node.dtype, *offsets))
+
+    def _access(self, node: Node, tile: Tile, element: Element) -> tuple[Value, int, Value | None]:
+        """The address of a load or store, its number of lanes, and those that count."""
+        view = node.value
+        first, stride = sum(map(mul, view.strides, element)), self._lane_stride(view)
+        lanes = self.tiling.lanes if self.tiling.vector in self.varies[node] else 1
+        mask = self._mask(tile, element) if lanes > 1 else None
+        extra = self._value(node.args[0], tile, element) if node.args else None
+        adjacent = lanes == 1 or (stride == 1 and (extra is None or extra.lanes == 1))
+        offset = constant(INT64, *(first + lane * stride for lane in range(1 if adjacent else lanes)))
+        if extra:
+            offset, valid = (
+                self.apply("add", offset, extra),
+                self.apply("less_equal", constant(INT64, 0), extra),
+            )
+            mask = self.apply("bitwise_and", mask, valid) if mask else valid
+        return self.address(tile.starts[view], offset, node.dtype), lanes, mask
+
+    def _load_block(self, node: Node, tile: Tile, element: Element) -> None:
+        """Load a square along the loop where its memory is adjacent, and transpose it in registers."""
+        view, lanes, vector, across = node.value, self.tiling.lanes, self.tiling.vector, self.tiling.across
+        assert vector is not None and across is not None
+        corner = (*element[:across], 0, *element[across + 1 :])
+        first, mask = sum(map(mul, view.strides, corner)), self._mask(tile, corner, across)
+        rows = [self.widened(constant(node.dtype, 0), lanes)] * lanes
+        for row in range(min(lanes, tile.extents[vector] - corner[vector])):
+            address = self.address(
+                tile.starts[view], constant(INT64, first + row * view.strides[vector]), node.dtype
+            )
+            rows[row] = self.load(address, node.dtype, lanes, mask)
+        for offset, column in enumerate(self.transposed(rows)):
+            self.known[self._key(node, (*corner[:across], offset, *corner[across + 1 :]))] = column
+
+
+def _identity(reduction: Node) -> float:
+    if reduction.op == "sum":
+        return 0
+    return float("-inf") if reduction.dtype.kind == "f" else -(2**63) if reduction.dtype == INT64 else 0

@@ -1,0 +1,186 @@
+; The native half of pool.py. A job's word is its serial number times 65536, plus its number of chunks.
+; A share's word is the serial number of the last job taken from it, times 65536, plus its next chunk.
+
+%Entry = type { ptr, ptr, i64, i64, ptr }       ; function, records, chunks, record size, guard
+%Table = type { ptr, i64, [0 x %Entry] }        ; the pool or null, the number of entries, the entries
+%Pool = type {                                  ; each on cache lines of its own:
+  i64, i64, [14 x i64],                         ; 0 threads, 1 whether a replay is under way
+  i64, ptr, [14 x i64],                         ; 3 the job's word, 4 its entry
+  i64, [15 x i64],                              ; 6 chunks finished
+  [0 x [16 x i64]] }                            ; 8 the word of each thread's share
+
+declare i32 @sched_yield()
+
+define internal void @run_chunk(ptr %entry, i64 %chunk) {
+  %fields = load %Entry, ptr %entry
+  %function = extractvalue %Entry %fields, 0
+  %records = extractvalue %Entry %fields, 1
+  %size = extractvalue %Entry %fields, 3
+  %offset = mul i64 %chunk, %size
+  %record = getelementptr i8, ptr %records, i64 %offset
+  call void %function(ptr %record)
+  ret void
+}
+
+; Spin politely, and after a while let another process have the core.
+define internal void @wait(i64 %spins) {
+  %long = icmp ugt i64 %spins, 500
+  br i1 %long, label %yield, label %spin
+spin:
+  call void @pause()
+  ret void
+yield:
+  call i32 @sched_yield()
+  ret void
+}
+
+; Run chunks of a job until none is left to claim, starting with this thread's own share.
+define internal void @help(ptr %pool, i64 %job, i64 %thread) {
+start:
+  %threads = load i64, ptr %pool
+  %chunks = and i64 %job, 65535
+  %serial = sub i64 %job, %chunks
+  %entry.at = getelementptr %Pool, ptr %pool, i32 0, i32 4
+  %finished.at = getelementptr %Pool, ptr %pool, i32 0, i32 6
+  br label %share
+share:
+  %turn = phi i64 [0, %start], [%turn.next, %next]
+  %ran.before = phi i64 [0, %start], [%ran, %next]
+  %owner.wrapped = add i64 %thread, %turn
+  %owner = urem i64 %owner.wrapped, %threads
+  %word.at = getelementptr %Pool, ptr %pool, i32 0, i32 8, i64 %owner
+  %first.scaled = mul i64 %owner, %chunks
+  %end.scaled = add i64 %first.scaled, %chunks
+  %first.chunk = udiv i64 %first.scaled, %threads
+  %end.chunk = udiv i64 %end.scaled, %threads
+  %first = add i64 %serial, %first.chunk
+  %end = add i64 %serial, %end.chunk
+  br label %look
+look:
+  %ran = phi i64 [%ran.before, %share], [%ran, %claim], [%ran.more, %run]
+  %word = load atomic i64, ptr %word.at acquire, align 8
+  %untouched = icmp ult i64 %word, %first
+  %ticket = select i1 %untouched, i64 %first, i64 %word
+  %left = icmp ult i64 %ticket, %end            ; never true for a job that is over
+  br i1 %left, label %claim, label %next
+claim:
+  %following = add i64 %ticket, 1
+  %outcome = cmpxchg ptr %word.at, i64 %word, i64 %following acq_rel acquire
+  %won = extractvalue { i64, i1 } %outcome, 1
+  br i1 %won, label %run, label %look
+run:
+  %entry = load ptr, ptr %entry.at              ; steady, as the job cannot end without this chunk
+  %chunk = sub i64 %ticket, %serial
+  call void @run_chunk(ptr %entry, i64 %chunk)
+  %ran.more = add i64 %ran, 1
+  br label %look
+next:
+  %turn.next = add i64 %turn, 1
+  %more = icmp ult i64 %turn.next, %threads
+  br i1 %more, label %share, label %report
+report:
+  atomicrmw add ptr %finished.at, i64 %ran release
+  ret void
+}
+
+define internal void @run_entry(ptr %pool, ptr %entry) {
+start:
+  %fields = load %Entry, ptr %entry
+  %chunks = extractvalue %Entry %fields, 2
+  %guard = extractvalue %Entry %fields, 4
+  %guarded = icmp ne ptr %guard, null
+  br i1 %guarded, label %check, label %choose
+check:
+  %flag = load i64, ptr %guard
+  %stopped = icmp ne i64 %flag, 0
+  br i1 %stopped, label %done, label %choose
+choose:
+  %several = icmp ugt i64 %chunks, 1
+  %pooled = icmp ne ptr %pool, null
+  %shared = and i1 %several, %pooled
+  br i1 %shared, label %post, label %alone
+alone:
+  %chunk = phi i64 [0, %choose], [%chunk.next, %alone]
+  call void @run_chunk(ptr %entry, i64 %chunk)
+  %chunk.next = add i64 %chunk, 1
+  %more = icmp ult i64 %chunk.next, %chunks
+  br i1 %more, label %alone, label %done
+post:
+  %job.at = getelementptr %Pool, ptr %pool, i32 0, i32 3
+  %entry.at = getelementptr %Pool, ptr %pool, i32 0, i32 4
+  %finished.at = getelementptr %Pool, ptr %pool, i32 0, i32 6
+  %finished.before = load atomic i64, ptr %finished.at acquire, align 8
+  %goal = add i64 %finished.before, %chunks
+  %last = load atomic i64, ptr %job.at monotonic, align 8
+  %last.end = or i64 %last, 65535
+  %serial = add i64 %last.end, 1
+  %job = add i64 %serial, %chunks
+  store ptr %entry, ptr %entry.at
+  store atomic i64 %job, ptr %job.at release, align 8
+  call void @help(ptr %pool, i64 %job, i64 0)
+  br label %join
+join:
+  %spins = phi i64 [0, %post], [%spins.next, %spin]
+  %finished = load atomic i64, ptr %finished.at acquire, align 8
+  %pending = icmp ne i64 %finished, %goal
+  br i1 %pending, label %spin, label %done
+spin:
+  call void @wait(i64 %spins)
+  %spins.next = add i64 %spins, 1
+  br label %join
+done:
+  ret void
+}
+
+define internal void @replay(ptr %table, i64 %times) {
+start:
+  %mode = call i64 @flush_denormals()
+  %pool = load ptr, ptr %table
+  %count.at = getelementptr %Table, ptr %table, i32 0, i32 1
+  %count = load i64, ptr %count.at
+  br label %round
+round:
+  %left = phi i64 [%times, %start], [%left.next, %each]
+  %left.next = sub i64 %left, 1
+  %again = icmp sgt i64 %left, 0
+  br i1 %again, label %each, label %done
+each:
+  %index = phi i64 [0, %round], [%index.next, %each]
+  %entry = getelementptr %Table, ptr %table, i32 0, i32 2, i64 %index
+  call void @run_entry(ptr %pool, ptr %entry)
+  %index.next = add i64 %index, 1
+  %more = icmp ult i64 %index.next, %count
+  br i1 %more, label %each, label %round
+done:
+  call void @set_mode(i64 %mode)
+  ret void
+}
+
+; A worker's loop. It returns, to sleep in Python, once no replay has been under way for a while.
+define internal void @work(ptr %pool, i64 %thread) {
+start:
+  %mode = call i64 @flush_denormals()
+  %active.at = getelementptr %Pool, ptr %pool, i32 0, i32 1
+  %job.at = getelementptr %Pool, ptr %pool, i32 0, i32 3
+  br label %look
+look:
+  %seen = phi i64 [0, %start], [%job, %busy], [%seen, %idle]
+  %spins = phi i64 [0, %start], [0, %busy], [%spins.next, %idle]
+  %job = load atomic i64, ptr %job.at acquire, align 8
+  %new = icmp ne i64 %job, %seen
+  br i1 %new, label %busy, label %idle
+busy:
+  call void @help(ptr %pool, i64 %job, i64 %thread)
+  br label %look
+idle:
+  call void @wait(i64 %spins)
+  %spins.next = add i64 %spins, 1
+  %active = load atomic i64, ptr %active.at monotonic, align 8
+  %wanted = icmp ne i64 %active, 0
+  %patient = icmp ult i64 %spins, 3000
+  %stay = or i1 %wanted, %patient
+  br i1 %stay, label %look, label %done
+done:
+  call void @set_mode(i64 %mode)
+  ret void
+}

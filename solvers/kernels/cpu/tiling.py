@@ -1,0 +1,147 @@
+"""Which loop runs along the vector lanes, and how much of each loop one tile holds in registers.
+
+Each choice is the cheapest under a rough count of processor cycles, given the strides and the host.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from itertools import combinations, product
+from math import prod
+from typing import NamedTuple
+
+from ..kernel import TRANSCENDENTAL, Kernel, Node
+from .host import Host
+
+FMA = 0.5  # cycles, with two units
+LATENCY = 4  # of one sum's next step
+SCALAR_LOAD = 0.15  # what a load adds to a busy loop: one number from nearby,
+VECTOR_LOAD = 0.6  # or a vector, which usually comes from the second cache
+FOLD = 8  # summing a vector's lanes
+REPACK = 0.7  # copying one element to another layout
+CYCLES = {"const": 0, "load": 1, "sqrt": 16, "divide": 10, **dict.fromkeys(TRANSCENDENTAL, 15)}
+
+
+class Tiling(NamedTuple):
+    vector: int | None  # the loop along the lanes
+    lanes: int
+    steps: tuple[int, ...]  # a tile's extent along each loop
+    order: tuple[int, ...]  # the loops, outermost first
+    nesting: tuple[int, ...]  # the order in which a tile's elements are written out
+    across: int | None = None  # loads that are adjacent along this loop are transposed in registers
+
+    def crosses(self, load: Node) -> bool:
+        if self.vector is None or self.across is None or load.args:
+            return False
+        return load.value.strides[self.across] == 1 and load.value.strides[self.vector] not in (0, 1)
+
+
+class Choice(NamedTuple):
+    cycles: float
+    tiling: Tiling
+    repacked: tuple[Node, ...] = ()  # factors to copy first, so that they lie along the lanes
+
+
+def tiles(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def choose(kernel: Kernel, host: Host) -> Choice:
+    widest = max((node.dtype.itemsize for node in kernel.nodes if node.dtype.kind == "f"), default=4)
+    lanes = host.lanes * 4 // max(widest, 4)
+    choices = _products(kernel, lanes, host.registers) if kernel.factors else _maps(kernel, lanes)
+    return min(choices, key=lambda choice: choice.cycles)
+
+
+def _maps(kernel: Kernel, lanes: int) -> Iterator[Choice]:
+    shape, order = kernel.shape, tuple(range(len(kernel.shape)))
+    accesses = [node for node in kernel.body if node.op == "load"] + [target for target, _ in kernel.early]
+    work = sum(CYCLES.get(node.op, 0.5) for node in kernel.body) + len(kernel.early) + 1
+    yield Choice(prod(shape) * work, Tiling(None, 1, (1,) * len(shape), order, order))
+
+    for vector in reversed(kernel.kept if kernel.ordered else order):
+        apart = [x for x in accesses if x.value.strides[vector] not in (0, 1) or _offset_varies(x, vector)]
+        steps = [1] * len(shape)
+        tiling = Tiling(vector, lanes, (), order, order)
+        adjacent = [
+            x.value.strides.index(1) for x in apart if 1 in x.value.strides and x not in kernel.writes
+        ]
+        if adjacent and work < 12 and not kernel.reduced and 2 * shape[adjacent[0]] > lanes:
+            tiling = tiling._replace(across=adjacent[0])
+            steps[vector] = steps[adjacent[0]] = lanes
+        else:
+            # Several vectors to a tile hide the latency of its sums, and short loops are written out.
+            room = 8 if work < 16 else 4 if work < 32 else 1
+            vectors = min(tiles(shape[vector], lanes), 4, room)
+            steps[vector], room = vectors * lanes, room // vectors
+            for loop in reversed(order):
+                if loop != vector and not kernel.ordered and shape[loop] <= min(room, 3):
+                    steps[loop], room = shape[loop], room // shape[loop]
+        cycles = work + sum(2 if tiling.crosses(x) and x not in kernel.writes else 1.2 * lanes for x in apart)
+        cycles *= prod(shape) // shape[vector] * tiles(shape[vector], lanes)
+        if vector in kernel.reduced:
+            cycles += FOLD * len(kernel.reductions) * prod(shape[loop] for loop in kernel.kept)
+        yield Choice(cycles, tiling._replace(steps=tuple(steps)))
+
+
+def _offset_varies(load: Node, loop: int) -> bool:
+    return any(arg.has_view and arg.value.varies(loop) or _offset_varies(arg, loop) for arg in load.args)
+
+
+class _Side(NamedTuple):
+    """How far some loops of a product are unrolled."""
+
+    factors: dict[int, int]
+    most: int  # in a whole tile
+    mean: float  # counting the ragged ones
+
+
+def _sides(loops: Sequence[int], sizes: Sequence[int], limits: Sequence[int], registers: int) -> list[_Side]:
+    """For each number of registers, the best way to fill them from one or two of these loops."""
+    best = {1: _Side({}, 1, 1)}
+    even = {k: sorted({tiles(sizes[k], tiles(sizes[k], n)) for n in range(1, limits[k] + 1)}) for k in loops}
+    for chosen in [*combinations(reversed(loops), 1), *combinations(reversed(loops), 2)]:
+        for factors in product(*(even[loop] for loop in chosen)):
+            if (most := prod(factors)) <= registers // 2:
+                mean = prod(sizes[k] / tiles(sizes[k], n) for k, n in zip(chosen, factors, strict=True))
+                if most not in best or mean > best[most].mean:
+                    best[most] = _Side(dict(zip(chosen, factors, strict=True)), most, mean)
+    return list(best.values())
+
+
+def _products(kernel: Kernel, lanes: int, registers: int) -> Iterator[Choice]:
+    assert kernel.factors
+    shape, loops = kernel.shape, range(len(kernel.shape))
+    a, b = (factor.value for factor in kernel.factors)
+    result = kernel.late[0].target.value
+    ends = [node.value for node in kernel.nodes if node.op == "load" and node not in kernel.body]
+    order = (*sorted(kernel.kept, key=lambda loop: -abs(result.strides[loop])), *sorted(kernel.reduced))
+
+    for vector in loops:
+        repacked = tuple(x for x in kernel.factors if x.value.strides[vector] not in (0, 1))
+        sizes = [tiles(size, lanes) if loop == vector else size for loop, size in enumerate(shape)]
+        # Rows a multiple of 4 kB apart all fall in one set of the first cache.
+        limits = [6 if any(x.strides[k] and x.strides[k] % 1024 == 0 for x in (a, b)) else 14 for k in loops]
+        only_a = [loop for loop in kernel.kept if a.varies(loop) and not b.varies(loop)]
+        only_b = [loop for loop in kernel.kept if b.varies(loop) and not a.varies(loop)]
+        load_a, load_b = (VECTOR_LOAD if x.varies(vector) else SCALAR_LOAD for x in (a, b))
+        finish = (
+            FOLD
+            if vector in kernel.reduced
+            else 1 + sum(1.5 * lanes * (abs(x.strides[vector]) > 1) for x in ends)
+        )
+
+        def cycles(rows: _Side, columns: _Side, load_a: float = load_a, load_b: float = load_b) -> float:
+            area = rows.mean * columns.mean
+            return (max(area * FMA, LATENCY) + rows.mean * load_a + columns.mean * load_b + 1) / area
+
+        pairs = product(_sides(only_a, sizes, limits, registers), _sides(only_b, sizes, limits, registers))
+        fitting = [(m, n) for m, n in pairs if m.most * n.most + min(m.most, n.most) + 2 <= registers]
+        rows, columns = min(fitting, key=lambda pair: cycles(*pair))
+        factors = rows.factors | columns.factors
+        steps = tuple(factors.get(loop, 1) * (lanes if loop == vector else 1) for loop in loops)
+        held = only_a if rows.most < columns.most else only_b  # the shorter side stays in registers
+        nesting = tuple(sorted(loops, key=lambda loop: loop in held))
+        total = prod(sizes) * cycles(rows, columns) + prod(sizes[loop] for loop in kernel.kept) * finish
+        total += REPACK * sum(x.value.count for x in repacked)
+        yield Choice(total, Tiling(vector, lanes, steps, order, nesting), repacked)
