@@ -1,7 +1,30 @@
+import os
+import sys
+
 import pytest
+from support import ROOT, need
+
+sys.path.append(str(ROOT / "tests" / "cuda"))
+
+import gpu_or_double  # noqa: E402
 
 
-@pytest.fixture(params=["numpy", "cpu"])
+@pytest.fixture
+def cupy(monkeypatch):
+    """Real CuPy where a GPU is usable. Elsewhere the double, for this process and those that it starts."""
+    if not gpu_or_double.has_gpu():
+        lack = gpu_or_double.what_the_double_lacks()
+        need(not lack, lack)
+        gpu_or_double.install_double()
+        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(gpu_or_double.DOUBLE_PATH), prepend=os.pathsep)
+    import cupy
+
+    return cupy
+
+
+@pytest.fixture(params=["numpy", "cpu", "cuda"])
 def device(request):
     """Each back end in turn."""
+    if request.param == "cuda":
+        request.getfixturevalue("cupy")
     return request.param

@@ -1,5 +1,5 @@
-"""The "cuda" back end."""
+"""The "cuda" back end: kernels as CUDA C, compiled by CuPy and replayed as graphs."""
 
+from .backend import Cuda, is_usable
 
-def is_usable() -> bool:
-    return False
+__all__ = ["Cuda", "is_usable"]
