@@ -16,6 +16,7 @@ from . import locks, migrations
 from .atomic import AnyPath, replacing
 from .errors import DamagedFileError, FileFormatError
 from .reader import verify
+from .seal import ADVICE
 from .writer import dump
 
 # This process's latest claim on each lock file. Calling one gives it up; a second call does nothing.
@@ -52,11 +53,8 @@ class Checkpoint:
             return None
         except DamagedFileError as damage:
             aside = self._fall_back(damage)
-            warnings.warn(
-                f"{damage}. It is now {aside}, and the checkpoint before it has taken its place",
-                RuntimeWarning,
-                stacklevel=2,
-            )
+            outcome = f"It is kept as {aside}, and the previous checkpoint has taken its place"
+            warnings.warn(str(damage).replace(ADVICE, outcome), RuntimeWarning, stacklevel=2)
         return self.path
 
     def claim(self) -> None:
@@ -100,7 +98,7 @@ class Checkpoint:
             verify(previous)
         except (FileNotFoundError, FileFormatError):
             raise DamagedFileError(
-                f"{damage}. There is no good earlier checkpoint; to start afresh, delete it"
+                f"{damage}. There is no good earlier checkpoint; delete it to start afresh"
             ) from None
         with self._claimed():
             names = (self._beside(f"damaged-{number}") for number in itertools.count(1))

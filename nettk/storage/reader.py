@@ -9,10 +9,11 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from . import migrations, rules, seal
+from . import migrations, seal
 from .atomic import AnyPath, replacing
 from .errors import FileFormatError, quoted
 from .slabs import bytes_of, copy_in_tiles, is_packed, slabs
+from .survey import Survey
 from .writer import dump
 
 
@@ -62,19 +63,18 @@ class Contents:
 @contextmanager
 def read(path: AnyPath, verify: bool = True) -> Iterator[Contents]:
     """Open a file and check all of it. `verify=False` skips the seal, but no check of the structure."""
-    from . import survey
-
     with _open(path) as file:
         if verify:
-            seal.check(file, file.name)
-        with _refusing(file), _parsed(file) as (hdf5, version):
-            placed = survey.placed_datasets(hdf5["/"].id, os.fstat(file.fileno()).st_size)
-            placed.pop(rules.CHECKSUMS, None)
-            settings = _settings(hdf5)
-            del placed[rules.SETTINGS]
-            arrays = {key: StoredArray(file, key, *place) for key, place in placed.items()}
-            migrations.migrate(version, settings, arrays)
-        yield Contents(settings, arrays)
+            seal.check(file)
+        survey = Survey(file)
+        arrays = {}
+        with survey.refusing():
+            for key, dataset in survey.datasets.items():
+                if dataset.offset is None:
+                    raise ValueError(f"{quoted(key)} is not stored contiguously; `nettk reseal` unpacks it")
+                arrays[key] = StoredArray(file, key, dataset.shape, dataset.dtype, dataset.offset)
+            migrations.migrate(survey.version, survey.settings, arrays)
+        yield Contents(survey.settings, arrays)
 
 
 def verify(path: AnyPath) -> None:
@@ -88,19 +88,10 @@ def reseal(path: AnyPath) -> None:
 
     This vouches for whatever values the file now holds. Its versions are kept, not migrated.
     """
-    from . import survey
-
-    with _open(path) as file, _parsed(file) as (hdf5, version):
-        with _refusing(file):
-            keys = set(survey.edited_datasets(hdf5["/"].id, os.fstat(file.fileno()).st_size))
-            settings = _settings(hdf5)
-
-        def fetch(key: str) -> np.ndarray:
-            with _refusing(file):
-                return hdf5[key][...]
-
-        with replacing(path) as output:
-            dump(output, settings, keys - {rules.SETTINGS, rules.CHECKSUMS}, fetch, version)
+    with _open(path) as file:
+        survey = Survey(file)
+        with replacing(path) as output, survey.refusing():
+            dump(output, survey.settings, survey.datasets, survey.unpack, survey.version)
 
 
 def _open(path: AnyPath) -> BinaryIO:
@@ -108,48 +99,3 @@ def _open(path: AnyPath) -> BinaryIO:
     if not stat.S_ISREG(os.stat(name).st_mode):  # Opening a pipe would wait for ever.
         raise FileFormatError(f"{name} is not a nettk file: it is a folder, a pipe or a device")
     return open(name, "rb")
-
-
-@contextmanager
-def _parsed(file: BinaryIO) -> Iterator[tuple[Any, int]]:
-    """Hand libhdf5 the very file that was checked: by now its path may lead to a newer one."""
-    import h5py
-
-    from . import survey
-
-    try:
-        hdf5 = h5py.File(file, "r")
-    except Exception as error:
-        if seal.is_ours(file):
-            raise seal.damaged(file.name, f"it cannot be opened as HDF5 ({_described(error)})") from error
-        raise FileFormatError(f"{file.name} is not a nettk file: it cannot be opened as HDF5") from error
-    with hdf5:
-        with _refusing(file):
-            version = survey.format_version(hdf5["/"].id)
-        migrations.refuse_newer(file.name, version)
-        yield hdf5, version
-
-
-def _settings(hdf5: Any) -> dict[str, Any]:
-    """Call this only after the survey, which has refused links and every type but a string."""
-    dataset = hdf5.get(rules.SETTINGS)
-    if not hasattr(dataset, "dtype"):
-        raise ValueError(f"it has no {rules.SETTINGS} dataset")
-    rules.check_settings_size(dataset.dtype.itemsize)
-    return rules.decode_settings(bytes(dataset[()]))
-
-
-@contextmanager
-def _refusing(file: BinaryIO) -> Iterator[None]:
-    """Turn our own refusals, and the many kinds of exception that h5py raises, into one error."""
-    try:
-        yield
-    except (FileFormatError, MemoryError):
-        raise
-    except Exception as error:
-        raise FileFormatError(f"{file.name} cannot be loaded: {_described(error)}") from error
-
-
-def _described(error: Exception) -> str:
-    """libhdf5 repeats names from the file in its messages."""
-    return "".join(c if c.isprintable() else "?" for c in str(error)[:1000])

@@ -1,7 +1,7 @@
 """The seal: 512 bytes of text, ahead of the HDF5 data, that vouch for every byte of the file.
 
-Nothing here uses libhdf5, which can hang or crash on damaged input. Even the damaged array is found
-without it, from a table of checksums whose place the seal records.
+Nothing here trusts the HDF5 structure, which may be the damaged part. A damaged array is found from a
+table of checksums whose place the seal records.
 """
 
 import hashlib
@@ -17,6 +17,7 @@ from .errors import DamagedFileError, FileFormatError, quoted
 from .migrations import refuse_newer
 
 SEAL_BYTES = 512
+ADVICE = "Use another copy, or run `nettk reseal` on it if you edited it on purpose"
 
 _TITLE = b"nettk sealed HDF5, format "
 _HINT = b"nettk seal, to check by hand: tail -c +513 FILE | sha256sum\n"
@@ -55,8 +56,9 @@ def is_ours(file: BinaryIO) -> bool:
     return block.startswith(_TITLE) or _HINT in block or _TITLE.startswith(block) or not any(block)
 
 
-def check(file: BinaryIO, name: str) -> None:
+def check(file: BinaryIO) -> None:
     """Raise unless the file is, to the last bit, one that a release we can read has sealed."""
+    name = file.name
     if not is_ours(file):
         raise FileFormatError(f"{name} is not a nettk file: it does not begin with a seal")
     size = file.seek(0, os.SEEK_END)
@@ -81,9 +83,7 @@ def check(file: BinaryIO, name: str) -> None:
 
 
 def damaged(name: str, how: str) -> DamagedFileError:
-    return DamagedFileError(
-        f"{name} is damaged: {how}. Use another copy, or `nettk reseal` if you edited it on purpose"
-    )
+    return DamagedFileError(f"{name} is damaged: {how}. {ADVICE}")
 
 
 def _block(text: bytes) -> bytes:

@@ -1,167 +1,130 @@
-"""Walk the HDF5 structure of a file without reading its data, and refuse all that we would not write.
+"""Walk the structure of a file without reading its arrays, and refuse all that we would not write.
 
 Anyone can compute a seal, so these checks always run. They keep a file from naming another file, and
-from costing much more time or memory than its size suggests. A refusal is a `ValueError` or `TypeError`.
+from costing much more time or memory than its size suggests.
 """
 
 import itertools
-import math
+import os
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from contextlib import contextmanager
+from typing import Any, BinaryIO
 
 import numpy as np
-from h5py import h5a, h5d, h5g, h5l, h5o, h5s, h5t, h5z
 
-from . import rules
-from .errors import quoted
+from . import migrations, rules, seal
+from .errors import FileFormatError, quoted
+from .hdf5 import datasets, groups
+from .hdf5.source import SIGNATURE, Header, Source
 
-# A long group name is repeated in the key of everything under it.
+# A long group name is repeated in the path of everything under it.
 SPARE_NAME_BYTES = 2**24
-# What `reseal` will unpack: weights hardly compress, so only a bomb comes near this.
+# Weights hardly compress, so only a bomb comes near this.
 SPARE_UNPACKED_BYTES = 2**26
 MAX_COMPRESSION = 100
 
-_SAFE_FILTERS = {h5z.FILTER_DEFLATE, h5z.FILTER_SHUFFLE, h5z.FILTER_FLETCHER32}
 
+class Survey:
+    """The version, settings and datasets of an open file, as they are stored."""
 
-class Placed(NamedTuple):
-    """Elements that lie in C order at an offset from the start of the file."""
+    def __init__(self, file: BinaryIO):
+        self._name = file.name
+        self._source = _source(file)
+        self._objects = 0
+        self._name_bytes = 0
+        with self.refusing():
+            root = self._source.header(self._source.root)
+            self.version = datasets.integer_attribute(root, rules.VERSION_ATTRIBUTE) or 0
+            if self.version < 1:
+                raise ValueError(
+                    f"it is not a nettk file, having no positive integer {rules.VERSION_ATTRIBUTE}"
+                )
+            migrations.refuse_newer(self._name, self.version)
+            _refuse_attributes(root, allowed=1)
+            self.datasets = dict(sorted(self._walk(root, ())))
+            self._check_space()
+            self.datasets.pop(rules.CHECKSUMS, None)
+            self.settings = self._take_settings()
 
-    shape: tuple[int, ...]
-    dtype: np.dtype
-    offset: int
+    def unpack(self, key: str) -> np.ndarray:
+        with self.refusing(key):
+            return self.datasets[key].unpack()
 
-    @property
-    def nbytes(self) -> int:
-        return math.prod(self.shape) * self.dtype.itemsize
+    @contextmanager
+    def refusing(self, key: str | None = None) -> Iterator[None]:
+        """Turn a refusal, or whatever a malformed structure raises, into an error that says where."""
+        try:
+            yield
+        except (FileFormatError, OSError, MemoryError):
+            raise
+        except Exception as error:
+            where = "" if key is None else f", because of {quoted(key)}"
+            why = error if type(error) in (ValueError, TypeError) else f"it is malformed ({error!r})"
+            raise FileFormatError(f"{self._name} cannot be loaded{where}: {why}") from error
 
-
-def format_version(root: Any) -> int:
-    name = rules.VERSION_ATTRIBUTE.encode()
-    if not h5a.exists(root, name):
-        raise ValueError(f"it has no {rules.VERSION_ATTRIBUTE} attribute, so it is not a nettk file")
-    attribute = h5a.open(root, name)
-    version = np.zeros((), np.int64)
-    if attribute.get_type().get_class() == h5t.INTEGER and attribute.shape == ():
-        attribute.read(version)
-    if version < 1:
-        raise ValueError(f"its {rules.VERSION_ATTRIBUTE} is not a positive integer")
-    return int(version)
-
-
-def placed_datasets(root: Any, file_size: int) -> dict[str, Placed]:
-    """Where each dataset lies, in a file laid out as we write them."""
-    placed = {}
-    for key, dataset in _datasets(root, file_size):
-        if _creation_properties(key, dataset).get_layout() != h5d.CONTIGUOUS:
-            raise ValueError(f"{quoted(key)} is not stored contiguously; `nettk reseal` unpacks such a file")
-        shape, dtype = _shape_and_type(key, dataset)
-        if dtype.hasobject:
-            raise TypeError(f"{quoted(key)} is a variable-length string; `nettk reseal` converts it")
-        size = math.prod(shape) * dtype.itemsize
-        _require_data(key, dataset.get_storage_size() == size)
-        placed[key] = Placed(shape, dtype, dataset.get_offset() if size else 0)
-
-    spans = sorted((p.offset, p.offset + p.nbytes, key) for key, p in placed.items())
-    for (_, end, key), (start, _, _) in itertools.pairwise([*spans, (file_size, 0, "")]):
-        if end > start:
-            raise ValueError(f"{quoted(key)} overlaps other data or runs past the end of the file")
-    return placed
-
-
-def edited_datasets(root: Any, file_size: int) -> list[str]:
-    """The datasets of a file that other tools have touched, all of them safe for libhdf5 to read."""
-    keys = []
-    limit = SPARE_UNPACKED_BYTES + MAX_COMPRESSION * file_size
-    unpacked = 0
-    for key, dataset in _datasets(root, file_size):
-        properties = _creation_properties(key, dataset)
-        shape, dtype = _shape_and_type(key, dataset)
-        size = math.prod(shape) * dtype.itemsize
-        if properties.get_layout() == h5d.CHUNKED:
-            filters = [properties.get_filter(i)[0] for i in range(properties.get_nfilters())]
-            if len(filters) != len(_SAFE_FILTERS.intersection(filters)):
-                raise ValueError(f"{quoted(key)} has filters other than one gzip, shuffle and fletcher32")
-            chunk = properties.get_chunk()
-            chunks = math.prod(-(-length // step) for length, step in zip(shape, chunk, strict=True))
-            _require_data(key, dataset.get_num_chunks() == chunks)
-            size = chunks * math.prod(chunk) * dtype.itemsize
-        else:
-            _require_data(key, dataset.get_storage_size() >= size)
-        unpacked += size
-        if unpacked > limit:
-            raise ValueError(f"it unpacks to over {limit:,} bytes, the limit for a file of its size")
-        keys.append(key)
-    return keys
-
-
-def _datasets(root: Any, file_size: int) -> Iterator[tuple[str, Any]]:
-    """Every dataset, reached by hard links alone, one name at a time, and each object only once."""
-    seen = {h5o.get_info(root).addr}
-    name_bytes_left = file_size + SPARE_NAME_BYTES
-
-    def walk(group: Any, parents: tuple[str, ...]) -> Iterator[tuple[str, Any]]:
-        nonlocal name_bytes_left
-        rules.check_object_count(len(seen) - 1 + group.get_num_objs())
-        for name, kind, address in _links(group):
+    def _walk(self, group: Header, parents: tuple[str, ...]) -> Iterator[tuple[str, datasets.Dataset]]:
+        names = set()
+        for name, address in groups.links(self._source, group):
             parts = (*parents, name.decode(errors="surrogateescape"))
-            rules.check_path(parts)
             key = "/".join(parts)
-            if kind != h5l.TYPE_HARD:
-                raise ValueError(f"{quoted(key)} is a soft or external link")
-            if address in seen:
-                raise ValueError(f"{quoted(key)} is a second link to an object")
-            seen.add(address)
-            child = h5o.open(group, name)
-            _refuse_attributes(key, child, allowed=0)
-            if isinstance(child, h5g.GroupID):
-                yield from walk(child, parts)
-            elif isinstance(child, h5d.DatasetID):
-                name_bytes_left -= len(key)
-                if name_bytes_left < 0:
-                    raise ValueError("the names of its arrays add up to far more than its size")
-                yield key, child
-            else:
-                raise ValueError(f"{quoted(key)} is neither a group nor an array")
+            self._count(key)
+            rules.check_path(parts)
+            with self.refusing(key):
+                if address is None:
+                    raise ValueError("it is a soft or external link")
+                if name in names:
+                    raise ValueError("two objects have that name")
+                names.add(name)
+                header = self._source.header(address)
+                _refuse_attributes(header, allowed=0)
+                dataset = None if groups.is_group(header) else datasets.Dataset(self._source, header)
+            if dataset is None:
+                yield from self._walk(header, parts)
+                continue
+            if key not in (rules.SETTINGS, rules.CHECKSUMS):
+                rules.check_array(key, dataset.shape, dataset.dtype)
+            yield key, dataset
 
-    _refuse_attributes("/", root, allowed=1)
-    yield from walk(root, ())
+    def _count(self, key: str) -> None:
+        self._objects += 1
+        rules.check_object_count(self._objects)
+        self._name_bytes += len(key)
+        if self._name_bytes > rules.MAX_GROUP_DEPTH * self._source.size + SPARE_NAME_BYTES:
+            raise ValueError("its paths add up to far more than its size")
 
+    def _check_space(self) -> None:
+        spans = sorted((d.offset, d.nbytes, key) for key, d in self.datasets.items() if d.offset and d.nbytes)
+        for (start, size, key), (next_start, _, other) in itertools.pairwise(spans):
+            if start + size > next_start:
+                raise ValueError(f"{quoted(key)} and {quoted(other)} overlap")
+        limit = SPARE_UNPACKED_BYTES + MAX_COMPRESSION * self._source.size
+        if sum(dataset.unpacked_bytes for dataset in self.datasets.values()) > limit:
+            raise ValueError(f"it would unpack to over {limit:,} bytes, the limit for a file of its size")
 
-def _links(group: Any) -> list[tuple[bytes, int, int]]:
-    links = []
-    group.links.iterate(lambda name, link: links.append((name, link.type, link.u)), info=True)
-    return links
-
-
-def _refuse_attributes(key: str, holder: Any, allowed: int) -> None:
-    if h5a.get_num_attrs(holder) > allowed:
-        raise ValueError(f"{quoted(key)} has an attribute that nettk does not write; delete it")
-
-
-def _creation_properties(key: str, dataset: Any) -> Any:
-    """Ask this first: even the shape of a virtual dataset can open other files."""
-    properties = dataset.get_create_plist()
-    if properties.get_layout() == h5d.VIRTUAL or properties.get_external_count():
-        raise ValueError(f"{quoted(key)} takes its data from other files")
-    return properties
-
-
-def _shape_and_type(key: str, dataset: Any) -> tuple[tuple[int, ...], np.dtype]:
-    space, kind = dataset.get_space(), dataset.get_type()
-    _require_data(key, space.get_simple_extent_type() != h5s.NULL)
-    if key in (rules.SETTINGS, rules.CHECKSUMS):
-        if kind.get_class() != h5t.STRING or space.shape != ():
-            raise TypeError(f"{quoted(key)} is not a single string")
-        return (), kind.dtype
-    # The bytes are read raw, so a type that merely resembles a standard one will not do.
-    numeric = kind.get_class() in (h5t.INTEGER, h5t.FLOAT, h5t.ENUM)
-    if not numeric or not kind.equal(h5t.py_create(dtype := np.dtype(kind.dtype.str), logical=True)):
-        raise TypeError(f"{quoted(key)} does not hold booleans, integers or floats of a standard type")
-    rules.check_array(key, space.shape, dtype)
-    return space.shape, dtype
+    def _take_settings(self) -> dict[str, Any]:
+        dataset = self.datasets.pop(rules.SETTINGS, None)
+        if dataset is None or not dataset.is_text or dataset.shape != ():
+            raise ValueError(f"it has no {rules.SETTINGS} dataset that is a single string")
+        text = dataset.text()
+        rules.check_settings_size(len(text))
+        return rules.decode_settings(text)
 
 
-def _require_data(key: str, present: bool) -> None:
-    if not present:
-        raise ValueError(f"{quoted(key)} declares data that the file does not hold")
+def _source(file: BinaryIO) -> Source:
+    """Look where our seal ends, and at the very start, for a copy that was made without the seal."""
+    for base in seal.SEAL_BYTES, 0:
+        if os.pread(file.fileno(), len(SIGNATURE), base) == SIGNATURE:
+            source = Source(file.fileno(), base)
+            if source.declared_size > source.size:
+                raise seal.damaged(file.name, f"it is cut short, at {source.size:,} bytes")
+            if source.is_supported:
+                return source
+    if seal.is_ours(file):
+        raise seal.damaged(file.name, "no HDF5 data follows its seal")
+    raise FileFormatError(f"{file.name} is not a nettk file: it is not HDF5 of a kind that nettk writes")
+
+
+def _refuse_attributes(header: Header, allowed: int) -> None:
+    """Resealing would drop them without a word."""
+    if datasets.attribute_count(header) > allowed:
+        raise ValueError("it has an attribute that nettk does not write; delete that")

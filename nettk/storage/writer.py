@@ -1,5 +1,6 @@
 """Write a file. libhdf5 lays out the groups and reserves the space; the data goes straight into it."""
 
+import os
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, BinaryIO
@@ -9,6 +10,7 @@ import numpy as np
 from . import migrations, rules, seal
 from .atomic import AnyPath, replacing
 from .errors import quoted
+from .hdf5.output import meanwhile, new_hdf5
 from .slabs import bytes_of, copy_in_tiles, is_packed, slabs
 
 
@@ -29,19 +31,17 @@ def dump(
     version: int,
 ) -> None:
     """Fill an empty file."""
-    import h5py
-
     text = rules.encode_settings(settings)
     keys = _checked(keys)
-    # Given a path, libhdf5 loses write errors and crashes at exit; given a file object it does neither.
-    with h5py.File(file, "w", libver=("v108", "v108"), userblock_size=seal.SEAL_BYTES) as hdf5:
+    with new_hdf5(file, seal.SEAL_BYTES) as hdf5:
         hdf5.attrs[rules.VERSION_ATTRIBUTE] = np.array(version, "<i8")
         store = _dataset_writer(file, hdf5)
         extents = {rules.SETTINGS: store(rules.SETTINGS, np.array(text))}
         for key in keys:
             extents[key] = store(key, _numeric(key, fetch(key)))
         table = store(rules.CHECKSUMS, np.array(seal.checksum_table(extents)))
-    seal.apply(file, version, table)
+    with meanwhile(lambda: os.fsync(file.fileno())):  # The disk works while we hash.
+        seal.apply(file, version, table)
 
 
 def _checked(keys: Iterable[str]) -> list[str]:
