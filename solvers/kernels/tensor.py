@@ -247,6 +247,14 @@ def _extreme(a: Any, b: Any, loses: Callable[[Any, Any], Any]) -> Any:
     return np.where(loses(a, b), b, a)
 
 
+def _divide(a: Any, b: Any) -> Any:
+    """Division is slow, so an array is multiplied by a float64 setting's reciprocal instead."""
+    is_setting = isinstance(b, Tensor) and b.ndim == 0 and b.dtype == kernel.FLOAT64
+    if is_setting and isinstance(a, Tensor) and a.dtype == kernel.FLOAT32:
+        return a * (1 / b)
+    return _apply("divide", a, b)
+
+
 def _power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and exponent in (0.5, 1, 2, 3, 4):
         return np.sqrt(base) if exponent == 0.5 else reduce(np.multiply, [base] * int(exponent))
@@ -284,6 +292,7 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "greater_equal": lambda a, b: np.less_equal(b, a),
     "maximum": lambda a, b: _extreme(a, b, np.less),
     "minimum": lambda a, b: _extreme(a, b, np.greater),
+    "divide": _divide,
     "power": _power,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,

@@ -1,0 +1,38 @@
+from typing import Any, Literal
+
+import numpy as np
+
+from .options import BelowOne, NonNegative
+from .parts import average, denominator
+from .solver import Solver, State
+
+
+class Adam(Solver):
+    """m ← β₁m + (1 − β₁)g;  v ← β₂v + (1 − β₂)g²;  d = (m/c₁)/(√(v/c₂) + ε), where cᵢ = 1 − βᵢᵗ.
+
+    Kingma and Ba, 2015. `amsgrad` uses the largest v so far. dlib's ε sits as in `eps_mode="uncorrected"`.
+    """
+
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    eps: NonNegative = 1e-8
+    amsgrad: bool = False
+    eps_mode: Literal["outside", "inside", "uncorrected"] = "outside"
+
+    buffers = property(lambda self: ("m", "v", "v_max") if self.amsgrad else ("m", "v"))
+
+    def direction(self, w: Any, g: Any, state: State) -> Any:
+        beta1, beta2 = self.betas
+        state.m = average(state.m, g, beta1)
+        state.v = v = average(state.v, g * g, beta2)
+        if self.amsgrad:
+            state.v_max = v = np.maximum(state.v_max, v)
+        return state.m / (1 - beta1**state.step), denominator(
+            v, self.eps, self.eps_mode, 1 - beta2**state.step
+        )
+
+
+class AdamW(Adam):
+    """Adam with decoupled decay, w ← w·(1 − lr·weight_decay). Loshchilov and Hutter, 2019."""
+
+    weight_decay: NonNegative = 0.01
+    decoupled: bool = True

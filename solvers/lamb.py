@@ -1,0 +1,50 @@
+from typing import Any
+
+import numpy as np
+
+from .options import BelowOne, NonNegative
+from .parts import average, denominator
+from .solver import Solver, State
+
+
+class Lamb(Solver):
+    """u = Adam's direction + weight_decay·w;  d = u·‖w‖/‖u‖, for each tensor. You et al., 2020.
+
+    The defaults are ktorch's. `global_norm` first divides g by the norm of all gradients whose solvers
+    ask for it. `trust_clip` keeps the ratio within [trust_min, trust_max]; it is 1 where a norm is 0.
+    Without `unbiased` the moments are not corrected.
+    """
+
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
+    eps: NonNegative = 1e-8
+    unbiased: bool = True
+    global_norm: bool = True
+    trust_clip: bool = True
+    trust_min: NonNegative = 0.0
+    trust_max: NonNegative = 1.0
+
+    buffers = ("m", "v")
+    _without = ("decoupled", "decay_times_lr")
+    _shares_norm = property(lambda self: self.global_norm)
+
+    def direction(self, w: Any, g: Any, state: State) -> Any:
+        state.m = average(state.m, g, self.betas[0])
+        state.v = average(state.v, g * g, self.betas[1])
+        c1, c2 = (1 - beta**state.step if self.unbiased else 1 for beta in self.betas)
+        scale = denominator(state.v, self.eps, "outside", c2)
+        u = state.m / c1 / scale + self.weight_decay * w
+        w_norm, u_norm = np.linalg.norm(w), np.linalg.norm(u)
+        trust = np.where((w_norm > 0) & (u_norm > 0), w_norm / u_norm, 1)
+        if self.trust_clip:
+            trust = np.clip(trust, self.trust_min, self.trust_max)
+        return u * scale, scale / trust  # as a fraction, which tells L1 each element's rate
+
+    def _decayed(self, w: Any, g: Any) -> tuple[Any, Any]:
+        return w, g  # decay joins u instead
+
+    def _check(self) -> None:
+        super()._check()
+        if self.trust_min > self.trust_max:
+            raise ValueError(
+                f"Lamb's trust_min ({self.trust_min}) must not exceed trust_max ({self.trust_max})"
+            )

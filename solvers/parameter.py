@@ -1,0 +1,109 @@
+"""An array to be trained, with its gradient and its own multipliers."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from .kernels import Array, Backend, backend_for, backend_of
+from .kernels.backend import is_on_gpu
+from .options import Edits, NonNegative, checked
+from .regularizers import Regularizer, Regularizers
+
+
+class Parameter:
+    """Wraps a float32 or float64 NumPy or CuPy array, which solvers update in place.
+
+    Its rate is `solver.lr * lr_scale * lr_mult` and its decay is `solver.weight_decay * wd_mult`.
+    With `lr_mult == 0` it is skipped whole: no decay, and no change to the solver's state.
+    """
+
+    lr_mult: float
+    wd_mult: float
+    regularizers: tuple[Regularizer, ...]
+
+    def __init__(
+        self,
+        value: Array,
+        *,
+        lr_mult: float = 1.0,
+        wd_mult: float = 1.0,
+        regularizers: Sequence[Regularizer] = (),
+    ) -> None:
+        if not (isinstance(value, np.ndarray) or is_on_gpu(value)):
+            raise TypeError(
+                f"a Parameter updates a NumPy or CuPy array in place, not a {type(value).__name__}"
+            )
+        if value.dtype not in (np.float32, np.float64):
+            raise TypeError(
+                f"a Parameter must be float32 or float64, not {value.dtype}; use .astype(np.float32)"
+            )
+        repeats = any(
+            stride == 0 and size > 1 for size, stride in zip(value.shape, value.strides, strict=True)
+        )
+        if (
+            not value.size
+            or repeats
+            or not (is_on_gpu(value) or (value.flags.writeable and value.flags.aligned))
+        ):
+            raise ValueError("a Parameter's array must be writable, aligned and not empty; give it a .copy()")
+        self._hold(value, backend_of(value))
+        self.lr_mult, self.wd_mult, self.regularizers = lr_mult, wd_mult, regularizers  # type: ignore[assignment]
+
+    def _hold(self, value: Array, backend: Backend) -> None:
+        self._value, self._grad, self._device = value, backend.zeros_like(value), backend.name
+        Edits.count += 1
+
+    @property
+    def _backend(self) -> Backend:
+        return backend_for(self._device)
+
+    @property
+    def _is_trained(self) -> bool:
+        return self.lr_mult != 0
+
+    @property
+    def value(self) -> Array:
+        """The array itself. Assigning copies into it."""
+        return self._value
+
+    @value.setter
+    def value(self, values: Any) -> None:
+        self._copy_into(self._value, values, "value")
+
+    @property
+    def grad(self) -> Array:
+        """The gradient, of the same shape. Assigning copies into it."""
+        return self._grad
+
+    @grad.setter
+    def grad(self, values: Any) -> None:
+        self._copy_into(self._grad, values, "gradient")
+
+    def _copy_into(self, target: Array, values: Any, what: str) -> None:
+        if values is target:  # as after `parameter.grad += g`
+            return
+        values = values if is_on_gpu(values) else np.asarray(values)
+        if values.dtype.kind not in "biuf":
+            raise TypeError(f"a {what} must be real numbers, not {values.dtype}")
+        if values.shape != target.shape and values.ndim:
+            raise ValueError(f"the {what} has shape {values.shape}, but the parameter has {target.shape}")
+        self._backend.write(target, values if values.ndim else np.broadcast_to(values.item(), target.shape))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("lr_mult", "wd_mult"):
+            value = checked(name, NonNegative, value)
+        elif name == "regularizers":
+            value = checked(name, Regularizers, value)
+            for regularizer in value:
+                regularizer._check_fits(self._value.shape)
+        elif not (name.startswith("_") or name in ("value", "grad")):
+            raise AttributeError(
+                f"a Parameter has value, grad, lr_mult, wd_mult and regularizers, but no {name!r}"
+            )
+        super().__setattr__(name, value)
+        if name in ("lr_mult", "wd_mult", "regularizers"):
+            Edits.count += 1
+
+    def __repr__(self) -> str:
+        return f"<Parameter {self._value.shape} {self._value.dtype}, lr_mult={self.lr_mult}, wd_mult={self.wd_mult}>"

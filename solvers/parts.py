@@ -1,0 +1,53 @@
+"""Pieces that several rules are built from."""
+
+from typing import Any, Literal
+
+import numpy as np
+
+from .options import NonNegative
+from .solver import Solver, State
+
+EpsMode = Literal["outside", "inside"]
+
+
+def average(old: Any, new: Any, decay: Any) -> Any:
+    return decay * old + (1 - decay) * new
+
+
+def denominator(v: Any, eps: Any, mode: str, correction: Any = 1) -> Any:
+    """√(v/c) + ε ("outside"), √(v/c + ε) ("inside") or (√v + ε)/√c ("uncorrected")."""
+    if mode == "inside":
+        return np.sqrt(v / correction + eps)
+    if mode == "outside":
+        return np.sqrt(v) / np.sqrt(correction) + eps
+    return (np.sqrt(v) + eps) / np.sqrt(correction)
+
+
+class WithMomentum(Solver):
+    """b ← momentum·b + (1 − dampening)·d, with b = d at the first step; then w ← w − lr·b.
+
+    With `nesterov` the step is along d + momentum·b. With `lr_in_momentum`, as in dlib and TensorFlow,
+    the buffer collects lr·d instead, so that a change of rate takes hold gradually.
+    """
+
+    momentum: NonNegative = 0.0
+    dampening = 0.0  # these three are options only where a subclass declares them
+    nesterov = False
+    lr_in_momentum = False
+
+    @property
+    def _buffers(self) -> list[str]:
+        return [*self.buffers, "momentum"] if self.momentum else [*self.buffers]
+
+    @property
+    def _meaning(self) -> object:
+        return super()._meaning, self.lr_in_momentum and bool(self.momentum)
+
+    def _move(self, d: Any, state: State) -> Any:
+        if not self.momentum:
+            return self.lr * d
+        x = self.lr * d if self.lr_in_momentum else d
+        damped = np.where(state.step == 1, 1, 1 - self.dampening) * x if self.dampening else x
+        state.momentum = self.momentum * state.momentum + damped
+        x = x + self.momentum * state.momentum if self.nesterov else state.momentum
+        return x if self.lr_in_momentum else self.lr * x

@@ -1,0 +1,113 @@
+"""Priors on a parameter. They ignore the decay multipliers, and any number may be used together.
+
+A strength, centre or bound is a number, or an array that broadcasts to the parameter.
+"""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import numpy as np
+
+from .options import Configurable, NonNegative, must_be
+
+Strength = NonNegative | Annotated[np.ndarray, must_be("0 or more", lambda x: x >= 0)]
+
+
+class Regularizer(Configurable):
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, type(self)):
+            return False
+        return all(map(np.array_equal, self._values().values(), other._values().values()))
+
+    def __hash__(self) -> int:
+        return hash(type(self))
+
+    def _check_fits(self, shape: tuple[int, ...]) -> None:
+        for name, value in self._values().items():
+            sizes = zip(np.shape(value)[::-1], shape[::-1], strict=False)
+            if np.ndim(value) > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+                raise ValueError(
+                    f"{type(self).__name__}'s {name} has shape {np.shape(value)}, "
+                    f"which does not broadcast to the parameter's {shape}"
+                )
+
+
+class Penalty(Regularizer):
+    """A term of the loss, whose gradient joins the parameter's before the solver sees it."""
+
+    def _value(self, w: Any) -> Any:
+        raise NotImplementedError
+
+    def _gradient(self, w: Any) -> Any:
+        raise NotImplementedError
+
+
+class Proximal(Regularizer):
+    """A move that follows the solver's step, given that step's rate for each element."""
+
+    def _moved(self, w: Any, rate: Any) -> Any:
+        raise NotImplementedError
+
+
+class L2(Penalty):
+    """g ← g + strength·(w − center)"""
+
+    strength: Strength
+    center: float | np.ndarray = 0.0
+
+    def _value(self, w: Any) -> Any:
+        return (self.strength * (w - self.center) ** 2).sum() / 2
+
+    def _gradient(self, w: Any) -> Any:
+        return self.strength * (w - self.center)
+
+
+class Orthogonal(Penalty):
+    """g ← g + strength·(WWᵀ − I)W, which draws W's rows (one per output) towards an orthonormal set."""
+
+    strength: Strength
+
+    def _check_fits(self, shape: tuple[int, ...]) -> None:
+        super()._check_fits(shape)
+        if len(shape) < 2:
+            raise ValueError(f"Orthogonal needs a weight with rows, not one of shape {shape}")
+
+    def _value(self, w: Any) -> Any:
+        if np.ndim(self.strength):
+            raise ValueError(
+                "Orthogonal with an array of strengths is the gradient of no loss; give one number"
+            )
+        rows = w.reshape(len(w), -1)
+        return self.strength * ((rows @ rows.T - np.eye(len(w))) ** 2).sum() / 4
+
+    def _gradient(self, w: Any) -> Any:
+        rows = w.reshape(len(w), -1)
+        cubed = rows @ rows.T @ rows if len(rows) <= rows.shape[1] else rows @ (rows.T @ rows)
+        return self.strength * (cubed.reshape(w.shape) - w)
+
+
+class L1(Proximal):
+    """Moves w towards `center` by strength·rate, and stops there exactly."""
+
+    strength: Strength
+    center: float | np.ndarray = 0.0
+
+    def _moved(self, w: Any, rate: Any) -> Any:
+        reach, offset = self.strength * rate, w - self.center
+        return np.where(abs(offset) <= reach, self.center, w - np.sign(offset) * reach)
+
+
+class LowerBound(Proximal):
+    """w ← max(w, bound). It acts after any L1, so the bound always holds."""
+
+    bound: float | np.ndarray = 0.0
+
+    def _moved(self, w: Any, rate: Any) -> Any:
+        return np.maximum(w, self.bound)
+
+
+def _listed(value: Any) -> Any:
+    return (value,) if isinstance(value, Regularizer) else value
+
+
+Regularizers = Annotated[Sequence[Regularizer] | Regularizer, _listed]

@@ -1,0 +1,69 @@
+"""A solver's memory of one parameter, and the types in which it may be kept."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import numpy as np
+
+from .kernels import Array, Tensor, scramble
+from .kernels.backend import is_on_gpu, to_host
+
+BFLOAT16 = np.dtype(np.uint16)  # NumPy lacks the type, so we hold the upper halves of float32s
+STORAGE = {"bfloat16": BFLOAT16, "float32": np.dtype(np.float32), "float64": np.dtype(np.float64)}
+
+Buffers = dict[str, Array]
+
+
+def _storage_name(value: Any) -> str:
+    name = getattr(value, "__name__", str(value))
+    if name not in STORAGE:
+        raise ValueError(
+            '"bfloat16", "float32" or "float64" (other types lack the range: '
+            "float16 rounds the square of a gradient of 1e-4 to zero, and that of 300 to infinity)"
+        )
+    return name
+
+
+StorageName = Annotated[str | np.dtype | type, _storage_name]
+StateDtype = StorageName | Mapping[str, StorageName] | None
+
+
+def widened(buffer: Any) -> Any:
+    """The numbers in a buffer, whether an array or a tensor."""
+    return (buffer.astype(np.uint32) << 16).view(np.float32) if buffer.dtype == BFLOAT16 else buffer
+
+
+def narrowed(values: Any, dtype: np.dtype, noise: Any = 0x8000) -> Any:
+    if dtype != BFLOAT16:
+        return values
+    return ((values.astype(np.float32).view(np.uint32) + noise) >> 16).astype(BFLOAT16)
+
+
+def rounding_noise(buffer: Tensor, step: Tensor, salt: int) -> Tensor:
+    """Makes rounding to bfloat16 unbiased. To nearest, an average with a decay of 0.999 would never move."""
+    return scramble(salt, step, buffer.plan.positions(buffer.shape, np.uint32, like=buffer)) & 0xFFFF
+
+
+def shown(buffer: Array) -> Array:
+    """The buffer itself, or for bfloat16 a read-only float32 copy on the host."""
+    if buffer.dtype != BFLOAT16:
+        return buffer
+    values = np.asarray(widened(to_host(buffer)))
+    values.flags.writeable = False
+    return values
+
+
+def checked_buffers(where: str, given: Any, names: list[str]) -> Buffers:
+    """Host copies of exactly the named buffers."""
+    if not isinstance(given, Mapping) or set(given) != set(names):
+        found = sorted(given) if isinstance(given, Mapping) else type(given).__name__
+        raise ValueError(f"{where} must hold the buffers {names}, not {found}")
+    buffers = {name: np.array(given[name].get() if is_on_gpu(given[name]) else given[name]) for name in names}
+    for name, array in buffers.items():
+        if array.dtype.kind not in "iuf":
+            raise TypeError(f"{where}: {name!r} must be real numbers, not {array.dtype}")
+        buffers[name] = array if array.dtype.kind == "f" else array.astype(np.float64)
+    step = buffers["step"]
+    if step.shape or not (0 <= step < 2**63 and step == int(step)):
+        raise ValueError(f"{where}: 'step' must be one whole number, 0 or more, not {step!r:.80}")
+    return buffers | {"step": to_host(given["step"]).astype(np.int64)}

@@ -1,0 +1,227 @@
+"""Turns solvers' rules into kernels.
+
+Numbers (rates, decays, betas, the step) are read from device memory, so changing one costs a small write.
+Only a change of structure, such as `amsgrad` or a momentum of zero, needs the rule traced again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from itertools import combinations, count
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from .kernels import Plan, Tensor, TraceError
+from .options import Configurable, Edits, NonNegative, checked
+from .parameter import Parameter
+from .regularizers import LowerBound, Penalty, Proximal, Regularizer
+from .state import narrowed, rounding_noise, widened
+
+if TYPE_CHECKING:
+    from .solver import Solver
+
+T = TypeVar("T", bound=Configurable)
+
+
+class Trainee(NamedTuple):
+    solver: Solver
+    name: str
+    parameter: Parameter
+
+
+class _Number(Tensor):
+    """An option read at run time, which `if` may still test for being zero."""
+
+    def __init__(self, tensor: Tensor, value: float) -> None:
+        super().__init__(tensor.plan, tensor.node, ())
+        self.is_nonzero = bool(value)
+
+    def __bool__(self) -> bool:
+        return self.is_nonzero
+
+
+def _with_floats(change: Callable[[float], Any], value: Any) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_with_floats(change, item) for item in value)
+    return change(value) if isinstance(value, float) else value
+
+
+def _options(trainee: Trainee, change: Callable[[float], Any]) -> dict[str, Any]:
+    """The solver's options as they apply to this parameter, with each float changed."""
+    solver, _, parameter = trainee
+    scaled = {"lr": solver.lr * parameter.lr_mult, "weight_decay": solver.weight_decay * parameter.wd_mult}
+    return {name: _with_floats(change, value) for name, value in (solver._values() | scaled).items()}
+
+
+def _stand_in(original: T, options: Mapping[str, Any]) -> T:
+    copy = object.__new__(type(original))
+    vars(copy).update(vars(original), **options)
+    return copy
+
+
+class Update:
+    """One update of several parameters, all on one device, each by its own solver."""
+
+    def __init__(self, trainees: Sequence[Trainee]) -> None:
+        self.trainees, self.backend = trainees, trainees[0].parameter._backend
+        for solver, name, parameter in trainees:  # all of them, before any is changed
+            solver._check_shapes(name, solver._state.get(name, {}), parameter.value.shape)
+        self._buffers = [solver._buffers_for(name, parameter) for solver, name, parameter in trainees]
+        self._held = [(p.value, p.regularizers) for _, _, p in trainees]  # so that their ids stay theirs
+        self._structure, numbers = self._describe(trainees)
+        self._numbers = self.backend.copy_of(numbers)
+
+    def _describe(self, trainees: Sequence[Trainee]) -> tuple[object, np.ndarray]:
+        structure, numbers = [], []
+
+        def noted(number: float) -> bool:
+            numbers.append(number)
+            return bool(number)
+
+        for trainee in trainees:
+            solver, name, parameter = trainee
+            things = (parameter.value, *parameter.regularizers, *solver._state.get(name, {}).values())
+            structure.append((id(solver), name, list(map(id, things)), repr(_options(trainee, noted))))
+        return structure, np.array(numbers)
+
+    def adapt(self, trainees: Sequence[Trainee]) -> bool:
+        """Take up edited numbers. False if more than numbers has changed, so that a new update is needed."""
+        structure, numbers = self._describe(trainees)
+        if structure == self._structure:
+            self.backend.write(self._numbers, numbers)
+        return structure == self._structure
+
+    def trace(
+        self,
+        plan: Plan,
+        lr_scale: Tensor,
+        grad_scales: Sequence[Tensor],
+        watch: Callable[[int, Tensor, Tensor], None] | None = None,
+    ) -> None:
+        """Add the update to the plan. `watch` is given each trainee's number, Σw² and Σ(change of w)²."""
+        numbers, places = plan.array(self._numbers), count()
+        gradients = [plan.array(trainee.parameter.grad) for trainee in self.trainees]
+        scales = self._with_shared_norm(plan, gradients, grad_scales)
+        for k, (trainee, buffers) in enumerate(zip(self.trainees, self._buffers, strict=True)):
+            plan.fence()
+            plan.dtype = trainee.parameter.value.dtype
+            options = _options(trainee, lambda value: _Number(numbers[next(places)], value))
+            rule = _stand_in(trainee.solver, options | {"lr": options["lr"] * lr_scale})
+            step = plan.array(buffers["step"])
+            plan.assign((step, step + 1))
+            w = plan.array(trainee.parameter.value)
+            held = {name: plan.array(buffers[name]) for name in trainee.solver._buffers}
+            state = SimpleNamespace(**{name: widened(x).astype(w.dtype).copy() for name, x in held.items()})
+            state.step = step.astype(np.float64)
+            new = _stepped(rule, _priors(trainee, plan), w.copy(), gradients[k] * scales[k], state)
+            sums = [(x * x).sum().stored() for x in (w, new - w)] if watch else []
+            kept = [
+                (x, narrowed(getattr(state, name), x.dtype, rounding_noise(x, step, salt)))
+                for salt, (name, x) in enumerate(held.items())
+            ]
+            plan.assign((w, new), *kept)
+            if watch:
+                watch(k, *sums)
+        plan.fence()
+
+    def _with_shared_norm(
+        self, plan: Plan, gradients: Sequence[Tensor], scales: Sequence[Tensor]
+    ) -> list[Tensor]:
+        sharing = {
+            k: place
+            for place, k in enumerate(k for k, t in enumerate(self.trainees) if t.solver._shares_norm)
+        }
+        if not sharing:
+            return list(scales)
+        squares = plan.empty((len(sharing),), np.float64)
+        for k, place in sharing.items():
+            plan.fence()
+            plan.assign((squares[place], ((gradients[k] * scales[k]) ** 2).sum()))
+        plan.fence()
+        norm = np.sqrt(squares.sum())
+        divisor: Any = np.where(norm > 0, norm, 1)
+        divisor.stored()
+        return [scale / divisor if k in sharing else scale for k, scale in enumerate(scales)]
+
+
+def _priors(trainee: Trainee, plan: Plan) -> list[Regularizer]:
+    priors = sorted(trainee.parameter.regularizers, key=lambda prior: isinstance(prior, LowerBound))
+    return [
+        _stand_in(p, {name: plan.constant(np.asarray(x)) for name, x in p._values().items()}) for p in priors
+    ]
+
+
+def _stepped(rule: Solver, priors: list[Regularizer], w: Tensor, g: Tensor, state: SimpleNamespace) -> Tensor:
+    """The pipeline that every rule shares: penalties, decay, direction, momentum, proximal moves."""
+    names = set(vars(state))
+    for prior in priors:
+        if isinstance(prior, Penalty):
+            g = g + prior._gradient(w)
+    w, g = rule._decayed(w, g)
+    where = f"{type(rule).__name__}.direction"
+    try:
+        d = rule.direction(w.copy(), g, state)
+    except (TraceError, AttributeError) as error:
+        hint = f"; list it in {type(rule).__name__}.buffers" if getattr(error, "obj", None) is state else ""
+        raise TraceError(f"in {where}: {error}{hint}") from error
+    if d is None:
+        raise TypeError(f"{where} must return the direction")
+    if unknown := set(vars(state)) - names:
+        raise TypeError(f"{where} sets state.{min(unknown)}; list it in {type(rule).__name__}.buffers")
+    numerator, denominator = d if isinstance(d, tuple) else (d, None)
+    w = w - rule._move(numerator if denominator is None else numerator / denominator, state)
+    for prior in priors:
+        if isinstance(prior, Proximal):
+            w = prior._moved(w, rule.lr if denominator is None else rule.lr / denominator)
+    return w
+
+
+def trained(params: Mapping[str, Parameter]) -> dict[str, Parameter]:
+    """Those of a user's parameters that are to be updated."""
+    if not isinstance(params, Mapping) or not all(isinstance(p, Parameter) for p in params.values()):
+        raise TypeError(
+            f'params must map names to Parameters, like {{"w": Parameter(w)}}, not {params!r:.200}'
+        )
+    for (first, a), (second, b) in combinations(params.items(), 2):
+        if a._device != b._device:
+            raise ValueError(
+                f"{first!r} is on {a._device} and {second!r} on {b._device}; use a solver for each"
+            )
+        if np.shares_memory(a.value, b.value):
+            raise ValueError(
+                f"{first!r} and {second!r} share their memory, and would be updated twice; give one"
+            )
+    return {name: parameter for name, parameter in params.items() if parameter._is_trained}
+
+
+class Stepper:
+    """A solver's own planned update, checked once and then replayed for as long as nothing changes."""
+
+    def __init__(self, trainees: Sequence[Trainee]) -> None:
+        self.params: dict[str, Parameter] = {}
+        self.edits, self.scales = -1, (1.0, 1.0)
+        self.update = Update(trainees) if trainees else None
+        self.run: Callable[[int], None] = lambda times: None
+        if self.update:
+            backend = self.update.backend
+            plan, self._scales = Plan(backend, np.float32), backend.copy_of(np.ones(2))
+            self.update.trace(
+                plan, plan.array(self._scales)[0], [plan.array(self._scales)[1]] * len(trainees)
+            )
+            self.run = backend.program(plan.compile())
+
+    @staticmethod
+    def fitting(solver: Solver, params: Mapping[str, Parameter], old: Stepper | None) -> Stepper:
+        is_checked = old and params == old.params
+        active = {name: p for name, p in params.items() if p._is_trained} if is_checked else trained(params)
+        trainees = [Trainee(solver, name, parameter) for name, parameter in active.items()]
+        stepper = old if old and old.update and old.update.adapt(trainees) else Stepper(trainees)
+        stepper.params, stepper.edits = dict(params), Edits.count
+        return stepper
+
+    def set_scales(self, lr_scale: float, grad_scale: float) -> None:
+        self.scales = checked("lr_scale", NonNegative, lr_scale), checked("grad_scale", float, grad_scale)
+        if self.update:
+            self.update.backend.write(self._scales, np.array(self.scales))
