@@ -22,6 +22,14 @@ def cupy(monkeypatch):
     return cupy
 
 
+@pytest.fixture
+def double(cupy):
+    """For tests that count calls or plant faults, which only the double can see."""
+    if gpu_or_double.has_gpu():
+        pytest.skip("needs the double of CuPy; NETTK_TEST_DOUBLE=1 selects it")
+    return cupy
+
+
 @pytest.fixture(params=["numpy", "cpu", "cuda"])
 def device(request):
     """Each back end in turn."""

@@ -40,6 +40,17 @@ def is_usable() -> bool:
     return True
 
 
+def describe_cards() -> dict[str, str]:
+    """Each card's device name, with its model and the software that drives it."""
+    cupy = _working_cupy()
+    major, minor = divmod(cupy.cuda.runtime.driverGetVersion() // 10, 100)
+    software = f"CuPy {cupy.__version__}, driver for CUDA {major}.{minor}"
+    return {
+        f"cuda:{index}": f"{cupy.cuda.runtime.getDeviceProperties(index)['name'].decode()}, {software}"
+        for index in range(cupy.cuda.runtime.getDeviceCount())
+    }
+
+
 class Cuda(Backend):
     """All work goes on the caller's current stream, so it is ordered with the caller's own."""
 

@@ -5,7 +5,7 @@ from math import prod
 
 import numpy as np
 
-from ..kernel import Kernel, Node
+from ..kernel import Kernel, Node, walk
 from ..view import View
 from .source import C_TYPES, Job, Writer, ceil_divide, indented
 
@@ -49,22 +49,37 @@ class _Nest(Writer):
         if self.terms_are_adjacent:
             wanted = min(max(wanted, WARP), self.threads)
         else:
-            wanted = min(wanted, self.threads // min(WARP, _power_of_two(self.results)))
+            run = WARP if self.results * self.terms > FULL else 4  # so little is in the cache anyway
+            wanted = min(wanted, self.threads // min(run, _power_of_two(self.results)))
         self.lanes = min(wanted, _power_of_two(self.terms))
 
     def map(self) -> Job:
-        lines = self._claim_result() + self.values(self.kernel.body, self._place)
+        lines = self._claim_result("block") + self.values(self.kernel.body, self._place)
         lines += self.stores(self.kernel.stores, self._place)
         kind, threads = ("map", THREADS) if self.kernel.shape else ("scalar", 1)
         return self.job(kind, lines, threads, ceil_divide(self.results, threads))
 
     def in_order(self) -> Job:
-        """A thread walks all the terms of its column, so repeated rows are updated in order."""
-        step = self._digits("term", self.reduced) + self.values(self.kernel.body, self._place)
-        step += self.stores(self.kernel.stores, self._place)
-        loop = f"for (Index term = 0; term < {self.number('terms', self.terms)}; term++) {{"
-        lines = [*self._claim_result(), loop, *indented(step), "}"]
-        return self.job("in_order", lines, WARP, ceil_divide(self.results, WARP))
+        """A thread walks the terms of its column in order. A scatter's rows are dealt out among `parts`."""
+        kernel, (target, *other_targets) = self.kernel, self.kernel.writes
+        step, offset, parts = self._digits("term", self.reduced), walk(target.args), 1
+        touches = {x for x in kernel.reads if x.value.buffer is target.value.buffer}
+        step += self.values(offset, self._place)
+        if (
+            offset
+            and not other_targets
+            and touches <= {target}
+            and not any(map(target.value.varies, self.reduced))
+        ):
+            parts = min(_power_of_two(self.terms // 64), 32)
+            hashed = f"((unsigned){self.name(offset[-1])} * 2654435761u >> 27)"
+            step.append(f"if (({hashed} ^ block) & (parts - 1)) continue;")
+        step += self.values((node for node in kernel.body if node not in offset), self._place)
+        step += self.stores(kernel.stores, self._place)
+        self.numbers(terms=self.terms, parts=parts)
+        loop = ["for (Index term = 0; term < terms; term++) {", *indented(step), "}"]
+        blocks = parts * ceil_divide(self.results, WARP)
+        return self.job("in_order", self._claim_result("block / parts") + loop, WARP, blocks)
 
     def reduce(self, parts: int) -> Job:
         """A block has `rows` results. Each has `lanes` threads, whose totals meet in a fixed tree."""
@@ -118,9 +133,9 @@ class _Nest(Writer):
         ]
         return self.job("reduce", lines, self.threads, parts * ceil_divide(self.results, rows))
 
-    def _claim_result(self) -> list[str]:
+    def _claim_result(self, block: str) -> list[str]:
         return [
-            "const Index result = block * THREADS + thread;",
+            f"const Index result = {block} * THREADS + thread;",
             f"if (result >= {self.number('results', self.results)}) return;",
             *self.guard(),
             *self._digits("result", self.kernel.kept),
@@ -149,9 +164,9 @@ class _Nest(Writer):
         return lines
 
     def _place(self, view: View) -> str:
-        walk = self._walks.index(view.strides)
+        number = self._walks.index(view.strides)
         terms = [
-            f"i{loop}" if stride == 1 else f"i{loop} * {self.number(f'stride{walk}_{loop}', stride)}"
+            f"i{loop}" if stride == 1 else f"i{loop} * {self.number(f'stride{number}_{loop}', stride)}"
             for loop, stride in enumerate(view.strides)
             if stride
         ]

@@ -9,7 +9,7 @@ import numpy as np
 from host_runner import HostKernel, KernelFault
 
 from . import cuda
-from ._array import computed, from_host, ndarray
+from ._array import computed, from_host, ndarray, real_names
 
 __version__ = "double"
 
@@ -52,7 +52,7 @@ array = partial(asarray, copy=True)
 
 def __getattr__(name):
     """The rest of NumPy's names, for tests that play a user."""
-    if name.startswith("_"):
+    if name not in real_names("numpy"):
         raise AttributeError(name)
     found = getattr(np, name)
     return partial(computed, found) if callable(found) and not isinstance(found, type) else found

@@ -2,6 +2,10 @@
 
 import math
 import operator
+import re
+from functools import cache
+from importlib.metadata import distributions
+from types import SimpleNamespace
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
@@ -32,13 +36,18 @@ class ndarray(NDArrayOperatorsMixin):
         self._memory = memory = memptr.mem
         self._values = np.ndarray(shape, dtype, np.asarray(memory), memptr.ptr - memory.ptr, strides, order)
 
-    shape, dtype, strides, size, ndim, itemsize, nbytes, flags = (
+    shape, dtype, strides, size, ndim, itemsize, nbytes = (
         property(operator.attrgetter(f"_values.{name}"))
-        for name in ("shape", "dtype", "strides", "size", "ndim", "itemsize", "nbytes", "flags")
+        for name in ("shape", "dtype", "strides", "size", "ndim", "itemsize", "nbytes")
     )
     device = property(lambda self: self._memory.device)
     data = property(lambda self: cuda.MemoryPointer(self._memory, _address(self._values) - self._memory.ptr))
     T = property(lambda self: self.transpose())
+
+    @property
+    def flags(self):
+        flags = self._values.flags
+        return SimpleNamespace(c_contiguous=flags.c_contiguous, f_contiguous=flags.f_contiguous)
 
     def _view(self, values):
         view = object.__new__(ndarray)
@@ -127,7 +136,17 @@ class ndarray(NDArrayOperatorsMixin):
         return computed(ufunc if method == "__call__" else getattr(ufunc, method), *inputs, **options)
 
     def __array_function__(self, func, types, args, kwargs):
+        if func.__name__ not in real_names(func.__module__):
+            return NotImplemented
         return computed(func, *args, **kwargs)
+
+
+@cache
+def real_names(module):
+    """What the installed CuPy has of one of NumPy's modules. It cannot be imported here, so it is read."""
+    wheel = next(x for x in distributions() if x.name.startswith("cupy"))
+    path = wheel.locate_file("/".join(["cupy", *module.split(".")[1:], "__init__.py"]))
+    return set(re.findall(r"(?:import|as|def) (\w+)", path.read_text())) if path.exists() else set()
 
 
 def _address(values):

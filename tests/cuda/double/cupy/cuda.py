@@ -14,11 +14,11 @@ used = Counter()
 counts = Counter()  # of "kernels", "graphs", "captures", "products", "uploads", "downloads" and "waits"
 
 
-class CUDARuntimeError(RuntimeError):
+class _RuntimeError(RuntimeError):
     pass
 
 
-class OutOfMemoryError(MemoryError):
+class _OutOfMemoryError(MemoryError):
     def __init__(self, size, total, limit=0):
         super().__init__(f"Out of memory allocating {size:,} bytes (allocated so far: {total:,} bytes).")
 
@@ -37,7 +37,7 @@ class Device:
 
     def __enter__(self):
         if not 0 <= self.id < CARDS:
-            raise CUDARuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
+            raise _RuntimeError("cudaErrorInvalidDevice: invalid device ordinal")
         _selected.devices.append(self.id)
         return self
 
@@ -97,7 +97,7 @@ class Stream:
 
     def synchronize(self):
         if self._captured is not None:
-            raise CUDARuntimeError("cudaErrorStreamCaptureUnsupported")
+            raise _RuntimeError("cudaErrorStreamCaptureUnsupported")
         counts["waits"] += 1
         if self._unfinished():
             del _busy[Device().id]
@@ -118,8 +118,9 @@ class Stream:
 
     def end_capture(self):
         if self._captured is None:
-            raise CUDARuntimeError("cudaErrorIllegalState")
-        graph, self._captured = Graph(self._captured), None
+            raise _RuntimeError("cudaErrorIllegalState")
+        graph = Graph()
+        graph._launches, graph._device, self._captured = self._captured, Device(), None
         counts["captures"] += 1
         return graph
 
@@ -134,9 +135,6 @@ def get_current_stream(device_id=-1):
 class Graph:
     """It holds addresses and values as they were at capture, and no array."""
 
-    def __init__(self, launches):
-        self._launches, self._device = launches, Device()
-
     def launch(self, stream=None):
         if self._device != Device():
             raise KernelFault("a graph was launched with another card selected")
@@ -149,7 +147,7 @@ class _Memory:
     def __init__(self, size, itemsize):
         self.size, self.device = max(size, itemsize), Device()
         if used[self.device.id] + self.size > capacity:
-            raise OutOfMemoryError(size, used[self.device.id])
+            raise _OutOfMemoryError(size, used[self.device.id])
         self.ptr = host_runner.runtime().host_allocate(self.size, itemsize)
         assert self.ptr, "the runner has used up its addresses"
         used[self.device.id] += self.size
@@ -175,12 +173,11 @@ class MemoryPool:
         return 0
 
 
-memory = SimpleNamespace(OutOfMemoryError=OutOfMemoryError)
+memory = SimpleNamespace(OutOfMemoryError=_OutOfMemoryError)
 runtime = SimpleNamespace(
-    CUDARuntimeError=CUDARuntimeError,
+    CUDARuntimeError=_RuntimeError,
     getDeviceCount=lambda: CARDS,
     getDeviceProperties=lambda device: {"name": b"host runner"},
     driverGetVersion=lambda: 0,
-    runtimeGetVersion=lambda: 0,
     memGetInfo=lambda: (capacity - used[Device().id], capacity),
 )
