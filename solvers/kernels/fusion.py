@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
 
-from .kernel import TRANSCENDENTAL, Kernel, Step, Store, clashes, rewritten
+from .kernel import TRANSCENDENTAL, Kernel, Step, Store, clashes, load, overlap, rewritten
 from .view import Irregular, View, common_modes, joined
 
 LOOK_BACK = 6  # how many kernels one may pass on its way to the one that it joins
@@ -74,7 +74,7 @@ def _merged(first: Kernel, second: Kernel) -> Kernel | None:
         return None
     if any(target in second.body for target, _ in first.late):
         return None
-    if first.guard and any(x.value.buffer is first.guard.buffer for x in first.writes):
+    if first.guard and any(overlap(x, load(first.guard)) for x in first.writes):
         return None
 
     stores = [store for store in first.stores if store.target not in second.writes]

@@ -104,11 +104,9 @@ class Plan:
         self, function: Callable[..., None], inputs: Sequence[Tensor], outputs: Sequence[Shape]
     ) -> list[Tensor]:
         """Run function(*inputs, *outputs) on real arrays at this point of each replay; it fills the outputs."""
-        copies = [self.empty(x.shape, x.dtype) for x in inputs]
-        for copy, x in zip(copies, inputs, strict=True):
-            self.assign((copy, x))
+        plain = [x if x.is_row_major else x.moved_to(self.empty(x.shape, x.dtype)) for x in inputs]
         results = [self.empty(shape) for shape in outputs]
-        self._steps.append(Call(function, tuple(x.layout for x in copies), tuple(y.layout for y in results)))
+        self._steps.append(Call(function, tuple(x.layout for x in plain), tuple(y.layout for y in results)))
         return results
 
     def fence(self) -> None:

@@ -52,6 +52,10 @@ class Tensor(NDArrayOperatorsMixin):
         views = [node.value for node in walk([self.node]) if node.op == "load"]
         return max(views, key=lambda view: view.count, default=View.row_major(None, self.shape))
 
+    @property
+    def is_row_major(self) -> bool:
+        return self.node.is_plain_load and self.layout == View.row_major(self.layout.buffer, self.shape)
+
     def stored(self, like: Tensor | None = None) -> Tensor:
         """This tensor in memory, laid out as `like` if that is given. It is computed only once."""
         if self.node.is_plain_load and (like is None or self.layout.innermost == like.layout.innermost):
@@ -93,6 +97,11 @@ class Tensor(NDArrayOperatorsMixin):
         if repeats_work and any(node.op == "load" for node in walk([self.node])):
             self.stored()
         return self._viewed(shape, lambda view: view.broadcast(shape))
+
+    def repeated(self, sizes: Shape) -> Tensor:
+        """With new last axes along which it is the same. Unlike broadcasting, this never stores it."""
+        shape, new = self.shape + sizes, View.strided(None, sizes, [0] * len(sizes)).axes
+        return self._viewed(shape, lambda view: view._replace(axes=view.axes + new))
 
     def sampled(self, axis: int, start: int, *walks: Mode) -> Tensor:
         """Replace an axis by one for each (count, step): index (i, j) reads start + i·step₁ + j·step₂."""
@@ -156,7 +165,7 @@ class Tensor(NDArrayOperatorsMixin):
             for i, n in enumerate(self.shape)
         ]
         result: Any = reduce(np.add if op == "sum" else np.maximum, [terms[key] for key in product(*picks)])
-        return result.reshape(shape) if like is None else result.reshape(shape).stored(like)
+        return (result if like is None else result.stored(like.reshape(kept))).reshape(shape)
 
     def sum(self, axis: Axes = None, keepdims: bool = False, like: Tensor | None = None) -> Tensor:
         return self._reduced("sum", axis, keepdims, like)

@@ -1,0 +1,42 @@
+from .activations import ELU, GELU, Activation, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Softmax, Tanh
+from .containers import Concat, Residual, Sequential
+from .conv import Conv, ConvTranspose
+from .dense import Dense
+from .dropout import Dropout
+from .embedding import Embedding
+from .layer import Layer
+from .normalization import BatchNorm, LayerNorm, Normalize, RMSNorm
+from .pooling import AvgPool, GlobalAvgPool, MaxPool, Upsample
+from .reshaping import Flatten, Reshape
+
+__all__ = [
+    "ELU",
+    "GELU",
+    "Activation",
+    "AvgPool",
+    "BatchNorm",
+    "Concat",
+    "Conv",
+    "ConvTranspose",
+    "Dense",
+    "Dropout",
+    "Embedding",
+    "Flatten",
+    "GlobalAvgPool",
+    "Layer",
+    "LayerNorm",
+    "LeakyReLU",
+    "MaxPool",
+    "Normalize",
+    "PReLU",
+    "RMSNorm",
+    "ReLU",
+    "Reshape",
+    "Residual",
+    "Sequential",
+    "SiLU",
+    "Sigmoid",
+    "Softmax",
+    "Tanh",
+    "Upsample",
+]

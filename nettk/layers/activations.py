@@ -1,0 +1,150 @@
+from math import pi, sqrt
+from typing import Any
+
+import numpy as np
+
+from solvers.kernels import Tensor, TraceError, erf
+
+from .layer import Layer, Plain, Shape, Traced, has_channels
+from .passes import Pass
+
+
+class Activation(Plain):
+    """A function of each number alone. Both methods are plain NumPy, traced and fused with their neighbours."""
+
+    def function(self, x: Any) -> Any:
+        raise NotImplementedError(f"{type(self).__name__} must define function(self, x)")
+
+    def derivative(self, x: Any, y: Any) -> Any:
+        """The slope at x, where the function's value is y."""
+        raise NotImplementedError(f"{type(self).__name__} must define derivative(self, x, y)")
+
+    def _is_editable(self, name: str) -> bool:
+        return name != "name" or not self._path
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        def traced(method: Any, *args: Tensor) -> Any:
+            try:
+                return method(*(arg.copy() for arg in args))
+            except TraceError as error:
+                raise TraceError(f"in {method.__qualname__}: {error}") from error
+
+        y = traced(self.function, x).astype(x.dtype)
+        return y, lambda dy: dy * traced(self.derivative, x, y)
+
+
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + np.exp(-x))
+
+
+class ReLU(Activation):
+    """max(x, 0). A NaN is passed on."""
+
+    def function(self, x: Any) -> Any:
+        return np.maximum(x, 0)
+
+    def derivative(self, x: Any, y: Any) -> Any:
+        return y > 0
+
+
+class LeakyReLU(Activation):
+    """x where it is positive, and slope·x elsewhere."""
+
+    slope: float = 0.01
+
+    def function(self, x: Any) -> Any:
+        return np.where(x > 0, x, self.slope * x)
+
+    def derivative(self, x: Any, y: Any) -> Any:
+        return np.where(x > 0, 1, self.slope)
+
+
+class ELU(Activation):
+    """x where it is positive, and eˣ − 1 elsewhere."""
+
+    def function(self, x: Any) -> Any:
+        return np.where(x > 0, x, np.exp(x) - 1)
+
+    def derivative(self, x: Any, y: Any) -> Any:
+        return np.where(y > 0, 1, y + 1)
+
+
+def _normal_cdf(x: Any) -> Any:
+    return 0.5 + 0.5 * erf(x * sqrt(0.5))
+
+
+class GELU(Activation):
+    """x·Φ(x), with the exact normal distribution."""
+
+    def function(self, x: Any) -> Any:
+        return x * _normal_cdf(x)
+
+    def derivative(self, x: Any, y: Any) -> Any:
+        return _normal_cdf(x) + x * np.exp(-0.5 * x * x) * (1 / sqrt(2 * pi))
+
+
+class SiLU(Activation):
+    """x·sigmoid(x)."""
+
+    def function(self, x: Any) -> Any:
+        return x * sigmoid(x)
+
+    def derivative(self, x: Any, y: Any) -> Any:
+        return y + sigmoid(x) * (1 - y)
+
+
+class Sigmoid(Activation):
+    """1/(1 + e⁻ˣ)."""
+
+    def function(self, x: Any) -> Any:
+        return sigmoid(x)
+
+    def derivative(self, x: Any, y: Any) -> Any:
+        return y * (1 - y)
+
+
+class Tanh(Activation):
+    """The hyperbolic tangent."""
+
+    def function(self, x: Any) -> Any:
+        return np.tanh(x)
+
+    def derivative(self, x: Any, y: Any) -> Any:
+        return 1 - y * y
+
+
+class PReLU(Layer):
+    """A leaky ReLU whose one slope, the weight, is learnt. It starts at 0.25."""
+
+    def build(self, shape: Shape) -> Shape:
+        self.add_param("weight", (1,), 0.25)
+        return shape
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        slope = run.read(self.params["weight"])
+
+        def backward(dy: Tensor) -> Any:
+            run.add_gradient(self.params["weight"], (dy * np.minimum(x, 0)).sum())
+            return np.where(x > 0, dy, slope * dy)
+
+        return np.where(x > 0, x, slope * x), backward  # type: ignore[return-value]
+
+
+def log_softmax(x: Any, axis: int) -> Any:
+    shifted = x - x.max(axis, keepdims=True)
+    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+
+
+class Softmax(Plain):
+    """eˣ/Σeˣ, over the channels of an image or a convolution's output, and otherwise over the last axis."""
+
+    _axes: dict[Shape, int] = {}  # by input shape, as one layer may be used in two places
+
+    def build(self, shape: Shape) -> Shape:
+        self._axes = self._axes | {shape: 1 if has_channels(shape) else -1}
+        return shape
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        axis = self._axes[x.shape[1:]]
+        y = np.exp(log_softmax(x.stored(), axis)).stored()
+        return y, lambda dy: y * (dy - (dy * y).sum(axis, keepdims=True))

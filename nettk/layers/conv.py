@@ -1,0 +1,153 @@
+from typing import Literal
+
+from solvers.kernels import Tensor
+from solvers.options import Count
+
+from .dense import Linear
+from .layer import Channels, Shape, Traced
+from .passes import Pass
+from .windows import Margins, Sizes, Slide, Windows, per_axis
+
+
+class _Correlation:
+    """The three products of a convolution. Their axes are (batch, group, out, in, *positions, *taps)."""
+
+    def __init__(self, windows: Windows, weight: Tensor, groups: int, batch: int, both_ways: bool) -> None:
+        self.windows, self.groups, self.batch, self.plan = windows, groups, batch, weight.plan
+        self.weight = weight.reshape(groups, -1, weight.shape[1], *[1] * len(windows), *windows.sizes)
+        _, self.outs, self.ins = self.weight.shape[:3]
+
+        # Vectors run along the channels, unless those would leave many more lanes empty than the batch.
+        lanes = self.plan.backend.lanes
+        widths = [groups] if self.outs == self.ins == 1 else [self.outs, self.ins][: 1 + both_ways]
+        is_narrow = min(_fill(width, lanes) for width in widths) < 0.8 * _fill(batch, lanes)
+        self.block = 1 if not is_narrow else batch if batch % lanes else lanes
+
+    def image(self, channels: int, positions: Shape) -> Tensor:
+        """Memory for (batch, group·channels, *positions), in the layout that these products want."""
+        shape, axes = (self.batch, self.groups * channels, *positions), range(1, len(positions) + 1)
+        if self.block == 1:
+            return self.plan.empty((self.batch, *positions, shape[1])).transpose(0, -1, *axes)
+        blocks = self.plan.empty((self.batch // self.block, *shape[1:], self.block))
+        return blocks.transpose(0, -1, *axes, -2).reshape(shape)
+
+    def patches(self, x: Tensor) -> Tensor:
+        padded = self.plan.padded(x, self.windows.margins, self.image(self.ins, self.windows.inputs))
+        return self.windows.of(padded.reshape(self.batch, self.groups, 1, self.ins, *padded.shape[2:]))
+
+    def forward(self, patches: Tensor) -> Tensor:
+        like = self.image(self.outs, self.windows.outputs)
+        return (patches * self.weight).sum((3, *self.windows.tap_axes), like=like).reshape(like.shape)
+
+    def pad(self, y: Tensor) -> Tensor:
+        return self.windows.pad_outputs(y, self.image(self.outs, self.windows.outputs))
+
+    def backward(self, padded: Tensor) -> Tensor:
+        def total(y: Tensor, weight: Tensor, like: Tensor) -> Tensor:
+            return (y * weight).sum((2, *self.windows.tap_axes), like=like)
+
+        grouped = padded.reshape(self.batch, self.groups, self.outs, 1, *padded.shape[2:])
+        return self.windows.transposed(
+            total, [grouped], self.weight, self.image(self.ins, self.windows.inputs)
+        )
+
+    def weight_gradient(self, patches: Tensor, y: Tensor) -> Tensor:
+        y = y.stored(self.image(self.outs, self.windows.outputs))
+        y = y.reshape(self.batch, self.groups, self.outs, 1, *y.shape[2:], *[1] * len(self.windows))
+        return (patches * y).sum((0, *range(4, 4 + len(self.windows))), like=self.weight)
+
+
+def _fill(width: int, lanes: int) -> float:
+    return width / (width + -width % lanes)
+
+
+class Conv(Linear):
+    """y[o, p] = b[o] + Σ W[o, i, t]·x[i, p·stride + t·dilation − padding], in 1-D or 2-D by its input.
+
+    W has shape (filters, inputs/groups, *size). `padding="same"` gives ⌈length/stride⌉ outputs.
+    """
+
+    filters: Count
+    size: Sizes
+    stride: Sizes = 1
+    padding: Margins | Literal["same"] = 0
+    dilation: Sizes = 1
+    groups: Count = 1
+    bias: bool = True
+
+    def _windows(self, shape: Shape) -> Windows:
+        return Windows.over(shape, self.size, self.stride, self.padding, self.dilation)
+
+    def build(self, shape: Shape) -> Shape:
+        windows = self._windows(shape)
+        if shape[0] % self.groups or self.filters % self.groups:
+            raise ValueError(
+                f"its {self.groups} groups must divide the {shape[0]} channels and {self.filters} filters"
+            )
+        weight = (self.filters, shape[0] // self.groups, *windows.sizes)
+        self._declare(weight, (*range(2, len(weight)), 1, 0), self.filters * self.bias)
+        return Channels((self.filters, *windows.outputs))
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        passes_down, weight = run.needs_gradient, self.params["weight"]
+        conv = _Correlation(self._windows(x.shape[1:]), run.read(weight), self.groups, len(x), passes_down)
+        patches = conv.patches(x)
+        y, bias_backward = self._biased(conv.forward(patches), run)
+
+        def backward(dy: Tensor) -> Tensor:
+            padded = conv.pad(dy) if passes_down else None
+            dy = bias_backward(dy.stored(y))
+            run.add_gradient(weight, conv.weight_gradient(patches, dy))
+            return run.plan.full(x.shape, 0) if padded is None else conv.backward(padded)
+
+        return y, backward
+
+
+class ConvTranspose(Linear):
+    """The adjoint of Conv, giving (length − 1)·stride − 2·padding + size + output_padding outputs.
+
+    W has shape (inputs, filters, *size).
+    """
+
+    filters: Count
+    size: Sizes
+    stride: Sizes = 1
+    padding: Margins = 0
+    output_padding: Margins = 0
+    bias: bool = True
+
+    def _windows(self, shape: Shape) -> Windows:
+        """Those of the convolution that leads back from our output to our input."""
+        options = [
+            per_axis(name, getattr(self, name), shape)
+            for name in ("size", "stride", "padding", "output_padding")
+        ]
+        slides = []
+        for length, size, stride, padding, extra in zip(shape[1:], *options, strict=True):
+            if extra >= stride:
+                raise ValueError(f"its output_padding ({extra}) must be smaller than its stride ({stride})")
+            slides.append(
+                Slide((length - 1) * stride - 2 * padding + size + extra, size, stride, 1, padding, padding)
+            )
+        return Windows(slides)
+
+    def build(self, shape: Shape) -> Shape:
+        windows = self._windows(shape)
+        if min(windows.inputs) < 1:
+            raise ValueError("its padding leaves no output; use less")
+        weight = (shape[0], self.filters, *windows.sizes)
+        self._declare(weight, (*range(2, len(weight)), 0, 1), self.filters * self.bias)
+        return Channels((self.filters, *windows.inputs))
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        weight = self.params["weight"]
+        conv = _Correlation(self._windows(x.shape[1:]), run.read(weight), 1, len(x), both_ways=True)
+        y, bias_backward = self._biased(conv.backward(conv.pad(x)), run)
+
+        def backward(dy: Tensor) -> Tensor:
+            patches = conv.patches(dy)
+            bias_backward(dy)
+            run.add_gradient(weight, conv.weight_gradient(patches, x))
+            return conv.forward(patches)
+
+        return y, backward

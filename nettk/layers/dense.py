@@ -1,0 +1,58 @@
+from collections.abc import Sequence
+from functools import partial
+from math import sqrt
+
+from solvers.kernels import Tensor, matmul
+from solvers.options import Count
+
+from .initializers import fan_in, uniform
+from .layer import Backward, Declaration, Layer, Shape, Traced, has_channels
+from .passes import Pass
+
+
+class Linear(Layer):
+    """What Dense and the convolutions share: a weight, and perhaps a bias for each output."""
+
+    def _declare(self, shape: Shape, order: Sequence[int], biases: int) -> None:
+        self._declared["weight"] = Declaration(shape, "pytorch", tuple(order))
+        if biases:
+            is_pytorch = not isinstance(self.init, str) or self.init == "pytorch"
+            init = partial(uniform, 1 / sqrt(fan_in(shape))) if is_pytorch else 0.0
+            self._declared["bias"] = Declaration((biases,), init, None)
+
+    def _biased(self, y: Tensor, run: Pass) -> tuple[Tensor, Backward]:
+        """y plus the bias along axis 1."""
+        if "bias" not in self.params:
+            return y, lambda dy: dy
+
+        def backward(dy: Tensor) -> Tensor:
+            run.add_gradient(self.params["bias"], dy.sum((0, *range(2, dy.ndim))))
+            return dy
+
+        return y + run.read(self.params["bias"]).reshape(-1, *[1] * (y.ndim - 2)), backward
+
+
+class Dense(Linear):
+    """y = x·Wᵀ + b on the last axis, with W of shape (outputs, inputs)."""
+
+    outputs: Count
+    bias: bool = True
+
+    def build(self, shape: Shape) -> Shape:
+        if has_channels(shape) or not shape:
+            raise ValueError(
+                "Dense acts on the last axis alone, which holds no features here; add Flatten() before it"
+            )
+        self._declare((self.outputs, shape[-1]), (1, 0), self.outputs * self.bias)
+        return (*shape[:-1], self.outputs)
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        weight, rows = run.read(self.params["weight"]), x.stored().reshape(-1, x.shape[-1])
+        y, bias_backward = self._biased(matmul(rows, weight.T), run)
+
+        def backward(dy: Tensor) -> Tensor:
+            dy = bias_backward(dy.reshape(y.shape).stored())
+            run.add_gradient(self.params["weight"], matmul(dy.T, rows, like=weight))
+            return matmul(dy, weight, like=rows).reshape(x.shape)
+
+        return y.reshape(*x.shape[:-1], -1), backward

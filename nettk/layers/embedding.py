@@ -1,0 +1,25 @@
+from solvers.kernels import Tensor
+from solvers.options import Count
+
+from .layer import Layer, Shape, Traced
+from .passes import Pass
+
+
+class Embedding(Layer):
+    """y = W[x], with W of shape (count, size). The net's inputs are then whole numbers below `count`."""
+
+    count: Count
+    size: Count
+
+    _takes_indices = True
+
+    def build(self, shape: Shape) -> Shape:
+        self.add_param("weight", (self.count, self.size), "normal")
+        return (*shape, self.size)
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        def backward(dy: Tensor) -> Tensor:
+            run.add_to_rows(self.params["weight"], x, dy.stored())
+            return run.plan.full(x.shape, 0)
+
+        return run.read(self.params["weight"]).rows(x).stored(), backward

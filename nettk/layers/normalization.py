@@ -1,0 +1,164 @@
+from dataclasses import KW_ONLY
+from typing import Annotated, Any, ClassVar
+
+import numpy as np
+
+from solvers.kernels import Array, Tensor
+from solvers.options import Count, Fraction, NonNegative, Positive, must_be
+
+from .layer import Declaration, Layer, Plain, Shape, Traced
+from .passes import Pass
+
+
+class _Norm(Layer):
+    eps: Positive = 1e-5
+    _: KW_ONLY
+    wd_mult: NonNegative = 0.0
+    bias_wd_mult: NonNegative = 1.0
+
+
+class BatchNorm(_Norm):
+    """y = weight·(x − mean)/√(variance + eps) + bias, for each channel.
+
+    Training uses the batch's mean and biased variance, and moves the running mean and the running unbiased
+    variance towards them by `momentum`; or, given a `window`, by 1/(min(batches so far, window) + 1), as
+    dlib does. Inference, a frozen layer and a batch with one value per channel use the running ones.
+    """
+
+    momentum: Fraction = 0.1
+    window: Count | None = None
+
+    _adjustable = ("eps", "momentum", "window")
+
+    @property
+    def running_mean(self) -> Array:
+        return self.buffers["running_mean"]
+
+    @property
+    def running_var(self) -> Array:
+        return self.buffers["running_var"]
+
+    def build(self, shape: Shape) -> Shape:
+        if not shape:
+            raise ValueError("it needs channels or features")
+        self.add_param("weight", shape[:1], 1.0)
+        self.add_param("bias", shape[:1], 0.0)
+        self._declared["running_mean"] = Declaration(shape[:1], 0.0, None, statistic=True)
+        self._declared["running_var"] = Declaration(shape[:1], 1.0, None, statistic=True)
+        self._declared["num_batches_tracked"] = Declaration((), 0, None, statistic=True)
+        return shape
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        axes, channel = (0, *range(2, x.ndim)), (1, -1, *[1] * (x.ndim - 2))
+        count = x.size // x.shape[1]
+        from_batch = run.training and not self.frozen and count > 1
+        if from_batch:
+            # One pass over x. Measuring from its first value keeps a large mean from swamping the variance.
+            origin = x[(slice(1), slice(None), *[slice(1)] * (x.ndim - 2))].stored()
+            offset, square = (
+                (x - origin).mean(axes, keepdims=True),
+                ((x - origin) ** 2).mean(axes, keepdims=True),
+            )
+            mean, variance = (origin + offset).stored(), np.maximum(square - offset**2, 0)
+            self._track(run, running_mean=mean, running_var=variance * (count / (count - 1)))
+        else:
+            mean, variance = (
+                run.plan.array(array).reshape(channel) for array in (self.running_mean, self.running_var)
+            )
+            if run.training and not self.frozen:
+                self._track(run)
+        weight, bias = (run.read(parameter).reshape(channel) for parameter in self.params.values())
+        inverse_std = (1 / np.sqrt(variance + self.eps)).stored()
+        scale = (weight * inverse_std).stored()
+
+        def backward(dy: Tensor) -> Tensor:
+            d_bias = dy.sum(axes, keepdims=True)
+            d_weight = (dy * (x - mean)).sum(axes, keepdims=True) * inverse_std
+            run.add_gradient(self.params["weight"], d_weight)
+            run.add_gradient(self.params["bias"], d_bias)
+            if from_batch:
+                dy = dy - d_bias / count - (x - mean) * (d_weight * inverse_std / count)
+            return dy * scale
+
+        return (x - mean) * scale + bias, backward
+
+    def _track(self, run: Pass, **batch: Any) -> None:
+        tracked, seen = run.statistic(self, "num_batches_tracked")
+        rate = 1 / (np.minimum(seen, self.window) + 1) if self.window else self.momentum
+        for name in ("running_mean", "running_var"):
+            staged, old = run.statistic(self, name)
+            run.plan.assign((staged, (1 - rate) * old + rate * batch[name].reshape(-1) if batch else old))
+        run.plan.assign((tracked, seen + int(bool(batch))))
+
+
+class LayerNorm(_Norm):
+    """y = weight·(x − mean)/√(variance + eps) + bias, with the statistics of each sample's last axis."""
+
+    _centred: ClassVar[bool] = True
+    _adjustable = ("eps",)
+
+    def build(self, shape: Shape) -> Shape:
+        if not shape:
+            raise ValueError("it needs features")
+        self.add_param("weight", shape[-1:], 1.0)
+        if self._centred:
+            self.add_param("bias", shape[-1:], 0.0)
+        return shape
+
+    def _centre(self, x: Tensor) -> Tensor:
+        return x - x.mean(-1, keepdims=True) if self._centred else x
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        weight, *bias = map(run.read, self.params.values())
+        deviation = self._centre(x.stored())
+        inverse_std = (1 / np.sqrt((deviation**2).mean(-1, keepdims=True) + self.eps)).stored()
+        unit = deviation * inverse_std
+
+        def backward(dy: Tensor) -> Tensor:
+            for parameter, terms in zip(self.params.values(), (dy.stored() * unit, dy), strict=False):
+                run.add_gradient(parameter, terms.sum(range(x.ndim - 1)))
+            d_unit = dy * weight
+            return (self._centre(d_unit) - unit * (d_unit * unit).mean(-1, keepdims=True)) * inverse_std
+
+        return unit * weight + sum(bias), backward
+
+
+class RMSNorm(LayerNorm):
+    """y = weight·x/√(mean(x²) + eps), over each sample's last axis."""
+
+    _centred = False
+
+
+class Normalize(Plain):
+    """y = (x − mean)/std, fixed. Each is a number, one for each channel or feature, or a whole sample."""
+
+    mean: float | np.ndarray
+    std: Positive | Annotated[np.ndarray, must_be("above 0 (give a constant feature 1)", lambda x: x > 0)]
+
+    def build(self, shape: Shape) -> Shape:
+        self._fitted(shape)
+        return shape
+
+    def _fitted(self, shape: Shape) -> list[np.ndarray]:
+        """The mean and the std, shaped to broadcast over a sample."""
+        fitted = []
+        for name, values in (("mean", np.asarray(self.mean)), ("std", np.asarray(self.std))):
+            if values.ndim == 1 and values.shape == shape[:1]:
+                values = values.reshape(-1, *[1] * (len(shape) - 1))
+            sizes = zip(values.shape[::-1], shape[::-1], strict=False)
+            is_row_of_image = values.ndim == 1 and values.size > 1 and len(shape) > 2
+            if (
+                is_row_of_image
+                or values.ndim > len(shape)
+                or any(size not in (1, wanted) for size, wanted in sizes)
+            ):
+                hint = "; if samples are (height, width, channels), transpose them" * (
+                    values.shape == shape[-1:]
+                )
+                raise ValueError(f"its {name} has shape {values.shape}, not one value for each channel{hint}")
+            fitted.append(values)
+        return fitted
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        mean, std = self._fitted(x.shape[1:])
+        return (x - mean) * np.asarray(1 / std), lambda dy: dy * np.asarray(1 / std)

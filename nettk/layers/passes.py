@@ -1,0 +1,109 @@
+"""One pass through the layers, as it is traced into a plan."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+from zlib import crc32
+
+import numpy as np
+
+from solvers import Parameter
+from solvers.kernels import Plan, Tensor, scramble
+
+from .layer import Layer, Traced
+
+
+class Pass:
+    """Layers ask it for their parameters and randomness, and hand it their gradients and statistics.
+
+    Within a pass the gradients of a parameter add up. They replace those of earlier passes unless
+    `continues`, a run-time flag, says that this batch belongs to the same update as the last.
+    `watch` is shown each layer's output, and then the gradient of its input.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        training: bool = False,
+        wanted: Collection[Parameter] = (),
+        entropy: Sequence[Any] = (),
+        first_sample: Tensor | int = 0,
+        continues: Tensor | None = None,
+        watch: Callable[[Layer, str, Tensor], None] | None = None,
+    ) -> None:
+        self.plan, self.training = plan, training
+        self.needs_gradient = False  # whether anything traced so far wants one
+        self._wanted, self._entropy, self._first_sample = set(wanted), entropy, first_sample
+        self._continues, self._watch = continues, watch or (lambda *args: None)
+        self._uses: Counter[object] = Counter()
+
+    def chain(self, layers: Sequence[Layer], x: Tensor) -> Traced:
+        backwards, shape = [], x.shape
+        for layer in layers:
+            x, backward = layer._trace(x if layer._takes_indices else x.astype(self.plan.dtype), self)
+            self._watch(layer, "output", x)
+            if self.needs_gradient:
+                backwards.append((layer, backward))
+
+        def chained(gradient: Tensor) -> Tensor:
+            for layer, backward in reversed(backwards):
+                gradient = backward(gradient)
+                self._watch(layer, "backward pass", gradient)
+            return gradient if len(backwards) == len(layers) else self.plan.full(shape, 0)
+
+        return x, chained
+
+    def branches(self, chains: Sequence[Sequence[Layer]], x: Tensor) -> list[Traced]:
+        before, traced, needs = self.needs_gradient, [], []
+        for layers in chains:
+            self.needs_gradient = before
+            traced.append(self.chain(layers, x))
+            needs.append(self.needs_gradient)
+        self.needs_gradient = any(needs)
+        return traced
+
+    def read(self, parameter: Parameter) -> Tensor:
+        self.needs_gradient |= parameter in self._wanted
+        return self.plan.array(parameter.value)
+
+    def carried(self, earlier: Tensor, otherwise: Any = 0) -> Any:
+        """`earlier` if this batch continues an update."""
+        return otherwise if self._continues is None else np.where(self._continues, earlier, otherwise)
+
+    def add_gradient(self, parameter: Parameter, gradient: Tensor) -> None:
+        if parameter in self._wanted:
+            total = self.plan.array(parameter.grad)
+            gradient = gradient.reshape(total.shape)
+            if self._count(parameter):
+                gradient = gradient + total
+            elif self._continues is not None:
+                gradient = gradient + self.carried(total)
+            self.plan.assign((total, gradient))
+
+    def add_to_rows(self, parameter: Parameter, rows: Tensor, gradient: Tensor) -> None:
+        if parameter in self._wanted:
+            self.add_gradient(parameter, self.plan.full(parameter.value.shape, 0))
+            self.plan.scatter(self.plan.array(parameter.grad), rows, gradient, add=True)
+
+    def statistic(self, layer: Layer, name: str) -> tuple[Tensor, Tensor]:
+        """Where a buffer's next value is staged, and its value so far."""
+        staged, committed = self.plan.array(layer._staged[name]), self.plan.array(layer._buffers[name])
+        return staged, staged if self._count((layer, name)) else self.carried(staged, committed)
+
+    def key(self, layer: Layer) -> Tensor:
+        """32 random bits for this use of the layer in this batch."""
+        words = (crc32(layer._path.encode()), self._count(layer), *self._entropy)
+        return scramble(self.plan.full((), 0, np.uint32), *words)
+
+    def random_bits(self, layer: Layer, shape: tuple[int, ...]) -> Tensor:
+        """32 for each element, by its place in the global batch."""
+        start = self._first_sample * int(np.prod(shape[1:]))
+        start = start.astype(np.uint32) if isinstance(start, Tensor) else start
+        return scramble(self.key(layer), self.plan.positions(shape, np.uint32) + start)
+
+    def _count(self, thing: object) -> int:
+        """How often this has been asked before."""
+        self._uses[thing] += 1
+        return self._uses[thing] - 1

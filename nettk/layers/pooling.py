@@ -1,0 +1,137 @@
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from solvers.kernels import Tensor
+from solvers.kernels.tensor import UNROLLED
+
+from .layer import Channels, Plain, Shape, Traced
+from .passes import Pass
+from .windows import Margins, Sizes, Windows, per_axis
+
+
+class _Pool(Plain):
+    size: Sizes
+    stride: Sizes | None = None
+    padding: Margins = 0
+
+    def _windows(self, shape: Shape) -> Windows:
+        return Windows.over(shape, self.size, self.stride or self.size, self.padding)
+
+    def build(self, shape: Shape) -> Shape:
+        windows = self._windows(shape)
+        if any(2 * slide.before > slide.size for slide in windows):
+            raise ValueError(f"its padding ({self.padding}) must be at most half its size ({self.size})")
+        return Channels((shape[0], *windows.outputs))
+
+
+def _patches(x: Tensor, windows: Windows) -> Tensor:
+    """Small unpadded windows stay lazy, so that the layers before fuse with the pool."""
+    is_lazy = prod(windows.sizes) <= UNROLLED and not np.any(windows.margins)
+    return windows.of(x if is_lazy else x.plan.padded(x, windows.margins))
+
+
+def _taps(windows: Windows, like: Tensor) -> Tensor:
+    return like.plan.positions(windows.sizes, like.dtype)
+
+
+def _unpooled(windows: Windows, share: Any, by_output: list[Tensor], x: Tensor) -> Tensor:
+    """For each input, the sum of share(*by_output, tap) over the windows that hold it."""
+    taps = _taps(windows, x)
+    if all(
+        slide.size == slide.stride and not slide.before and slide.inputs % slide.size == 0
+        for slide in windows
+    ):
+        return _interleaved(
+            share(*(y[(..., *[None] * len(windows))] for y in by_output), taps), windows.sizes
+        )
+
+    def total(*parts: Tensor) -> Tensor:
+        return share(*parts[:-1]).sum(windows.tap_axes)
+
+    padded = [windows.pad_outputs(y, x) for y in by_output]
+    return windows.transposed(total, padded, taps, x.plan.empty(x.shape, like=x))
+
+
+def _interleaved(blocks: Tensor, sizes: Shape) -> Tensor:
+    """(batch, channels, *blocks, *places in a block) as one image."""
+    rank = len(sizes)
+    blocks = blocks.broadcast_to(blocks.shape[:-rank] + sizes)
+    image = blocks.transpose(0, 1, *(axis + half for axis in range(2, 2 + rank) for half in (0, rank)))
+    return image.reshape(*blocks.shape[:2], *np.multiply(blocks.shape[2:-rank], sizes))
+
+
+class MaxPool(_Pool):
+    """The largest in each window, and the gradient to the first of them. The stride defaults to the size."""
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        windows = self._windows(x.shape[1:])
+        patches: Any = _patches(x, windows)
+        for axis, slide in enumerate(windows):
+            if slide.before:  # padding must never win
+                shape = [s.before + s.inputs + s.after for s in windows]
+                line = run.plan.positions((shape[axis],), x.dtype).reshape(
+                    -1, *[1] * (len(windows) - axis - 1)
+                )
+                place = windows.of(line.broadcast_to(tuple(shape))) - slide.before
+                patches = np.where((place >= 0) & (place < slide.inputs), patches, -np.inf)
+        y = patches.max(windows.tap_axes)
+        if not run.needs_gradient:
+            return y, lambda dy: dy
+
+        # The maximum is repeated for each tap, not stored and read back, so that all this is one kernel.
+        is_largest = patches == y.repeated(windows.sizes)
+        winner = np.where(is_largest, _taps(windows, x), np.inf).min(windows.tap_axes).stored()  # type: ignore[attr-defined]
+
+        def share(dy: Tensor, winner: Tensor, tap: Tensor) -> Any:
+            return np.where(winner == tap, dy, 0)
+
+        return y.stored(), lambda dy: _unpooled(windows, share, [dy.stored(winner), winner], x)
+
+
+class AvgPool(_Pool):
+    """The mean of each window, counting the padding. The stride defaults to the size."""
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        windows = self._windows(x.shape[1:])
+
+        def share(dy: Tensor, tap: Tensor) -> Tensor:
+            return dy * (1 / prod(windows.sizes))
+
+        return _patches(x, windows).mean(windows.tap_axes).stored(), lambda dy: _unpooled(
+            windows, share, [dy], x
+        )
+
+
+class GlobalAvgPool(Plain):
+    """The mean of each channel."""
+
+    def build(self, shape: Shape) -> Shape:
+        if len(shape) < 2:
+            raise ValueError("it needs channels with positions to average over")
+        return (shape[0],)
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        def backward(dy: Tensor) -> Tensor:
+            return (dy * (dy.size / x.size)).stored().repeated(x.shape[2:])
+
+        return x.mean(range(2, x.ndim)), backward
+
+
+class Upsample(Plain):
+    """Repeats each position `factor` times along each axis."""
+
+    factor: Sizes
+
+    def build(self, shape: Shape) -> Shape:
+        factors = per_axis("factor", self.factor, shape)
+        return Channels(
+            (shape[0], *(length * factor for length, factor in zip(shape[1:], factors, strict=True)))
+        )
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        factors = per_axis("factor", self.factor, x.shape[1:])
+        y = _interleaved(x.stored().repeated(factors), factors)
+        windows = Windows.over(y.shape[1:], factors, factors, 0)
+        return y, lambda dy: windows.of(dy).sum(windows.tap_axes)

@@ -1,0 +1,35 @@
+from math import prod
+from typing import Annotated
+
+from solvers.kernels import Tensor
+from solvers.options import must_be
+
+from .layer import Plain, Shape, Traced
+from .passes import Pass
+
+Extent = Annotated[int, must_be("1 or more, or -1", lambda size: size >= 1 or size == -1)]
+
+
+class _Reshaping(Plain):
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        return x.reshape(len(x), *self.build(x.shape[1:])), lambda dy: dy.reshape(x.shape)
+
+
+class Flatten(_Reshaping):
+    """Each sample as one vector, in row-major order."""
+
+    def build(self, shape: Shape) -> Shape:
+        return (prod(shape),)
+
+
+class Reshape(_Reshaping):
+    """Each sample in a new shape. One size may be -1, for whatever is left."""
+
+    shape: Extent | tuple[Extent, ...]
+
+    def build(self, shape: Shape) -> Shape:
+        sizes = (self.shape,) if isinstance(self.shape, int) else self.shape
+        result = tuple(prod(shape) // abs(prod(sizes)) if size == -1 else size for size in sizes)
+        if prod(result) != prod(shape) or sizes.count(-1) > 1:
+            raise ValueError(f"{prod(shape)} numbers cannot take the shape {sizes}")
+        return result

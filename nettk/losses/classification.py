@@ -1,0 +1,155 @@
+from functools import partial
+from math import prod
+from typing import Annotated, Any
+
+import numpy as np
+
+from solvers.kernels import Array, Tensor
+from solvers.kernels.backend import to_host
+from solvers.options import Fraction, must_be, nearest
+
+from ..data import Column, Shape, as_array, indices, numbers, refuse_rows
+from ..layers.activations import log_softmax, sigmoid
+from .loss import Classes, Loss, Terms
+
+ClassWeights = Annotated[
+    np.ndarray, must_be("a list of numbers, 0 or more", lambda w: w.ndim == 1 and w >= 0)
+]
+
+
+class _Classifier(Loss):
+    _is_classifier = True
+
+    def _numbered(self, y: Any, shape: Shape, classes: Classes) -> tuple[Any, Classes]:
+        """Labels as numbers. Strings take their places among the classes, which the first ones decide."""
+        labels = as_array(y, "y")
+        if labels.dtype.kind != "U":
+            return numbers(labels, "y"), classes
+        names, places = np.unique(labels, return_inverse=True)
+        if classes is None:
+            if len(names) != self._class_count(shape):
+                raise ValueError(
+                    f"y has {len(names)} classes, but the net's outputs tell {self._class_count(shape)} apart; "
+                    "change its last layer, or if these labels lack some, set net.classes to the list of all"
+                )
+            classes = tuple(names.tolist())
+        known = {name: number for number, name in enumerate(classes)}
+        numbered = np.array([known.get(name, -1) for name in names.tolist()], np.int64)[places]
+        if (numbered < 0).any():
+            advice = f"is not one of the net's classes; {nearest(labels[numbered < 0][0], map(str, classes))}"
+            refuse_rows(numbered < 0, labels, 0, "the label", advice)
+        return numbered, classes
+
+
+class SoftmaxCrossEntropy(_Classifier):
+    """−log softmax(outputs)[label], over axis 1; further axes are pixels, each with its own label.
+
+    As in PyTorch, the mean is weighted by `class_weights[label]`, `label_smoothing` spreads that share of
+    the target over all classes, and `ignore_label` marks samples or pixels that do not count.
+    """
+
+    class_weights: ClassWeights | None = None
+    label_smoothing: Fraction = 0.0
+    ignore_label: int | None = None
+
+    def target_shape(self, shape: Shape) -> Shape:
+        if not shape or shape[0] < 2:
+            raise ValueError(
+                "it needs an output for each of two or more classes; for one, use BinaryCrossEntropy"
+            )
+        if self.class_weights is not None and len(self.class_weights) != shape[0]:
+            raise ValueError(f"it has {len(self.class_weights)} class weights for {shape[0]} outputs")
+        return shape[1:]
+
+    def predict(self, outputs: Array) -> Array:
+        return outputs.argmax(1)
+
+    def predict_proba(self, outputs: Array) -> Array:
+        return np.exp(log_softmax(outputs, 1))
+
+    def _class_count(self, shape: Shape) -> int:
+        return shape[0]
+
+    def _targets(self, y: Any, shape: Shape, dtype: np.dtype, classes: Classes) -> tuple[Column, Classes]:
+        labels, classes = self._numbered(y, shape, classes)
+        convert = partial(indices, count=shape[0], what="the label", allowed=self.ignore_label)
+        return Column(labels, self._matched(labels, shape), np.dtype(np.int64), convert).checked(), classes
+
+    def _trace(self, outputs: Tensor, targets: Tensor) -> Terms:
+        plan, count, smoothing = outputs.plan, outputs.shape[1], self.label_smoothing
+        along_classes, labels = (count, *[1] * (outputs.ndim - 2)), targets[:, None]
+        label, classes = labels.astype(plan.dtype).stored(), plan.positions(along_classes, plan.dtype)
+        weight = counted = plan.full(label.shape, 1)
+        if self.ignore_label is not None:
+            weight = counted = (labels != self.ignore_label).astype(plan.dtype).stored()
+        share, mean_share = 1.0, 1.0
+        if self.class_weights is not None:
+            weight = (counted * plan.constant(self.class_weights).rows(labels)).stored()
+            share, mean_share = self.class_weights.reshape(along_classes), self.class_weights.mean()  # type: ignore[assignment]
+
+        # The target distribution q, unnormalised: the loss is −Σ q·log p, and its gradient p·Σq − q.
+        q: Any = np.where(classes == label, (1 - smoothing) * weight, 0)
+        mass = (1 - smoothing) * weight
+        if smoothing:
+            q, mass = q + counted * (smoothing / count * share), mass + counted * (smoothing * mean_share)
+        log_p = log_softmax(outputs.stored(), 1)
+        best: Any = np.where(outputs == outputs.max(1, keepdims=True), classes, np.inf)
+        hits = counted * (best.min(1, keepdims=True) == label)
+        return Terms(-q * log_p, weight, np.exp(log_p) * mass - q, hits, counted)
+
+
+class _Binary(_Classifier):
+    """Each output answers its own yes-or-no question."""
+
+    def predict(self, outputs: Array) -> Array:
+        labels = (outputs > 0).astype(np.int64)
+        return labels.reshape(-1) if prod(labels.shape[1:]) == 1 else labels
+
+    def _class_count(self, shape: Shape) -> int:
+        return 2
+
+    def _terms(self, outputs: Tensor, targets: Tensor, losses: Any, gradient: Any) -> Terms:
+        ones = outputs.plan.full(outputs.shape, 1)
+        return Terms(losses, ones, gradient, ((outputs > 0) == (targets > 0.5)).astype(outputs.dtype), ones)
+
+
+class BinaryCrossEntropy(_Binary):
+    """The mean of −t·log σ(output) − (1 − t)·log(1 − σ(output)), for targets t from 0 to 1."""
+
+    def predict_proba(self, outputs: Array) -> Array:
+        with np.errstate(over="ignore"):
+            return sigmoid(outputs)
+
+    def _targets(self, y: Any, shape: Shape, dtype: np.dtype, classes: Classes) -> tuple[Column, Classes]:
+        def convert(rows: Array, start: int) -> np.ndarray:
+            rows = to_host(rows)
+            refuse_rows(~((rows >= 0) & (rows <= 1)), rows, start, "the target", "is not from 0 to 1")
+            return rows
+
+        labels, classes = self._numbered(y, shape, classes)
+        return Column(labels, self._matched(labels, shape), dtype, convert).checked(), classes
+
+    def _trace(self, outputs: Tensor, targets: Tensor) -> Terms:
+        losses = np.maximum(outputs.stored(), 0) - outputs * targets + np.log(1 + np.exp(-abs(outputs)))
+        return self._terms(outputs, targets, losses, sigmoid(outputs) - targets)
+
+
+class Hinge(_Binary):
+    """The mean of max(0, 1 − s·output), where s is 1 for a label of 1 and −1 for a label of 0 or −1."""
+
+    def _targets(self, y: Any, shape: Shape, dtype: np.dtype, classes: Classes) -> tuple[Column, Classes]:
+        def convert(rows: Array, start: int) -> np.ndarray:
+            rows = to_host(rows)
+            refuse_rows(~np.isin(rows, (-1, 0, 1)), rows, start, "the label", "is not 1, 0 or -1")
+            return rows > 0
+
+        labels, classes = self._numbered(y, shape, classes)
+        wanted = self._matched(labels, shape)
+        if classes is None and any((rows < 0).any() for rows in Column(labels, wanted, dtype).pieces()):
+            classes = (-1, 1)  # so that `predict` answers in the same terms
+        return Column(labels, wanted, dtype, convert).checked(), classes
+
+    def _trace(self, outputs: Tensor, targets: Tensor) -> Terms:
+        sign = 2 * targets - 1
+        shortfall = np.maximum(1 - sign * outputs, 0)
+        return self._terms(outputs, targets, shortfall, np.where(shortfall > 0, -sign, 0))

@@ -1,0 +1,83 @@
+"""What every loss is. It gives a sum and a weight, so that batches of any size combine exactly."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+
+from solvers.kernels import Array, Tensor
+from solvers.options import Configurable
+
+from ..data import Column, Shape, numbers
+from ..layers.layer import fill
+
+Classes = tuple[Any, ...] | None  # the labels that a classifier's outputs stand for, if not 0, 1, 2, ...
+
+
+class Terms(NamedTuple):
+    """The loss is Σ losses / Σ weights. All but `gradient` may have any shape that starts with the batch."""
+
+    losses: Tensor
+    weights: Tensor
+    gradient: Tensor  # of Σ losses, by the outputs
+    hits: Tensor | None = None  # a classifier's accuracy is Σ hits / Σ counted
+    counted: Tensor | None = None
+
+
+class Loss(Configurable):
+    """To write a loss, declare its options as annotated attributes and define `forward`."""
+
+    _is_classifier: ClassVar[bool] = False
+
+    def forward(self, outputs: Array, targets: Array) -> tuple[Array, Array]:
+        """Return each sample's loss, of shape (batch,), and the gradient of their sum by the outputs."""
+        raise NotImplementedError(f"{type(self).__name__} must define forward(self, outputs, targets)")
+
+    def target_shape(self, shape: Shape) -> Shape:
+        """The shape of one sample's target, given that of its output. Raise if the output will not do."""
+        return shape
+
+    def predict(self, outputs: Array) -> Array:
+        """What `Net.predict` returns for these outputs."""
+        return outputs
+
+    def predict_proba(self, outputs: Array) -> Array:
+        raise ValueError(
+            f"{type(self).__name__} gives no probabilities; use predict, or call the net for raw outputs"
+        )
+
+    def _trace(self, outputs: Tensor, targets: Tensor) -> Terms:
+        plan, name = outputs.plan, type(self).__name__
+
+        def call(outputs: Array, targets: Array, losses: Array, gradient: Array) -> None:
+            results = self.forward(outputs.copy(), targets.copy())
+            if not (isinstance(results, tuple) and len(results) == 2):
+                raise TypeError(f"{name}.forward must return each sample's loss and the gradient")
+            fill(losses, results[0], f"the loss from {name}", plan.backend)
+            fill(gradient, results[1], f"the gradient from {name}", plan.backend)
+
+        losses, gradient = plan.call(call, [outputs, targets], [outputs.shape[:1], outputs.shape])
+        return Terms(losses, plan.full(losses.shape, 1), gradient)
+
+    def _targets(self, y: Any, shape: Shape, dtype: np.dtype, classes: Classes) -> tuple[Column, Classes]:
+        """The targets for outputs of this shape, and the classes as they stand having seen them."""
+        array = numbers(y, "y")
+        return Column(array, self._matched(array, shape), dtype), classes
+
+    def _matched(self, y: Any, shape: Shape) -> Shape:
+        """Axes of length 1 may come and go, but nothing is ever broadcast."""
+        wanted = tuple(self.target_shape(shape))
+        if [size for size in y.shape[1:] if size != 1] != [size for size in wanted if size != 1]:
+            hint = "; give class numbers, as with y.argmax(1)" * (
+                self._is_classifier and y.shape[1:] == shape
+            )
+            raise ValueError(
+                f"y has shape {y.shape}, but {type(self).__name__} on outputs of shape {(len(y), *shape)} "
+                f"needs {(len(y), *wanted)}{hint}"
+            )
+        return wanted
+
+    def _class_count(self, shape: Shape) -> int:
+        """How many class names such outputs can take."""
+        return 0
