@@ -1,0 +1,109 @@
+"""The nets that the benchmarks train, each described once and built for nettk, PyTorch or JAX."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+import nettk as nt
+import solvers
+
+
+class Workload(NamedTuple):
+    input_shape: tuple
+    layers: list  # of nettk layers, which are only read
+    batch: int
+    solver: solvers.Solver
+
+    def net(self, device="cpu"):
+        layers = [layer.clone() for layer in self.layers]
+        return nt.Net(layers, self.input_shape, nt.SoftmaxCrossEntropy(), device=device)
+
+    def trainer(self, device="cpu", **options):
+        return nt.Trainer(self.net(device), self.solver, batch_size=self.batch, **options)
+
+    def data(self, batches):
+        """Noise around one pattern for each class, so that training is neither trivial nor hopeless."""
+        rng, classes = np.random.default_rng(0), self.layers[-1].outputs
+        y = rng.integers(classes, size=batches * self.batch)
+        patterns = rng.standard_normal((classes, *self.input_shape), np.float32)
+        return rng.standard_normal((len(y), *self.input_shape), np.float32) + 0.1 * patterns[y], y
+
+
+def dense(*widths):
+    return [layer for width in widths for layer in (nt.Dense(width), nt.ReLU())][:-1]
+
+
+def conv_block(filters):
+    return [nt.Conv(filters, 3, padding=1, bias=False), nt.BatchNorm(), nt.ReLU(), nt.MaxPool(2)]
+
+
+LENET = [nt.Conv(6, 5, padding=2), nt.ReLU(), nt.MaxPool(2), nt.Conv(16, 5), nt.ReLU(), nt.MaxPool(2)]
+WORKLOADS = {
+    "tiny": Workload((64,), dense(64, 10), 32, solvers.Adam()),
+    "mlp": Workload((784,), dense(256, 128, 10), 128, solvers.Adam()),
+    "lenet": Workload(
+        (1, 28, 28), [*LENET, nt.Flatten(), *dense(120, 84, 10)], 128, solvers.SGD(momentum=0.9)
+    ),
+    "convbn": Workload(
+        (1, 28, 28), [*conv_block(32), *conv_block(64), nt.Flatten(), *dense(128, 10)], 128, solvers.AdamW()
+    ),
+}
+
+
+def torch_model(net):
+    """The same net in PyTorch, with the same weights."""
+    import torch
+    from torch import nn
+
+    class Residual(nn.Module):
+        def __init__(self, layers, shortcut):
+            super().__init__()
+            self.layers, self.shortcut = layers, shortcut
+
+        def forward(self, x):
+            return self.layers(x) + self.shortcut(x)
+
+    def chain(layers, x):
+        modules = nn.Sequential()
+        for layer in layers:
+            modules.append(module := convert(layer, x))
+            x = module.eval()(x)
+        return modules
+
+    def convert(layer, x):
+        dims = max(1, x.ndim - 2)
+        match layer:
+            case nt.Residual():
+                return Residual(chain(layer.layers, x), chain(layer.shortcut or (), x))
+            case nt.Sequential():
+                return chain(layer.layers, x)
+            case nt.Dense():
+                module = nn.Linear(x.shape[-1], layer.outputs, layer.bias)
+            case nt.Conv():
+                options = (layer.size, layer.stride, layer.padding, layer.dilation, layer.groups, layer.bias)
+                module = getattr(nn, f"Conv{dims}d")(x.shape[1], layer.filters, *options)
+            case nt.BatchNorm():
+                module = getattr(nn, f"BatchNorm{dims}d")(x.shape[1])
+            case nt.MaxPool() | nt.AvgPool():
+                module = getattr(nn, f"{type(layer).__name__}{dims}d")(
+                    layer.size, layer.stride, layer.padding
+                )
+            case nt.GlobalAvgPool():
+                module = nn.Sequential(getattr(nn, f"AdaptiveAvgPool{dims}d")(1), nn.Flatten())
+            case _:
+                module = getattr(nn, type(layer).__name__)()
+        names = [*layer.params, *layer.buffers]
+        module.load_state_dict({name: torch.tensor(arrays[f"{paths[layer]}.{name}"]) for name in names})
+        return module
+
+    arrays, paths = net.state_dict(), {layer: path for path, layer in net.select("*").items()}
+    with torch.no_grad():
+        return chain(net.layers, torch.zeros(1, *net.input_shape)).train()
+
+
+def torch_solver(solver, parameters, **options):
+    import torch
+
+    names = ("lr", "momentum", "weight_decay")
+    shared = {name: getattr(solver, name) for name in names if hasattr(solver, name)}
+    return getattr(torch.optim, type(solver).__name__)(parameters, fused=True, **shared, **options)

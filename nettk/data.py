@@ -1,0 +1,148 @@
+"""Data as people hold it: lists, arrays of any kind, memory maps, h5py datasets and pandas objects."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from solvers.kernels import Array
+from solvers.kernels.backend import is_on_gpu, to_host
+
+Shape = tuple[int, ...]
+PIECE = 2**22  # elements to look at in one go, so that a file is never loaded whole
+
+
+@dataclass
+class Column:
+    """Samples or their targets, converted only as they are read."""
+
+    source: Any
+    shape: Shape  # of one row, once converted
+    dtype: np.dtype
+    convert: Callable[[Array, int], Array] | None = None  # given rows, and the number of the first
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    @property
+    def row_bytes(self) -> int:
+        return prod(self.shape) * self.dtype.itemsize
+
+    def read(self, start: int, stop: int) -> Array:
+        rows = self.source[start:stop]
+        return (self.convert(rows, start) if self.convert else rows).reshape(len(rows), *self.shape)
+
+    def pieces(self) -> Iterator[Array]:
+        step = max(1, PIECE // prod(self.shape))
+        return (self.read(start, start + step) for start in range(0, len(self), step))
+
+    def checked(self) -> "Column":
+        """Converts every row once, so that a bad one is found before anything changes."""
+        for _ in self.pieces() if self.convert else ():
+            pass
+        return self
+
+
+def as_array(values: Any, what: str) -> Any:
+    """Something with a shape, a dtype and slices. Arrays and files are left where they are."""
+    if hasattr(values, "isna"):  # pandas, by position
+        missing = np.asarray(values.isna())
+        if missing.any():
+            row, *column = np.argwhere(missing)[0]
+            where = f", column {values.columns[column[0]]!r}" if column else ""
+            raise ValueError(f"{what} has a missing value in row {row}{where}; drop or fill it")
+        values = values.to_numpy()
+    elif isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
+        raise ValueError(
+            f"{what} has a masked value in row {np.argwhere(values.mask)[0][0]}; drop or fill it"
+        )
+    elif hasattr(values, "asstr") and values.dtype.kind in "OS":  # h5py's strings
+        values = values.asstr()[...]
+    if is_on_gpu(values) or hasattr(values, "read_direct"):
+        return values
+    try:
+        array = np.asarray(values)
+        if array.dtype.kind in "OT":
+            array = _unboxed(array, what)
+    except ValueError as error:
+        raise ValueError(
+            f"{what} is not a regular array; all its rows must have one shape ({error})"
+        ) from None
+    if not array.ndim:
+        raise TypeError(f"{what} must be an array or list with a row for each sample, not {values!r:.80}")
+    return np.char.decode(array) if array.dtype.kind == "S" else array
+
+
+def _unboxed(array: np.ndarray, what: str) -> np.ndarray:
+    if array.ndim and (missing := [k for k, x in enumerate(array.flat) if x is None or x is np.nan]):
+        raise TypeError(
+            f"{what} has a missing value in row {missing[0] * len(array) // array.size}; drop or fill it"
+        )
+    return np.array(array.tolist())
+
+
+def numbers(values: Any, what: str) -> Any:
+    array = as_array(values, what)
+    if array.dtype.kind not in "biuf":
+        raise TypeError(
+            f"{what} must hold real numbers, not {array.dtype}; encode any text or categories first"
+        )
+    return array
+
+
+def refuse_rows(bad: np.ndarray, rows: np.ndarray, start: int, what: str, advice: str) -> None:
+    if bad.any():
+        place = tuple(np.argwhere(bad)[0])
+        raise ValueError(f"{what} {rows[place].item()!r} in row {start + place[0]} {advice}")
+
+
+def indices(rows: Array, start: int, count: int, what: str, allowed: int | None = None) -> np.ndarray:
+    """Whole numbers below `count` or equal to `allowed`, as int64."""
+    rows = to_host(rows)
+    with np.errstate(invalid="ignore"):
+        whole = rows.astype(np.int64)
+    bad = (whole != rows) | (whole < 0) | (whole >= count)
+    if allowed is not None:
+        bad &= rows != allowed
+    refuse_rows(bad, rows, start, what, f"is not a whole number from 0 to {count - 1}")
+    return whole
+
+
+def samples(x: Any, shape: Shape, dtype: np.dtype, index_count: int | None) -> Column:
+    """A net's inputs. With an `index_count` they are an embedding's indices."""
+    array = numbers(x, "x")
+    given = tuple(array.shape[1:])
+    if given != shape and {given, shape} != {(), (1,)}:
+        if array.shape == shape:
+            advice = "for one sample, pass x[None]"
+        elif len(given) > 1 and (given[-1], *given[:-1]) == shape:
+            advice = "channels come first, so transpose it with np.moveaxis(x, -1, 1)"
+        else:
+            advice = f"use x.reshape{(-1, *shape)}" if prod(given) == prod(shape) else "check input_shape"
+        raise ValueError(f"x has shape {array.shape}, but the net takes samples of shape {shape}; {advice}")
+    if index_count is None:
+        return Column(array, shape, dtype)
+    return Column(
+        array, shape, np.dtype(np.int64), lambda rows, start: indices(rows, start, index_count, "the index")
+    ).checked()
+
+
+def sample_weights(weights: Any, dtype: np.dtype) -> Column:
+    def convert(rows: Array, start: int) -> np.ndarray:
+        rows = to_host(rows)
+        refuse_rows(~(np.isfinite(rows) & (rows >= 0)), rows, start, "the sample weight", "must be 0 or more")
+        return rows
+
+    array = numbers(weights, "sample_weight")
+    if prod(array.shape[1:]) != 1:
+        raise ValueError(f"sample_weight has shape {array.shape}; give one number for each sample")
+    return Column(array, (), dtype, convert).checked()
+
+
+def same_lengths(**columns: Column) -> None:
+    if len(lengths := {len(column) for column in columns.values()}) > 1:
+        raise ValueError(" but ".join(f"{name} has {len(column)} rows" for name, column in columns.items()))
+    if lengths == {0}:
+        raise ValueError("there are no samples: x has 0 rows")

@@ -1,0 +1,99 @@
+"""Runs a net in inference mode over any number of samples, in batches of a few planned sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from math import prod
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from solvers.kernels import Array, Plan, Tensor
+from solvers.kernels.backend import is_on_gpu
+
+from .batch import Batch, total
+from .data import Column
+from .layers import Layer
+from .layers.passes import Pass
+from .step import mean
+
+if TYPE_CHECKING:
+    from .net import Net
+
+LARGEST_BATCH = 256
+LARGEST_OUTPUT = 2**23  # numbers from any one layer; it bounds a plan's memory
+
+
+class Inference:
+    """Fills `result` with the outputs of the net or of one layer, or with the loss's sums."""
+
+    def __init__(self, net: Net, size: int, columns: Sequence[Column], layer: Layer | None) -> None:
+        backend, seen = net._backend, []
+        plan, self.batch = Plan(backend, net.dtype), Batch(backend, size, columns)
+        x, *rest = self.batch.tensors(plan)
+
+        def watch(passed: Layer, stage: str, y: Tensor) -> None:
+            if passed is layer:
+                seen.append(y)
+
+        y, _ = Pass(plan, watch=watch).chain(net.layers, x)
+        if rest:
+            terms = net._require_loss()._trace(y, rest[0])
+            sums = [
+                total(x, rest[1])
+                for x in (terms.losses, terms.weights, terms.hits, terms.counted)
+                if x is not None
+            ]
+            self.result = backend.zeros((len(sums),), net.dtype)
+            for index, value in enumerate(sums):
+                plan.assign((plan.array(self.result)[index], value))
+        else:
+            y = seen[0] if seen else y
+            self.result = backend.zeros(y.shape, net.dtype)
+            plan.assign((plan.array(self.result), y))
+        self.run = backend.program(plan.compile())
+
+
+def _spans(net: Net, count: int) -> Iterator[tuple[int, int, int]]:
+    """Each batch's first and last rows, and the size of its plan: a power of two, so that few are needed."""
+    widest = max((prod(place.output_shape) for place in net._wiring.places), default=1)
+    step = min(LARGEST_BATCH, 1 << max(0, (LARGEST_OUTPUT // widest).bit_length() - 1))
+    for start in range(0, count, step):
+        stop = min(start + step, count)
+        yield start, stop, 1 << (stop - start - 1).bit_length()
+
+
+def planned(net: Net, size: int, columns: Sequence[Column], layer: Layer | None = None) -> Inference:
+    return net._plans.get_or_make(
+        (size, len(columns), layer), lambda: Inference(net, size, columns, layer), 12
+    )
+
+
+def outputs(net: Net, x: Column, layer: Layer | None) -> Array:
+    """On the device if x is, and otherwise on the host."""
+    places = [place for place in net._wiring.places if place.layer is layer]
+    shape, backend = (len(x), *(places[0].output_shape if places else net.output_shape)), net._backend
+    stays = is_on_gpu(x.source) and backend.name.startswith("cuda")
+    result = backend.zeros(shape, net.dtype) if stays else np.empty(shape, net.dtype)
+    for start, stop, size in _spans(net, len(x)):
+        inference = planned(net, size, [x], layer)
+        inference.batch.load([x.read(start, stop)])
+        inference.run(1)
+        if stays:
+            backend.write(result[start:stop], inference.result[: stop - start])
+        else:
+            result[start:stop] = backend.read(inference.result)[: stop - start]
+    return result
+
+
+def scores(net: Net, x: Column, y: Column, weights: Column | None = None) -> dict[str, float]:
+    sums = np.zeros(())
+    for start, stop, size in _spans(net, len(x)):
+        inference = planned(net, size, [x, y, Column(None, (), net.dtype)])
+        share = np.zeros(size)  # padding counts for nothing
+        share[: stop - start] = weights.read(start, stop) if weights else 1
+        inference.batch.load([x.read(start, stop), y.read(start, stop), share])
+        inference.run(1)
+        sums = sums + net._backend.read(inference.result).astype(float)
+    pairs = zip(("loss", "accuracy"), sums[::2].tolist(), sums[1::2].tolist(), strict=False)
+    return {name: mean(top, bottom) for name, top, bottom in pairs}

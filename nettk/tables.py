@@ -1,0 +1,96 @@
+"""Tables that print well in a terminal and in a notebook."""
+
+from __future__ import annotations
+
+import html
+import unicodedata
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from .net import Net
+
+
+def printable(text: str) -> str:
+    """With control characters escaped, so that text from a file cannot steer a terminal."""
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def _width(text: str) -> int:
+    return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+class Table(str):
+    """Aligned text, which a notebook shows as HTML. `alignment` has "<" or ">" for each column."""
+
+    _html: str
+
+    def __new__(
+        cls, header: Sequence[str], rows: Sequence[Sequence[str]], alignment: str, notes: Sequence[str] = ()
+    ) -> Table:
+        cells, notes = (
+            [[printable(cell) for cell in row] for row in [header, *rows]],
+            list(map(printable, notes)),
+        )
+        widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+        lines, marked_up = [], []
+        for row in cells:
+            gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
+            columns = list(zip(row, gaps, alignment, strict=True))
+            lines.append(
+                "  ".join(cell + gap if side == "<" else gap + cell for cell, gap, side in columns).rstrip()
+            )
+            tag = "td" if marked_up else "th"
+            marked_up.append(
+                "".join(
+                    f'<{tag} style="text-align:{"left" if side == "<" else "right"}">{html.escape(cell)}</{tag}>'
+                    for cell, _, side in columns
+                )
+            )
+        table = super().__new__(cls, "\n".join([*lines, *notes]))
+        table._html = "<table>" + "".join(f"<tr>{row}</tr>" for row in marked_up) + "</table>"
+        table._html += "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+        return table
+
+    def __reduce__(self) -> tuple[type[str], tuple[str]]:
+        return str, (str(self),)
+
+    def __repr__(self) -> str:
+        return str(self)
+
+    def _repr_html_(self) -> str:
+        return self._html
+
+
+def summary(net: Net) -> Table:
+    rows, seen = [], set()
+    for layer, path, _, _, shape in net._wiring.places:
+        count, multipliers, notes = sum(p.value.size for p in layer.params.values()), ["", "", "", ""], []
+        if layer.params and layer not in seen:
+            multipliers[:2] = f"{layer.lr_mult:g}", f"{layer.wd_mult:g}"
+            if any(name.endswith("bias") for name in layer.params):
+                multipliers[2:] = f"{layer.bias_lr_mult:g}", f"{layer.bias_wd_mult:g}"
+            notes = ["frozen"] * layer.frozen + [type(prior).__name__ for prior in layer.regularizers]  # type: ignore[union-attr]
+        elif layer in seen:
+            count, notes = 0, ["shared"]
+        rows.append(
+            [
+                path,
+                type(layer).__name__,
+                str(tuple(shape)),
+                f"{count:,}" * bool(count),
+                *multipliers,
+                ", ".join(notes),
+            ]
+        )
+        seen.add(layer)
+    total, trained = (
+        sum(p.value.size for p in net.params.values() if every or p._is_trained) for every in (True, False)
+    )
+    header = ["layer", "class", "output", "parameters", "lr_mult", "wd_mult", "bias_lr", "bias_wd", ""]
+    return Table(
+        header,
+        rows,
+        "<<<>>>>><",
+        [f"{total:,} parameters, {trained:,} being trained; input {net.input_shape}"],
+    )

@@ -1,0 +1,94 @@
+"""Code that `fit` calls. Those here judge by the history alone, which is why they survive a resume."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from os import PathLike
+from typing import TYPE_CHECKING, Any, Literal
+
+import numpy as np
+
+from solvers.options import Count, NonNegative, checked, nearest
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+Mode = Literal["auto", "min", "max"]
+
+
+class Callback:
+    """Calls function(trainer) after each epoch, or after `every` so many steps. Subclasses define `__call__`.
+
+    A plain function given to `fit` is called after each epoch. To end the fit, call `trainer.stop()`.
+    """
+
+    every: int | None = None
+
+    def __init__(self, function: Callable[[Trainer], object], every: int | None = None) -> None:
+        self._function = checked("a callback", Callable[..., Any], function)
+        self.every = checked("every", Count | None, every)
+
+    def __call__(self, trainer: Trainer) -> None:
+        self._function(trainer)
+
+    def _is_done(self, trainer: Trainer) -> bool:
+        return False
+
+
+class _Monitor(Callback):
+    def __init__(self, monitor: str, mode: Mode) -> None:
+        self.monitor, self.mode = checked("monitor", str, monitor), checked("mode", Mode, mode)
+        if mode == "auto" and not monitor.endswith(("loss", "accuracy")):
+            raise ValueError(f'say whether a good {monitor!r} is low or high, with mode="min" or mode="max"')
+
+    def _require(self, names: list[str]) -> None:
+        if self.monitor not in names:
+            hint = (
+                "pass validation=(x, y) to fit"
+                if self.monitor.startswith("val_") and "val_loss" not in names
+                else nearest(self.monitor, names)
+            )
+            raise ValueError(
+                f"{type(self).__name__} watches {self.monitor!r}, which this fit does not record; {hint}"
+            )
+
+    def _epochs_since_best(self, trainer: Trainer, margin: float = 0.0) -> int:
+        sign = -1 if self.mode == "max" or (self.mode == "auto" and self.monitor.endswith("accuracy")) else 1
+        best, since = np.inf, 0
+        for value in trainer.history.get(self.monitor, []):
+            if sign * value < best - margin:
+                best, since = sign * value, 0
+            elif best < np.inf:  # epochs from before it was recorded do not count
+                since += 1
+        return since
+
+
+class EarlyStopping(_Monitor):
+    """Ends the fit once `monitor` has not improved by more than `min_delta` for `patience` epochs."""
+
+    def __init__(
+        self, patience: int = 5, monitor: str = "val_loss", *, min_delta: float = 0.0, mode: Mode = "auto"
+    ) -> None:
+        super().__init__(monitor, mode)
+        self.patience, self.min_delta = (
+            checked("patience", Count, patience),
+            checked("min_delta", NonNegative, min_delta),
+        )
+
+    def __call__(self, trainer: Trainer) -> None:
+        """Nothing to do: `fit` asks `_is_done` before each epoch."""
+
+    def _is_done(self, trainer: Trainer) -> bool:
+        return self._epochs_since_best(trainer, self.min_delta) >= self.patience
+
+
+class KeepBest(_Monitor):
+    """Saves the model to `path` after each epoch whose `monitor` is the best so far."""
+
+    def __init__(self, path: str | PathLike[str], monitor: str = "val_loss", *, mode: Mode = "auto") -> None:
+        super().__init__(monitor, mode)
+        self.path = path
+
+    def __call__(self, trainer: Trainer) -> None:
+        if self._epochs_since_best(trainer) == 0 and np.isfinite(trainer.history[self.monitor][-1]):
+            trainer.net.save(self.path)

@@ -1,0 +1,208 @@
+"""An epoch's batches, from arrays of any size or from an iterable."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from functools import partial
+from itertools import islice
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from solvers.kernels import Backend, Plan, Segment
+from solvers.kernels.backend import is_on_gpu
+
+from ..batch import Batch, Recent
+from ..data import Column
+from ..net import Net
+
+WHOLE = 2**28  # bytes of data up to which all samples are shuffled together
+WINDOW = 2**26  # bytes of larger data that are in memory, and shuffled together, at one time
+BLOCK = 2**18  # bytes that are read in one piece
+
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def _mixed(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x ^= x >> np.uint64(shift)
+        x *= np.uint64(factor)
+    return x ^ (x >> np.uint64(31))
+
+
+def permutation(count: int, *words: int) -> np.ndarray:
+    """A function of the words alone, whatever NumPy's generators may do in a later release."""
+    key = np.zeros(1, np.uint64)
+    for word in words:
+        key = _mixed((key ^ np.uint64(word)) + np.uint64(_GOLDEN))
+    places, low = np.arange(count, dtype=np.uint64), np.uint64(2 ** count.bit_length() - 1)
+    ranks = _mixed(places * np.uint64(_GOLDEN) + key) & ~low | places  # sorting is far quicker than argsort
+    ranks.sort()
+    return (ranks & low).view(np.int64)
+
+
+class Source(NamedTuple):
+    """One batch, not yet in the device's memory."""
+
+    size: int
+    columns: Sequence[Column]
+    fill: Callable[[Batch], None]
+    row: Callable[[int], str] = "row {} of the batch".format
+
+    @staticmethod
+    def of(columns: Sequence[Column]) -> Source:
+        size = len(columns[0])
+        return Source(size, columns, lambda batch: batch.load([column.read(0, size) for column in columns]))
+
+
+class ArrayFeed:
+    """Keeps the data, or a window of it, on the device, where a kernel gathers each batch.
+
+    The order depends on the data's size but not on its form, so a file trains to the same bits as an array.
+    """
+
+    def __init__(self, net: Net, columns: Sequence[Column], shuffle: bool, seed: int, group: int) -> None:
+        self.net, self.columns, self.shuffle, self.seed = net, columns, shuffle, seed
+        self.length, self.row_bytes = len(columns[0]), sum(column.row_bytes for column in columns[:2])
+        is_small = self.length * self.row_bytes <= WHOLE
+        self.window = self.length if is_small else max(1, WINDOW // self.row_bytes // group) * group
+        self.signature = [self.length, self.window, shuffle]  # what a place inside an epoch depends on
+        self.is_resident = is_small or self._can_stay()
+        self.backend: Backend | None = None
+
+    def _can_stay(self) -> bool:
+        x, backend = self.columns[0], self.net._backend
+        if any(_is_file(column.source) for column in self.columns[:2]):
+            return False
+        if backend.name.startswith("cuda"):
+            return backend.fits(self.length * self.row_bytes)
+        return not is_on_gpu(x.source) and x.source.dtype == x.dtype and x.source.flags.c_contiguous
+
+    def _allocate(self) -> None:
+        self.backend, self.loaded = self.net._backend, (-1, -1)
+        self.order = self.backend.zeros((self.window,), np.int64)
+        self.cursor, self.plans = self.backend.zeros((), np.int64), Recent()
+        if self.is_resident:
+            self.arrays = [
+                self.backend.upload(x.read(0, self.length).astype(x.dtype, copy=False)) for x in self.columns
+            ]
+        else:
+            self.arrays = [self.backend.zeros((self.window, *x.shape), x.dtype) for x in self.columns]
+
+    def seek(self, epoch: int, position: int) -> tuple[int, int]:
+        """Put the cursor at this place in the epoch. Returns it, and the samples that are ready from there."""
+        if self.backend is not self.net._backend:
+            self._allocate()
+        assert self.backend
+        index, cursor = divmod(position, self.window)
+        count = min(self.window, self.length - index * self.window)
+        if self.loaded != (epoch, index):
+            self.loaded, runs = (-1, -1), self._runs(epoch, index * self.window, count)
+            order = permutation(count, self.seed, epoch, index) if self.shuffle else np.arange(count)
+            self.rows = (
+                order
+                if len(runs) == 1 and not runs[0][0]
+                else np.concatenate([np.arange(*run) for run in runs])[order]
+            )
+            if not self.is_resident:
+                self._read(runs)
+            self.backend.write(self.order[:count], self.rows if self.is_resident else order)
+            self.loaded = epoch, index
+        self.backend.write(self.cursor, np.array(cursor))
+        return cursor, count - cursor
+
+    def _runs(self, epoch: int, start: int, count: int) -> list[tuple[int, int]]:
+        """The ranges of rows that make up one window: its share of the epoch's shuffled blocks."""
+        if self.window == self.length or not self.shuffle:
+            return [(start, start + count)]
+        block = max(1, BLOCK // self.row_bytes)
+        firsts = permutation(-(-self.length // block), self.seed, epoch) * block
+        sizes = np.minimum(block, self.length - firsts)
+        places = np.cumsum(sizes) - sizes
+        lows, highs = (firsts + np.clip(edge - places, 0, sizes) for edge in (start, start + count))
+        return sorted(zip(lows[lows < highs].tolist(), highs[lows < highs].tolist(), strict=True))
+
+    def _read(self, runs: Sequence[tuple[int, int]]) -> None:
+        assert self.backend
+        place = 0
+        for start, stop in runs:
+            for column, array in zip(self.columns, self.arrays, strict=True):
+                self.backend.write(array[place : place + stop - start], column.read(start, stop))
+            place += stop - start
+
+    def gather(self, batch: Batch) -> Segment:
+        """A segment that fills the batch from the cursor, and moves that on."""
+
+        def make() -> Segment:
+            plan = Plan(batch.backend, self.net.dtype)
+            cursor = plan.array(self.cursor)
+            rows = plan.array(self.order).rows(cursor + plan.positions((batch.size,))).stored()
+            for target, array in zip(batch.tensors(plan), self.arrays, strict=True):
+                plan.assign((target, plan.array(array).rows(rows)))
+            plan.assign((cursor, cursor + batch.size))
+            return plan.compile()
+
+        return self.plans.get_or_make(batch, make)
+
+    def sources(self, epoch: int, position: int, size: int, count: int) -> tuple[list[Source], int]:
+        """Up to `count` batches from this place in the epoch, and how far they take it."""
+        cursor, ready = self.seek(epoch, position)
+        starts = range(cursor, cursor + min(ready, size * count), size)
+
+        def fill(start: int, batch: Batch) -> None:
+            batch.backend.write(self.cursor, np.array(start))
+            self.plans.get_or_make((batch,), lambda: batch.backend.program(self.gather(batch)))(1)
+
+        def row(start: int, index: int) -> str:
+            return f"row {self.rows[start + index]}"
+
+        sources = [
+            Source(min(size, starts.stop - k), self.columns, partial(fill, k), partial(row, k))
+            for k in starts
+        ]
+        return sources, starts.stop - cursor
+
+
+class IterableFeed:
+    """Batches (x, y) or (x, y, sample_weight). A place in an epoch is found again by passing over batches."""
+
+    def __init__(self, net: Net, batches: Iterable[Any]) -> None:
+        self.net, self.batches = net, batches
+        self.length = len(batches) if isinstance(batches, Sized) else None
+        self.signature = [self.length]
+        self._iterator: Iterator[Any] = iter(())
+        self._place: tuple[int, int] | None = None
+
+    def sources(self, epoch: int, position: int, size: int, count: int) -> tuple[list[Source], int]:
+        if self._place != (epoch, position):
+            is_spent = self._place is not None and isinstance(self.batches, Iterator)
+            self._iterator = islice(iter(self.batches), 0 if is_spent else position, None)
+        self._place = -1, -1
+        sources = [self._source(batch, position + k) for k, batch in enumerate(islice(self._iterator, count))]
+        self._place = epoch, position + len(sources)
+        if not (sources or position):
+            raise ValueError(
+                "the batches ran out; for several epochs give a list, or an object whose __iter__ starts anew"
+            )
+        return sources, len(sources)
+
+    def _source(self, batch: Any, number: int) -> Source:
+        if not (isinstance(batch, tuple | list) and len(batch) in (2, 3)):
+            raise TypeError(
+                f"without y, fit takes batches (x, y) or (x, y, sample_weight), but number {number} is {batch!r:.80}"
+            )
+        try:
+            columns, self.net._classes = self.net._columns(*batch)
+        except ValueError as error:
+            raise ValueError(f"batch {number}: {error}") from None
+        for column in columns:  # a loader may use its buffers again for the next batch
+            column.source = column.source[:].copy()
+        return Source.of(columns)
+
+
+def _is_file(source: Any) -> bool:
+    while isinstance(source, np.ndarray):
+        source = source.base
+    return isinstance(source, mmap.mmap) or hasattr(source, "read_direct")

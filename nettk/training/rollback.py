@@ -1,0 +1,37 @@
+"""Copies of a run's state to go back to when it diverges."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from solvers.kernels import Array, Backend
+
+INTERVAL = 100  # steps between copies
+SLOWING = 0.5  # of the rate, at each rollback
+
+
+class Snapshots:
+    """A run is ruined some steps before it shows, so a copy is trusted only once a later one has been made."""
+
+    def __init__(self) -> None:
+        self.good: dict[str, np.ndarray] = {}
+        self.recent: dict[str, np.ndarray] = {}
+
+    def fit(self, arrays: Mapping[str, Array]) -> bool:
+        kinds = [
+            {name: (array.shape, array.dtype) for name, array in x.items()}
+            for x in (arrays, self.good, self.recent)
+        ]
+        return kinds[0] == kinds[1] == kinds[2]
+
+    def take(self, arrays: Mapping[str, Array], backend: Backend) -> None:
+        copies = {name: np.array(backend.read(array)) for name, array in arrays.items()}
+        if all(np.isfinite(copy).all() for copy in copies.values()):
+            self.good, self.recent = self.recent if self.fit(arrays) else copies, copies
+
+    def restore(self, arrays: Mapping[str, Array], backend: Backend) -> None:
+        self.recent = self.good
+        for name, copy in self.good.items():
+            backend.write(arrays[name], copy)

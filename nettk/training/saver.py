@@ -1,0 +1,110 @@
+"""Keeps a trainer's checkpoint: when to write it, and carrying on from it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from pathlib import Path
+from time import monotonic
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from solvers import NonFiniteError
+
+from .. import storage
+from ..model_file import blaming
+from ..net import AnyPath
+from ..tables import printable
+from . import run_file
+from .interrupts import uninterrupted
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+PERIOD = 60.0  # seconds between saves, by default
+SHARE = 0.05  # of the time, at most, that such saves take
+
+
+class Saver:
+    def __init__(self, trainer: Trainer, path: AnyPath | None, loaded_from: AnyPath | None = None) -> None:
+        self.trainer, self.file = trainer, None if path is None else storage.Checkpoint(path)
+        self.path = self.file.path if self.file else None
+        self._due, self._saved_step, self._is_claimed = monotonic() + PERIOD, trainer.steps, False
+        self._known = self._identity() if loaded_from and self._is_ours(loaded_from) else None
+        if self.path and not self.path.parent.is_dir():
+            raise FileNotFoundError(
+                f"the checkpoint's folder {self.path.parent} does not exist; make it first"
+            )
+        if loaded_from and self._known != self._identity():
+            raise FileExistsError(f"{self.path} already holds a run; delete it, or choose another checkpoint")
+
+    def _is_ours(self, path: AnyPath) -> bool:
+        return self.path is not None and Path(path).resolve() == self.path.resolve()
+
+    def _identity(self) -> object:
+        """Changes whenever the file is written."""
+        if self.path and self.path.exists():
+            return (status := os.stat(self.path)).st_ino, status.st_mtime_ns
+        return None
+
+    def resume(self) -> None:
+        if self.file and (path := self.file.newest()):
+            self._known, trainer = self._identity(), self.trainer
+            with storage.read(path, verify=False) as file, blaming(path):  # `newest` has verified it
+                saved = run_file.rebuilt(type(trainer), file.settings, file.arrays, trainer.net.device)
+                function = file.settings["trainer"]["schedule_function"]
+            run_file.refuse_edits(trainer, saved, function, path)
+            run_file.adopt(trainer, saved, keep_schedule=bool(function))
+            self._saved_step = trainer.steps
+            print(
+                printable(f"nettk: carrying on from {path} at step {trainer.steps}, epoch {trainer.epochs}"),
+                file=sys.stderr,
+            )
+
+    def claim(self) -> None:
+        if self.file and not self._is_claimed:
+            self.file.claim()
+            if self._identity() not in (None, self._known):
+                self.file.release()
+                raise RuntimeError(
+                    f"another trainer has written {self.path} since this one read it; make a new Trainer"
+                )
+            self._is_claimed = True
+
+    def release(self) -> None:
+        if self.file:
+            self.file.release()
+        self._is_claimed = False
+
+    def save_if_due(self) -> None:
+        every, steps = self.trainer.checkpoint_every, self.trainer.steps
+        if self.file and (steps // every > self._saved_step // every if every else monotonic() > self._due):
+            self.save()
+
+    def save(self) -> None:
+        if self.file:
+            start = monotonic()
+            with uninterrupted():
+                self.file.write(*self._contents(self.file.path))
+                self._known, self._saved_step = self._identity(), self.trainer.steps
+            self._due = start + max(PERIOD, (monotonic() - start) / SHARE)
+
+    def save_as(self, path: AnyPath) -> None:
+        if self._is_ours(path):
+            self.save()
+        else:
+            storage.write(path, *self._contents(path))
+
+    def _contents(self, path: AnyPath) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        settings, arrays = run_file.described(self.trainer)
+        for name, array in arrays.items():
+            if (
+                name.startswith(("layers/", "solvers/"))
+                and array.size
+                and not np.isfinite([array.min(), array.max()]).all()
+            ):
+                raise NonFiniteError(
+                    f"the run has diverged ({name} is not finite), so {path} was left as it was; lower the rate"
+                )
+        return settings, arrays

@@ -1,0 +1,158 @@
+"""Gives each layer of a tree its path and shapes, and finds layers by selector. Nothing is allocated here."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
+from math import prod
+from typing import Any, NamedTuple
+
+from solvers.options import Count, checked, nearest
+
+from .layers import Embedding, Layer
+from .layers.containers import Container
+from .layers.layer import Channels, Declaration, Shape
+
+Selector = str | type[Layer] | Layer | Sequence["Selector"]
+
+MOST_LAYERS = 20_000
+DEEPEST = 24  # containers within containers
+MOST_AXES = 8
+LARGEST_SAMPLE = 2**28  # numbers in one sample's output from any layer
+
+
+class Place(NamedTuple):
+    """One use of a layer. A layer that is used twice has the path of its first use."""
+
+    layer: Layer
+    path: str
+    container: Container | None
+    input_shape: Shape
+    output_shape: Shape
+
+
+class Wiring:
+    def __init__(self, layers: Sequence[Layer], input_shape: Shape) -> None:
+        self.places: list[Place] = []  # a container comes before what is in it
+        self.layers: dict[str, Layer] = {}
+        self.declared: dict[str, dict[str, Declaration]] = {}
+        self.index_count: int | None = None  # if the inputs are indices, what they must be below
+        self._paths: dict[Layer, str] = {}
+        (self.output_shape,) = self._wire([layers], _bounded(input_shape), None, True, 0)
+
+    def _wire(
+        self,
+        chains: Sequence[Sequence[Layer]],
+        start: Shape,
+        container: Container | None,
+        is_input: bool,
+        depth: int,
+    ) -> list[Shape]:
+        counts, shapes = Counter[str](), []
+        for chain in chains:
+            shape = start
+            for index, layer in enumerate(chain):
+                if len(self.places) >= MOST_LAYERS or depth > DEEPEST:
+                    raise ValueError(
+                        f"a net may have {MOST_LAYERS} layers, in containers up to {DEEPEST} deep"
+                    )
+                path, slot = self._path(layer, container, counts), len(self.places)
+                self.places.append(Place(layer, path, container, shape, ()))
+                sees_input, inner = is_input and not index, None
+                if isinstance(layer, Container):
+                    inner = self._wire(layer._chains, shape, layer, sees_input, depth + 1)
+                try:
+                    shape = _bounded(self._output(layer, path, shape, inner, sees_input))
+                except (TypeError, ValueError) as error:
+                    kind = ValueError if isinstance(error, ValueError) else TypeError
+                    raise kind(
+                        f"layer {path!r} cannot take samples of shape {tuple(shape)}: {error}"
+                    ) from error
+                self.places[slot] = self.places[slot]._replace(output_shape=shape)
+            shapes.append(shape)
+        return shapes
+
+    def _path(self, layer: Layer, container: Container | None, counts: Counter[str]) -> str:
+        if layer not in self._paths:
+            counts[kind := type(layer).__name__.lower()] += 1
+            path = (f"{self._paths[container]}." if container else "") + (
+                layer.name or f"{kind}{counts[kind]}"
+            )
+            if path in self.layers:
+                raise ValueError(f"two layers have the path {path!r}; give one of them another name")
+            self._paths[layer], self.layers[path] = path, layer
+        return self._paths[layer]
+
+    def _output(
+        self, layer: Layer, path: str, shape: Shape, inner: list[Shape] | None, sees_input: bool
+    ) -> Shape:
+        if isinstance(layer, Container) and inner is not None:
+            return layer._joined_shape(inner)
+        if isinstance(layer, Embedding):
+            if not sees_input:
+                raise ValueError("an Embedding takes the net's input, so nothing may come before it")
+            self.index_count = min(layer.count, self.index_count or layer.count)
+        layer._declared = {}
+        output = layer.build(shape)
+        declared, layer._declared = layer._declared, {}
+        earlier = self.declared.setdefault(path, declared)
+        if shapes_of(earlier) != shapes_of(declared):
+            raise ValueError(
+                f"it is used twice, needing {shapes_of(earlier)} first and {shapes_of(declared)} here"
+            )
+        for regularizer in layer.regularizers:  # type: ignore[union-attr]
+            for name, declaration in declared.items():
+                if not (declaration.statistic or name.endswith("bias")):
+                    regularizer._check_fits(declaration.shape)
+        return output
+
+    def select(self, selector: Selector) -> dict[str, Layer]:
+        """The layers that a selector matches and all inside them, in the net's order."""
+        chosen = {id(layer) for top in self._matches(selector) for layer in inside(top)}
+        return {path: layer for path, layer in self.layers.items() if id(layer) in chosen}
+
+    def _matches(self, selector: Selector) -> list[Layer]:
+        if isinstance(selector, list | tuple | set | frozenset) and selector:
+            return [layer for part in selector for layer in self._matches(part)]
+        if isinstance(selector, str):
+            exact = self.layers.get(selector)
+            found = (
+                [exact] if exact else [x for path, x in self.layers.items() if fnmatchcase(path, selector)]
+            )
+        elif isinstance(selector, type) and issubclass(selector, Layer):
+            found = [layer for layer in self.layers.values() if isinstance(layer, selector)]
+        elif isinstance(selector, Layer | list | tuple):
+            found = [layer for layer in self.layers.values() if layer is selector]
+        else:
+            raise TypeError(
+                f"a selector is a path, a glob, a layer class or a list of those, not {selector!r:.80}"
+            )
+        if not found:
+            raise self.no_match(selector)
+        return found
+
+    def no_match(self, selector: Any) -> KeyError:
+        name = getattr(selector, "__name__", selector)
+        return KeyError(f"no layer matches {name!r}; {nearest(name, self.layers)}")
+
+
+def inside(layer: Layer) -> Iterator[Layer]:
+    """The layer, and all that it holds."""
+    yield layer
+    for chain in layer._chains if isinstance(layer, Container) else ():
+        for child in chain:
+            yield from inside(child)
+
+
+def shapes_of(declared: dict[str, Declaration]) -> dict[str, Shape]:
+    return {name: declaration.shape for name, declaration in declared.items()}
+
+
+def _bounded(shape: Any) -> Shape:
+    sizes = checked("the shape of a sample", tuple[Count, ...], shape)
+    if len(sizes) > MOST_AXES or prod(sizes) > LARGEST_SAMPLE:
+        raise ValueError(
+            f"a sample of shape {sizes} is over the limit of {MOST_AXES} axes and {LARGEST_SAMPLE} numbers"
+        )
+    return Channels(sizes) if isinstance(shape, Channels) else sizes
