@@ -7,7 +7,7 @@ import pytest
 from test_kernels import CASES, traced, windows
 
 from solvers.kernels import Plan, backend_for
-from solvers.kernels.cuda import launch, product, source
+from solvers.kernels.cuda import launch, loops, product, source
 
 pytestmark = pytest.mark.usefixtures("cupy")
 
@@ -120,6 +120,14 @@ def test_sums_over_any_axes_of_any_shape(seed):
         for axes in (0,), (2,), (0, 2), (0, 1), (0, 1, 2):
             if np.prod([shape[axis] for axis in axes]) > 9:
                 assert_matches_numpy(lambda x, axes=axes: abs(x).sum(axes), shape)
+
+
+@pytest.mark.parametrize("case", ["arithmetic", "transpose"])
+def test_a_large_map_takes_several_elements_to_a_thread(monkeypatch, launches, case):
+    monkeypatch.setattr(loops, "FULL", 1)
+    assert_matches_numpy(CASES[case][0], *CASES[case][1])
+    job = launches[-1][0]
+    assert job.blocks * job.function.threads < np.prod(job.kernel.shape)
 
 
 def test_a_long_scatter_is_shared_out_and_still_adds_in_order(launches):

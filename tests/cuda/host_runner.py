@@ -12,7 +12,8 @@ import numpy as np
 from build_cache import cached
 
 HERE = Path(__file__).parent
-HAS_FMA = platform.machine() == "x86_64" and " fma " in Path("/proc/cpuinfo").read_text()
+CPU_INFO = Path("/proc/cpuinfo")
+HAS_FMA = platform.machine() == "x86_64" and CPU_INFO.exists() and " fma " in CPU_INFO.read_text()
 KERNEL_FLAGS = [
     *("-O1", "-fwrapv", "-ffp-contract=off", "-fno-math-errno", "-fno-exceptions", *["-mfma"] * HAS_FMA),
     *("-fsanitize=thread,bounds", "-fno-sanitize-recover=bounds"),

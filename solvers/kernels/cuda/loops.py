@@ -13,21 +13,26 @@ THREADS = 256
 WARP = 32
 FULL = 2**18  # threads that a large card runs at once
 LONGEST = 16  # terms that a thread adds up before a second launch is the quicker way
+AHEAD = 4  # elements that a thread of a large map loads before it uses any
 SHARED_BYTES = 48 * 1024
 
 
 def loop_jobs(kernel: Kernel) -> list[Job]:
     nest = _Nest(kernel)
     if not kernel.reduced:
-        return [nest.map()]
+        return [nest.streaming_map() if nest.results >= AHEAD * FULL else nest.map()]
     if kernel.ordered:
         return [nest.in_order()]
     each = ceil_divide(nest.terms, nest.lanes)
-    parts = min(each // 4, 4 * FULL // (nest.results * nest.lanes))
+    parts = min(each // 4, (4 if nest.terms_are_adjacent else 1) * FULL // (nest.results * nest.lanes))
     if each <= LONGEST or parts < 2 or not kernel.late:
         return [nest.reduce(1)]
     first, second = kernel.in_two_stages(parts, kernel.late[0].target.value)
-    return [_Nest(first).reduce(parts), *loop_jobs(second)]
+    return [_Nest(first).reduce(parts), second_stage(second)]
+
+
+def second_stage(kernel: Kernel) -> Job:
+    return _Nest(kernel).reduce(1)
 
 
 class _Nest(Writer):
@@ -50,7 +55,8 @@ class _Nest(Writer):
             wanted = min(max(wanted, WARP), self.threads)
         else:
             run = WARP if self.results * self.terms > FULL else 4  # so little is in the cache anyway
-            wanted = min(wanted, self.threads // min(run, _power_of_two(self.results)))
+            most = self.threads // min(run, _power_of_two(self.results))
+            wanted = min(wanted, most, _power_of_two(self.terms // 4))
         self.lanes = min(wanted, _power_of_two(self.terms))
 
     def map(self) -> Job:
@@ -58,6 +64,30 @@ class _Nest(Writer):
         lines += self.stores(self.kernel.stores, self._place)
         kind, threads = ("map", THREADS) if self.kernel.shape else ("scalar", 1)
         return self.job(kind, lines, threads, ceil_divide(self.results, threads))
+
+    def streaming_map(self) -> Job:
+        """One element to a thread keeps too few loads under way to use all of the memory's bandwidth."""
+        ahead = [x for x in self.kernel.body if x.is_plain_load and x.value.count == self.results][:8]
+        names = [(C_TYPES[x.dtype], self.name(x)) for x in ahead]
+
+        def for_each(step: list[str]) -> list[str]:
+            return [
+                "#pragma unroll",
+                f"for (int turn = 0; turn < {AHEAD}; turn++) {{",
+                f"  const Index result = (block * {AHEAD} + turn) * THREADS + thread;",
+                f"  if (result < {self.number('results', self.results)}) {{",
+                *indented(indented(self._digits("result", self.kernel.kept) + step)),
+                "  }",
+                "}",
+            ]
+
+        load = self.values(ahead, self._place) + [f"{name}_at[turn] = {name};" for _, name in names]
+        use = [f"const {c_type} {name} = {name}_at[turn];" for c_type, name in names]
+        use += self.values((node for node in self.kernel.body if node not in ahead), self._place)
+        use += self.stores(self.kernel.stores, self._place)
+        lines = self.guard() + [f"{c_type} {name}_at[{AHEAD}];" for c_type, name in names]
+        blocks = ceil_divide(self.results, AHEAD * THREADS)
+        return self.job("map", lines + for_each(load) + for_each(use), THREADS, blocks)
 
     def in_order(self) -> Job:
         """A thread walks the terms of its column in order. A scatter's rows are dealt out among `parts`."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..kernel import Call, Kernel, load
 from ..view import Buffer, View
-from .loops import THREADS, loop_jobs
+from .loops import THREADS, loop_jobs, second_stage
 from .source import C_TYPES, Job, Writer, ceil_divide
 
 LARGE = 2**28  # multiplications from which cuBLAS is worth leaving the graph for
@@ -52,7 +52,7 @@ def product_jobs(kernel: Kernel, matmul: Callable[..., None]) -> list[Job | Call
     if parts == 1:
         return [product.tiled(tile, 1)]
     first, second = kernel.in_two_stages(parts, kernel.late[0].target.value)
-    return [_Product(first).tiled(tile, parts), *loop_jobs(second)]
+    return [_Product(first).tiled(tile, parts), second_stage(second)]
 
 
 class _Product(Writer):

@@ -1,0 +1,100 @@
+"""What the CUDA back end asks of a GPU, counted with none.
+
+    python benchmarks/cuda_counts.py [--kernels]
+
+Launches and waits are counted by the tests' double of CuPy, and registers and spills come from NVRTC.
+"""
+
+import argparse
+import math
+import sys
+from functools import partial
+from pathlib import Path
+
+TESTS = Path(__file__).parents[1] / "tests" / "cuda"
+sys.path[:0] = [str(TESTS / "double"), str(TESTS)]
+
+import compiler_report  # noqa: E402
+import cupy  # noqa: E402
+from gpu import UPDATES, adam_update  # noqa: E402
+from host_runner import HostKernel  # noqa: E402
+from workloads import WORKLOADS  # noqa: E402
+
+from nettk.training import fitting  # noqa: E402
+from solvers.kernels.cuda import backend, launch  # noqa: E402
+
+SAMPLES = 60_000
+
+
+def pretend_to_be_fast():
+    """Only scalar kernels, which keep the counters, really run, and `fit` pays no heed to the clock."""
+    bound = HostKernel.bound
+    HostKernel.bound = lambda self, *args: bound(self, *args) if "scalar" in self.name else lambda: None
+    fitting.ATTENTION = 1e9
+
+
+def counted(action):
+    cupy.cuda.counts.clear()
+    action()
+    return cupy.cuda.counts.copy()
+
+
+def per_step(counts, steps):
+    return {"Graphs per step": counts["graphs"] / steps, "Kernels per step": counts["kernels"] / steps}
+
+
+def measure(name):
+    if name in UPDATES:
+        return per_step(counted(partial(adam_update(name, "cuda"), 1)), 1)
+    workload = WORKLOADS[name]
+    steps = math.ceil(SAMPLES / workload.batch)
+    fit = partial(workload.trainer("cuda").fit, *workload.data(steps), progress=False)
+    first, *_, tenth = [counted(partial(fit, epochs=epoch)) for epoch in range(1, 11)]
+    waits = {"Waits in epoch 1": first["waits"], "Waits in epoch 10": tenth["waits"]}
+    return per_step(tenth, steps) | {"Steps per epoch": steps} | waits
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--kernels", action="store_true", help="also list every kernel")
+    options = parser.parse_args()
+    pretend_to_be_fast()
+    launches, call = {}, launch.Launch.__call__
+
+    def noted(self):
+        launches.setdefault(self.source, self)
+        call(self)
+
+    launch.Launch.__call__ = noted
+
+    summary, details = [], []
+    for name in [*WORKLOADS, *UPDATES]:
+        launches.clear()
+        counts = measure(name)
+        reports = {source: compiler_report.report(source, backend.OPTIONS).values() for source in launches}
+        every = [found for report in reports.values() for found in report]
+        wide = {source for source, report in reports.items() if any(found["float64"] for found in report)}
+        counts["Most registers"] = max(found["registers"] for found in every)
+        counts["Bytes spilled"] = sum(found["spilled"] for found in every)
+        counts["Array kernels with float64"] = sum("nettk_scalar" not in source for source in wide)
+        summary.append({"Workload": name} | counts)
+        for source, report in reports.items():
+            job = launches[source].jobs[0]
+            details.append({"Workload": name, "Kind": job.function.kind, "Loops": job.kernel.shape})
+            for key in "registers", "spilled":
+                heading = f"{key.title()} on {'/'.join(compiler_report.ARCHITECTURES)}"
+                details[-1][heading] = "/".join(str(found[key]) for found in report)
+    print_table(summary)
+    if options.kernels:
+        print()
+        print_table(details)
+
+
+def print_table(rows):
+    headings = list(rows[0])
+    for cells in [headings, ["---"] * len(headings), *([row.get(x, "") for x in headings] for row in rows)]:
+        print("| " + " | ".join(f"{x:g}" if isinstance(x, float) else str(x) for x in cells) + " |")
+
+
+if __name__ == "__main__":
+    main()
