@@ -4,6 +4,8 @@ from . import _solvers_check  # noqa: F401, I001  (first: the rest import `solve
 from solvers import NonFiniteError
 
 from . import schedules
+from .layer_check import check_layer
+from .interop import export_onnx, import_dlib
 from .layers import (
     ELU,
     GELU,
@@ -86,7 +88,10 @@ __all__ = [
     "Tanh",
     "Trainer",
     "Upsample",
+    "check_layer",
+    "export_onnx",
     "get_threads",
+    "import_dlib",
     "load",
     "schedules",
     "set_threads",

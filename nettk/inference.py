@@ -53,6 +53,12 @@ class Inference:
             plan.assign((plan.array(self.result), y))
         self.run = backend.program(plan.compile())
 
+    def direct(self, x: np.ndarray) -> np.ndarray:
+        """A whole batch on the host, with nothing to check: for one sample, checks would cost more than the net."""
+        self.batch.arrays[0][...] = x
+        self.run(1)
+        return self.result.copy()
+
 
 def _spans(net: Net, count: int) -> Iterator[tuple[int, int, int]]:
     """Each batch's first and last rows, and the size of its plan: a power of two, so that few are needed."""
@@ -79,6 +85,8 @@ def outputs(net: Net, x: Column, layer: Layer | None) -> Array:
         inference = planned(net, size, [x], layer)
         inference.batch.load([x.read(start, stop)])
         inference.run(1)
+        if len(x) == size and not (layer or x.convert or is_on_gpu(inference.result)):
+            net._direct[(size, *x.shape), x.source.dtype] = inference.direct
         if stays:
             backend.write(result[start:stop], inference.result[: stop - start])
         else:

@@ -62,6 +62,7 @@ class Net:
         self._classes: Classes = None
         self._draws = 0  # batches through compute_gradients, which seeds their dropout
         self._lock, self._plans = threading.RLock(), Recent()
+        self._direct: dict[object, Callable[[np.ndarray], np.ndarray]] = {}  # by inputs known to be good
         self._edits, self._structure_seen = -1, object()
         self.loss = loss
 
@@ -278,6 +279,7 @@ class Net:
             if (structure := (self._backend, self._loss, layers)) != self._structure_seen:
                 self._structure_seen = structure
                 self._plans.clear()
+                self._direct.clear()
         return self._structure_seen
 
     # Using it
@@ -300,6 +302,8 @@ class Net:
         """The raw outputs in inference mode, or those of the layer at that path."""
         with self._lock:
             self._structure()
+            if type(x) is np.ndarray and layer is None and (direct := self._direct.get((x.shape, x.dtype))):
+                return direct(x)
             return inference.outputs(self, self._samples(x), None if layer is None else self[layer])
 
     def _finite_outputs(self, x: Any) -> Array:

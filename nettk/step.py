@@ -198,7 +198,7 @@ class Step:
         stages = [*forward, ("the loss", self.totals[0]), *stages[len(forward) :]]
         stages += [
             (f"the gradient of {name!r}", self.backend.read(p.grad))
-            for name, p in reversed(self.parameters.items())
+            for name, p in list(self.parameters.items())[::-1]
         ]
         for where, values in stages:
             if not np.isfinite(

@@ -33,7 +33,8 @@ class Table(str):
             list(map(printable, notes)),
         )
         widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-        lines, marked_up = [], []
+        lines: list[str] = []
+        marked_up: list[str] = []
         for row in cells:
             gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
             columns = list(zip(row, gaps, alignment, strict=True))
@@ -70,7 +71,7 @@ def summary(net: Net) -> Table:
             multipliers[:2] = f"{layer.lr_mult:g}", f"{layer.wd_mult:g}"
             if any(name.endswith("bias") for name in layer.params):
                 multipliers[2:] = f"{layer.bias_lr_mult:g}", f"{layer.bias_wd_mult:g}"
-            notes = ["frozen"] * layer.frozen + [type(prior).__name__ for prior in layer.regularizers]  # type: ignore[union-attr]
+            notes = ["frozen"] * layer.frozen + [type(prior).__name__ for prior in layer.regularizers]
         elif layer in seen:
             count, notes = 0, ["shared"]
         rows.append(

@@ -101,7 +101,7 @@ class Wiring:
             raise ValueError(
                 f"it is used twice, needing {shapes_of(earlier)} first and {shapes_of(declared)} here"
             )
-        for regularizer in layer.regularizers:  # type: ignore[union-attr]
+        for regularizer in layer.regularizers:
             for name, declaration in declared.items():
                 if not (declaration.statistic or name.endswith("bias")):
                     regularizer._check_fits(declaration.shape)

@@ -236,8 +236,7 @@ class _Signature:
 Configurable.__signature__ = _Signature()  # type: ignore[attr-defined]
 
 
-@cache
-def _signature(cls: type[Configurable]) -> inspect.Signature:
+def _declared_signature(cls: type[Configurable]) -> inspect.Signature:
     hints: dict[str, Any] = {}
     positional: dict[str, None] = {}
     for base in reversed(cls.__mro__):
@@ -264,6 +263,9 @@ def _signature(cls: type[Configurable]) -> inspect.Signature:
             for name in dict.fromkeys([*first, *positional, *hints])
         ]
     )
+
+
+_signature: Callable[..., inspect.Signature] = cache(_declared_signature)
 
 
 def encoded(value: Any, arrays: dict[str, np.ndarray] | None = None) -> Any:

@@ -4,7 +4,7 @@ A strength, centre or bound is a number, or an array that broadcasts to the para
 """
 
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
@@ -110,4 +110,7 @@ def _listed(value: Any) -> Any:
     return (value,) if isinstance(value, Regularizer) else value
 
 
-Regularizers = Annotated[Sequence[Regularizer] | Regularizer, _listed]
+if TYPE_CHECKING:
+    Regularizers = Sequence[Regularizer]
+else:  # one alone is taken for a list of one
+    Regularizers = Annotated[Sequence[Regularizer] | Regularizer, _listed]

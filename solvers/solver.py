@@ -169,7 +169,9 @@ class Solver(Configurable):
         buffers = {}
         for key in [*self._buffers, "step"]:
             kind = self.state_dtype.get(key) if isinstance(self.state_dtype, Mapping) else self.state_dtype
-            dtype = np.dtype(np.int64) if key == "step" else STORAGE.get(str(kind), parameter.value.dtype)
+            dtype: Any = (
+                np.dtype(np.int64) if key == "step" else STORAGE.get(str(kind), parameter.value.dtype)
+            )
             if key in held and held[key].dtype == dtype and self._devices.get(name) == backend.name:
                 buffers[key] = held[key]
                 continue

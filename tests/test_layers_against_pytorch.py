@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from support import host
 
 import nettk as nt
 
@@ -131,10 +132,6 @@ CASES = {
 }
 
 
-def host(array):
-    return array.get() if hasattr(array, "get") else array
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_forward_and_backward(device, case):
     layers, shape, function = CASES[case]
@@ -165,3 +162,51 @@ def test_every_layer_has_a_case():
     nets = [nt.Net(layers(), shape[1:], device="numpy") for layers, shape, _ in CASES.values()]
     covered = {type(layer).__name__ for net in nets for layer in net.select("*").values()}
     assert covered == set(nt.layers.__all__) - {"Layer", "Activation"}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_numerical_gradients(case):
+    layers, shape, _ = CASES[case]
+    assert nt.check_layer(nt.Sequential(layers()), shape[1:])
+
+
+def random_net(rng):
+    dims = int(rng.integers(1, 3))
+
+    def pick(*choices):
+        return tuple(rng.choice(choices, dims).tolist())
+
+    layers = [
+        nt.Conv(int(rng.choice([1, 3, 7, 17, 33])), pick(1, 2, 3, 5), pick(1, 2, 3), pick(1, 2)),
+        [nt.BatchNorm(), nt.Dropout(0.3), nt.PReLU()][rng.integers(3)],
+        nt.Tanh(),
+        nt.Conv(int(rng.choice([1, 5, 16])), pick(1, 3), pick(1, 2), "same", bias=bool(rng.integers(2))),
+        [nt.MaxPool, nt.AvgPool][rng.integers(2)](pick(2, 3), pick(1, 2), 1),
+        nt.Flatten(),
+        nt.Dense(int(rng.choice([2, 13, 67]))),
+    ]
+    return nt.Net(
+        layers, (int(rng.choice([1, 2, 5])), *pick(3, 7, 11)), nt.SoftmaxCrossEntropy(), device="numpy"
+    )
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_nets_match_the_reference(device, seed):
+    rng = np.random.default_rng(seed)
+    reference = random_net(rng)
+    batch = [1, 2, 7, 16, 17, 31, 32, 5][seed]
+    x, y = rng.normal(size=(batch, *reference.input_shape)), rng.integers(2, size=batch)
+    exact = nt.Net(
+        [x.clone() for x in reference.layers],
+        reference.input_shape,
+        reference.loss,
+        device="numpy",
+        dtype="float64",
+    )
+    net = reference.to(device)
+    assert net.compute_gradients(x, y) == pytest.approx(exact.compute_gradients(x, y), rel=1e-5)
+    scale = max(abs(p.grad).max() for p in exact.params.values())
+    for name, parameter in net.params.items():
+        np.testing.assert_allclose(
+            host(parameter.grad), exact.params[name].grad, atol=2e-5 * scale, err_msg=name
+        )

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -97,17 +97,15 @@ class Layer(Configurable):
     _adjustable: ClassVar[tuple[str, ...]] = ()  # further options that may be set at any time
     _takes_indices: ClassVar[bool] = False
 
-    def __new__(cls, *args: Any, **options: Any) -> Self:
-        layer = super().__new__(cls)
-        layer._declared, layer._params, layer._buffers, layer._staged = {}, {}, {}, {}
-        return layer
-
-    _declared: dict[str, Declaration]
-    _params: dict[str, LayerParameter]
-    _buffers: dict[str, Array]
-    _staged: dict[str, Array]  # the buffers as they will be if the step is found to be finite
     _path = ""  # set once it belongs to a net
     _frozen = False
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        self._declared: dict[str, Declaration] = {}
+        self._params: dict[str, LayerParameter] = {}
+        self._buffers: dict[str, Array] = {}
+        self._staged: dict[str, Array] = {}  # the buffers as they will be if the step is found to be finite
+        super().__init__(*args, **options)
 
     @property
     def params(self) -> MappingProxyType[str, LayerParameter]:
@@ -192,7 +190,7 @@ class Layer(Configurable):
 
     def _check(self) -> None:
         for parameter in self._params.values():
-            for regularizer in parameter.regularizers:
+            for regularizer in () if parameter._is_bias else self.regularizers:
                 regularizer._check_fits(parameter.value.shape)
 
     def _values(self) -> dict[str, Any]:

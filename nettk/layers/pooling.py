@@ -82,7 +82,7 @@ class MaxPool(_Pool):
 
         # The maximum is repeated for each tap, not stored and read back, so that all this is one kernel.
         is_largest = patches == y.repeated(windows.sizes)
-        winner = np.where(is_largest, _taps(windows, x), np.inf).min(windows.tap_axes).stored()  # type: ignore[attr-defined]
+        winner = np.where(is_largest, _taps(windows, x), np.inf).min(windows.tap_axes).stored()
 
         def share(dy: Tensor, winner: Tensor, tap: Tensor) -> Any:
             return np.where(winner == tap, dy, 0)

@@ -30,7 +30,7 @@ class Phase(NamedTuple):
     """The inputs of one remainder by the stride. Number q meets outputs first + q + j·step by taps[j]."""
 
     inputs: slice
-    count: int
+    length: int
     taps: range
     first: int
     step: int
@@ -111,7 +111,7 @@ class Windows(tuple[Slide, ...]):
         margins = []
         for slide in self:
             ends = [
-                (p.first, p.first + p.count + (len(p.taps) - 1) * p.step) for p in slide.phases() if p.taps
+                (p.first, p.first + p.length + (len(p.taps) - 1) * p.step) for p in slide.phases() if p.taps
             ]
             low, high = zip((0, slide.outputs), *ends, strict=True)
             margins.append((-min(low), max(high) - slide.outputs))
@@ -132,7 +132,7 @@ class Windows(tuple[Slide, ...]):
                 result.plan.assign((target, 0))
                 continue
             walks = [
-                (before + p.first, (p.count, 1), (len(p.taps), p.step))
+                (before + p.first, (p.length, 1), (len(p.taps), p.step))
                 for before, p in zip(befores, phases, strict=True)
             ]
             taps = by_tap

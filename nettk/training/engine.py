@@ -183,7 +183,8 @@ class Engine:
             *(staged for _, staged in step.statistics),
             *(p.grad for p in step.parameters.values()),
         ]
-        before, first = [np.array(backend.read(p.value)) for p in step.parameters.values()], []
+        before = [np.array(backend.read(p.value)) for p in step.parameters.values()]
+        first: list[np.ndarray] = []
 
         def closure() -> float:
             step.set_counters(Counters(drawn=self.progress.drawn))

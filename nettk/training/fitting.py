@@ -60,7 +60,7 @@ class Fit:
             if not (isinstance(self.validation, tuple | list) and len(self.validation) in (2, 3)):
                 raise TypeError("validation must be (x, y) or (x, y, sample_weight)")
             try:
-                self.held_out, classes = net._columns(*self.validation, classes=classes)  # type: ignore[misc]
+                self.held_out, classes = net._columns(*self.validation, classes=classes)
             except ValueError as error:
                 raise ValueError(f"validation: {error}") from None
         self.scorers = self._scorers()

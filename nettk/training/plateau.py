@@ -21,7 +21,7 @@ def descents(losses: np.ndarray) -> np.ndarray:
     with np.errstate(all="ignore"):
         covariance = np.cumsum((j - 1) * y) - (j - 1) / 2 * np.cumsum(y)
         residual = np.maximum(np.cumsum(y * y) - np.cumsum(y) ** 2 / j - covariance**2 / spread, 0)
-        return np.where(covariance == 0, 0, covariance / np.sqrt(residual / (j - 2) * spread))
+        return np.where((covariance == 0) | (j < 3), 0, covariance / np.sqrt(residual / (j - 2) * spread))
 
 
 def ordinary(losses: np.ndarray) -> np.ndarray:

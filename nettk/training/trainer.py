@@ -141,10 +141,9 @@ class Trainer:
             raise TypeError(
                 f"schedule must be like nt.schedules.Cosine(), or a function of the step, not {schedule!r:.80}"
             )
-        self._schedule: Schedule | None
-        self._schedule = (
-            schedule.clone() if isinstance(schedule, Schedule) else schedule and Function(schedule)
-        )  # type: ignore[assignment]
+        if schedule is not None:
+            schedule = schedule.clone() if isinstance(schedule, Schedule) else Function(schedule)
+        self._schedule: Schedule | None = schedule
 
     @property
     def clip_norm(self) -> float | dict[Any, float] | None:

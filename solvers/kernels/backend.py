@@ -44,7 +44,7 @@ class Backend:
 
     def upload(self, values: Array) -> Array:
         """A row-major array on the device, not to be written: it may be `values` itself."""
-        return np.require(to_host(values), requirements="CA")
+        return np.require(to_host(values), requirements=["C", "A"])
 
     def window(self, view: View) -> Array:
         """An array that shows a view of one mode to each axis."""

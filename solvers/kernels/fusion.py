@@ -5,7 +5,7 @@ from dataclasses import replace
 from math import prod
 
 from .kernel import TRANSCENDENTAL, Kernel, Step, Store, clashes, load, overlap, rewritten
-from .view import Irregular, View, common_modes, joined
+from .view import Buffer, Irregular, View, common_modes, joined
 
 LOOK_BACK = 6  # how many kernels one may pass on its way to the one that it joins
 LARGEST = 200  # nodes in a merged kernel
@@ -15,7 +15,8 @@ SMALL = 256  # elements below which a launch costs more than any layout
 
 def without_dead_work(steps: Sequence[Step | None]) -> list[Step | None]:
     """This is why a frozen prefix costs no backward work: nothing reads its gradients."""
-    needed, alive = set(), []
+    needed: set[Buffer] = set()
+    alive = []
     for step in reversed(steps):
         if step:
             used = [x for x in step.writes if x.value.buffer in needed or not x.value.buffer.scratch]

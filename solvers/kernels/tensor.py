@@ -164,7 +164,8 @@ class Tensor(NDArrayOperatorsMixin):
             map(slice, range(n), range(1, n + 1)) if i in axes else [slice(None)]
             for i, n in enumerate(self.shape)
         ]
-        result: Any = reduce(np.add if op == "sum" else np.maximum, [terms[key] for key in product(*picks)])
+        combine: Any = np.add if op == "sum" else np.maximum
+        result = reduce(combine, [terms[key] for key in product(*picks)])
         return (result if like is None else result.stored(like.reshape(kept))).reshape(shape)
 
     def sum(self, axis: Axes = None, keepdims: bool = False, like: Tensor | None = None) -> Tensor:

@@ -82,7 +82,7 @@ class View(NamedTuple):
         return tuple(axis[-1][1] if axis else 0 for axis in self.axes)
 
     @property
-    def count(self) -> int:
+    def count(self) -> int:  # type: ignore[override]
         """The number of elements, not counting those that broadcasting repeats."""
         return prod(size for axis in self.axes for size, stride in axis if stride)
 
@@ -139,7 +139,7 @@ class View(NamedTuple):
                 depth = -abs(stride) if stride else depth  # a repeat stays beside the mode that it repeats
                 modes.append((depth, index, length))
         strides, step = [0] * len(modes), 1
-        for place in reversed(sorted(range(len(modes)), key=lambda place: modes[place][0])):
+        for place in sorted(range(len(modes)), key=lambda place: modes[place][0])[::-1]:
             strides[place], step = step, step * modes[place][2]
         axes: list[list[Mode]] = [[] for _ in self.axes]
         for (_, index, length), stride in zip(modes, strides, strict=True):

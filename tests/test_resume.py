@@ -1,0 +1,214 @@
+"""A run that is stopped and carried on ends with the same bits as one that never was."""
+
+import copy
+import os
+import signal
+
+import numpy as np
+import pytest
+from support import run_python, snapshot
+from test_solvers import CLASSES
+from test_trainer import X, Y, conv_net, dense_net, fit
+
+import nettk as nt
+import solvers
+from solvers import SGD, Adam
+
+
+def dropout_run(lr=0.01, **options):
+    layers = [
+        nt.Conv(3, 3),
+        nt.BatchNorm(),
+        nt.ReLU(),
+        nt.Flatten(),
+        nt.Dropout(0.3),
+        nt.Dense(3, name="head"),
+    ]
+    net = nt.Net(layers, (1, 6), nt.SoftmaxCrossEntropy(), device="cpu")
+    options = {"schedule": nt.schedules.Cosine(40, warmup=3), "batch_size": 10} | options
+    return nt.Trainer(net, Adam(lr), per_layer={"head": SGD(0.1, momentum=0.9)}, **options)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "run.h5"
+
+
+@pytest.mark.parametrize(
+    "solver", [cls() for cls in CLASSES] + [Adam(state_dtype="bfloat16", amsgrad=True)], ids=repr
+)
+def test_four_steps_and_four_more_are_eight(device, solver, path):
+    solver = solver.clone(max_iter=2) if isinstance(solver, solvers.LBFGS) else solver
+    whole = fit(nt.Trainer(dense_net(device), solver), steps=4)
+    whole.save(path)
+    assert snapshot(fit(nt.Trainer.load(path, device), steps=8)) == snapshot(fit(whole, steps=8))
+
+
+def test_a_run_stopped_inside_an_epoch_carries_on_in_a_new_process(path):
+    fit(dropout_run(checkpoint=path), steps=15)
+    run_python("-c", f"from test_resume import *; fit(dropout_run(checkpoint={str(path)!r}), epochs=3)")
+    resumed, whole = nt.Trainer.load(path, "cpu"), fit(dropout_run(), epochs=3)
+    assert snapshot(resumed) == snapshot(whole) and resumed.history == whole.history
+
+
+def test_a_run_moves_between_devices(device, path):
+    trainer = fit(nt.Trainer(dense_net(device), Adam(0.01)), steps=3)
+    trainer.save(path)
+    there = fit(nt.Trainer.load(path, "numpy"), steps=5).net.state_dict()
+    for name, array in fit(trainer, steps=5).net.state_dict().items():
+        np.testing.assert_allclose(array, there[name], atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "edit, words",
+    [
+        ({"lr": 0.02}, "'conv1': lr was 0.01 and is now 0.02"),
+        ({"batch_size": 20}, "batch_size was 10 and is now 20"),
+        ({"schedule": None}, "schedule was Cosine and is now None"),
+    ],
+)
+def test_an_edit_to_the_script_is_never_ignored(edit, words, path):
+    fit(dropout_run(checkpoint=path), steps=2)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match=f"(?s){words}.*delete the file.*Trainer.load"):
+        dropout_run(checkpoint=path, **edit)
+    with pytest.raises(ValueError, match="layer 'dropout1' was Dropout and is now absent"):
+        nt.Trainer(conv_net(), Adam(), checkpoint=path)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("new_head", [False, True])
+def test_changes_made_in_mid_run_carry_on(new_head, path, capsys):
+    first = fit(dropout_run(checkpoint=path), steps=3)
+    first.net.freeze("conv1")
+    first.net["dropout1"].rate, first.lr_scale, first.solvers["batchnorm1"].lr = 0.1, 0.5, 0.3
+    if new_head:
+        first.net.replace("head", nt.Dense(4))
+    first.net.configure("head", lr_mult=2, regularizers=[solvers.L1(np.full(12, 1e-3))])
+    first.set_solver("head", solvers.RMSprop())
+    twin = copy.copy(fit(first, steps=5))
+    second = dropout_run(checkpoint=path)
+    assert "carrying on" in capsys.readouterr().err
+    assert snapshot(fit(second, steps=9)) == snapshot(fit(twin, steps=9))
+
+
+def test_no_epoch_repeats_and_a_finished_run_takes_no_step(path):
+    fit(dropout_run(checkpoint=path), steps=11)
+    assert fit(dropout_run(checkpoint=path), epochs=2).history["steps"] == [11, 22]
+    with pytest.warns(UserWarning, match="no step"):
+        assert fit(dropout_run(checkpoint=path), epochs=2).steps == 22
+
+
+def jitter(x, y, rng):
+    return x + rng.normal(0, 0.1, x.shape), y
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("augment", [None, jitter])
+def test_resume_is_exact_with_every_option_on(augment, path):
+    x = X.copy()
+    x[5] = np.inf
+    options = {
+        "accumulate": 2,
+        "clip_norm": {"head": 0.5, nt.Conv: 1},
+        "loss_scale": 64,
+        "on_nonfinite": "rollback",
+    }
+    options |= {"schedule": nt.schedules.Plateau(20, 0.7), "seed": 5}
+    how = {
+        "validation": (X, Y),
+        "sample_weight": 1 + Y,
+        "augment": augment,
+        "callbacks": [nt.EarlyStopping(99)],
+    }
+    whole = fit(dropout_run(**options), x, steps=230, **how)
+    for steps in (7, 101, 150, 230):
+        resumed = fit(dropout_run(checkpoint=path, **options), x, steps=steps, **how)
+    assert snapshot(resumed) == snapshot(whole) and resumed.history == whole.history
+    np.testing.assert_equal(
+        (resumed._log.series, resumed._log.points), (whole._log.series, whole._log.points)
+    )
+    assert whole.skipped > 30 and whole.history["lr_factor"][-1] < 1
+    assert all(np.array_equal(x, resumed._snapshots.good[name]) for name, x in whole._snapshots.good.items())
+
+
+def test_a_half_accumulated_update_is_saved(path):
+    trainer = dropout_run(accumulate=3)
+    trainer.step(X[:5], Y[:5])
+    trainer.save(path)
+    both = [trainer, nt.Trainer.load(path, "cpu")]
+    for each in both:
+        each.step(X[5:9], Y[5:9])
+        each.step(X[9:20], Y[9:20])
+    assert snapshot(both[0]) == snapshot(both[1]) and trainer.steps == 1
+
+
+def test_a_function_is_asked_for_by_name(path):
+    def halving(step):
+        return 0.5**step
+
+    fit(dropout_run(schedule=halving, checkpoint=path), steps=3, augment=jitter)
+    with pytest.raises(ValueError, match="'halving'.*schedule="):
+        nt.Trainer.load(path)
+    trainer = nt.Trainer.load(path, "cpu", schedule=halving)
+    with pytest.raises(ValueError, match="augment="):
+        fit(trainer, steps=5)
+    fit(trainer, steps=5, augment=jitter)
+    resumed = fit(dropout_run(schedule=halving, checkpoint=path), steps=6, augment=jitter)
+    assert snapshot(resumed) == snapshot(fit(dropout_run(schedule=halving), steps=6, augment=jitter))
+
+
+def test_the_best_model_and_early_stopping_survive_a_resume(path, tmp_path):
+    models = {}
+
+    def run(epochs):
+        trainer = dropout_run(checkpoint=path, schedule=None)
+        score = {"score": lambda y, predicted: abs(trainer.epochs + 1 - 7)}
+        keep = nt.KeepBest(tmp_path / "best.h5", "score", mode="min")
+        callbacks = [
+            keep,
+            nt.EarlyStopping(3, "score", mode="min"),
+            lambda t: models.update({t.epochs: t.net.state_dict()}),
+        ]
+        return fit(trainer, epochs=epochs, metrics=score, callbacks=callbacks)
+
+    run(8)
+    assert run(50).epochs == 10
+    with pytest.warns(UserWarning, match="stopped early"):
+        run(50)
+    assert all(
+        np.array_equal(x, models[7][name]) for name, x in nt.load(tmp_path / "best.h5").state_dict().items()
+    )
+
+
+def test_ctrl_c_ends_the_step_saves_and_is_raised_again(path):
+    press = nt.Callback(lambda trainer: os.kill(os.getpid(), signal.SIGINT), every=14)
+    with pytest.raises(KeyboardInterrupt):
+        fit(dropout_run(checkpoint=path), epochs=3, callbacks=[press])
+    resumed = dropout_run(checkpoint=path)
+    assert resumed.steps == 14 and signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    assert snapshot(fit(resumed, epochs=3)) == snapshot(fit(dropout_run(), epochs=3))
+
+
+@pytest.mark.parametrize("rate", [50, 1e38])
+def test_a_diverging_run_leaves_a_finite_file(rate, path):
+    net = nt.Net([nt.Flatten(), nt.Dense(1)], (1, 6), nt.MeanSquaredError())
+    trainer = fit(nt.Trainer(net, SGD(0.1), checkpoint=path, checkpoint_every=1), X, 100 * Y, steps=2)
+    trainer.solvers["dense1"].lr = rate
+    with pytest.raises(nt.NonFiniteError, match="(?i)lower the rate"):
+        fit(trainer, X, 100 * Y, steps=999)
+    assert all(np.isfinite(array).all() for array in nt.load(path).state_dict().values())
+
+
+def test_a_stale_trainer_cannot_overwrite_a_later_run(path):
+    stale = dropout_run(checkpoint=path)
+    fit(dropout_run(checkpoint=path), steps=5)
+    with pytest.raises(RuntimeError, match="another trainer"):
+        fit(stale, steps=1)
+
+
+def test_a_model_file_is_no_checkpoint(path):
+    conv_net().save(path)
+    for attempt in (lambda: nt.Trainer.load(path), lambda: dropout_run(checkpoint=path)):
+        with pytest.raises(nt.FileFormatError, match="nt.load"):
+            attempt()
