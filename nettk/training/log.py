@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from math import nan, sqrt
+from collections.abc import Iterable, Sequence
+from math import hypot, nan, sqrt
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -25,6 +26,17 @@ class Figures(NamedTuple):
     update_norm: float
     dead: float  # the share of output units whose weights all had a gradient of exactly 0; NaN if it has none
 
+    @property
+    def update_ratio(self) -> float:
+        """NaN for a change to weights that were all zero."""
+        return self.update_norm and (self.update_norm / self.weight_norm if self.weight_norm else nan)
+
+    @staticmethod
+    def joined(parts: Sequence[Figures]) -> Figures:
+        """Several parameters of one layer, taken as one."""
+        norms = ("weight_norm", "grad_norm", "update_norm")
+        return parts[0]._replace(**{name: hypot(*(getattr(x, name) for x in parts)) for name in norms})
+
 
 class Point(NamedTuple):
     step: float
@@ -45,27 +57,47 @@ class Log:
         self.loss, self.weight = 0.0, 0.0  # since the last point
         self.factor = nan  # on the rates, at the latest update
         self._latest: dict[str, Figures] = {}
-        self._unread: tuple[Step, int, float, list[tuple[float, float]]] | None = None
+        self._unread: tuple[Step, int, float, list[tuple[float, float]], int] | None = None
 
     def note(self, step: Step, count: int, factor: float, rates: list[tuple[float, float]]) -> None:
         """Update number `count` is done. Its figures stay on the device until somebody asks."""
-        self._unread, self.factor = (step, count, factor, rates), factor
+        self._unread, self.factor = (step, count, factor, rates, step.net._draws), factor
         if count == next_point(count - 1):
-            self.points.append(Point(count, self.loss / self.weight if self.weight else nan, factor))
+            self.points.append(self._point(count))
             self.loss = self.weight = 0.0
             for name, figures in self.latest.items():
                 self.series.setdefault(name, []).append(figures)
+
+    def _point(self, step: int) -> Point:
+        return Point(step, self.loss / self.weight if self.weight else nan, self.factor)
+
+    def points_so_far(self, step: int) -> list[Point]:
+        """With one more for any updates since the last."""
+        return (
+            self.points if self.points and self.points[-1].step == step else [*self.points, self._point(step)]
+        )
+
+    def series_of(self, path: str, names: Iterable[str]) -> list[Figures]:
+        """These parameters of one layer, taken as one, up to the latest update."""
+        by_step: dict[float, dict[str, Figures]] = {}
+        for key in (f"{path}.{name}" for name in names):
+            for figures in [*self.series.get(key, ()), *filter(None, [self.latest.get(key)])]:
+                by_step.setdefault(figures.step, {})[key] = figures
+        return [Figures.joined(list(parts.values())) for parts in by_step.values()]
 
     @property
     def latest(self) -> dict[str, Figures]:
         """For each parameter that the latest update trained."""
         if self._unread:
-            (step, count, factor, rates), self._unread = self._unread, None
+            (step, count, factor, rates, draws), self._unread = self._unread, None
+            # A later batch, or the user's own compute_gradients, may have overwritten the update's gradients.
+            is_intact = draws == step.net._draws and not step.get_counters().pending
+            dead = _dead if is_intact else lambda parameter: nan
             rows = zip(
                 step.parameters.items(), rates, step.backend.read(step.figures).T.tolist(), strict=False
             )
             self._latest = {
-                name: Figures(count, lr * factor, decay, sqrt(w), sqrt(g), sqrt(change), _dead(parameter))  # type: ignore[arg-type]
+                name: Figures(count, lr * factor, decay, sqrt(w), sqrt(g), sqrt(change), dead(parameter))  # type: ignore[arg-type]
                 for (name, parameter), (lr, decay), (g, w, change) in rows
             }
         return self._latest

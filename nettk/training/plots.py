@@ -1,0 +1,154 @@
+"""Pictures of a run and of the tuning tools' results. They use no pyplot, so no window opens and no state stays."""
+
+from __future__ import annotations
+
+import io
+from math import inf
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from ..extras import require
+from ..net import AnyPath
+from ..tables import printable
+from .report import report, weights_of
+
+if TYPE_CHECKING:
+    from .range_test import RangeTest
+    from .trainer import Trainer
+    from .tuning import Tuning
+
+BLUE, ORANGE, GREY = "#1f63a8", "#d9730d", "#8c8c8c"
+MOST_NAMES = 16  # in a legend
+
+
+def plot(trainer: Trainer, path: AnyPath | None = None) -> Any:
+    """Draw the loss, the rate and each layer's update ratio through the run.
+
+    Returns the matplotlib figure, and saves it if given a path, in the format that its suffix names.
+    """
+    if not trainer.steps:
+        raise ValueError("there is nothing to plot before the first step; call fit first")
+    figure, (top, middle, bottom) = _figure((9, 8), 3, 1, sharex=True, height_ratios=(3, 2, 4))
+    steps, losses, _ = np.array(trainer._log.points_so_far(trainer.steps)).T
+    lines = {"training": top.plot(steps, losses, color=BLUE, marker="." * (len(steps) < 3))[0]}
+    if held_out := trainer.history.get("val_loss"):
+        marker = "." * (len(held_out) < 50)
+        lines["validation"] = top.plot(trainer.history["steps"], held_out, color=ORANGE, marker=marker)[0]
+    _legend(top, lines)
+    _label_losses(top)
+
+    rows, layers = report(trainer), {}
+    series = {name: trainer._log.series_of(name, weights_of(trainer.net[name])) for name in rows}
+    series = {name: figures for name, figures in series.items() if figures}
+    colours = require("matplotlib", "plot").colormaps["turbo"](np.linspace(0.06, 0.94, len(series)))
+    for (name, figures), colour in zip(series.items(), colours, strict=True):
+        by_step = {x.step: (x.lr, x.update_ratio) for x in figures}
+        values = np.array([by_step.get(step, (0, 0)) for step in steps])
+        rates, ratios = np.where(values > 0, values, np.nan).T  # a gap where the layer was frozen
+        style = {"color": colour, "linewidth": 1.2, "marker": "." * (len(figures) < 3)}
+        middle.plot(steps, rates, **style)
+        remark = rows[name]["remark"]
+        layers[f"{name} ({remark})" if remark else name] = bottom.plot(steps, ratios, **style)[0]
+    names = list(layers)
+    shown = (
+        [names[k] for k in np.unique(np.linspace(0, len(names) - 1, MOST_NAMES).round().astype(int))]
+        if names
+        else []
+    )
+    _legend(bottom, {name: layers[name] for name in shown})
+    _log_scale(middle, "rate of each layer")
+    _log_scale(bottom, "update ratio, |dw| / |w|")
+    bottom.set_xlabel("step")
+    return _finished(figure, path)
+
+
+def range_test(result: RangeTest, path: AnyPath | None) -> Any:
+    figure, axes = _figure((8, 4.5), 1, 1)
+    lines = {
+        "each batch": axes.plot(result.rates, result.losses, color=BLUE, alpha=0.25, linewidth=1)[0],
+        "smoothed": axes.plot(result.rates, result.smoothed, color=BLUE, linewidth=2)[0],
+    }
+    if result.lr:
+        lines[f"suggested: {result.lr:g}"] = axes.axvline(result.lr, color=ORANGE, linestyle="--")
+    start, lowest = result.smoothed[0], result.losses.min()
+    if room := max(start - lowest, 0.1 * abs(start)):  # the blow-up would flatten all the rest
+        axes.set_ylim(lowest - 0.05 * room, start + 0.6 * room)
+    axes.set(xscale="log", xlabel="rate", ylabel="loss")
+    _legend(axes, lines)
+    return _finished(figure, path)
+
+
+def tuning(result: Tuning, path: AnyPath | None) -> Any:
+    places = np.arange(len(result.multipliers))
+    figure, (left, right) = _figure((11, min(40, max(4, 1 + 0.2 * len(places)))), 1, 2, width_ratios=(2, 3))
+    previous, proposed = list(result.previous.values()), list(result.multipliers.values())
+    left.hlines(places, previous, proposed, color=GREY, linewidth=1)
+    left.plot(previous, places, "o", color=GREY, markerfacecolor="white")
+    left.plot(proposed, places, "o", color=BLUE)
+    left.set_yticks(places, map(_name, result.multipliers), parse_math=False)
+    left.set(xscale="log", xlabel="lr_mult", ylim=(len(places) - 0.5, -0.5))
+    left.set_xlim(min(previous + proposed) / 4, max(previous + proposed) * 4)
+
+    runs = [("before", result.previous_loss, GREY), ("proposed", result.loss, BLUE)][: 1 + result.helps]
+    lines = {
+        f"{name}: {loss:.3g}" if loss < inf else f"{name}: overflow": right.plot(*curve, color=colour)[0]
+        for (name, loss, colour), curve in zip(runs, result._curves, strict=False)
+    }
+    _legend(right, lines)
+    _label_losses(right)
+    right.set_xlabel("step of the deciding trial")
+    return _finished(figure, path)
+
+
+def _figure(size: tuple[float, float], *grid: int, **options: Any) -> tuple[Any, Any]:
+    figure = require("matplotlib.figure", "plot").Figure(size, dpi=110, layout="constrained")
+    panels = figure.subplots(*grid, **options)
+    for axes in figure.axes:
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.25)
+    return figure, panels
+
+
+def _name(text: str) -> str:
+    return printable(text if len(text) <= 40 else "..." + text[-37:])
+
+
+def _legend(axes: Any, lines: dict[str, Any]) -> None:
+    """Names are set afterwards, because matplotlib would hide "_a" and typeset "$a$"."""
+    legend = axes.legend(
+        lines.values(),
+        ["name"] * len(lines),
+        loc="upper left",
+        bbox_to_anchor=(1, 1),
+        frameon=False,
+        fontsize=9,
+    )
+    for text, name in zip(legend.get_texts(), lines, strict=True):
+        text.set(text=_name(name), parse_math=False)
+
+
+def _log_scale(axes: Any, label: str) -> None:
+    """No further down than a thousandth of the lowest line's peak, because a decay ends near 0."""
+    axes.set_ylabel(label)
+    if drawn := [y[y > 0] for line in axes.lines if ((y := line.get_ydata()) > 0).any()]:
+        lowest, peaks = min(map(min, drawn)), list(map(max, drawn))
+        axes.set(yscale="log", ylim=(max(lowest, min(peaks) / 1000) / 2, max(peaks) * 2))
+
+
+def _label_losses(axes: Any) -> None:
+    axes.set_ylabel("loss")
+    values = np.concatenate([line.get_ydata() for line in axes.lines])
+    if np.nanmax(values) > 10 * np.nanmin(values) > 0:
+        axes.set_yscale("log")
+
+
+def _finished(figure: Any, path: AnyPath | None) -> Any:
+    def png() -> bytes:
+        figure.savefig(buffer := io.BytesIO(), format="png")
+        return buffer.getvalue()
+
+    figure._repr_png_ = png  # without pyplot, a notebook would show only the figure's repr
+    if path is not None:
+        figure.savefig(path)
+    return figure

@@ -1,0 +1,239 @@
+"""Proposes each layer's `lr_mult` from short trial runs.
+
+Trying the layers one by one costs two trials a layer and mostly finds noise, so the search moves them
+together, along a few directions in the logarithms of the multipliers. Short trials favour rates that a
+longer run cannot bear, so longer ones then scale the winner back, and decide whether it is a gain at all.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from math import inf, log
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from solvers.options import checked
+
+from ..layers import Layer
+from ..net import AnyPath, Net
+from ..tables import Table
+from . import plots
+from .range_test import RangeTest, TrialSteps, find_lr
+from .report import weights_of
+from .schedules import Cosine, Function
+from .trials import Trials
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+__all__ = ["RangeTest", "Tuning", "find_lr", "tune_multipliers"]
+
+PROBE = 20  # steps over which the layers' speeds are measured
+LONGER = 4  # the deciding trials' length, over that of the searching ones
+TIE = 0.02  # losses closer than this share are taken as equal
+GAIN = 0.05  # the share of the loss that a proposal must save in the longer trial
+REACH = log(1e4)  # the furthest that evening out the speeds may move a multiplier
+
+
+@dataclass(repr=False, eq=False)
+class Tuning:
+    """Proposed multipliers, and the evidence for them. Where nothing clearly helped, they are the present ones."""
+
+    multipliers: dict[str, float]  # {path: lr_mult} for each layer being trained
+    previous: dict[str, float]
+    loss: float  # at the end of the longer trial
+    previous_loss: float
+    cost: int  # the updates taken in all trials
+    _curves: list[np.ndarray]  # that trial's step numbers and losses: before, and as proposed
+    _net: Net
+    _layers: dict[str, Layer]
+
+    @property
+    def helps(self) -> bool:
+        return self.multipliers != self.previous
+
+    def apply(self) -> None:
+        """Set the layers' `lr_mult` to the proposal. Doing so twice is the same as once."""
+        for path, layer in self._layers.items():
+            if path not in self._net or self._net[path] is not layer:
+                raise ValueError(f"layer {path!r} has been replaced since these trials; tune again")
+        for path, layer in self._layers.items():
+            layer.lr_mult = self.multipliers[path]
+
+    def plot(self, path: AnyPath | None = None) -> Any:
+        """Draw the multipliers and the deciding trial. Returns the figure, and saves it if given a path."""
+        return plots.tuning(self, path)
+
+    def _table(self) -> Table:
+        rows = [[path, f"{self.previous[path]:g}", f"{new:g}"] for path, new in self.multipliers.items()]
+        before = f"a loss of {self.previous_loss:.3g}" if self.previous_loss < inf else "an overflow"
+        verdict = (
+            f"A trial ended with a loss of {self.loss:.3g} as proposed, against {before} before."
+            if self.helps
+            else f"Keep the multipliers: a trial with them ended with {before}, and no others did clearly better."
+        )
+        return Table(["layer", "lr_mult", "proposed"], rows, "<>>", [verdict, f"Cost: {self.cost:,} steps."])
+
+    def __repr__(self) -> str:
+        return str(self._table())
+
+    def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
+
+
+def tune_multipliers(
+    trainer: Trainer,
+    x: Any,
+    y: Any,
+    *,
+    steps: int = 200,
+    validation: Sequence[Any] | None = None,
+    sample_weight: Any = None,
+    augment: Any = None,
+    apply: bool = False,
+) -> Tuning:
+    """Propose `lr_mult` for each layer being trained. With `apply`, set them too; nothing else ever changes.
+
+    It runs about 20 trials of `steps` steps and 5 that are four times as long, all from where the trainer
+    stands. They are judged by the loss on `validation`, or else by the training loss over their last third.
+    """
+    steps, apply = checked("steps", TrialSteps, steps), checked("apply", bool, apply)
+    trials = Trials(trainer, x, y, sample_weight=sample_weight, augment=augment)
+    search = _Search(trials, _peak_factor(trainer, LONGER * steps), validation)
+    short, long = partial(search.loss, steps), partial(search.loss, LONGER * steps)
+    same, overall = np.zeros(len(trials.paths)), np.ones(len(trials.paths))
+
+    evening = search.evening()
+    best = min((_descend(short, start, log(3) * overall, ties=2) for start in (same, evening)), key=short)
+    for direction in _directions(evening):
+        best = _descend(short, best, direction)
+    if best.any():
+        best = _descend(long, best, -log(2) * overall, ties=2, both_ways=False)
+        best = _descend(long, best, (best.min() - best) / 3, both_ways=False)
+    if not _is_below(long(best), long(same), GAIN):
+        best = same
+
+    tuning = Tuning(
+        search.multipliers(best),
+        search.multipliers(same),
+        long(best),
+        long(same),
+        trials.cost,
+        [search.trial(LONGER * steps, change)[1] for change in (same, best)],
+        trainer.net,
+        {path: trainer.net[path] for path in trials.paths},
+    )
+    if apply:
+        tuning.apply()
+    return tuning
+
+
+def _peak_factor(trainer: Trainer, steps: int) -> float:
+    """The schedule's highest factor from here on; or 1, if it has yet to get its length or has run out."""
+    schedule = trainer._schedule
+    if schedule is None or getattr(schedule, "steps", 0) is None:
+        return 1
+    ahead = steps if isinstance(schedule, Function) else max(1, (schedule._length or steps) - trainer.steps)
+    return float(schedule.at(trainer.steps + np.arange(ahead)).max()) or 1
+
+
+def _directions(evening: np.ndarray) -> Iterator[np.ndarray]:
+    yield evening / 2
+    yield np.maximum(evening, 0)  # the slow layers alone
+    yield log(4) * (np.arange(len(evening)) == len(evening) - 1)  # the head
+    yield log(2) * np.linspace(1, -1, len(evening))  # early layers against late ones
+
+
+def _is_below(loss: float, other: float, share: float = TIE) -> bool:
+    return loss + share * abs(loss) < other
+
+
+def _descend(
+    loss: Callable[[np.ndarray], float],
+    start: np.ndarray,
+    stride: np.ndarray,
+    ties: int = 0,
+    both_ways: bool = True,
+) -> np.ndarray:
+    """Stride on while the loss falls, and across so many ties: a stalled or wrecked net shows no slope."""
+    if abs(stride).max() < log(1.5):
+        return start
+    for sign in (1, -1) if both_ways else (1,):
+        best = start
+        for count in range(1, 9):
+            point = start + sign * count * stride
+            if _is_below(loss(point), loss(best)):
+                best = point
+                continue
+            is_flat = best is start and not _is_below(loss(best), loss(point))
+            is_backing_off = loss(best) == inf and point.sum() < start.sum()
+            if not (is_flat and count <= ties or is_backing_off):
+                break
+        if best is not start:
+            break
+    return best
+
+
+@dataclass
+class _Search:
+    """Trials by their change to the logarithms of the multipliers. None is run twice."""
+
+    trials: Trials
+    peak: float
+    validation: Sequence[Any] | None
+    done: dict[Any, tuple[float, np.ndarray]] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.net = self.trials.twin.net
+        self.present = {path: self.net[path].lr_mult for path in self.trials.paths}
+        is_pair = isinstance(self.validation, tuple | list) and len(self.validation) in (2, 3)
+        if not (self.validation is None or is_pair):
+            raise TypeError("validation must be (x, y) or (x, y, sample_weight)")
+
+    def multipliers(self, change: np.ndarray) -> dict[str, float]:
+        """Rounded before they are tried, so that what is printed is what was measured."""
+        pairs = zip(self.present.items(), np.exp(change), strict=True)
+        return {path: old if factor == 1 else float(f"{old * factor:.2g}") for (path, old), factor in pairs}
+
+    def evening(self) -> np.ndarray:
+        """The change that would move each layer's weights by the same share of their norm as the median's."""
+        before, factor = self._weights(), self.peak
+        while not self.trials.run(np.full(PROBE, factor), self.present) and factor > 1e-12:
+            factor /= 30
+        norms = np.array(
+            [
+                (np.linalg.norm(new - old), np.linalg.norm(old))
+                for old, new in zip(before, self._weights(), strict=True)
+            ]
+        )
+        known = (norms > 0).all(1)  # weights that start at zero have no speed
+        speeds, change = np.log(norms[known, 0] / norms[known, 1]), np.zeros(len(norms))
+        if known.any():
+            change[known] = np.clip(np.median(speeds) - speeds, -REACH, REACH)
+        return change
+
+    def _weights(self) -> list[np.ndarray]:
+        layers = [weights_of(self.net[path]).values() for path in self.present]
+        return [np.concatenate([p._backend.read(p.value).ravel() for p in x], dtype=float) for x in layers]
+
+    def loss(self, steps: int, change: np.ndarray) -> float:
+        return self.trial(steps, change)[0]
+
+    def trial(self, steps: int, change: np.ndarray) -> tuple[float, np.ndarray]:
+        """A whole run in small, with a warm-up and a decay. Returns its score and its curve."""
+        multipliers, twin = self.multipliers(change), self.trials.twin
+        if (key := (steps, *multipliers.values())) not in self.done:
+            factors = self.peak * Cosine(steps, warmup=steps // 10).at(np.arange(steps))
+            is_finite = self.trials.run(factors, multipliers)
+            ends, losses, _ = curve = np.array(twin._log.points_so_far(twin.steps)).T
+            if not is_finite:
+                score = inf
+            elif self.validation is None:
+                score = np.repeat(losses, np.diff(ends, prepend=0).astype(int))[-(steps // 3) :].mean()
+            else:
+                score = self.net.evaluate(*self.validation)["loss"]
+            self.done[key] = float(score) if np.isfinite(score) else inf, curve[:2]
+        return self.done[key]
