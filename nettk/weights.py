@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import io
 import zipfile
-import zlib
 from collections.abc import Callable, Mapping
 from os import PathLike
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from solvers.kernels.backend import to_host
-from solvers.options import nearest
+from solvers.options import checked, nearest
 from solvers.state import widened
 
 from .extras import require
@@ -23,7 +23,9 @@ if TYPE_CHECKING:
 
 Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
 
-_SAFETENSORS_TYPES = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2", "I64": "<i8", "I32": "<i4"}
+_SAFETENSORS_TYPES = {"BOOL": "?", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
+    f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)
+}
 
 
 class Loaded(NamedTuple):
@@ -59,13 +61,12 @@ def load_state_dict(net: Net, arrays: Mapping[str, Any], strict: bool) -> Loaded
     strangers = [name for name in arrays if name not in own and not _is_counter(str(name))]
     for rank, name in enumerate(strangers):
         problems[name] = f"{name!r} is not in this net" + (f" ({nearest(name, own)})" if rank == 0 else "")
-    if problems and (strict or not values):
+    fits = not all(map(_is_counter, values))
+    if problems and (strict or not fits):
         listed = "; ".join(list(problems.values())[:8]) + (
             f"; and {len(problems) - 8} more" * (len(problems) > 8)
         )
-        advice = (
-            "pass strict=False to load what fits" if values else "no name and shape match, so rename them"
-        )
+        advice = "pass strict=False to load what fits" if fits else "no name and shape match, so rename them"
         raise ValueError(f"nothing was loaded: {listed}. To go on, {advice}")
     for name, value in values.items():
         net._backend.write(own[name], value)
@@ -90,7 +91,10 @@ def save(net: Net, path: str | PathLike[str]) -> None:
 
 
 def load(net: Net, path: str | PathLike[str], rename: Rename, strict: bool) -> Loaded:
-    arrays, origins = {}, {}
+    if not (rename is None or callable(rename)):
+        rename = checked("rename", Mapping[str, str | None], rename)
+    arrays: dict[str, np.ndarray] = {}
+    origins: dict[str, str] = {}
     for name, array in (_read_safetensors if _is_safetensors(path) else _read_npz)(path).items():
         if (new := _renamed(name, rename)) in arrays:
             raise ValueError(f"rename turns both {origins[new]!r} and {name!r} into {new!r}")
@@ -103,11 +107,14 @@ def load(net: Net, path: str | PathLike[str], rename: Rename, strict: bool) -> L
 
 
 def _renamed(name: str, rename: Rename) -> str | None:
-    """A mapping's longest key that is the name, or its first dotted parts, applies. None drops the entry."""
+    """A mapping's longest key that is the name, or its first dotted parts, applies. None drops the entry.
+
+    The key "" begins every name, so it adds a prefix.
+    """
     if callable(rename):
         return rename(name)
     parts, new_names = name.split("."), {old.rstrip("."): new for old, new in (rename or {}).items()}
-    for length in range(len(parts), 0, -1):
+    for length in range(len(parts), -1, -1):
         if (start := ".".join(parts[:length])) in new_names:
             new = new_names[start]
             return None if new is None else ".".join(filter(None, [new.rstrip("."), *parts[length:]]))
@@ -123,15 +130,19 @@ def _read_safetensors(path: str | PathLike[str]) -> dict[str, np.ndarray]:
     for name, tensor in tensors:
         if tensor["dtype"] not in _SAFETENSORS_TYPES:
             raise FileFormatError(f"{path}: {name!r} has the type {tensor['dtype']}; save it as float32")
-        arrays[name] = widened(np.frombuffer(tensor["data"], _SAFETENSORS_TYPES[tensor["dtype"]])).reshape(
-            tensor["shape"]
-        )
+        values = np.frombuffer(tensor["data"], _SAFETENSORS_TYPES[tensor["dtype"]])
+        arrays[name] = (widened(values) if tensor["dtype"] == "BF16" else values).reshape(tensor["shape"])
     return dict(sorted(arrays.items()))
 
 
 def _read_npz(path: str | PathLike[str]) -> dict[str, np.ndarray]:
+    """Each member is unpacked whole, as only that tests its checksum: np.load can stop short."""
     with open(path, "rb") as file:
         try:
-            return dict(np.lib.npyio.NpzFile(file, allow_pickle=False))
-        except (zipfile.BadZipFile, zlib.error, ValueError, EOFError, OSError, RuntimeError) as error:
+            with zipfile.ZipFile(file) as archive:
+                return {
+                    name.removesuffix(".npy"): np.lib.format.read_array(io.BytesIO(archive.read(name)))
+                    for name in archive.namelist()
+                }
+        except Exception as error:  # zipfile and its codecs raise a dozen kinds for a damaged archive
             raise FileFormatError(f"{path} is damaged, or is no .npz file of plain arrays: {error}") from None

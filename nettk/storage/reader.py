@@ -58,6 +58,7 @@ class Contents:
 
     settings: dict[str, Any]
     arrays: Mapping[str, StoredArray]
+    version: int  # of the format that it was written in
 
 
 @contextmanager
@@ -74,7 +75,7 @@ def read(path: AnyPath, verify: bool = True) -> Iterator[Contents]:
                     raise ValueError(f"{quoted(key)} is not stored contiguously; `nettk reseal` unpacks it")
                 arrays[key] = StoredArray(file, key, dataset.shape, dataset.dtype, dataset.offset)
             migrations.migrate(survey.version, survey.settings, arrays)
-        yield Contents(survey.settings, arrays)
+        yield Contents(survey.settings, arrays, survey.version)
 
 
 def verify(path: AnyPath) -> None:
