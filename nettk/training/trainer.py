@@ -17,13 +17,14 @@ from ..model_file import blaming
 from ..net import AnyPath, Net
 from ..step import mean
 from ..wiring import Selector
-from . import run_file
+from . import plots, range_test, run_file, tuning
 from .assignment import Assignment, plain
 from .engine import Engine
 from .feed import IterableFeed, Source
 from .fitting import Fit, Metric, end_epoch
 from .log import Log
 from .progress import Progress
+from .report import report
 from .rollback import Snapshots
 from .saver import Saver
 from .schedules import Function, Schedule
@@ -115,6 +116,11 @@ class Trainer:
     skipped = property(lambda self: self._progress.skipped, doc="The updates lost to non-finite values.")
     history = property(lambda self: self._history, doc="{name: its value at the end of each epoch}")
     checkpoint = property(lambda self: self._saver.path)
+
+    report = report
+    plot = plots.plot
+    find_lr = range_test.find_lr
+    tune_multipliers = tuning.tune_multipliers
 
     @property
     def solvers(self) -> Assignment:
