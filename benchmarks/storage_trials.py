@@ -68,7 +68,7 @@ def outcome(action: Callable[[], object]) -> str:
     return {0: said, -signal.SIGALRM: "hang"}.get(status, "crash")
 
 
-def flips(path: Path, rng: random.Random) -> Outcomes:
+def flips(path: Path, rng: random.Random, load: Callable[[Path], object] = load) -> Outcomes:
     whole = path.read_bytes()
     while True:
         data = bytearray(whole)
@@ -77,7 +77,7 @@ def flips(path: Path, rng: random.Random) -> Outcomes:
         yield outcome(partial(load, path))
 
 
-def truncations(path: Path, rng: random.Random) -> Outcomes:
+def truncations(path: Path, rng: random.Random, load: Callable[[Path], object] = load) -> Outcomes:
     whole = path.read_bytes()
     while True:
         path.write_bytes(whole[: rng.randrange(len(whole))])
@@ -176,14 +176,16 @@ def median_seconds(*actions: Callable[[], object]) -> list[float]:
     return [statistics.median(column) for column in zip(*rounds, strict=True)]
 
 
+def write_plainly(path: Path, data: np.ndarray) -> None:
+    with open(path.with_name("plain"), "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
 def speed(path: Path) -> None:
     data = np.random.default_rng(0).random(25_000_000, np.float32)
-
-    def plain() -> None:
-        with open(path.with_name("plain"), "wb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
+    plain = partial(write_plainly, path, data)
 
     def load_into(array: np.ndarray) -> None:
         with storage.read(path) as contents:
@@ -216,31 +218,35 @@ def speed(path: Path) -> None:
         print(f"{name}: 200 layers {few:.2f} s, 2,000 layers {many:.2f} s ({many / few:.1f}x)")
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("trials", nargs="*", help=f"any of {', '.join(TRIALS)}, speed (default: all)")
+def main(
+    about: str | None, trials: dict, time_it: Callable[[Path], None], prepare: Callable[[Path], object]
+) -> int:
+    """Run the trials that the command line names, each on a file that `prepare` has written."""
+    parser = argparse.ArgumentParser(description=about, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("trials", nargs="*", help=f"any of {', '.join(trials)}, speed (default: all)")
     parser.add_argument("--share", type=float, default=1.0, help="the fraction of each trial to run")
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
-    if unknown := set(options.trials) - {*TRIALS, "speed"}:
+    if unknown := set(options.trials) - {*trials, "speed"}:
         parser.error(f"no trial is named {min(unknown)}")
     failed = False
-    for name in options.trials or [*TRIALS, "speed"]:
+    for name in options.trials or [*trials, "speed"]:
         with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "run.h5"
-            storage.write(path, *state(0))
+            prepare(path := Path(folder) / "run.h5")
             storage.verify(path)
             if name == "speed":
-                speed(path)
+                time_it(path)
                 continue
-            trial, count, allowed = TRIALS[name]
+            trial, count, allowed = trials[name]
             count = max(1, round(count * options.share))
             counts = Counter(itertools.islice(trial(path, random.Random(options.seed)), count))
-            passed = counts.keys() <= allowed
-            failed |= not passed
-            print(f"{name}: {'ok' if passed else 'FAILED'} {dict(counts)}", flush=True)
+            faults = {result: counts.pop(result) for result in list(counts) if result not in allowed}
+            failed |= bool(faults)
+            print(f"{name}: {'FAILED' if faults else 'ok'} {dict(counts)}", flush=True)
+            for fault, times in faults.items():
+                print(f"  {times} x {fault}", flush=True)
     return int(failed)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(__doc__, TRIALS, speed, lambda path: storage.write(path, *state(0))))

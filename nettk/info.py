@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from math import isfinite, prod
 from typing import Any
 
 from . import storage
 from .layers.layer import TUNABLE
-from .model_file import blaming
+from .model_file import blaming, outline
 from .net import AnyPath
 from .tables import Table, printable
 
@@ -27,7 +27,7 @@ def facts(path: AnyPath) -> dict[str, Any]:
             if key.startswith("layers/"):
                 _, owner, name = key.split("/")
                 shapes.setdefault(owner, {})[name] = array.shape
-        layers, frozen = list(_layers(net["layers"], "")), set(net["frozen"])
+        layers, frozen = [_layer(*item) for item in outline(net["layers"]).items()], set(net["frozen"])
         for layer in layers:
             layer |= {"arrays": shapes.get(layer["path"], {}), "frozen": layer["path"] in frozen}
             if trainer and layer["arrays"]:  # with LBFGS, the first rule's solver is that of every layer
@@ -45,23 +45,14 @@ def facts(path: AnyPath) -> dict[str, Any]:
         return found
 
 
-def _layers(value: Any, prefix: str) -> Iterator[dict[str, Any]]:
-    """Each layer at its first use, with a container before what it holds."""
-    if isinstance(value, list):
-        for item in value:
-            yield from _layers(item, prefix)
-    elif isinstance(value, dict) and "class" in value:
-        path = prefix + value["name"]
-        inner = {name: list(_layers(value.get(name), f"{path}.")) for name in _BRANCHES}
-        hidden = ("class", "version", "name", *_MULTIPLIERS, *filter(inner.get, inner))
-        yield {
-            "path": path,
-            "class": value["class"],
-            "options": {name: item for name, item in value.items() if name not in hidden},
-            **{name: value[name] for name in _MULTIPLIERS if name in value},
-        }
-        for layers in inner.values():
-            yield from layers
+def _layer(path: str, settings: dict[str, Any]) -> dict[str, Any]:
+    hidden = ("class", "version", "name", *_MULTIPLIERS, *_BRANCHES)
+    return {
+        "path": path,
+        "class": settings["class"],
+        "options": {name: value for name, value in settings.items() if name not in hidden},
+        **{name: settings[name] for name in _MULTIPLIERS if name in settings},
+    }
 
 
 def _finite(value: Any) -> Any:

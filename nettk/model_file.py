@@ -16,10 +16,12 @@ from .layers.containers import Container
 from .storage import FileFormatError, StoredArray
 from .storage.errors import quoted
 from .tables import printable
-from .wiring import DEEPEST, MOST_LAYERS
+from .wiring import MOST_LAYERS
 
 if TYPE_CHECKING:
     from .net import Net
+
+MOST_TEXT = 2**24
 
 
 def described(net: Net, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
@@ -47,46 +49,68 @@ def described(net: Net, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
     }
 
 
-class _Reader:
-    """Builds layers and losses from settings, in time and memory that the size of the file bounds."""
+def outline(layers: Any) -> dict[str, dict[str, Any]]:
+    """{path: that layer's settings}, with a container before what it holds. No class need be defined.
 
-    def __init__(self, arrays: Mapping[str, Any]) -> None:
-        self._arrays, self._used = arrays, set[str]()
-        self._built: dict[str, tuple[Layer, int]] = {}  # with the number of layers that each stands for
-        self._count = 0  # of all uses: `same_as` within `same_as` could otherwise double it at each step
+    Long prefixes, and `same_as` within `same_as`, could make a few bytes stand for a vast net. So the
+    uses of layers, and the text that paths and repeats add, are counted here before anything is built.
+    """
+    found: dict[str, dict[str, Any]] = {}
+    costs: dict[str, tuple[int, int]] = {}
+    uses = text = 0
 
-    def array(self, name: str) -> np.ndarray:
-        if name in self._used or not name.startswith("options/"):
-            raise ValueError(f"an option names the array {quoted(name)}, which belongs to something else")
-        self._used.add(name)
-        return fetched(self._arrays[name])
-
-    def layers(self, value: Any, prefix: str = "", depth: int = 0) -> Any:
-        if depth > 4 * DEEPEST or self._count > MOST_LAYERS:
-            raise ValueError(f"a net may have {MOST_LAYERS} layers, in containers up to {DEEPEST} deep")
+    def visit(value: Any, prefix: str) -> None:
+        nonlocal uses, text
         if isinstance(value, list):
-            return [self.layers(item, prefix, depth + 1) for item in value]
-        if not isinstance(value, dict):
-            return value
-        if "same_as" in value:
-            layer, size = self._built[value["same_as"]]
-            self._count += size
-            return layer
-        cls, path, before = class_named(value["class"], value["version"]), prefix + value["name"], self._count
-        self._count += 1
-        if issubclass(cls, Container):
-            options = {name: item for name, item in value.items() if name not in ("class", "version")}
-            layer = cls(**{name: self.layers(item, f"{path}.", depth + 1) for name, item in options.items()})
-        else:
-            layer = decoded(value, self.array)
-        self._built[path] = layer, self._count - before
-        return layer
+            for item in value:
+                visit(item, prefix)
+        elif isinstance(value, dict) and "same_as" in value:
+            more_uses, more_text = costs[value["same_as"]]
+            uses, text = uses + more_uses, text + more_text
+        elif isinstance(value, dict) and "class" in value and isinstance(value.get("name"), str):
+            if (path := prefix + value["name"]) in found:
+                raise ValueError(f"two layers have the path {quoted(path)}")
+            found[path], before = value, (uses, text)
+            uses, text = uses + 1, text + len(path)
+            visit([item for item in value.values() if isinstance(item, list | dict)], f"{path}.")
+            costs[path] = uses - before[0], text - before[1] + len(str(value))
+        if uses > MOST_LAYERS or text > MOST_TEXT:
+            raise ValueError(
+                f"a net may have {MOST_LAYERS:,} layers, and {MOST_TEXT:,} characters of paths and repeats"
+            )
+
+    visit(layers, "")
+    return found
 
 
 def rebuilt(net: Net, settings: Mapping[str, Any], arrays: Mapping[str, Any], device: str) -> Net:
     """Fill a blank net. Every shape is held against the file's arrays before any memory is taken."""
-    reader = _Reader(arrays)
-    layers, loss = reader.layers(settings["layers"]), decoded(settings["loss"], reader.array)
+    built: dict[str, Layer] = {}
+    unused = {key for key in arrays if key.startswith("options/")}
+
+    def option_array(name: str) -> np.ndarray:
+        if name not in unused:
+            raise ValueError(f"the array {quoted(name)} is missing, or belongs to something else")
+        unused.remove(name)
+        return fetched(arrays[name])
+
+    def build(value: Any, prefix: str) -> Any:
+        if isinstance(value, list):
+            return [build(item, prefix) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if "same_as" in value:
+            return built[value["same_as"]]
+        cls, path = class_named(value["class"], value["version"]), prefix + value["name"]
+        if issubclass(cls, Container):
+            options = {name: item for name, item in value.items() if name not in ("class", "version")}
+            built[path] = cls(**{name: build(item, f"{path}.") for name, item in options.items()})
+        else:
+            built[path] = decoded(value, option_array)
+        return built[path]
+
+    outline(settings["layers"])
+    layers, loss = build(settings["layers"], ""), decoded(settings["loss"], option_array)
     dtype = checked("dtype", Literal["float32", "float64"], settings["dtype"])
     net._configure(layers, settings["input_shape"], loss, settings["seed"], device, dtype)
     shapes = {
