@@ -6,8 +6,6 @@ from collections.abc import Iterable, Sequence
 from math import hypot, nan, sqrt
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from ..layers import BatchNorm, Conv, ConvTranspose, Dense
 from ..layers.layer import LayerParameter
 
@@ -52,6 +50,10 @@ def next_point(step: int) -> int:
 
 class Log:
     def __init__(self) -> None:
+        self._reader: _Reader | None = None
+        self.clear()
+
+    def clear(self) -> None:
         self.points: list[Point] = []
         self.series: dict[str, list[Figures]] = {}  # keyed like `net.params`
         self.loss, self.weight = 0.0, 0.0  # since the last point
@@ -90,24 +92,48 @@ class Log:
         """For each parameter that the latest update trained."""
         if self._unread:
             (step, count, factor, rates, draws), self._unread = self._unread, None
-            # A later batch, or the user's own compute_gradients, may have overwritten the update's gradients.
-            is_intact = draws == step.net._draws and not step.get_counters().pending
-            dead = _dead if is_intact else lambda parameter: nan
-            rows = zip(
-                step.parameters.items(), rates, step.backend.read(step.figures).T.tolist(), strict=False
-            )
+            if not (self._reader and self._reader.step is step):
+                self._reader = _Reader(step)
+            rows = zip(step.parameters, rates, self._reader.read(), strict=False)
+            is_intact = draws == step.net._draws  # compute_gradients overwrites the update's gradients
             self._latest = {
-                name: Figures(count, lr * factor, decay, sqrt(w), sqrt(g), sqrt(change), dead(parameter))  # type: ignore[arg-type]
-                for (name, parameter), (lr, decay), (g, w, change) in rows
+                name: Figures(
+                    count, lr * factor, decay, sqrt(w), sqrt(g), sqrt(change), dead if is_intact else nan
+                )
+                for name, (lr, decay), (g, w, change, dead) in rows
             }
         return self._latest
 
 
-def _dead(parameter: LayerParameter) -> float:
+class _Reader:
+    """Counts the dead units on the device, so that all the figures reach the host in one small read."""
+
+    def __init__(self, step: Step) -> None:
+        self.step, (plan, counters, _) = step, step.new_plan()
+        self.result = step.backend.zeros((4, step.figures.shape[1]), step.net.dtype)
+        result = plan.array(self.result)
+        plan.assign((result[:3], plan.array(step.figures)))
+        plan.fence()
+        plan.assign((result[3], nan))
+        with plan.unless(counters.pending):  # a later batch has overwritten the update's gradients
+            for k, parameter in enumerate(step.parameters.values()):
+                if (unit := _unit_axis(parameter)) is not None:  # type: ignore[arg-type]
+                    plan.fence()
+                    grad = plan.array(parameter.grad)
+                    sizes = abs(grad).sum(tuple(axis for axis in range(grad.ndim) if axis != unit))
+                    plan.assign((result[3, k], (sizes == 0).mean()))
+        self.run = step.backend.program(plan.compile())
+
+    def read(self) -> list[list[float]]:
+        """For each parameter Σg², Σw², Σ(change)² and the dead share."""
+        self.run(1)
+        return self.step.backend.read(self.result).T.tolist()
+
+
+def _unit_axis(parameter: LayerParameter) -> int | None:
     layer = parameter._layer
-    if parameter._is_bias or not isinstance(layer, Dense | Conv | ConvTranspose | BatchNorm):
-        return nan
-    moving = parameter._backend.read(parameter.grad) != 0
-    unit = int(isinstance(layer, ConvTranspose))
-    alive = moving.any(tuple(axis for axis in range(moving.ndim) if axis != unit))
-    return 1 - np.count_nonzero(alive) / len(alive)
+    if parameter._is_bias or getattr(layer, "lazy", False):  # a lazy layer never fills its gradient
+        return None
+    return (
+        1 if isinstance(layer, ConvTranspose) else 0 if isinstance(layer, Dense | Conv | BatchNorm) else None
+    )

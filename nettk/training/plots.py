@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from .tuning import Tuning
 
 BLUE, ORANGE, GREY = "#1f63a8", "#d9730d", "#8c8c8c"
-MOST_NAMES = 16  # in a legend
+MOST_NAMES = 10  # in a legend, beside as many again that have a remark
 
 
 def plot(trainer: Trainer, path: AnyPath | None = None) -> Any:
@@ -38,29 +38,36 @@ def plot(trainer: Trainer, path: AnyPath | None = None) -> Any:
     _legend(top, lines)
     _label_losses(top)
 
-    rows, layers = report(trainer), {}
-    series = {name: trainer._log.series_of(name, weights_of(trainer.net[name])) for name in rows}
-    series = {name: figures for name, figures in series.items() if figures}
-    colours = require("matplotlib", "plot").colormaps["turbo"](np.linspace(0.06, 0.94, len(series)))
-    for (name, figures), colour in zip(series.items(), colours, strict=True):
-        by_step = {x.step: (x.lr, x.update_ratio) for x in figures}
-        values = np.array([by_step.get(step, (0, 0)) for step in steps])
-        rates, ratios = np.where(values > 0, values, np.nan).T  # a gap where the layer was frozen
-        style = {"color": colour, "linewidth": 1.2, "marker": "." * (len(figures) < 3)}
-        middle.plot(steps, rates, **style)
-        remark = rows[name]["remark"]
-        layers[f"{name} ({remark})" if remark else name] = bottom.plot(steps, ratios, **style)[0]
-    names = list(layers)
-    shown = (
-        [names[k] for k in np.unique(np.linspace(0, len(names) - 1, MOST_NAMES).round().astype(int))]
-        if names
-        else []
-    )
-    _legend(bottom, {name: layers[name] for name in shown})
-    _log_scale(middle, "rate of each layer")
+    _plot_layers(trainer, steps, middle, bottom)
+    _log_scale(middle, "rate")
     _log_scale(bottom, "update ratio, |dw| / |w|")
     bottom.set_xlabel("step")
     return _finished(figure, path)
+
+
+def _plot_layers(trainer: Trainer, steps: np.ndarray, rate_axes: Any, ratio_axes: Any) -> None:
+    """Coloured by depth, from blue to red. A line has a gap where its layer was frozen."""
+    by_rates: dict[bytes, Any] = {}
+    rows, lines = report(trainer), {}
+    series = {path: x for path in rows if (x := trainer._log.series_of(path, weights_of(trainer.net[path])))}
+    colours = (
+        0.85 * require("matplotlib", "plot").colormaps["turbo"](np.linspace(0.1, 0.92, len(series)))[:, :3]
+    )
+    for (path, figures), colour in zip(series.items(), colours, strict=True):
+        by_step = {x.step: (x.lr, x.update_ratio) for x in figures}
+        values = np.array([by_step.get(step, (0, 0)) for step in steps])
+        rates, ratios = np.where(values > 0, values, np.nan).T
+        style = {"color": colour, "linewidth": 1.2, "marker": "." * (len(figures) < 3)}
+        if shared := by_rates.get(rates.tobytes()):
+            shared.set_color(GREY)
+            _legend(rate_axes, {"several layers": shared})
+        else:
+            by_rates[rates.tobytes()] = rate_axes.plot(steps, rates, **style)[0]
+        lines[path] = ratio_axes.plot(steps, ratios, **style)[0]
+    remarked = [path for path in lines if rows[path]["remark"]][:MOST_NAMES]
+    named = {*list(lines)[:: 1 + len(lines) // MOST_NAMES], *list(lines)[-1:], *remarked}
+    labels = {path: f"{path} ({rows[path]['remark']})" if path in remarked else path for path in lines}
+    _legend(ratio_axes, {labels[path]: line for path, line in lines.items() if path in named})
 
 
 def range_test(result: RangeTest, path: AnyPath | None) -> Any:
@@ -71,9 +78,9 @@ def range_test(result: RangeTest, path: AnyPath | None) -> Any:
     }
     if result.lr:
         lines[f"suggested: {result.lr:g}"] = axes.axvline(result.lr, color=ORANGE, linestyle="--")
-    start, lowest = result.smoothed[0], result.losses.min()
+    start, lowest = result.smoothed[0], result.smoothed.min()
     if room := max(start - lowest, 0.1 * abs(start)):  # the blow-up would flatten all the rest
-        axes.set_ylim(lowest - 0.05 * room, start + 0.6 * room)
+        axes.set_ylim(lowest - 0.15 * room, start + 0.6 * room)
     axes.set(xscale="log", xlabel="rate", ylabel="loss")
     _legend(axes, lines)
     return _finished(figure, path)
@@ -89,6 +96,7 @@ def tuning(result: Tuning, path: AnyPath | None) -> Any:
     left.set_yticks(places, map(_name, result.multipliers), parse_math=False)
     left.set(xscale="log", xlabel="lr_mult", ylim=(len(places) - 0.5, -0.5))
     left.set_xlim(min(previous + proposed) / 4, max(previous + proposed) * 4)
+    _number(left.xaxis)
 
     runs = [("before", result.previous_loss, GREY), ("proposed", result.loss, BLUE)][: 1 + result.helps]
     lines = {
@@ -134,6 +142,7 @@ def _log_scale(axes: Any, label: str) -> None:
     if drawn := [y[y > 0] for line in axes.lines if ((y := line.get_ydata()) > 0).any()]:
         lowest, peaks = min(map(min, drawn)), list(map(max, drawn))
         axes.set(yscale="log", ylim=(max(lowest, min(peaks) / 1000) / 2, max(peaks) * 2))
+        _number(axes.yaxis)
 
 
 def _label_losses(axes: Any) -> None:
@@ -141,6 +150,17 @@ def _label_losses(axes: Any) -> None:
     values = np.concatenate([line.get_ydata() for line in axes.lines])
     if np.nanmax(values) > 10 * np.nanmin(values) > 0:
         axes.set_yscale("log")
+        _number(axes.yaxis)
+
+
+def _number(axis: Any) -> None:
+    """On a short logarithmic axis, plain numbers at 1, 2 and 5 read better than a power of ten or two."""
+    low, high = axis.get_view_interval()
+    if high < 1000 * low:
+        ticker = require("matplotlib.ticker", "plot")
+        axis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5), numticks=12))
+        axis.set_major_formatter("{x:g}")
+        axis.set_minor_formatter(ticker.NullFormatter())
 
 
 def _finished(figure: Any, path: AnyPath | None) -> Any:

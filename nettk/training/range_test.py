@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 TrialSteps = Annotated[int, must_be("10 or more", lambda steps: steps >= 10)]
 
 BLOWN_UP = 4  # times the first loss, at which the test ends
-MARGIN = 10  # between the rate with the lowest loss, which is already at the brink, and the one suggested
+MARGIN = 5  # between the rate with the lowest loss, which is already at the brink, and the one suggested
 FALL = 0.1  # of the loss, below which it may be no more than the noise between batches
 
 
@@ -85,6 +85,10 @@ def find_lr(
 
     def watch(twin: Trainer) -> None:
         totals = twin._engine.step.get_totals()
+        del (
+            losses[twin.steps - 1 :],
+            weights[twin.steps - 1 :],
+        )  # the trial starts again if it meets a bad row
         losses.append(mean(totals.loss, totals.weight))
         weights.append(totals.weight)
         if len(losses) > 2 * window and min(losses[-3:]) > BLOWN_UP * abs(np.mean(losses[:window])):

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from math import isnan, nan
-from statistics import median
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from ..layers import Embedding, Layer
 from ..layers.layer import LayerParameter
+from ..net import Net
 from ..tables import Table
-from .log import Figures
+from .log import Figures, Point
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -25,6 +25,7 @@ SLOW_BY_NATURE = (
 )
 BRISK = 1e-4  # an update ratio that is no cause for alarm, however slow the other layers are
 WILD = 0.5  # one that is, however fast they are
+RUN_OUT = 20  # the fall of the schedule, within the last tenth of the run, that shows it to be ending
 DEAD = 0.75  # of the units; healthy ReLU layers reach half
 
 ADVICE = {
@@ -45,10 +46,13 @@ COLUMNS = {
 
 
 class Report(Mapping[str, Row]):
-    """{path: that layer's figures}, which prints as a table. A figure that does not exist is NaN."""
+    """{path: that layer's figures}, which prints as a table. A figure that does not exist is NaN.
 
-    def __init__(self, rows: dict[str, Row], step: int) -> None:
-        self._rows, self.step = rows, step
+    `ranking` lists the layers being trained, from the highest update ratio to the lowest.
+    """
+
+    def __init__(self, rows: dict[str, Row], ranking: list[str], step: int, judged_at: int) -> None:
+        self._rows, self.ranking, self.step, self._judged_at = rows, ranking, step, judged_at
 
     def __getitem__(self, path: str) -> Row:
         if path not in self._rows:
@@ -60,12 +64,6 @@ class Report(Mapping[str, Row]):
 
     def __len__(self) -> int:
         return len(self._rows)
-
-    @property
-    def ranking(self) -> list[str]:
-        """The paths of the layers that were trained, from the highest update ratio to the lowest."""
-        paths = [path for path, row in self.items() if row["lr"] and not isnan(row["update_ratio"])]
-        return sorted(paths, key=lambda path: -self[path]["update_ratio"])
 
     def _table(self) -> Table:
         rows = [
@@ -80,8 +78,10 @@ class Report(Mapping[str, Row]):
             for path, row in self.items()
         ]
         notes = [f"At step {self.step:,}." if self.step else "No step has been taken yet."]
-        if len(ranking := self.ranking) > 1:
-            notes[0] += f" Fastest: {ranking[0]}. Slowest: {ranking[-1]}."
+        if len(self.ranking) > 1:
+            notes[0] += f" Fastest: {self.ranking[0]}. Slowest: {self.ranking[-1]}."
+        if self._judged_at != self.step:
+            notes.append(f"The rate has all but run out, so layers are compared at step {self._judged_at:,}.")
         notes += [f"{remark}: {ADVICE[remark]}" for remark in ADVICE if any(x[-1] == remark for x in rows)]
         return Table(["layer", "solver", *COLUMNS.values(), "dead", "state", ""], rows, "<<>>>>>>>>><", notes)
 
@@ -98,9 +98,19 @@ def report(trainer: Trainer) -> Report:
     `report()[path]` is a dict. Its "lr" includes the schedule and the multipliers, "grad_norm" is taken before
     clipping, and "update_ratio" is the norm of the weight's change over that of the weight before it.
     """
-    result = Report({path: _row(trainer, path) for path in trainer.solvers}, trainer.steps)
-    _remark(trainer, result)
-    return result
+    rows, point = {path: _row(trainer, path) for path in trainer.solvers}, _telling_point(trainer)
+    series = {}
+    for path in (path for path, row in rows.items() if not (row["remark"] or isnan(row["grad_norm"]))):
+        figures = [
+            x for x in trainer._log.series_of(path, weights_of(trainer.net[path])) if x.step <= point.step
+        ]
+        if figures and figures[-1].step == point.step and figures[-1].lr:
+            series[path] = figures
+    if not trainer.solvers._whole_net:  # LBFGS has no rates to put right
+        for path, remark in _remarks(trainer.net, series, point.factor).items():
+            rows[path]["remark"] = remark
+    ratios = {path: x[-1].update_ratio for path, x in series.items() if not isnan(x[-1].update_ratio)}
+    return Report(rows, sorted(ratios, key=lambda path: -ratios[path]), trainer.steps, int(point.step))
 
 
 def weights_of(layer: Layer) -> dict[str, LayerParameter]:
@@ -147,33 +157,34 @@ def _figures(trainer: Trainer, path: str, name: str) -> Figures:
     return Figures(nan, lr, decay, norm, nan, nan, nan)
 
 
-def _remark(trainer: Trainer, result: Report) -> None:
-    ratios, slack = {}, {}
-    for path in result.ranking:
-        row, layer, past = (
-            result[path],
-            trainer.net[path],
-            trainer._log.series_of(path, weights_of(trainer.net[path])),
-        )
-        if not row["grad_norm"]:
-            row["remark"] = "no gradient"
-        elif all(
-            share >= DEAD for share in [row["dead"], *(x.dead for x in past[-3:])]
-        ):  # not just one batch
-            row["remark"] = "dead"
-        elif not past or past[0].weight_norm:  # weights that began at zero rightly move by a large share
-            is_gain = all(p.value.ndim < 2 for p in weights_of(layer).values())
-            ratios[path] = row["update_ratio"]
-            slack[path] = SLOW_BY_NATURE if is_gain or isinstance(layer, Embedding) else 1
-    if not any(ratios.values()):
-        return
-    peers = [x for path, x in ratios.items() if x and slack[path] == 1] or [x for x in ratios.values() if x]
-    usual = max(np.exp(median(np.log(peers))), min(max(peers), BRISK * trainer._log.factor))
-    for path, ratio in ratios.items():
-        if ratio > min(RACING * usual, WILD):
-            result[path]["remark"] = "racing"
-        elif ratio < usual / STALLED / slack[path]:
-            result[path]["remark"] = "stalled"
+def _telling_point(trainer: Trainer) -> Point:
+    """The latest update; but as a decay runs out, updates sink into rounding error, and an earlier one must do."""
+    points = trainer._log.points_so_far(trainer.steps)
+    recent = [point for point in points if point.step >= 0.9 * trainer.steps]
+    highest = max(point.factor for point in recent)
+    return next((point for point in reversed(recent) if point.factor >= highest / RUN_OUT), points[-1])
+
+
+def _remarks(net: Net, series: Mapping[str, list[Figures]], factor: float) -> dict[str, str]:
+    remarks, ratios = {}, {}
+    for path, figures in series.items():
+        if not figures[-1].grad_norm:
+            remarks[path] = "no gradient"
+        elif all(x.dead >= DEAD for x in figures[-4:]):  # and not just for one small batch
+            remarks[path] = "dead"
+        elif all(x.weight_norm for x in figures):  # weights that began at zero rightly move by a large share
+            ratios[path] = figures[-1].update_ratio
+    slack = {path: SLOW_BY_NATURE if _is_slow_by_nature(net[path]) else 1 for path in ratios}
+    moving = {path: ratio for path, ratio in ratios.items() if ratio}
+    if peers := [ratio for path, ratio in moving.items() if slack[path] == 1] or list(moving.values()):
+        usual = max(np.exp(np.median(np.log(peers))), min(max(peers), BRISK * factor))
+        remarks |= {path: "stalled" for path, x in ratios.items() if x < usual / STALLED / slack[path]}
+        remarks |= {path: "racing" for path, x in ratios.items() if x > min(RACING * usual, WILD)}
+    return remarks
+
+
+def _is_slow_by_nature(layer: Layer) -> bool:
+    return isinstance(layer, Embedding) or all(p.value.ndim < 2 for p in weights_of(layer).values())
 
 
 def _short(number: float) -> str:

@@ -11,7 +11,6 @@ import numpy as np
 
 from solvers import NonFiniteError
 
-from .log import Log
 from .progress import Progress
 from .schedules import Table
 
@@ -28,10 +27,10 @@ class Trials:
         if y is None:
             raise TypeError("trials go over the same samples many times, so give x and y, not batches")
         self.twin = twin = copy.copy(trainer)
-        twin._progress.pending = 0
-        if twin.on_nonfinite == "rollback":  # which would rescue a run that ought to lose
-            twin.on_nonfinite = "skip"
+        twin._progress.pending, twin.on_nonfinite = 0, "raise"  # a run that overflows has lost
+        self._may_skip = trainer.on_nonfinite != "raise"
         twin._engine.refresh()
+        _, twin.net._classes = twin.net._columns(x, y)
         self._fit_options = {"x": x, "y": y, "progress": False, **fit_options}
         self._start = {
             name: np.array(twin.net._backend.read(x)) for name, x in twin._engine.lasting().items()
@@ -40,21 +39,25 @@ class Trials:
         self.cost = 0  # updates, in all runs
 
     def run(self, factors: np.ndarray, multipliers: Mapping[str, float], *callbacks: Any) -> bool:
-        """Train the twin from the start, with a factor on its rates for each step. False if it overflowed."""
+        """Train the twin from the start, with a factor on the rates for each step. False if it ended early."""
         twin = self.twin
         for name, array in twin._engine.lasting().items():
             twin.net._backend.write(array, self._start[name])
         for path, multiplier in multipliers.items():
             twin.net[path].lr_mult = multiplier
         vars(twin._progress).update(vars(Progress()))
-        twin.schedule, twin._log, twin._history = Table(factors), Log(), {"loss": []}
+        twin._log.clear()
+        twin.schedule, twin._history = Table(factors), {"loss": []}
         try:
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 twin.fit(**self._fit_options, steps=len(factors), callbacks=callbacks)
         except NonFiniteError as error:
-            if getattr(error, "is_in_data", False) or not twin.steps:  # no rate is to blame
+            is_in_data = getattr(error, "is_in_data", False)
+            if is_in_data and self._may_skip:
+                twin.on_nonfinite, self._may_skip = "skip", False
+                self.cost += twin.steps
+                return self.run(factors, multipliers, *callbacks)
+            if is_in_data or not twin.steps:  # no rate is to blame
                 raise
-            return False
-        finally:
-            self.cost += twin.steps
-        return True
+        self.cost += twin.steps
+        return twin.steps == len(factors)

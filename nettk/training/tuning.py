@@ -7,7 +7,7 @@ longer run cannot bear, so longer ones then scale the winner back, and decide wh
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from math import inf, log
@@ -31,8 +31,10 @@ if TYPE_CHECKING:
 
 __all__ = ["RangeTest", "Tuning", "find_lr", "tune_multipliers"]
 
-PROBE = 20  # steps over which the layers' speeds are measured
-LONGER = 4  # the deciding trials' length, over that of the searching ones
+Loss = Callable[[np.ndarray], float]  # of a trial, given its change to the logarithms of the multipliers
+
+PROBE = 20  # steps, at most, over which the layers' speeds are measured
+SHORTER = 4  # the deciding trials' length, over that of the searching ones
 TIE = 0.02  # losses closer than this share are taken as equal
 GAIN = 0.05  # the share of the loss that a proposal must save in the longer trial
 REACH = log(1e4)  # the furthest that evening out the speeds may move a multiplier
@@ -69,11 +71,11 @@ class Tuning:
 
     def _table(self) -> Table:
         rows = [[path, f"{self.previous[path]:g}", f"{new:g}"] for path, new in self.multipliers.items()]
-        before = f"a loss of {self.previous_loss:.3g}" if self.previous_loss < inf else "an overflow"
+        before = f"{self.previous_loss:.3g}" if self.previous_loss < inf else "an overflow"
         verdict = (
-            f"A trial ended with a loss of {self.loss:.3g} as proposed, against {before} before."
+            f"In a trial the loss came to {self.loss:.3g} as proposed, against {before} before."
             if self.helps
-            else f"Keep the multipliers: a trial with them ended with {before}, and no others did clearly better."
+            else f"Keep the multipliers: in a trial the loss came to {before}, and no others did clearly better."
         )
         return Table(["layer", "lr_mult", "proposed"], rows, "<>>", [verdict, f"Cost: {self.cost:,} steps."])
 
@@ -89,40 +91,35 @@ def tune_multipliers(
     x: Any,
     y: Any,
     *,
-    steps: int = 200,
+    steps: int = 800,
     validation: Sequence[Any] | None = None,
     sample_weight: Any = None,
     augment: Any = None,
     apply: bool = False,
+    progress: bool = True,
 ) -> Tuning:
     """Propose `lr_mult` for each layer being trained. With `apply`, set them too; nothing else ever changes.
 
-    It runs about 20 trials of `steps` steps and 5 that are four times as long, all from where the trainer
-    stands. They are judged by the loss on `validation`, or else by the training loss over their last third.
+    Trials of `steps` steps decide, so make that near the length of the run to come. With the shorter ones that
+    search, the cost is about 10 times `steps`. All start from where the trainer stands, and are judged by the
+    loss on `validation`, or else by the training loss over their last third.
     """
+    from tqdm.auto import tqdm
+
     steps, apply = checked("steps", TrialSteps, steps), checked("apply", bool, apply)
     trials = Trials(trainer, x, y, sample_weight=sample_weight, augment=augment)
-    search = _Search(trials, _peak_factor(trainer, LONGER * steps), validation)
-    short, long = partial(search.loss, steps), partial(search.loss, LONGER * steps)
-    same, overall = np.zeros(len(trials.paths)), np.ones(len(trials.paths))
-
-    evening = search.evening()
-    best = min((_descend(short, start, log(3) * overall, ties=2) for start in (same, evening)), key=short)
-    for direction in _directions(evening):
-        best = _descend(short, best, direction)
-    if best.any():
-        best = _descend(long, best, -log(2) * overall, ties=2, both_ways=False)
-        best = _descend(long, best, (best.min() - best) / 3, both_ways=False)
-    if not _is_below(long(best), long(same), GAIN):
-        best = same
-
+    with tqdm(desc="trials", unit=" steps", leave=False, disable=None if progress else True) as bar:
+        search = _Search(trials, _peak_factor(trainer, steps), validation, bar.update)
+        short, long = partial(search.loss, max(3, steps // SHORTER)), partial(search.loss, steps)
+        best = _best_change(search.evening(min(PROBE, steps // SHORTER)), short, long)
+    same = np.zeros_like(best)
     tuning = Tuning(
         search.multipliers(best),
         search.multipliers(same),
         long(best),
         long(same),
         trials.cost,
-        [search.trial(LONGER * steps, change)[1] for change in (same, best)],
+        [search.trial(steps, change)[1] for change in (same, best)],
         trainer.net,
         {path: trainer.net[path] for path in trials.paths},
     )
@@ -140,11 +137,20 @@ def _peak_factor(trainer: Trainer, steps: int) -> float:
     return float(schedule.at(trainer.steps + np.arange(ahead)).max()) or 1
 
 
-def _directions(evening: np.ndarray) -> Iterator[np.ndarray]:
-    yield evening / 2
-    yield np.maximum(evening, 0)  # the slow layers alone
-    yield log(4) * (np.arange(len(evening)) == len(evening) - 1)  # the head
-    yield log(2) * np.linspace(1, -1, len(evening))  # early layers against late ones
+def _best_change(evening: np.ndarray, short: Loss, long: Loss) -> np.ndarray:
+    """To the logarithms of the multipliers. `evening` is the one that would give all layers the same speed."""
+    same, overall = np.zeros_like(evening), np.ones_like(evening)
+    slow_layers = np.maximum(evening, 0)
+    head = np.arange(len(evening)) == len(evening) - 1
+    early_against_late = np.linspace(1, -1, len(evening))
+
+    best = min((_descend(short, start, log(3) * overall, ties=2) for start in (same, evening)), key=short)
+    for stride in (evening / 2, slow_layers, log(4) * head, log(2) * early_against_late):
+        best = _descend(short, best, stride)
+    if best.any():
+        best = _descend(long, best, -best / 3, ties=1, signs=[1])
+        best = _descend(long, best, -log(2) * overall, ties=1)
+    return best if _is_below(long(best), long(same), GAIN) else same
 
 
 def _is_below(loss: float, other: float, share: float = TIE) -> bool:
@@ -152,16 +158,12 @@ def _is_below(loss: float, other: float, share: float = TIE) -> bool:
 
 
 def _descend(
-    loss: Callable[[np.ndarray], float],
-    start: np.ndarray,
-    stride: np.ndarray,
-    ties: int = 0,
-    both_ways: bool = True,
+    loss: Loss, start: np.ndarray, stride: np.ndarray, ties: int = 0, signs: Sequence[int] = (1, -1)
 ) -> np.ndarray:
     """Stride on while the loss falls, and across so many ties: a stalled or wrecked net shows no slope."""
     if abs(stride).max() < log(1.5):
         return start
-    for sign in (1, -1) if both_ways else (1,):
+    for sign in signs:
         best = start
         for count in range(1, 9):
             point = start + sign * count * stride
@@ -184,6 +186,7 @@ class _Search:
     trials: Trials
     peak: float
     validation: Sequence[Any] | None
+    advance: Callable[[int], object]  # the progress bar
     done: dict[Any, tuple[float, np.ndarray]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
@@ -192,16 +195,18 @@ class _Search:
         is_pair = isinstance(self.validation, tuple | list) and len(self.validation) in (2, 3)
         if not (self.validation is None or is_pair):
             raise TypeError("validation must be (x, y) or (x, y, sample_weight)")
+        if self.validation and not np.isfinite(self.net.evaluate(*self.validation)["loss"]):
+            raise ValueError("the validation loss is not finite before any trial; look for NaN in that data")
 
     def multipliers(self, change: np.ndarray) -> dict[str, float]:
         """Rounded before they are tried, so that what is printed is what was measured."""
         pairs = zip(self.present.items(), np.exp(change), strict=True)
         return {path: old if factor == 1 else float(f"{old * factor:.2g}") for (path, old), factor in pairs}
 
-    def evening(self) -> np.ndarray:
+    def evening(self, steps: int) -> np.ndarray:
         """The change that would move each layer's weights by the same share of their norm as the median's."""
         before, factor = self._weights(), self.peak
-        while not self.trials.run(np.full(PROBE, factor), self.present) and factor > 1e-12:
+        while not self.trials.run(np.full(steps, factor), self.present) and factor > 1e-12:
             factor /= 30
         norms = np.array(
             [
@@ -209,7 +214,7 @@ class _Search:
                 for old, new in zip(before, self._weights(), strict=True)
             ]
         )
-        known = (norms > 0).all(1)  # weights that start at zero have no speed
+        known = ((norms > 0) & (norms < inf)).all(1)  # weights that start at zero have no speed
         speeds, change = np.log(norms[known, 0] / norms[known, 1]), np.zeros(len(norms))
         if known.any():
             change[known] = np.clip(np.median(speeds) - speeds, -REACH, REACH)
@@ -228,6 +233,7 @@ class _Search:
         if (key := (steps, *multipliers.values())) not in self.done:
             factors = self.peak * Cosine(steps, warmup=steps // 10).at(np.arange(steps))
             is_finite = self.trials.run(factors, multipliers)
+            self.advance(twin.steps)
             ends, losses, _ = curve = np.array(twin._log.points_so_far(twin.steps)).T
             if not is_finite:
                 score = inf

@@ -1,0 +1,196 @@
+"""Whether tuned multipliers beat the best single rate, and what keeping the per-layer figures costs.
+
+    python benchmarks/tuning.py [TASK ...] [--seeds 0 1 2]    counts steps, so other work does not disturb it
+    python benchmarks/tuning.py --overhead                    is timed, so it needs a quiet machine
+
+Every run has a cosine schedule of its own length. The single rate is the best of a grid, for each seed, by
+the very loss that is reported. The tuner starts from that rate, and sees neither the validation data nor the
+order of the batches on which its proposal is judged.
+"""
+
+import argparse
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import cache, partial
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+from workloads import WORKLOADS
+
+import nettk as nt
+import solvers
+from nettk.tables import Table
+from nettk.training import engine
+from nettk.training.log import Log
+from solvers.update import Update
+
+sys.path.append(str(Path(__file__).parent.parent / "examples"))
+
+import fashion_mnist  # noqa: E402
+import finetune  # noqa: E402
+
+
+@cache
+def vectors(part):
+    """Fashion-MNIST at 14x14, standardised."""
+    x, y = fashion_mnist.load(fashion_mnist.FOLDER, part)
+    return (x.reshape(-1, 14, 2, 14, 2).mean((2, 4)).reshape(-1, 196) - 0.286) / 0.32, y
+
+
+@cache
+def pictures(part):
+    """The fine-tuning example's, at half their width."""
+    x, y = finetune.pictures(fashion_mnist.FOLDER, part, 3000 if part == "train" else 1024)
+    return x[..., ::2, ::2].copy(), y
+
+
+def mlp(depth, activation, seed, init=None):
+    hidden = [layer for _ in range(depth - 1) for layer in (nt.Dense(32, init=init), activation())]
+    return nt.Net([*hidden, nt.Dense(10)], 196, nt.SoftmaxCrossEntropy(), seed=seed)
+
+
+def misscaled(seed):
+    """A planted fault, as in examples/tune_layers.py."""
+    net = mlp(4, nt.ReLU, seed)
+    net["dense2"].params["weight"].value *= 100
+    net["dense3"].params["weight"].value /= 100
+    return net
+
+
+def pretrained(seed):
+    net = finetune.resnet18(size=32)
+    net.replace("fc", nt.Dense(10, init=np.random.default_rng(seed).uniform(-1, 1, (10, 512)) / 512**0.5))
+    net.freeze(finetune.STEM)
+    return net
+
+
+class Task(NamedTuple):
+    net: Callable
+    solver: Callable
+    guess: float  # where the grid of rates starts
+    data: Callable = vectors
+    steps: int = 4000
+
+    def trainer(self, seed, lr, order, **options):
+        return nt.Trainer(self.net(seed), self.solver(lr), batch_size=32, seed=order, **options)
+
+    def loss(self, seed, lr, steps, multipliers=()):
+        trainer = self.trainer(seed, lr, seed, schedule=nt.schedules.Cosine(warmup=steps // 10))
+        for path, multiplier in multipliers:
+            trainer.net[path].lr_mult = multiplier
+        try:
+            trainer.fit(*self.data("train"), steps=steps, progress=False)
+        except nt.NonFiniteError:
+            return np.inf
+        return trainer.net.evaluate(*self.data("t10k"))["loss"]
+
+
+SGD = partial(solvers.SGD, momentum=0.9)
+TASKS = {
+    "relu10": Task(partial(mlp, 10, nt.ReLU), SGD, 0.02),
+    "tanh12": Task(partial(mlp, 12, nt.Tanh), SGD, 0.02),
+    "sigmoid6": Task(partial(mlp, 6, nt.Sigmoid), SGD, 1.0),
+    "relu10-adam": Task(partial(mlp, 10, nt.ReLU), solvers.Adam, 0.004),
+    "relu10-he": Task(partial(mlp, 10, nt.ReLU, init="he"), SGD, 0.01),
+    "misscaled": Task(misscaled, SGD, 0.004),
+    "healthy": Task(partial(mlp, 3, nt.ReLU), solvers.Adam, 0.004),
+    "finetune": Task(pretrained, solvers.AdamW, 0.008, pictures, 80),
+}
+HEADER = [
+    "task",
+    "seed",
+    "N",
+    "lr",
+    "find_lr",
+    "one N/2",
+    "one N",
+    "tuned N/2",
+    "tuned N",
+    "cost",
+    "one N+cost",
+]
+
+
+def best_rate(loss, guess, reach):
+    """On a grid of doublings, widened until the best has a worse rate on each side."""
+    rates = [guess * 2.0**k for k in range(-reach, reach + 1)]
+    while (best := min(rates, key=loss)) in (rates[0], rates[-1]) and len(rates) < 12:
+        rates = sorted([*rates, best / 2 if best == rates[0] else best * 2])
+    return min(rates, key=loss)
+
+
+def compare(name, seed):
+    task = TASKS[name]
+    loss, steps, is_cheap = cache(partial(task.loss, seed)), task.steps, task.data is vectors
+    lr = best_rate(lambda lr: loss(lr, steps), task.guess, 3 if is_cheap else 1)
+    trainer = task.trainer(seed, lr, order=seed + 100)
+    suggested = trainer.find_lr(*task.data("train"), steps=min(200, steps // 2)).lr
+    tuning = trainer.tune_multipliers(*task.data("train"), steps=steps // 2, progress=False)
+    proposal = [tuple(tuning.multipliers.items())] * tuning.helps
+    losses = [loss(lr, length, *given) for given in ([], proposal) for length in (steps // 2, steps)]
+    row = [name, seed, steps, f"{lr:g}", suggested or "none", *(f"{x:.3f}" for x in losses), tuning.cost]
+    row.append(f"{loss(lr, steps + tuning.cost):.3f}" if is_cheap else "-")
+    print(
+        f"{name}, seed {seed}:", *tuning.multipliers.values() if tuning.helps else ["kept"], file=sys.stderr
+    )
+    return list(map(str, row))
+
+
+def without_figures():
+    """No sums of weights and changes in the kernels, no log, and no stopping to keep it."""
+    trace, patches = Update.trace, ExitStack()
+    patches.enter_context(patch.object(Update, "trace", lambda self, *args: trace(self, *args[:3])))
+    patches.enter_context(patch.object(Log, "note", lambda *args: None))
+    patches.enter_context(patch.object(engine, "next_point", lambda step: sys.maxsize))
+    return patches
+
+
+def overhead(rounds=5, piece=64):
+    """Over the first 512 steps, where the log is densest."""
+    workload, seconds = WORKLOADS["lenet"], {ExitStack: [], without_figures: []}
+    data = workload.data(piece)
+    for _ in range(rounds):
+        trainers = {mode: workload.trainer() for mode in seconds}
+        for number, steps in enumerate(range(piece, 513, piece)):
+            for mode in list(seconds)[:: (-1) ** number]:
+                with mode():
+                    start = time.perf_counter()
+                    trainers[mode].fit(*data, steps=steps, progress=False)
+                    seconds[mode] += [time.perf_counter() - start] * bool(number)  # the first piece plans
+        kept, bare = (trainer.net.state_dict() for trainer in trainers.values())
+        if any(kept[name].tobytes() != bare[name].tobytes() for name in kept):
+            sys.exit("keeping the figures changed the weights")
+        if trainers[without_figures]._engine.step.figures[1:].any():
+            sys.exit("the figures were not patched out")
+    low, middle, high = statistics.quantiles(np.divide(*seconds.values()) - 1)
+    step = statistics.median(seconds[without_figures]) / piece
+    print(
+        f"The figures cost {middle:.1%} (quartiles {low:.1%} and {high:.1%}) of a {step * 1e6:,.0f} us lenet step."
+    )
+    print("The weights are bit-identical.")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--threads", type=int)
+    parser.add_argument("--overhead", action="store_true")
+    args = parser.parse_args()
+    if unknown := set(args.tasks) - set(TASKS):
+        parser.error(f"there is no task {min(unknown)!r}; choose from {', '.join(TASKS)}")
+    if args.threads:
+        nt.set_threads(args.threads)
+    if args.overhead:
+        return overhead()
+    rows = [compare(name, seed) for name in args.tasks or TASKS for seed in args.seeds]
+    print(Table(HEADER, rows, "<" + ">" * (len(HEADER) - 1)))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,191 @@
+import copy
+import re
+import runpy
+import sys
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+from support import ROOT
+
+import nettk as nt
+import solvers
+
+X, Y = load_digits(return_X_y=True)
+X = (X / 16).astype(np.float32)
+TOOLS = pytest.mark.parametrize("tool", ["find_lr", "tune_multipliers"])
+
+
+def trainer_of(solver=None, scale=1, **options):
+    """With a `scale`, layer "a" starts that much too large and "b" too small."""
+    layers = [nt.Dense(32, name="a"), nt.ReLU(), nt.Dense(32, name="b"), nt.ReLU(), nt.Dense(10, name="c")]
+    net = nt.Net(layers, 64, nt.SoftmaxCrossEntropy(), device="cpu")
+    net["a"].params["weight"].value *= scale
+    net["b"].params["weight"].value /= scale
+    return nt.Trainer(net, solver or solvers.SGD(0.01, momentum=0.9), batch_size=32, **options)
+
+
+def loss_after(trainer, steps, lr_scale=1.0):
+    trainer = copy.copy(trainer)
+    trainer.lr_scale = lr_scale
+    try:
+        trainer.fit(X, Y, steps=steps, progress=False)
+    except nt.NonFiniteError:
+        return np.inf
+    return trainer.net.evaluate(X, Y)["loss"]
+
+
+def bits(trainer):
+    arrays = trainer.net.state_dict()
+    for path, solver in trainer.solvers.items():
+        arrays |= {(path, name, key): x for name, state in solver.state.items() for key, x in state.items()}
+    return (
+        {key: np.asarray(x).tobytes() for key, x in arrays.items()},
+        repr(trainer.history),
+        str(trainer.report()),
+    )
+
+
+@TOOLS
+def test_the_run_goes_on_as_if_nothing_had_happened(tool, tmp_path):
+    def run(name, interruption):
+        layers = [nt.Dense(16), nt.BatchNorm(), nt.ReLU(), nt.Dropout(0.3), nt.Dense(10)]
+        net, path = nt.Net(layers, 64, nt.SoftmaxCrossEntropy(), device="numpy"), tmp_path / name
+        options = {"accumulate": 2, "schedule": nt.schedules.Cosine(20), "on_nonfinite": "rollback"}
+        trainer = nt.Trainer(net, solvers.Adam(0.01), batch_size=20, checkpoint=path, **options)
+        trainer.fit(X[:300], Y[:300], steps=5, progress=False)
+        trainer.step(X[:20], Y[:20])  # inside an epoch, and half-way through an update
+        saved, stream = path.read_bytes(), repr(np.random.get_state())
+        interruption(trainer)
+        assert (path.read_bytes(), repr(np.random.get_state())) == (saved, stream)
+        trainer.fit(X[:300], Y[:300], steps=20, progress=False)
+        return bits(trainer)
+
+    assert run("a.h5", lambda trainer: getattr(trainer, tool)(X[:500], Y[:500], steps=10)) == run("b.h5", id)
+
+
+@pytest.mark.parametrize("solver", [solvers.SGD(1e-4, momentum=0.9), solvers.Adam(1.0)], ids=["SGD", "Adam"])
+def test_the_suggested_rate_is_near_the_best_of_a_grid(solver):
+    trainer = trainer_of(solver)
+    result = trainer.find_lr(X, Y)
+    best = min(np.geomspace(1e-4, 1, 13), key=lambda lr: loss_after(trainer, 300, lr / solver.lr))
+    assert best / 4 < result.lr < best * 4
+    assert result.lr_scale * solver.lr == pytest.approx(result.lr) and f"lr={result.lr:g}" in str(result)
+    np.testing.assert_equal(result.plot().axes[0].lines[0].get_ydata(), result.losses)
+
+
+def test_the_range_test_matches_gradient_descent_by_hand():
+    net = nt.Net([nt.Dense(1, bias=False, init="ones")], 1, nt.MeanSquaredError(), device="numpy")
+    trainer = nt.Trainer(net, solvers.SGD(0.3), schedule=nt.schedules.Exponential(1))
+    trainer.lr_scale = 7
+    result = trainer.find_lr([[1.0]], [0.0], low=0.001, high=0.1, steps=10)
+    weights = np.cumprod([1, *(1 - 2 * np.geomspace(0.001, 0.1, 10))])
+    assert result.losses == pytest.approx(weights[:10] ** 2, rel=1e-5)
+    assert "raise high=" in str(result)
+    assert 1 < trainer.find_lr([[1.0]], [0.0], low=0.3, high=100).rates[-1] < 10  # it diverges above 1
+
+
+def test_no_rate_is_suggested_where_none_helps():
+    result = trainer_of().find_lr(X, Y, low=1e-9, high=1e-6)
+    assert result.lr is None and "never clearly fell" in str(result) and result.plot()
+
+
+def test_a_badly_scaled_net_beats_every_single_rate_in_half_the_steps():
+    trainer = trainer_of(solvers.SGD(1e-3, momentum=0.9), scale=100)
+    single = min(loss_after(trainer, 400, 2.0**k) for k in range(-7, 7))
+    tuning = trainer.tune_multipliers(X, Y, steps=200)
+    assert [trainer.net[path].lr_mult for path in "abc"] == [1, 1, 1]
+    assert tuning.helps and tuning.multipliers["a"] > 100 * tuning.multipliers["b"]
+    for _ in range(2):
+        tuning.apply()
+        assert {path: trainer.net[path].lr_mult for path in "abc"} == tuning.multipliers
+    assert loss_after(trainer, 200) < single
+
+
+def test_a_well_tuned_net_is_left_alone():
+    trainer, rows = trainer_of(solvers.Adam(0.01)), np.random.default_rng(0).integers(len(X), size=20_000)
+    noisy = X[rows] + np.random.default_rng(1).normal(0, 0.5, (len(rows), 64))
+    tuning = trainer.tune_multipliers(noisy, Y[rows], steps=400, apply=True)
+    assert not tuning.helps and "Keep" in str(tuning) and tuning.plot()
+    assert [trainer.net[path].lr_mult for path in "abc"] == [1, 1, 1]
+
+
+def test_the_stated_loss_and_cost_are_true():
+    trainer, batches = trainer_of(), []
+    trainer.net.freeze("a")
+    trainer.lr_scale = 0.5
+    labels = np.array(list("abcdefghij"))[Y]
+
+    def count(x, y, rng):
+        batches.append(len(x))
+        return x
+
+    validation = X[:3], labels[:3]
+    tuning = trainer.tune_multipliers(X, labels, steps=40, validation=validation, augment=count, apply=True)
+    assert list(tuning.multipliers) == ["b", "c"] and tuning.helps and trainer.net.classes is None
+    assert tuning.cost == len(batches)
+    trainer.schedule = nt.schedules.Cosine(warmup=4)
+    trainer.fit(X, labels, steps=40, progress=False)
+    assert trainer.net.evaluate(*validation)["loss"] == pytest.approx(tuning.loss, rel=1e-4)
+
+
+def test_trials_run_at_the_highest_rate_that_the_schedule_has_left():
+    def proposal(lr, schedule):
+        return trainer_of(solvers.SGD(lr), schedule=schedule).tune_multipliers(X, Y, steps=20).loss
+
+    rising = nt.schedules.Table(np.linspace(0, 0.25, 500))
+    assert proposal(0.04, rising) == proposal(0.01, nt.schedules.Cosine()) == proposal(0.01, None)
+
+
+@pytest.mark.parametrize("policy", ["raise", "rollback"])
+def test_a_rate_that_overflows_is_brought_down(policy):
+    net = nt.Net([nt.Dense(8), nt.Dense(1)], 64, nt.MeanSquaredError(), device="cpu")
+    trainer = nt.Trainer(net, solvers.SGD(30), batch_size=32, on_nonfinite=policy)
+    tuning = trainer.tune_multipliers(X, Y, steps=60, apply=True)
+    assert "overflow" in str(tuning) and tuning.plot()._repr_png_()
+    assert tuning.loss < 1.1 * Y.var()
+
+
+@TOOLS
+def test_bad_data_is_not_blamed_on_the_rate(tool):
+    x = X[:64].copy()
+    x[40, 0] = np.nan
+    with pytest.raises(nt.NonFiniteError, match="row 40"):
+        getattr(trainer_of(), tool)(x, Y[:64], steps=20)
+    assert "overflow" not in str(getattr(trainer_of(on_nonfinite="skip"), tool)(x, Y[:64], steps=20))
+
+
+@pytest.mark.parametrize(
+    "call, error, words",
+    [
+        (lambda: trainer_of().find_lr(X, Y, low=1, high=0.1), ValueError, "below high"),
+        (lambda: trainer_of().find_lr(X, Y, steps=3), ValueError, "10 or more"),
+        (lambda: trainer_of(solvers.SGD(0)).find_lr(X, Y), ValueError, "lr is 0"),
+        (lambda: trainer_of(solvers.LBFGS()).find_lr(X, Y), ValueError, "LBFGS"),
+        (lambda: trainer_of().tune_multipliers([(X, Y)], None), TypeError, "not batches"),
+        (lambda: trainer_of().tune_multipliers(X, Y[:5]), ValueError, "5 rows"),
+        (lambda: trainer_of().tune_multipliers(X, Y, validation=X), TypeError, "validation must be"),
+        (lambda: trainer_of().tune_multipliers(X, Y, validation=(X * np.nan, Y)), ValueError, "not finite"),
+    ],
+)
+def test_refusals(call, error, words):
+    with pytest.raises(error, match=words):
+        call()
+
+
+def test_a_stale_proposal_changes_nothing():
+    trainer = trainer_of(scale=100)
+    tuning = trainer.tune_multipliers(X, Y, steps=40)
+    trainer.net.replace("c", nt.Dense(10))
+    with pytest.raises(ValueError, match="'c' has been replaced"):
+        tuning.apply()
+    assert tuning.multipliers["a"] != 1 == trainer.net["a"].lr_mult
+
+
+def test_the_example_finds_the_fault_and_mends_it(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["tune_layers.py", "--plots", str(tmp_path)])
+    runpy.run_path(str(ROOT / "examples" / "tune_layers.py"), run_name="__main__")
+    before, after = capsys.readouterr().out.split("3. Tune")
+    assert re.search(r"^large .* stalled$", before, re.M) and "stalled" not in after
+    first, second = (float(re.search(r"accuracy: (.*)%", text)[1]) for text in (before, after))
+    assert second > max(first, 94) and len(list(tmp_path.glob("*.png"))) == 4
