@@ -277,7 +277,7 @@ def encoded(value: Any, arrays: dict[str, np.ndarray] | None = None) -> Any:
     if isinstance(value, list | tuple):
         return [encoded(item, arrays) for item in value]
     if isinstance(value, np.ndarray) and arrays is not None:
-        arrays[name := f"options/{sum(key.startswith('options/') for key in arrays)}"] = value
+        arrays[name := f"options/{len(arrays)}"] = value
         return {"array": name}
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()

@@ -29,6 +29,8 @@ class Reshape(_Reshaping):
 
     def build(self, shape: Shape) -> Shape:
         sizes = (self.shape,) if isinstance(self.shape, int) else self.shape
+        if len(sizes) > 32:  # before any product, which takes long for a long list
+            raise ValueError(f"its shape has {len(sizes)} axes")
         result = tuple(prod(shape) // abs(prod(sizes)) if size == -1 else size for size in sizes)
         if prod(result) != prod(shape) or sizes.count(-1) > 1:
             raise ValueError(f"{prod(shape)} numbers cannot take the shape {sizes}")
