@@ -77,6 +77,8 @@ def torch_model(net):
                 return Residual(chain(layer.layers, x), chain(layer.shortcut or (), x))
             case nt.Sequential():
                 return chain(layer.layers, x)
+            case nt.Normalize():
+                return nn.Identity()  # which can only favour PyTorch
             case nt.Dense():
                 module = nn.Linear(x.shape[-1], layer.outputs, layer.bias)
             case nt.Conv():
@@ -94,7 +96,7 @@ def torch_model(net):
                 module = getattr(nn, type(layer).__name__)()
         names = [*layer.params, *layer.buffers]
         module.load_state_dict({name: torch.tensor(arrays[f"{paths[layer]}.{name}"]) for name in names})
-        return module
+        return module.requires_grad_(not layer.frozen)
 
     arrays, paths = net.state_dict(), {layer: path for path, layer in net.select("*").items()}
     with torch.no_grad():

@@ -27,7 +27,12 @@ def read_idx(path, axes):
             if len(header) < 4 + 4 * axes or header[:4] != bytes([0, 0, 8, axes]):
                 raise ValueError(f"it is not an IDX file of bytes with {axes} axes")
             shape = np.frombuffer(header[4:], ">u4").tolist()
-            if math.prod(shape) > 2**30 or len(values := file.read(math.prod(shape) + 1)) != math.prod(shape):
+            count, values = math.prod(shape), bytearray()
+            while len(values) <= count <= 2**30 and (
+                piece := file.read(2**20)
+            ):  # a header alone takes no memory
+                values += piece
+            if len(values) != count:
                 raise ValueError(f"its length does not match its shape {shape}")
             return np.frombuffer(values, np.uint8).reshape(shape)
         except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:

@@ -20,7 +20,8 @@ class _Correlation:
         # Vectors run along the channels, unless those would leave many more lanes empty than the batch.
         lanes = self.plan.backend.lanes
         widths = [groups] if self.outs == self.ins == 1 else [self.outs, self.ins][: 1 + both_ways]
-        is_narrow = min(_fill(width, lanes) for width in widths) < 0.8 * _fill(batch, lanes)
+        worth = 0.65 * _fill(batch, lanes) if batch % lanes else 0.8  # ragged batches load across cache lines
+        is_narrow = min(_fill(width, lanes) for width in widths) < worth
         self.block = 1 if not is_narrow else batch if batch % lanes else lanes
 
     def image(self, channels: int, positions: Shape) -> Tensor:

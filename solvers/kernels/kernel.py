@@ -5,6 +5,7 @@ A map, a reduction, a matrix product, a convolution and a gather differ only in 
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -42,12 +43,11 @@ class Node:
     args: tuple[Node, ...]
     value: Any
     depth: int
-    _existing: WeakValueDictionary[object, Node] = WeakValueDictionary()
 
     def __new__(cls, op: str, dtype: np.dtype, args: tuple[Node, ...] = (), value: Any = None) -> Node:
         key = (op, dtype, args, repr(value) if op == "const" else value)  # repr tells -0.0 from 0.0
-        if (node := cls._existing.get(key)) is None:
-            node = cls._existing[key] = super().__new__(cls)
+        if (node := _existing.nodes.get(key)) is None:
+            node = _existing.nodes[key] = super().__new__(cls)
             node.op, node.dtype, node.args, node.value = op, dtype, args, value
             node.depth = 1 + max((arg.depth for arg in args), default=-1)
         return node
@@ -59,6 +59,16 @@ class Node:
     @property
     def is_plain_load(self) -> bool:
         return self.op == "load" and not self.args
+
+
+class _Existing(threading.local):
+    """Each thread traces its own plans, so it keeps its own nodes and needs no lock."""
+
+    def __init__(self) -> None:
+        self.nodes: WeakValueDictionary[object, Node] = WeakValueDictionary()
+
+
+_existing = _Existing()
 
 
 def load(view: View) -> Node:

@@ -12,7 +12,7 @@ import numpy as np
 
 from .backend import Array, Backend, Segment
 from .fusion import fused, without_dead_work
-from .kernel import INT64, Call, Kernel, Node, Step, Store, load, overlap
+from .kernel import INT64, Call, Kernel, Node, Step, Store, load, overlap, walk
 from .tensor import Tensor
 from .view import Buffer, Irregular, Shape, View, common_modes
 
@@ -90,6 +90,8 @@ class Plan:
         """table[index] = values, or +=, one index after another, so that repeats are well defined."""
         target = table.rows(index.stored())
         value = self._fitted(values, target)
+        if any(overlap(node, target.node) for node in walk([value.node]) if node.op == "load"):
+            value = value.moved_to(self.empty(value.shape, value.dtype))
         store = Store(target.node, (target + value if add else value).node)
         self._add(Kernel(target.shape, (store,), frozenset(range(index.ndim)), ordered=True))
 

@@ -30,46 +30,39 @@ class Reference(Backend):
     def _launch(self, step: Step) -> Callable[[], None]:
         if isinstance(step, Call):
             return partial(step.function, *map(self.window, step.inputs + step.outputs))
-        kernel = step.flattened()
-        if not (kernel.ordered and kernel.reduced):
-            return partial(self._run, kernel)
-        sizes = [kernel.shape[axis] for axis in sorted(kernel.reduced)]  # flattening puts these first
+        return partial(self._run, step.flattened())
 
-        def in_order() -> None:
-            for index in np.ndindex(*sizes):
-                self._run(kernel, index)
-
-        return in_order
-
-    def _run(self, kernel: Kernel, index: tuple[int, ...] = ()) -> None:
+    def _run(self, kernel: Kernel) -> None:
         if kernel.guard and self.window(kernel.guard):
             return
         values: dict[Node, Any] = {}
         skipped = kernel.reductions[0].args if kernel.factors else ()
         for node in walk(node for target, value in kernel.stores for node in (*target.args, value)):
             if node not in skipped:
-                values[node] = self._evaluate(node, [values.get(arg) for arg in node.args], kernel, index)
+                values[node] = self._evaluate(node, [values.get(arg) for arg in node.args], kernel)
         results = [np.array(values[value]) for _, value in kernel.stores]  # copies: all before any store
-        for (target, _), result in zip(kernel.stores, results, strict=True):
-            view = _distinct(target.value, index)
-            if target.args:
-                memory, places, valid = self._indexed(view, values[target.args[0]])
-                memory[places[valid]] = np.broadcast_to(result, valid.shape)[valid]
+        for (target, value), result in zip(kernel.stores, results, strict=True):
+            if not target.args:
+                self.window(_distinct(target.value))[...] = result
+                continue
+            memory, places, valid = self._indexed(target.value, values[target.args[0]])
+            if kernel.ordered and value.op == "add" and value.args[0] is target:  # repeats must all count
+                np.add.at(memory, places[valid], np.broadcast_to(values[value.args[1]], valid.shape)[valid])
             else:
-                self.window(view)[...] = result
+                memory[places[valid]] = np.broadcast_to(result, valid.shape)[valid]
 
-    def _evaluate(self, node: Node, args: list[Any], kernel: Kernel, index: tuple[int, ...]) -> Any:
+    def _evaluate(self, node: Node, args: list[Any], kernel: Kernel) -> Any:
         axes = tuple(kernel.reduced)
         match node.op:
             case "const":
                 return node.dtype.type(node.value)
             case "position":
-                return _positions(_distinct(node.value, index)).astype(node.dtype)
+                return _positions(_distinct(node.value)).astype(node.dtype)
             case "load" if args:
-                memory, places, valid = self._indexed(_distinct(node.value, index), args[0])
+                memory, places, valid = self._indexed(_distinct(node.value), args[0])
                 return np.where(valid, memory[np.where(valid, places, 0)], node.dtype.type(0))
             case "load":
-                return self.window(_distinct(node.value, index))
+                return self.window(_distinct(node.value))
             case "sum" if kernel.factors:
                 a, b = (self.window(_distinct(factor.value)) for factor in kernel.factors)
                 if all(max(a.shape[axis], b.shape[axis]) > 1 for axis in axes):
@@ -100,11 +93,9 @@ class Reference(Backend):
         )
 
 
-def _distinct(view: View, index: tuple[int, ...] = ()) -> View:
-    """The view with its first axes fixed at `index`, and its repeats left to NumPy's broadcasting."""
-    offset = view.offset + sum(i * stride for i, stride in zip(index, view.strides, strict=False))
-    axes = (axis if view.varies(k) and k >= len(index) else () for k, axis in enumerate(view.axes))
-    return View(view.buffer, tuple(axes), offset)
+def _distinct(view: View) -> View:
+    """The view with its repeats left to NumPy's broadcasting."""
+    return view._replace(axes=tuple(axis if view.varies(k) else () for k, axis in enumerate(view.axes)))
 
 
 def _positions(view: View) -> np.ndarray:

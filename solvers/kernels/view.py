@@ -122,7 +122,7 @@ class View(NamedTuple):
 
     def sampled(self, axis: int, start: int, walks: Sequence[Mode]) -> View:
         """Replace an axis by one for each (count, step): a slice has one, an index none, windows two."""
-        if len(self.axes[axis]) > 1:
+        if len(self.axes[axis]) > 1 and (start or any(count > 1 for count, _ in walks)):
             raise Irregular
         stride = self.strides[axis]
         new = tuple(joined([(count, step * stride)]) for count, step in walks)

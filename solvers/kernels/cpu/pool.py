@@ -22,7 +22,7 @@ import numpy as np
 
 from ..backend import Backend, Program
 from .compiler import compiled
-from .host import this_host
+from .host import Host, this_host
 
 CGROUP = Path("/sys/fs/cgroup")
 LINE = 16  # int64s between words that different threads write
@@ -37,15 +37,16 @@ class Entry(NamedTuple):
     guard: int
 
 
+def source(host: Host) -> str:
+    files = ("pool.ll", "x86.ll" if host.is_x86 else "generic.ll")
+    return "".join(Path(__file__).with_name(file).read_text() for file in files)
+
+
 @cache
 def _native(name: str) -> Any:
     """A function of pool.ll, which releases the GIL."""
-    host = this_host()
-    files = ("pool.ll", "x86.ll" if host.is_x86 else "generic.ll")
-    source = "".join(Path(__file__).with_name(file).read_text() for file in files)
-    source = source.replace(f"internal void @{name}(", "void @main(")
-    source = source.replace("@sched_yield", "@SwitchToThread" if os.name == "nt" else "@sched_yield")
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(compiled(source, lambda: source, host))
+    text = source(this_host()).replace(f"internal void @{name}(", "void @main(")
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(compiled(text, lambda: text, this_host()))
 
 
 def available_cores() -> int:

@@ -11,6 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 from ..kernel import TRANSCENDENTAL, Kernel, Node
+from ..view import View
 from .host import Host
 
 FMA = 0.5  # cycles, with two units
@@ -19,7 +20,7 @@ SCALAR_LOAD = 0.15  # what a load adds to a busy loop: one number from nearby,
 VECTOR_LOAD = 0.6  # or a vector, which usually comes from the second cache
 FOLD = 8  # summing a vector's lanes
 REPACK = 0.7  # copying one element to another layout
-CYCLES = {"const": 0, "load": 1, "sqrt": 16, "divide": 10, **dict.fromkeys(TRANSCENDENTAL, 15)}
+CYCLES = {"const": 0, "load": 2, "sqrt": 16, "divide": 10, **dict.fromkeys(TRANSCENDENTAL, 15)}
 
 
 class Tiling(NamedTuple):
@@ -49,14 +50,18 @@ def tiles(size: int, step: int) -> int:
 def choose(kernel: Kernel, host: Host) -> Choice:
     widest = max((node.dtype.itemsize for node in kernel.nodes if node.dtype.kind == "f"), default=4)
     lanes = host.lanes * 4 // max(widest, 4)
-    choices = _products(kernel, lanes, host.registers) if kernel.factors else _maps(kernel, lanes)
+    # Where both factors run along the lanes, as in a depthwise convolution, a tile has no loads to share.
+    is_product = kernel.factors and not any(
+        all(x.value.strides[k] == 1 for x in kernel.factors) for k in kernel.kept
+    )
+    choices = _products(kernel, lanes, host.registers) if is_product else _maps(kernel, lanes)
     return min(choices, key=lambda choice: choice.cycles)
 
 
 def _maps(kernel: Kernel, lanes: int) -> Iterator[Choice]:
     shape, order = kernel.shape, tuple(range(len(kernel.shape)))
     accesses = [node for node in kernel.body if node.op == "load"] + [target for target, _ in kernel.early]
-    work = sum(CYCLES.get(node.op, 0.5) for node in kernel.body) + len(kernel.early) + 1
+    work = sum(CYCLES.get(node.op, 0.5) for node in kernel.body) + 2 * len(kernel.early) + 1
     yield Choice(prod(shape) * work, Tiling(None, 1, (1,) * len(shape), order, order))
 
     for vector in reversed(kernel.kept if kernel.ordered else order):
@@ -66,12 +71,12 @@ def _maps(kernel: Kernel, lanes: int) -> Iterator[Choice]:
         adjacent = [
             x.value.strides.index(1) for x in apart if 1 in x.value.strides and x not in kernel.writes
         ]
-        if adjacent and work < 12 and not kernel.reduced and 2 * shape[adjacent[0]] > lanes:
+        if adjacent and work < 16 and not kernel.reduced and 2 * shape[adjacent[0]] > lanes:
             tiling = tiling._replace(across=adjacent[0])
             steps[vector] = steps[adjacent[0]] = lanes
         else:
             # Several vectors to a tile hide the latency of its sums, and short loops are written out.
-            room = 8 if work < 16 else 4 if work < 32 else 1
+            room = 8 if work < 24 else 4 if work < 40 else 1
             vectors = min(tiles(shape[vector], lanes), 4, room)
             steps[vector], room = vectors * lanes, room // vectors
             for loop in reversed(order):
@@ -109,6 +114,15 @@ def _sides(loops: Sequence[int], sizes: Sequence[int], limits: Sequence[int], re
     return list(best.values())
 
 
+def _load_cycles(factor: View, side: _Side, vector: int, turn: int) -> float:
+    """What one factor's loads add to each turn of the innermost loop."""
+    if factor.varies(vector):
+        return side.mean * VECTOR_LOAD
+    adjacent = prod(n for loop, n in side.factors.items() if abs(factor.strides[loop]) == 1)
+    new_lines = side.mean / adjacent * min(abs(factor.strides[turn]) // 16, 1)
+    return side.mean * SCALAR_LOAD + new_lines * VECTOR_LOAD
+
+
 def _products(kernel: Kernel, lanes: int, registers: int) -> Iterator[Choice]:
     assert kernel.factors
     shape, loops = kernel.shape, range(len(kernel.shape))
@@ -116,32 +130,33 @@ def _products(kernel: Kernel, lanes: int, registers: int) -> Iterator[Choice]:
     result = kernel.late[0].target.value
     ends = [node.value for node in kernel.nodes if node.op == "load" and node not in kernel.body]
     order = (*sorted(kernel.kept, key=lambda loop: -abs(result.strides[loop])), *sorted(kernel.reduced))
+    own = [[k for k in kernel.kept if x.varies(k) and not other.varies(k)] for x, other in ((a, b), (b, a))]
+    # Rows a multiple of 4 kB apart all fall in one set of the first cache.
+    limits = [6 if any(x.strides[k] and x.strides[k] % 1024 == 0 for x in (a, b)) else 14 for k in loops]
 
     for vector in loops:
-        repacked = tuple(x for x in kernel.factors if x.value.strides[vector] not in (0, 1))
         sizes = [tiles(size, lanes) if loop == vector else size for loop, size in enumerate(shape)]
-        # Rows a multiple of 4 kB apart all fall in one set of the first cache.
-        limits = [6 if any(x.strides[k] and x.strides[k] % 1024 == 0 for x in (a, b)) else 14 for k in loops]
-        only_a = [loop for loop in kernel.kept if a.varies(loop) and not b.varies(loop)]
-        only_b = [loop for loop in kernel.kept if b.varies(loop) and not a.varies(loop)]
-        load_a, load_b = (VECTOR_LOAD if x.varies(vector) else SCALAR_LOAD for x in (a, b))
-        finish = (
-            FOLD
-            if vector in kernel.reduced
-            else 1 + sum(1.5 * lanes * (abs(x.strides[vector]) > 1) for x in ends)
-        )
-
-        def cycles(rows: _Side, columns: _Side, load_a: float = load_a, load_b: float = load_b) -> float:
-            area = rows.mean * columns.mean
-            return (max(area * FMA, LATENCY) + rows.mean * load_a + columns.mean * load_b + 1) / area
-
-        pairs = product(_sides(only_a, sizes, limits, registers), _sides(only_b, sizes, limits, registers))
-        fitting = [(m, n) for m, n in pairs if m.most * n.most + min(m.most, n.most) + 2 <= registers]
-        rows, columns = min(fitting, key=lambda pair: cycles(*pair))
+        sides = [
+            [
+                (side, _load_cycles(x, side, vector, order[-1]))
+                for side in _sides(only, sizes, limits, registers)
+            ]
+            for x, only in zip((a, b), own, strict=True)
+        ]
+        fitting = [
+            ((max(m.mean * n.mean * FMA, LATENCY) + loads_m + loads_n + 1) / (m.mean * n.mean), m, n)
+            for (m, loads_m), (n, loads_n) in product(*sides)
+            if m.most * n.most + min(m.most, n.most) + 2 <= registers
+        ]
+        each, rows, columns = min(fitting, key=lambda option: option[0])
         factors = rows.factors | columns.factors
         steps = tuple(factors.get(loop, 1) * (lanes if loop == vector else 1) for loop in loops)
-        held = only_a if rows.most < columns.most else only_b  # the shorter side stays in registers
+        held = own[rows.most >= columns.most]  # the shorter side stays in registers
         nesting = tuple(sorted(loops, key=lambda loop: loop in held))
-        total = prod(sizes) * cycles(rows, columns) + prod(sizes[loop] for loop in kernel.kept) * finish
-        total += REPACK * sum(x.value.count for x in repacked)
-        yield Choice(total, Tiling(vector, lanes, steps, order, nesting), repacked)
+
+        repacked = tuple(x for x in kernel.factors if x.value.strides[vector] not in (0, 1))
+        scattered = sum(abs(x.strides[vector]) > 1 for x in ends)
+        finish = FOLD if vector in kernel.reduced else 1 + 1.5 * lanes * scattered
+        cycles = prod(sizes) * each + prod(sizes[loop] for loop in kernel.kept) * finish
+        cycles += REPACK * sum(x.value.count for x in repacked)
+        yield Choice(cycles, Tiling(vector, lanes, steps, order, nesting), repacked)

@@ -1,0 +1,117 @@
+"""Training speed through Trainer.fit, with shuffling and every check on, beside PyTorch and JAX.
+
+python benchmarks/training.py [tiny mlp lenet convbn | sweep | NUMBERS OF THE SWEEP] [--quick]
+"""
+
+import argparse
+import ctypes
+import math
+import statistics
+from concurrent.futures import ThreadPoolExecutor
+
+from peers import PEERS, nettk_epoch
+from sweep import KINDS, sweep
+from timing import header, race, restart_fairly, row, seconds
+from workloads import WORKLOADS
+
+import nettk as nt
+from solvers.kernels.cpu import compiler, host
+
+EPOCH = 0.06  # seconds of nettk's time, roughly, in each turn
+
+
+def multiply_adds(workload):
+    """In one step: forward, the weight's gradient and, but for the first layer, the input's."""
+    net = workload.net("numpy")
+    places = [place for place in net._wiring.places if isinstance(place.layer, nt.Dense | nt.Conv)]
+    each = [p.layer.params["weight"].value.size * math.prod(p.output_shape[1:]) for p in places]
+    return workload.batch * (3 * sum(each) - each[0])
+
+
+def fma_peak():
+    """Multiply-adds a second on all cores, from a loop that does nothing else."""
+    vector, chains, rounds = f"<{host.this_host().lanes} x float>", range(12), 20_000_000
+    source = "\n".join(
+        [
+            'define void @main(ptr %p) "min-legal-vector-width"="512" {',
+            *(f"%a{k} = load volatile {vector}, ptr %p, align 1" for k in [*chains, "x"]),
+            "br label %loop\nloop:\n%n = phi i64 [0, %0], [%next, %loop]",
+            *(f"%b{k} = phi {vector} [%a{k}, %0], [%d{k}, %loop]" for k in chains),
+            *(
+                f"%c{k} = fmul contract {vector} %b{k}, %ax\n%d{k} = fadd contract {vector} %c{k}, %ax"
+                for k in chains
+            ),
+            f"%next = add i64 %n, 1\n%more = icmp ne i64 %next, {rounds}\nbr i1 %more, label %loop, label %end\nend:",
+            *(f"store volatile {vector} %d{k}, ptr %p, align 1" for k in chains),
+            "ret void }",
+        ]
+    )
+    loop = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(
+        compiler.compiled(source, lambda: source, host.this_host())
+    )
+    with ThreadPoolExecutor(cores := nt.get_threads()) as pool:
+        best = race(
+            {0: lambda: list(pool.map(loop, [ctypes.create_string_buffer(64) for _ in range(cores)]))}
+        )[0]
+    return cores * rounds * len(chains) * host.this_host().lanes / best
+
+
+def step_times(workload, peers, rounds):
+    probe = nettk_epoch(workload.trainer(), *workload.data(4))
+    steps = max(
+        4,
+        min(
+            2000, round(EPOCH / (min(seconds(probe) for _ in range(3)) / 4)) * (1 + 3 * (workload.batch < 64))
+        ),
+    )
+    x, y = workload.data(steps)
+    contenders = {"nettk": nettk_epoch(workload.trainer(), x, y)}
+    contenders |= {name: PEERS[name](workload.net(), workload.solver, workload.batch, x, y) for name in peers}
+    for name, epoch in list(
+        contenders.items()
+    ):  # a peer that is far behind need not be timed again and again
+        epoch()
+        contenders[name] = (epoch, seconds(epoch))
+    fastest = min(time for name, (_, time) in contenders.items() if name != "nettk")
+    times = {name: time for name, (_, time) in contenders.items()}
+    times |= race(
+        {name: epoch for name, (epoch, time) in contenders.items() if time < 3 * fastest or name == "nettk"},
+        rounds,
+    )
+    return {name: time / steps for name, time in times.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", default=list(WORKLOADS))
+    parser.add_argument(
+        "--quick", action="store_true", help="leave out torch.compile, which is slow to start"
+    )
+    parser.add_argument("--rounds", type=int, default=7)
+    args = parser.parse_args()
+    peers = [name for name in PEERS if not (args.quick and name == "torch.compile")]
+    known = WORKLOADS | {str(k): workload for k, workload in enumerate(sweep())}
+    names = [name for name in known if name.isdigit()] if args.names == ["sweep"] else args.names
+
+    peak, ratios = fma_peak(), []
+    print(
+        f"{host.this_host().name}, {nt.get_threads()} threads, {2 * peak / 1e9:.0f} GFLOP/s peak; microseconds a step"
+    )
+    header("Workload", "nettk", *peers, "Fastest peer / nettk", "Share of peak")
+    for name in names:
+        times = step_times(workload := known[name], peers, args.rounds)
+        ratios.append(min(times[peer] for peer in peers) / times["nettk"])
+        label = f"{name}: {KINDS[int(name) % len(KINDS)]}, batch {workload.batch}" if name.isdigit() else name
+        share = multiply_adds(workload) / times["nettk"] / peak
+        row(
+            label,
+            *(f"{time * 1e6:,.{int(time < 1e-4)}f}" for time in times.values()),
+            f"{ratios[-1]:.2f}",
+            f"{share:.0%}",
+        )
+    print(f"\ngeometric mean {statistics.geometric_mean(ratios):.2f}, least {min(ratios):.2f}")
+
+
+if __name__ == "__main__":
+    restart_fairly()
+    main()
