@@ -9,7 +9,6 @@ order of the batches on which its proposal is judged.
 """
 
 import argparse
-import statistics
 import sys
 import time
 from collections.abc import Callable
@@ -54,11 +53,11 @@ def mlp(depth, activation, seed, init=None):
     return nt.Net([*hidden, nt.Dense(10)], 196, nt.SoftmaxCrossEntropy(), seed=seed)
 
 
-def misscaled(seed):
-    """A planted fault, as in examples/tune_layers.py."""
+def misscaled(number, seed):
+    """A planted fault: one layer starts 100 times too large, and the next 100 times too small."""
     net = mlp(4, nt.ReLU, seed)
-    net["dense2"].params["weight"].value *= 100
-    net["dense3"].params["weight"].value /= 100
+    net[f"dense{number}"].params["weight"].value *= 100
+    net[f"dense{number + 1}"].params["weight"].value /= 100
     return net
 
 
@@ -97,7 +96,8 @@ TASKS = {
     "sigmoid6": Task(partial(mlp, 6, nt.Sigmoid), SGD, 1.0),
     "relu10-adam": Task(partial(mlp, 10, nt.ReLU), solvers.Adam, 0.004),
     "relu10-he": Task(partial(mlp, 10, nt.ReLU, init="he"), SGD, 0.01),
-    "misscaled": Task(misscaled, SGD, 0.004),
+    "misscaled1": Task(partial(misscaled, 1), SGD, 0.004),
+    "misscaled2": Task(partial(misscaled, 2), SGD, 0.004),
     "healthy": Task(partial(mlp, 3, nt.ReLU), solvers.Adam, 0.004),
     "finetune": Task(pretrained, solvers.AdamW, 0.008, pictures, 80),
 }
@@ -144,13 +144,13 @@ def compare(name, seed):
 def without_figures():
     """No sums of weights and changes in the kernels, no log, and no stopping to keep it."""
     trace, patches = Update.trace, ExitStack()
-    patches.enter_context(patch.object(Update, "trace", lambda self, *args: trace(self, *args[:3])))
+    patches.enter_context(patch.object(Update, "trace", lambda self, *args: trace(self, *args[:-1])))
     patches.enter_context(patch.object(Log, "note", lambda *args: None))
     patches.enter_context(patch.object(engine, "next_point", lambda step: sys.maxsize))
     return patches
 
 
-def overhead(rounds=5, piece=64):
+def overhead(rounds=8, piece=32):
     """Over the first 512 steps, where the log is densest."""
     workload, seconds = WORKLOADS["lenet"], {ExitStack: [], without_figures: []}
     data = workload.data(piece)
@@ -167,10 +167,12 @@ def overhead(rounds=5, piece=64):
             sys.exit("keeping the figures changed the weights")
         if trainers[without_figures]._engine.step.figures[1:].any():
             sys.exit("the figures were not patched out")
-    low, middle, high = statistics.quantiles(np.divide(*seconds.values()) - 1)
-    step = statistics.median(seconds[without_figures]) / piece
+    shares = np.divide(*seconds.values()) - 1
+    resampled = np.random.default_rng(0).choice(shares, (2000, len(shares)))
+    low, middle, high = np.quantile(np.median(resampled, 1), [0.025, 0.5, 0.975])
+    step = np.median(seconds[without_figures]) / piece
     print(
-        f"The figures cost {middle:.1%} (quartiles {low:.1%} and {high:.1%}) of a {step * 1e6:,.0f} us lenet step."
+        f"The figures cost {middle:.1%} (95% interval {low:.1%} to {high:.1%}) of a {step * 1e6:,.0f} us lenet step."
     )
     print("The weights are bit-identical.")
 

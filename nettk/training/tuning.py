@@ -101,7 +101,7 @@ def tune_multipliers(
     """Propose `lr_mult` for each layer being trained. With `apply`, set them too; nothing else ever changes.
 
     Trials of `steps` steps decide, so make that near the length of the run to come. With the shorter ones that
-    search, the cost is about 10 times `steps`. All start from where the trainer stands, and are judged by the
+    search, the cost is 4 to 13 times `steps`. All start from where the trainer stands, and are judged by the
     loss on `validation`, or else by the training loss over their last third.
     """
     from tqdm.auto import tqdm
