@@ -5,31 +5,41 @@ from collections.abc import Callable, Hashable, Sequence
 from math import prod
 from typing import Any, TypeVar
 
-from solvers.kernels import Array, Backend, Plan, Tensor
+import numpy as np
+
+from solvers.kernels import Array, Backend, Plan, Program, Segment, Tensor
 
 from .data import Column
+from .sparse import Entries, SparseTensor
 
 T = TypeVar("T")
 
 
 class Batch:
-    """Arrays for the samples, and then for any targets and sample weights."""
+    """Arrays for the samples, and then for any targets and sample weights. With a `capacity`, x is sparse."""
 
-    def __init__(self, backend: Backend, size: int, columns: Sequence[Column]) -> None:
-        self.backend, self.size = backend, size
-        self.arrays = [backend.zeros((size, *column.shape), column.dtype) for column in columns]
+    def __init__(self, backend: Backend, size: int, columns: Sequence[Column], capacity: int = 0) -> None:
+        self.backend, self.size, self.shape = backend, size, (size, *columns[0].shape)
+        self.arrays: list[Any] = [Entries.zeros(backend, capacity, columns[0].dtype)] if capacity else []
+        self.arrays += [backend.zeros((size, *x.shape), x.dtype) for x in columns[len(self.arrays) :]]
 
     def load(self, parts: Sequence[Array]) -> None:
         """Any rows left over repeat the first, so that they hold nothing that the real ones do not."""
         for array, part in zip(self.arrays, parts, strict=True):
-            if len(part) == self.size:
+            if isinstance(array, Entries):
+                self.backend.write(array.values, np.zeros(len(array.values)))
+                array.load(self.backend, part)
+            elif len(part) == self.size:
                 self.backend.write(array, part)
             else:
                 self.backend.write(array[: len(part)], part)
                 self.backend.write(array[len(part) :], part[:1].repeat(self.size - len(part), 0))
 
     def tensors(self, plan: Plan) -> list[Tensor]:
-        return [plan.array(array) for array in self.arrays]
+        return [
+            SparseTensor(plan, x, self.shape) if isinstance(x, Entries) else plan.array(x)
+            for x in self.arrays
+        ]
 
 
 def weighted(terms: Tensor, weights: Tensor | None) -> Tensor:
@@ -54,3 +64,8 @@ class Recent(OrderedDict[Hashable, Any]):
             self[key] = make()
         self.move_to_end(key)
         return self[key]
+
+    def program(self, backend: Backend, segments: Sequence[Segment]) -> Program:
+        """It is kept with its segments, so that their ids stay theirs."""
+        key = tuple(map(id, segments))
+        return self.get_or_make(key, lambda: (backend.program(*segments), segments), 12)[0]

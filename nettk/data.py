@@ -34,6 +34,10 @@ class Column:
         rows = self.source[start:stop]
         return (self.convert(rows, start) if self.convert else rows).reshape(len(rows), *self.shape)
 
+    def capacity(self, start: int, stop: int) -> int:
+        """The entries that a batch of these rows needs room for, if they are sparse."""
+        return 0
+
     def pieces(self) -> Iterator[Array]:
         step = max(1, PIECE // prod(self.shape))
         return (self.read(start, start + step) for start in range(0, len(self), step))
@@ -60,6 +64,8 @@ def as_array(values: Any, what: str) -> Any:
         )
     elif hasattr(values, "asstr") and values.dtype.kind in "OS":  # h5py's strings
         values = values.asstr()[...]
+    elif hasattr(values, "tocsr"):
+        raise TypeError(f"{what} cannot be sparse, as only x may; pass {what}.toarray()")
     if is_on_gpu(values) or hasattr(values, "read_direct"):
         return values
     try:

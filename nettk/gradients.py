@@ -13,6 +13,7 @@ from solvers.kernels.backend import is_on_gpu
 
 from .batch import Batch
 from .data import Column, numbers, same_lengths
+from .sparse import SparseColumn
 from .step import Counters, Step, mean
 
 if TYPE_CHECKING:
@@ -42,7 +43,7 @@ def _run(net: Net, step: Step, batch: Batch, columns: Sequence[Column], program:
 
 def of_loss(net: Net, columns: Sequence[Column]) -> float:
     step = _step(net)
-    batch, segment = step.gradients(len(columns[0]), columns)
+    batch, segment = step.gradients(len(columns[0]), columns, columns[0].capacity(0, len(columns[0])))
     program = step.plans.get_or_make(batch, lambda: net._backend.program(segment, step.commit))
     if not _run(net, step, batch, columns, program):
         where, row = step.culprit(batch, net._draws)
@@ -52,6 +53,10 @@ def of_loss(net: Net, columns: Sequence[Column]) -> float:
 
 def of_outputs(net: Net, x: Column, output_grad: Any) -> tuple[Array, Array]:
     """The outputs in training mode, and the gradient of x."""
+    if isinstance(x, SparseColumn):
+        raise TypeError(
+            "backward returns the gradient of x, which is dense; pass x.toarray(), or use compute_gradients"
+        )
     dy = Column(numbers(output_grad, "output_grad"), net.output_shape, net.dtype)
     if dy.source.shape != (len(x), *dy.shape):
         raise ValueError(

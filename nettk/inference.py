@@ -27,9 +27,11 @@ LARGEST_OUTPUT = 2**23  # numbers from any one layer; it bounds a plan's memory
 class Inference:
     """Fills `result` with the outputs of the net or of one layer, or with the loss's sums."""
 
-    def __init__(self, net: Net, size: int, columns: Sequence[Column], layer: Layer | None) -> None:
+    def __init__(
+        self, net: Net, size: int, columns: Sequence[Column], layer: Layer | None, capacity: int
+    ) -> None:
         backend, seen = net._backend, []
-        plan, self.batch = Plan(backend, net.dtype), Batch(backend, size, columns)
+        plan, self.batch = Plan(backend, net.dtype), Batch(backend, size, columns, capacity)
         x, *rest = self.batch.tensors(plan)
 
         def watch(passed: Layer, stage: str, y: Tensor) -> None:
@@ -69,9 +71,11 @@ def _spans(net: Net, count: int) -> Iterator[tuple[int, int, int]]:
         yield start, stop, 1 << (stop - start - 1).bit_length()
 
 
-def planned(net: Net, size: int, columns: Sequence[Column], layer: Layer | None = None) -> Inference:
+def planned(
+    net: Net, size: int, columns: Sequence[Column], layer: Layer | None = None, capacity: int = 0
+) -> Inference:
     return net._plans.get_or_make(
-        (size, len(columns), layer), lambda: Inference(net, size, columns, layer), 12
+        (size, len(columns), layer, capacity), lambda: Inference(net, size, columns, layer, capacity), 12
     )
 
 
@@ -82,10 +86,10 @@ def outputs(net: Net, x: Column, layer: Layer | None) -> Array:
     stays = is_on_gpu(x.source) and backend.name.startswith("cuda")
     result = backend.zeros(shape, net.dtype) if stays else np.empty(shape, net.dtype)
     for start, stop, size in _spans(net, len(x)):
-        inference = planned(net, size, [x], layer)
+        inference = planned(net, size, [x], layer, capacity := x.capacity(start, stop))
         inference.batch.load([x.read(start, stop)])
         inference.run(1)
-        if len(x) == size and not (layer or x.convert or is_on_gpu(inference.result)):
+        if len(x) == size and not (layer or capacity or x.convert or is_on_gpu(inference.result)):
             net._direct[(size, *x.shape), x.source.dtype] = inference.direct
         if stays:
             backend.write(result[start:stop], inference.result[: stop - start])
@@ -97,7 +101,7 @@ def outputs(net: Net, x: Column, layer: Layer | None) -> Array:
 def scores(net: Net, x: Column, y: Column, weights: Column | None = None) -> dict[str, float]:
     sums = np.zeros(())
     for start, stop, size in _spans(net, len(x)):
-        inference = planned(net, size, [x, y, Column(None, (), net.dtype)])
+        inference = planned(net, size, [x, y, Column(None, (), net.dtype)], None, x.capacity(start, stop))
         share = np.zeros(size)  # padding counts for nothing
         share[: stop - start] = weights.read(start, stop) if weights else 1
         inference.batch.load([x.read(start, stop), y.read(start, stop), share])

@@ -14,7 +14,7 @@ from solvers.kernels import Array, backend_for
 from solvers.kernels.backend import to_host
 from solvers.options import Edits, Whole, checked, nearest
 
-from . import data, gradients, inference, model_file, storage, weights
+from . import data, gradients, inference, model_file, sparse, storage, weights
 from .batch import Recent
 from .data import Column
 from .layers import Layer
@@ -285,6 +285,9 @@ class Net:
     # Using it
 
     def _samples(self, x: Any) -> Column:
+        if sparse.is_sparse(x):
+            self._wiring.require_sparse_readers()
+            return sparse.samples(x, self._input_shape, self._dtype)
         return data.samples(x, self._input_shape, self._dtype, self._wiring.index_count)
 
     def _columns(

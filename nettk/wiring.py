@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from solvers.options import Count, checked, nearest
 
-from .layers import Embedding, Layer
+from .layers import Dense, Embedding, Layer
 from .layers.containers import Container
 from .layers.layer import Channels, Declaration, Shape
 
@@ -18,6 +18,7 @@ Selector = str | type[Layer] | Layer | Sequence["Selector"]
 
 MOST_LAYERS = 20_000
 DEEPEST = 24  # containers within containers
+MOST_TEXT = 2**24  # characters in all the paths
 MOST_AXES = 8
 LARGEST_SAMPLE = 2**28  # numbers in one sample's output from any layer
 
@@ -39,6 +40,8 @@ class Wiring:
         self.declared: dict[str, dict[str, Declaration]] = {}
         self.index_count: int | None = None  # if the inputs are indices, what they must be below
         self._paths: dict[Layer, str] = {}
+        self._text = 0
+        self._needs_dense: str | None = None  # the first thing other than a Dense that takes the input
         (self.output_shape,) = self._wire([layers], _bounded(input_shape), None, True, 0)
 
     def _wire(
@@ -52,6 +55,10 @@ class Wiring:
         counts, shapes = Counter[str](), []
         for chain in chains:
             shape = start
+            if is_input and not chain:
+                self._needs_dense = self._needs_dense or (
+                    f"an empty branch of {self._paths[container]!r}" if container else "the output"
+                )
             for index, layer in enumerate(chain):
                 if len(self.places) >= MOST_LAYERS or depth > DEEPEST:
                     raise ValueError(
@@ -81,6 +88,9 @@ class Wiring:
             )
             if path in self.layers:
                 raise ValueError(f"two layers have the path {path!r}; give one of them another name")
+            self._text += len(path)
+            if self._text > MOST_TEXT:
+                raise ValueError(f"a net's paths may have {MOST_TEXT:,} characters in all; use shorter names")
             self._paths[layer], self.layers[path] = path, layer
         return self._paths[layer]
 
@@ -93,6 +103,10 @@ class Wiring:
             if not sees_input:
                 raise ValueError("an Embedding takes the net's input, so nothing may come before it")
             self.index_count = min(layer.count, self.index_count or layer.count)
+        if isinstance(layer, Dense) and layer.lazy and not (sees_input and len(shape) == 1):
+            raise ValueError("a lazy Dense takes the net's input, a row of features; leave out lazy here")
+        if sees_input and not isinstance(layer, Dense):
+            self._needs_dense = self._needs_dense or f"layer {path!r}"
         layer._declared = {}
         output = layer.build(shape)
         declared, layer._declared = layer._declared, {}
@@ -107,6 +121,13 @@ class Wiring:
                     regularizer._check_fits(declaration.shape)
         return output
 
+    def require_sparse_readers(self) -> None:
+        if self._needs_dense:
+            raise TypeError(
+                f"only Dense takes a sparse x, but here it goes to {self._needs_dense}; "
+                "begin the net with Dense, or pass x.toarray()"
+            )
+
     def select(self, selector: Selector) -> dict[str, Layer]:
         """The layers that a selector matches and all inside them, in the net's order."""
         chosen = {id(layer) for top in self._matches(selector) for layer in inside(top)}
@@ -116,10 +137,7 @@ class Wiring:
         if isinstance(selector, list | tuple | set | frozenset) and selector:
             return [layer for part in selector for layer in self._matches(part)]
         if isinstance(selector, str):
-            exact = self.layers.get(selector)
-            found = (
-                [exact] if exact else [x for path, x in self.layers.items() if fnmatchcase(path, selector)]
-            )
+            found = self.named(selector)
         elif isinstance(selector, type) and issubclass(selector, Layer):
             found = [layer for layer in self.layers.values() if isinstance(layer, selector)]
         elif isinstance(selector, Layer | list | tuple):
@@ -131,6 +149,12 @@ class Wiring:
         if not found:
             raise self.no_match(selector)
         return found
+
+    def named(self, pattern: str) -> list[Layer]:
+        """By a path or a glob."""
+        if not set(pattern) & set("*?["):
+            return [self.layers[pattern]] if pattern in self.layers else []
+        return [layer for path, layer in self.layers.items() if fnmatchcase(path, pattern)]
 
     def no_match(self, selector: Any) -> KeyError:
         name = getattr(selector, "__name__", selector)

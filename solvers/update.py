@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .kernels import Plan, Tensor, TraceError
+from .kernels import Array, Plan, Tensor, TraceError
+from .kernels.kernel import Kernel
 from .options import Configurable, Edits, NonNegative, checked
 from .parameter import Parameter
 from .regularizers import LowerBound, Penalty, Proximal, Regularizer
@@ -29,6 +30,17 @@ class Trainee(NamedTuple):
     solver: Solver
     name: str
     parameter: Parameter
+
+
+class Rows(NamedTuple):
+    """A gradient for only some rows of a matrix, or for some columns if `axis` is 1. Only those are updated."""
+
+    slots: Tensor  # different row numbers, among any number of -1
+    gradient: Tensor  # a row for each slot
+    axis: int
+
+    def of(self, whole: Tensor) -> Tensor:
+        return (whole.T if self.axis else whole).rows(self.slots)
 
 
 class _Number(Tensor):
@@ -93,17 +105,22 @@ class Update:
             self.backend.write(self._numbers, numbers)
         return structure == self._structure
 
+    @property
+    def step_counts(self) -> list[Array]:
+        return [buffers["step"] for buffers in self._buffers]
+
     def trace(
         self,
         plan: Plan,
         lr_scale: Tensor,
+        gradients: Sequence[Tensor | Rows],
         grad_scales: Sequence[Tensor],
         watch: Callable[[int, Tensor, Tensor], None] | None = None,
     ) -> None:
         """Add the update to the plan. `watch` is given each trainee's number, Σw² and Σ(change of w)²."""
         numbers, places = plan.array(self._numbers), count()
-        gradients = [plan.array(trainee.parameter.grad) for trainee in self.trainees]
-        scales = self._with_shared_norm(plan, gradients, grad_scales)
+        values = [g.gradient if isinstance(g, Rows) else g for g in gradients]
+        scales = self._with_shared_norm(plan, values, grad_scales)
         for k, (trainee, buffers) in enumerate(zip(self.trainees, self._buffers, strict=True)):
             plan.fence()
             plan.dtype = trainee.parameter.value.dtype
@@ -111,14 +128,22 @@ class Update:
             rule = _stand_in(trainee.solver, options | {"lr": options["lr"] * lr_scale})
             step = plan.array(buffers["step"])
             plan.assign((step, step + 1))
-            w = plan.array(trainee.parameter.value)
-            held = {name: plan.array(buffers[name]) for name in trainee.solver._buffers}
+            rows = given if isinstance(given := gradients[k], Rows) else None
+            part = rows.of if rows else lambda whole: whole
+            w = part(plan.array(trainee.parameter.value))
+            held = {name: part(plan.array(buffers[name])) for name in trainee.solver._buffers}
             state = SimpleNamespace(**{name: widened(x).astype(w.dtype).copy() for name, x in held.items()})
             state.step = step.astype(np.float64)
-            new = _stepped(rule, _priors(trainee, plan), w.copy(), gradients[k] * scales[k], state)
-            sums = [(x * x).sum().stored() for x in (w, new - w)] if watch else []
+            new = _stepped(rule, _priors(trainee, plan, rows), w.copy(), values[k] * scales[k], state)
+            change: Any = np.where(rows.slots[:, None] >= 0, new - w, 0) if rows else new - w
+            sums = [(x * x).sum().stored() for x in (w, change)] if watch else []
             kept = [
-                (x, narrowed(getattr(state, name), x.dtype, rounding_noise(x, step, salt)))
+                (
+                    x,
+                    narrowed(
+                        getattr(state, name), x.dtype, rounding_noise(values[k] if rows else x, step, salt)
+                    ),
+                )
                 for salt, (name, x) in enumerate(held.items())
             ]
             plan.assign((w, new), *kept)
@@ -146,11 +171,32 @@ class Update:
         return [scale / divisor if k in sharing else scale for k, scale in enumerate(scales)]
 
 
-def _priors(trainee: Trainee, plan: Plan) -> list[Regularizer]:
+def _priors(trainee: Trainee, plan: Plan, rows: Rows | None = None) -> list[Regularizer]:
+    def traced(value: Any) -> Tensor:
+        tensor = plan.constant(np.asarray(value))
+        return rows.of(tensor.broadcast_to(trainee.parameter.value.shape)) if rows and tensor.ndim else tensor
+
     priors = sorted(trainee.parameter.regularizers, key=lambda prior: isinstance(prior, LowerBound))
-    return [
-        _stand_in(p, {name: plan.constant(np.asarray(x)) for name, x in p._values().items()}) for p in priors
-    ]
+    return [_stand_in(p, {name: traced(x) for name, x in p._values().items()}) for p in priors]
+
+
+def is_elementwise(trainee: Trainee) -> bool:
+    """Whether each weight's step depends on no other weight, so that any rows can be updated alone."""
+    solver, _, parameter = trainee
+    plan = Plan(parameter._backend, parameter.value.dtype)
+    w, g, *buffers = (plan.empty(parameter.value.shape) for _ in range(2 + len(solver._buffers)))
+    state = SimpleNamespace(**{name: x.copy() for name, x in zip(solver._buffers, buffers, strict=True)})
+    state.step = plan.full((), 1, np.float64)
+    new = _stepped(solver, _priors(trainee, plan), w.copy(), g.copy(), state)
+    plan.assign(
+        (w, new), *((x, getattr(state, name)) for name, x in zip(solver._buffers, buffers, strict=True))
+    )
+    views = {x.layout.buffer: x.layout for x in (w, g, *buffers)}
+    return not solver._shares_norm and all(
+        not step.reduced and all(views.get(view.buffer, view).count == view.count for view in step.views)
+        for step in plan._steps
+        if isinstance(step, Kernel)
+    )
 
 
 def _stepped(rule: Solver, priors: list[Regularizer], w: Tensor, g: Tensor, state: SimpleNamespace) -> Tensor:
@@ -189,7 +235,7 @@ def trained(params: Mapping[str, Parameter]) -> dict[str, Parameter]:
             raise ValueError(
                 f"{first!r} is on {a._device} and {second!r} on {b._device}; use a solver for each"
             )
-        if np.shares_memory(a.value, b.value):
+        if np.may_share_memory(a.value, b.value) and np.shares_memory(a.value, b.value):
             raise ValueError(
                 f"{first!r} and {second!r} share their memory, and would be updated twice; give one"
             )
@@ -207,9 +253,8 @@ class Stepper:
         if self.update:
             backend = self.update.backend
             plan, self._scales = Plan(backend, np.float32), backend.copy_of(np.ones(2))
-            self.update.trace(
-                plan, plan.array(self._scales)[0], [plan.array(self._scales)[1]] * len(trainees)
-            )
+            scales, gradients = plan.array(self._scales), [plan.array(x.parameter.grad) for x in trainees]
+            self.update.trace(plan, scales[0], gradients, [scales[1]] * len(trainees))
             self.run = backend.program(plan.compile())
 
     @staticmethod

@@ -1,10 +1,15 @@
 from collections.abc import Sequence
+from dataclasses import KW_ONLY
 from functools import partial
 from math import sqrt
+from typing import Any
+
+import numpy as np
 
 from solvers.kernels import Tensor, matmul
 from solvers.options import Count
 
+from ..sparse import SparseTensor
 from .initializers import fan_in, uniform
 from .layer import Backward, Declaration, Layer, Shape, Traced, has_channels
 from .passes import Pass
@@ -33,10 +38,18 @@ class Linear(Layer):
 
 
 class Dense(Linear):
-    """y = x·Wᵀ + b on the last axis, with W of shape (outputs, inputs)."""
+    """y = x·Wᵀ + b on the last axis, with W of shape (outputs, inputs).
+
+    As a net's first layer it also takes a sparse x. With `lazy`, a trainer then updates only the weights of
+    the features that are not zero somewhere in the batch.
+    """
 
     outputs: Count
     bias: bool = True
+    _: KW_ONLY
+    lazy: bool = False
+
+    _feature_axis = 1
 
     def build(self, shape: Shape) -> Shape:
         if has_channels(shape) or not shape:
@@ -47,12 +60,29 @@ class Dense(Linear):
         return (*shape[:-1], self.outputs)
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
+        if isinstance(x, SparseTensor):
+            return self._trace_sparse(x, run)
         weight, rows = run.read(self.params["weight"]), x.stored().reshape(-1, x.shape[-1])
         y, bias_backward = self._biased(matmul(rows, weight.T), run)
 
         def backward(dy: Tensor) -> Tensor:
             dy = bias_backward(dy.reshape(y.shape).stored())
-            run.add_gradient(self.params["weight"], matmul(dy.T, rows, like=weight))
+            gradient = matmul(dy.T, rows, like=weight)
+            if run.is_lazy(self.params["weight"]):
+                used: Any = np.where(abs(rows).max(0) > 0, run.plan.positions(rows.shape[1:]), -1)
+                run.add_to_rows(self.params["weight"], used, gradient.T, self._feature_axis)
+            else:
+                run.add_gradient(self.params["weight"], gradient)
             return matmul(dy, weight, like=rows).reshape(x.shape)
 
         return y.reshape(*x.shape[:-1], -1), backward
+
+    def _trace_sparse(self, x: SparseTensor, run: Pass) -> Traced:
+        y, bias_backward = self._biased(x.times(run.read(self.params["weight"]).T), run)
+
+        def backward(dy: Tensor) -> Tensor:
+            terms = x.outer(bias_backward(dy.stored()))
+            run.add_to_rows(self.params["weight"], x.columns, terms, self._feature_axis)
+            return run.plan.full(x.shape, 0)
+
+        return y, backward

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from zlib import crc32
 
 import numpy as np
 
 from solvers import Parameter
-from solvers.kernels import Plan, Tensor, scramble
+from solvers.kernels import Array, Plan, Tensor, scramble
 
+from ..lazy import Touched
 from .layer import Layer, Traced
 
 
 class Pass:
     """Layers ask it for their parameters and randomness, and hand it their gradients and statistics.
 
-    Within a pass the gradients of a parameter add up. They replace those of earlier passes unless
-    `continues`, a run-time flag, says that this batch belongs to the same update as the last.
+    `wanted` says where each parameter's gradient goes. Within a pass they add up. They replace those of
+    earlier passes unless `pending`, a run-time count, says that some belong to the same update.
     `watch` is shown each layer's output, and then the gradient of its input.
     """
 
@@ -27,16 +28,19 @@ class Pass:
         self,
         plan: Plan,
         training: bool = False,
-        wanted: Collection[Parameter] = (),
+        wanted: Mapping[Parameter, Array | Touched] | None = None,
         entropy: Sequence[Any] = (),
         first_sample: Tensor | int = 0,
-        continues: Tensor | None = None,
+        pending: Tensor | None = None,
         watch: Callable[[Layer, str, Tensor], None] | None = None,
     ) -> None:
         self.plan, self.training = plan, training
         self.needs_gradient = False  # whether anything traced so far wants one
-        self._wanted, self._entropy, self._first_sample = set(wanted), entropy, first_sample
-        self._continues, self._watch = continues, watch or (lambda *args: None)
+        self._wanted, self._entropy, self._first_sample = wanted or {}, entropy, first_sample
+        self._pending, self._watch = pending, watch or (lambda *args: None)
+        self._slots: dict[
+            Parameter, Tensor
+        ] = {}  # a lazy layer takes the net's input, so each use has the same
         self._uses: Counter[object] = Counter()
 
     def chain(self, layers: Sequence[Layer], x: Tensor) -> Traced:
@@ -70,22 +74,33 @@ class Pass:
 
     def carried(self, earlier: Tensor, otherwise: Any = 0) -> Any:
         """`earlier` if this batch continues an update."""
-        return otherwise if self._continues is None else np.where(self._continues, earlier, otherwise)
+        return otherwise if self._pending is None else np.where(self._pending > 0, earlier, otherwise)
 
     def add_gradient(self, parameter: Parameter, gradient: Tensor) -> None:
         if parameter in self._wanted:
-            total = self.plan.array(parameter.grad)
+            total = self.plan.array(self._wanted[parameter])
             gradient = gradient.reshape(total.shape)
             if self._count(parameter):
                 gradient = gradient + total
-            elif self._continues is not None:
+            elif self._pending is not None:
                 gradient = gradient + self.carried(total)
             self.plan.assign((total, gradient))
 
-    def add_to_rows(self, parameter: Parameter, rows: Tensor, gradient: Tensor) -> None:
-        if parameter in self._wanted:
+    def is_lazy(self, parameter: Parameter) -> bool:
+        return isinstance(self._wanted.get(parameter), Touched)
+
+    def add_to_rows(self, parameter: Parameter, rows: Tensor, gradient: Tensor, axis: int) -> None:
+        """The gradient of only these indices along an axis of a matrix. They may repeat, and -1 is none."""
+        target = self._wanted.get(parameter)
+        if isinstance(target, Touched):
+            if parameter not in self._slots:
+                self._slots[parameter] = target.claim(rows.reshape(-1).stored(), self._pending)
+            slots = self._slots[parameter].reshape(rows.shape)
+            self.plan.scatter(self.plan.array(target.gradient), slots, gradient, add=True)
+        elif target is not None:
             self.add_gradient(parameter, self.plan.full(parameter.value.shape, 0))
-            self.plan.scatter(self.plan.array(parameter.grad), rows, gradient, add=True)
+            table = self.plan.array(target)
+            self.plan.scatter(table.T if axis else table, rows, gradient, add=True)
 
     def statistic(self, layer: Layer, name: str) -> tuple[Tensor, Tensor]:
         """Where a buffer's next value is staged, and its value so far."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from typing import Any
 
 from solvers import LBFGS, Solver
@@ -13,7 +12,7 @@ from solvers.update import Trainee
 
 from ..layers import Layer
 from ..net import Net
-from ..wiring import Selector
+from ..wiring import Selector, inside
 
 
 def plain(selector: Selector) -> Any:
@@ -25,14 +24,25 @@ def plain(selector: Selector) -> Any:
     return selector if isinstance(selector, str) else sorted(map(plain, selector), key=str)
 
 
+def check_plain(selector: Any) -> None:
+    """Raise unless `plain` could have given this. It is not matched, which takes time for each layer."""
+    if isinstance(selector, list):
+        for part in selector:
+            check_plain(part)
+    elif not isinstance(selector, str) and not issubclass(class_named(selector["layer_class"], None), Layer):
+        raise ValueError(f"{selector!r:.200} selects no class of layer")
+
+
 def matching(net: Net, selector: Any) -> set[str]:
     """The paths that a plain selector matches now: none, if its layers have been replaced."""
     if isinstance(selector, list):
         return set().union(*(matching(net, part) for part in selector))
-    with suppress(KeyError):
-        is_class = isinstance(selector, dict)
-        return set(net.select(class_named(selector["layer_class"], None) if is_class else selector))  # type: ignore[arg-type]
-    return set()
+    if isinstance(selector, str):
+        tops = net._wiring.named(selector)
+    else:
+        kind = class_named(selector["layer_class"], None)
+        tops = [layer for layer in net._wiring.layers.values() if isinstance(layer, kind)]
+    return {layer._path for top in tops for layer in inside(top)}
 
 
 class Assignment(Mapping[str, Solver]):

@@ -3,23 +3,24 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import isfinite
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from solvers import LBFGS, NonFiniteError
 from solvers.kernels import Array, Program, Segment
 from solvers.options import Edits
-from solvers.update import Update
+from solvers.update import Trainee, Update, is_elementwise
 
-from ..step import LONGEST_RUN, Counters, Step, mean
+from ..step import LONGEST_RUN, OVERFLOW, Counters, Step, is_lazy, mean
 from . import rollback
 from .assignment import matching
 from .feed import ArrayFeed, Source
 from .log import next_point
 from .plateau import Plateau
+from .replicas import Replicas
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -36,9 +37,11 @@ class Failure(Exception):
 
 class Engine:
     step: Step
+    batch_loss: float  # of the latest batch that `update` took
 
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.net, self.progress = trainer, trainer.net, trainer._progress
+        self.replicas = trainer._replicas
         self._edits, self._structure, self._draws = -1, object(), self.net._draws
 
     def refresh(self) -> None:
@@ -61,11 +64,13 @@ class Engine:
                 raise ValueError(
                     "LBFGS needs each batch's true gradient, so leave out accumulate, clip_norm and loss_scale"
                 )
-        nominal = trainer.batch_size * trainer.accumulate if trainer.accumulate > 1 else None
-        options = (self._clips(list(parameters)), trainer.loss_scale or 1.0, nominal)
+        is_split = trainer.accumulate > 1 or self.replicas.size > 1
+        nominal = trainer.batch_size * trainer.accumulate if is_split else None
+        options = (self._clips(list(parameters)), trainer.loss_scale or 1.0, nominal, trainer.accumulate)
         structure = (self.net._structure(), parameters, trainer.seed, bool(whole), options)
         is_same = structure == self._structure
         if not is_same or (self.step.update and not self.step.update.adapt(list(trainees.values()))):
+            self.check_combinations(trainees)
             trainer._log.latest  # noqa: B018  (read the old step's figures while they can be)
             update = None if whole else Update(list(trainees.values()))
             if is_same:
@@ -76,14 +81,42 @@ class Engine:
                     Step(self.net, parameters, trainer.seed, update, *options),
                     structure,
                 )
+                self._summing = self.replicas.summing(self.step)
         self.rates = [(s.lr * p.lr_mult, s.weight_decay * p.wd_mult) for s, _, p in trainees.values()]
         if trainer.on_nonfinite == "rollback" and not trainer._snapshots.fit(self.lasting()):
             trainer._snapshots.take(self.lasting(), self.step.backend)
         self._edits = Edits.count
 
+    def check_combinations(self, trainees: Mapping[str, Trainee]) -> None:
+        has_comm, whole = isinstance(self.replicas, Replicas), self.trainer.solvers._whole_net
+        if has_comm and whole:
+            raise ValueError(
+                "LBFGS does not combine with comm: its line search takes many gradients to an update, "
+                "and replicas sum only one; leave out comm"
+            )
+        for name, trainee in trainees.items():
+            if not is_lazy(trainee.parameter):
+                continue
+            if has_comm:
+                why = "comm: replicas sum whole gradients"
+            elif whole or not is_elementwise(trainee):
+                rule = " and ".join(
+                    type(x).__name__ for x in (trainee.solver, *trainee.parameter.regularizers)
+                )
+                why = (
+                    f"{rule}: there a weight's step depends on the others, which a lazy update does not visit"
+                )
+            else:
+                continue
+            raise ValueError(f"{name!r} is lazy, which does not combine with {why}; leave out one of them")
+
+    def warn(self, message: str, category: type[Warning] = RuntimeWarning, stacklevel: int = 5) -> None:
+        if not self.replicas.rank:
+            warnings.warn(message, category, stacklevel=stacklevel + 1)
+
     def _drop_pending(self, why: str) -> None:
         if self.progress.pending and hasattr(self, "step"):
-            warnings.warn(f"{self.progress.pending} accumulated batches were dropped: {why}", stacklevel=5)
+            self.warn(f"{self.progress.pending} accumulated batches were dropped: {why}", UserWarning)
             self.progress.pending = 0
 
     def _clips(self, names: Sequence[str]) -> list[tuple[list[int], float]]:
@@ -119,31 +152,35 @@ class Engine:
             limits.append(rollback.INTERVAL - steps % rollback.INTERVAL)
         return min(limits)
 
-    def _program(self, *segments: Segment, plans: Any = None) -> Program:
-        """The cache holds the segments, so their ids stay theirs."""
-        plans = self.step.plans if plans is None else plans
-        return plans.get_or_make(
-            tuple(map(id, segments)), lambda: (self.step.backend.program(*segments), segments), 12
-        )[0]
+    def _program(self, *segments: Segment) -> Program:
+        return self.step.plans.program(self.step.backend, segments)
 
-    def _begin(self, count: int) -> np.ndarray:
+    def _begin(self, count: int, first_sample: int) -> np.ndarray:
         factors = self.trainer._factors(self.progress.steps, count)
         self.step.backend.write(self.step.factors[:count], factors)
-        self.step.set_counters(Counters(pending=self.progress.pending, drawn=self.progress.drawn))
+        self.step.set_counters(Counters(0, 0, self.progress.pending, self.progress.drawn, first_sample))
         return factors
 
-    def replay(self, feed: ArrayFeed, count: int) -> np.ndarray:
-        """Up to `count` updates from the feed's cursor, with no Python between them. Returns their sums.
+    def replayer(self, step: Step, feed: ArrayFeed, start: int, capacity: int) -> Program:
+        """Each run takes one update from the feed, going on from `start`."""
+        size, share = self.trainer.batch_size, self.replicas.share(self.trainer.batch_size)
+        batch, gradients = step.gradients(len(share), feed.columns, capacity)
+        earlier = [[gradients]] * (self.trainer.accumulate - 1)
+        return feed.program(
+            batch, start + share.start, size, *earlier, [gradients, *self._summing, step.commit]
+        )
+
+    def replay(self, feed: ArrayFeed, start: int, capacity: int, count: int) -> np.ndarray:
+        """Up to `count` updates, with no Python between them. Returns their sums.
 
         It stops short of one that fails, which `update` can then take again and explain.
         """
-        batch, gradients = self.step.gradients(self.trainer.batch_size, feed.columns)
-        segments = [feed.gather(batch), gradients] * self.trainer.accumulate
-        factors = self._begin(count)
-        self._program(*segments, self.step.commit, plans=feed.plans)(count)
+        program = self.replayer(self.step, feed, start, capacity)
+        factors = self._begin(count, self.replicas.share(self.trainer.batch_size).start)
+        program(count)
         done = self.step.get_counters().done
         self.progress.drawn += done * self.trainer.accumulate
-        return self._account(factors[:done])
+        return self.account(factors[:done], self.step)
 
     def update(self, sources: Sequence[Source], commit: bool = True) -> np.ndarray | None:
         """Add these batches to the update under way, and apply it if told to. Returns its sums; None if skipped."""
@@ -160,20 +197,28 @@ class Engine:
 
     def _add(self, source: Source, commit: bool) -> np.ndarray:
         step, whole = self.step, self.trainer.solvers._whole_net
-        batch, gradients = step.gradients(source.size, source.columns)
-        source.fill(batch)
-        factors = self._begin(1)
+        share = self.replicas.share(source.size)
+        batch, gradients = step.gradients(
+            len(share), source.columns, source.capacity, self.progress.pending > 0
+        )
+        if share:
+            source.fill(batch, share.start)
+        factors = self._begin(1, share.start)
         if whole:
             is_finite = self._minimize(whole, self._program(gradients), factors[0])
         else:
-            self._program(gradients, *[step.commit] * commit)(1)
-            is_finite = not step.get_counters().failed and isfinite(sum(step.get_totals()))
-        if not is_finite:
-            where, row = step.culprit(batch, self.progress.drawn)
+            self._program(gradients, *([*self._summing, step.commit] if commit else []))(1)
+        totals = step.get_totals() if commit else self.replicas.total(*step.get_totals())
+        if not (
+            is_finite if whole else isfinite(sum(totals)) and not (commit and step.get_counters().failed)
+        ):
+            findings = self.replicas.gathered(step.culprit(batch, self.progress.drawn, share.start))
+            where, row = min(findings, key=lambda found: (found[1] is None, found[0].startswith(OVERFLOW)))
             raise Failure(where, None if row is None else source.row(row))
+        self.batch_loss = mean(*totals[-2:])
         self.progress.drawn += 1
         self.progress.pending = 0 if commit else self.progress.pending + 1
-        return self._account(factors[: int(commit)])
+        return self.account(factors[: int(commit)], step)
 
     def _minimize(self, solver: LBFGS, gradients: Callable[[int], None], factor: float) -> bool:
         """Each evaluation has the same dropout mask, and the statistics move once, by the first."""
@@ -206,15 +251,15 @@ class Engine:
         backend.write(step.figures[1:], np.transpose(sums))
         return True
 
-    def _account(self, factors: np.ndarray) -> np.ndarray:
-        """Returns each update's sum of losses and of weights."""
+    def account(self, factors: np.ndarray, step: Step, sums: np.ndarray | None = None) -> np.ndarray:
+        """Returns each update's sum of losses and of weights, which unless given are the step's."""
         trainer, progress, log = self.trainer, self.progress, self.trainer._log
         if not len(factors):
             return np.zeros((0, 2))
-        sums = self.step.backend.read(self.step.losses[: len(factors)]).astype(float)
+        sums = (step.backend.read(step.losses[: len(factors)]) if sums is None else sums).astype(float)
         progress.steps, progress.skipped_in_a_row = progress.steps + len(sums), 0
         log.loss, log.weight = added(sums, log.loss, log.weight)
-        log.note(self.step, progress.steps, float(factors[-1]), self.rates)
+        log.note(step, progress.steps, float(factors[-1]), self.rates)
         if isinstance(trainer._schedule, Plateau):
             trainer._schedule._observe_steps(sums[:, 0] / np.where(sums[:, 1], sums[:, 1], 1), progress.steps)
         if trainer.on_nonfinite == "rollback" and progress.steps % rollback.INTERVAL == 0:
@@ -242,13 +287,9 @@ class Engine:
             if whole := trainer.solvers._whole_net:
                 whole.state = {}
             trainer.lr_scale *= rollback.SLOWING
-            warnings.warn(
-                f"{what}. Rolled back, with lr_scale now {trainer.lr_scale:g}", RuntimeWarning, stacklevel=5
-            )
+            self.warn(f"{what}. Rolled back, with lr_scale now {trainer.lr_scale:g}")
         elif progress.skipped == 1:
-            warnings.warn(
-                f"{what}. It was skipped; trainer.skipped counts such steps", RuntimeWarning, stacklevel=5
-            )
+            self.warn(f"{what}. It was skipped; trainer.skipped counts such steps")
 
 
 def added(sums: np.ndarray, loss: float, weight: float) -> list[float]:

@@ -7,15 +7,18 @@ from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from solvers.kernels import Backend, Plan, Segment
+from solvers.kernels import Backend, Plan, Program, Segment
 from solvers.kernels.backend import is_on_gpu
 
 from ..batch import Batch, Recent
 from ..data import Column
 from ..net import Net
+from ..sparse import SparseColumn
+from .stretch import Stretch
 
 WHOLE = 2**28  # bytes of data up to which all samples are shuffled together
 WINDOW = 2**26  # bytes of larger data that are in memory, and shuffled together, at one time
@@ -48,13 +51,24 @@ class Source(NamedTuple):
 
     size: int
     columns: Sequence[Column]
-    fill: Callable[[Batch], None]
+    fill: Callable[[Batch, int], None]  # from this row of it on
+    capacity: int  # for its entries, if it is sparse
     row: Callable[[int], str] = "row {} of the batch".format
 
     @staticmethod
     def of(columns: Sequence[Column]) -> Source:
-        size = len(columns[0])
-        return Source(size, columns, lambda batch: batch.load([column.read(0, size) for column in columns]))
+        def fill(batch: Batch, first: int) -> None:
+            batch.load([column.read(first, first + batch.size) for column in columns])
+
+        return Source(size := len(columns[0]), columns, fill, columns[0].capacity(0, size))
+
+
+class Reader(NamedTuple):
+    """Fills one batch from the cursor, and moves that on."""
+
+    cursor: Any  # a place in the window, and the distance to the next batch's
+    gather: Segment
+    programs: Recent
 
 
 class ArrayFeed:
@@ -66,7 +80,7 @@ class ArrayFeed:
     def __init__(self, net: Net, columns: Sequence[Column], shuffle: bool, seed: int, group: int) -> None:
         self.net, self.columns, self.shuffle, self.seed = net, columns, shuffle, seed
         self.length, self.row_bytes = len(columns[0]), sum(column.row_bytes for column in columns[:2])
-        is_small = self.length * self.row_bytes <= WHOLE
+        is_small = self.length * self.row_bytes <= WHOLE or isinstance(columns[0], SparseColumn)
         self.window = self.length if is_small else max(1, WINDOW // self.row_bytes // group) * group
         self.signature = [self.length, self.window, shuffle]  # what a place inside an epoch depends on
         self.is_resident = is_small or self._can_stay()
@@ -83,16 +97,19 @@ class ArrayFeed:
     def _allocate(self) -> None:
         self.backend, self.loaded = self.net._backend, (-1, -1)
         self.order = self.backend.zeros((self.window,), np.int64)
-        self.cursor, self.plans = self.backend.zeros((), np.int64), Recent()
+        self._readers: WeakKeyDictionary[Batch, Recent] = WeakKeyDictionary()
+        first = self.columns[0]
+        self.stretch = Stretch(self.backend, first) if isinstance(first, SparseColumn) else None
+        dense = self.columns[bool(self.stretch) :]
         if self.is_resident:
             self.arrays = [
-                self.backend.upload(x.read(0, self.length).astype(x.dtype, copy=False)) for x in self.columns
+                self.backend.upload(x.read(0, self.length).astype(x.dtype, copy=False)) for x in dense
             ]
         else:
-            self.arrays = [self.backend.zeros((self.window, *x.shape), x.dtype) for x in self.columns]
+            self.arrays = [self.backend.zeros((self.window, *x.shape), x.dtype) for x in dense]
 
     def seek(self, epoch: int, position: int) -> tuple[int, int]:
-        """Put the cursor at this place in the epoch. Returns it, and the samples that are ready from there."""
+        """Load the window that has this place. Returns the place in it, and the samples ready from there."""
         if self.backend is not self.net._backend:
             self._allocate()
         assert self.backend
@@ -109,8 +126,9 @@ class ArrayFeed:
             if not self.is_resident:
                 self._read(runs)
             self.backend.write(self.order[:count], self.rows if self.is_resident else order)
+            if self.stretch:
+                self.stretch.begin(order)
             self.loaded = epoch, index
-        self.backend.write(self.cursor, np.array(cursor))
         return cursor, count - cursor
 
     def _runs(self, epoch: int, start: int, count: int) -> list[tuple[int, int]]:
@@ -132,37 +150,51 @@ class ArrayFeed:
                 self.backend.write(array[place : place + stop - start], column.read(start, stop))
             place += stop - start
 
-    def gather(self, batch: Batch) -> Segment:
-        """A segment that fills the batch from the cursor, and moves that on."""
+    def run(self, start: int, size: int, batches: int, updates: int) -> tuple[int, int]:
+        """The capacity of the batches from here, and how many of these updates one program can take."""
+        return self.stretch.run(start, size, batches, updates) if self.stretch and updates else (0, updates)
 
-        def make() -> Segment:
-            plan = Plan(batch.backend, self.net.dtype)
-            cursor = plan.array(self.cursor)
-            rows = plan.array(self.order).rows(cursor + plan.positions((batch.size,))).stored()
-            for target, array in zip(batch.tensors(plan), self.arrays, strict=True):
-                plan.assign((target, plan.array(array).rows(rows)))
-            plan.assign((cursor, cursor + batch.size))
-            return plan.compile()
+    def program(self, batch: Batch, start: int, stride: int, *after_each: Sequence[Segment]) -> Program:
+        """Fills the batch before each list of segments: from `start`, and `stride` further each time."""
+        held = self.stretch and self.stretch.entries.values.size  # which changes only with its arrays
+        if batch not in self._readers:
+            self._readers[batch] = Recent()
+        cursor, gather, programs = self._readers[batch].get_or_make(held, lambda: self._reader(batch), 1)
+        batch.backend.write(cursor, np.array([start, stride]))
+        segments = [segment for rest in after_each for segment in (gather, *rest)]
+        return programs.program(batch.backend, segments)
 
-        return self.plans.get_or_make(batch, make)
+    def _reader(self, batch: Batch) -> Reader:
+        plan, cursor = Plan(batch.backend, self.net.dtype), batch.backend.zeros((2,), np.int64)
+        start, stride = plan.array(cursor)[0], plan.array(cursor)[1]
+        if batch.size:
+            rows = plan.array(self.order).rows(start + plan.positions((batch.size,))).stored()
+            for target, array in zip(batch.arrays[bool(self.stretch) :], self.arrays, strict=True):
+                plan.assign((plan.array(target), plan.array(array).rows(rows)))
+            if self.stretch:
+                self.stretch.gather(plan, batch.arrays[0], batch.size, start)
+        plan.assign((start, start + stride))
+        return Reader(cursor, plan.compile(), Recent())
 
     def sources(self, epoch: int, position: int, size: int, count: int) -> tuple[list[Source], int]:
         """Up to `count` batches from this place in the epoch, and how far they take it."""
         cursor, ready = self.seek(epoch, position)
         starts = range(cursor, cursor + min(ready, size * count), size)
 
-        def fill(start: int, batch: Batch) -> None:
-            batch.backend.write(self.cursor, np.array(start))
-            self.plans.get_or_make((batch,), lambda: batch.backend.program(self.gather(batch)))(1)
+        def fill(start: int, batch: Batch, first: int) -> None:
+            if self.stretch:
+                self.stretch.hold(start + first, start + first + batch.size)
+            self.program(batch, start + first, 0, [])(1)
 
         def row(start: int, index: int) -> str:
             return f"row {self.rows[start + index]}"
 
-        sources = [
-            Source(min(size, starts.stop - k), self.columns, partial(fill, k), partial(row, k))
-            for k in starts
-        ]
-        return sources, starts.stop - cursor
+        def source(start: int) -> Source:
+            samples = min(size, starts.stop - start)
+            capacity = self.stretch.capacity(start, samples) if self.stretch else 0
+            return Source(samples, self.columns, partial(fill, start), capacity, partial(row, start))
+
+        return list(map(source, starts)), starts.stop - cursor
 
 
 class IterableFeed:

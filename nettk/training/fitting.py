@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from math import nan
 from time import monotonic
@@ -13,17 +12,22 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from solvers import NonFiniteError
-from solvers.kernels.backend import is_on_gpu
-from solvers.options import Whole, checked
+from solvers.kernels.backend import is_on_gpu, to_host
+from solvers.options import Count, Whole, checked
 
+from ..batch import Batch
 from ..data import Column
+from ..sparse import SparseColumn, is_sparse
 from ..step import mean
-from .callbacks import Callback, EarlyStopping, _Monitor
+from . import run_file
+from .callbacks import Callback, EarlyStopping, KeepBest, _Monitor
 from .display import Display
 from .engine import added
 from .feed import ArrayFeed, IterableFeed, Source
+from .hogwild import Hogwild
 from .interrupts import Abandoned, uninterrupted
 from .plateau import Plateau
+from .replicas import checksum
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -46,10 +50,12 @@ class Fit:
     shuffle: bool
     callbacks: Any
     augment: Any
+    hogwild: int | None
 
     def __post_init__(self) -> None:
         trainer, net = self.trainer, self.trainer.net
         self.progress, self.engine, self.pace = trainer._progress, trainer._engine, 1
+        self.replicas = trainer._replicas
         self.epochs, self.steps = (
             checked("epochs", Whole | None, self.epochs),
             checked("steps", Whole | None, self.steps),
@@ -66,10 +72,29 @@ class Fit:
         self.scorers = self._scorers()
         given = [self.callbacks] if callable(self.callbacks) else self.callbacks
         self.hooks = [hook if isinstance(hook, Callback) else Callback(hook) for hook in given]
+        self.replicas.require_same(self._description)
         self._check()
         self.engine.refresh()
+        threads = checked("hogwild", Count | None, self.hogwild) or 1
+        self.team = Hogwild(trainer, threads, self.feed, self.augment) if threads > 1 else None
         self.total = self._total()
         trainer._schedule, net._classes = trainer._schedule and trainer._schedule._fitted(self.total), classes
+
+    def _description(self) -> dict[str, object]:
+        """All that replicas must have in common."""
+        found = run_file.state_of(self.trainer) | {"the size of the data": self.feed.length}
+        found |= {name: getattr(self, name) for name in ("epochs", "steps", "shuffle")}
+        found["the size of the validation data"] = len(self.held_out[0]) if self.held_out else None
+        found["the callbacks' periods"] = sorted({hook.every for hook in self.hooks if hook.every})
+        if isinstance(self.feed, ArrayFeed):
+            heads = [column.read(0, 1) for column in self.feed.columns]
+            found["the first sample's checksum"] = checksum(
+                *(
+                    to_host(x.data if isinstance(column, SparseColumn) else x)
+                    for column, x in zip(self.feed.columns, heads, strict=True)
+                )
+            )
+        return found
 
     def _feed(self) -> tuple[ArrayFeed | IterableFeed, Any]:
         trainer, net = self.trainer, self.trainer.net
@@ -120,6 +145,8 @@ class Fit:
                 "this run used a function that cannot be saved: pass augment= again, or augment=False"
             )
         checked("augment", Callable[..., Any] | None, self.augment or None)
+        if self.augment and is_sparse(self.x):
+            raise ValueError("augment takes dense batches; for sparse ones, give fit an iterable of batches")
         if isinstance(schedule, Plateau) and schedule.monitor == "val_loss" and not self.held_out:
             raise ValueError("this Plateau watches the validation loss; pass validation=(x, y)")
         names = ["loss", *self.scorers, *["val_loss"] * bool(self.held_out)]
@@ -157,22 +184,26 @@ class Fit:
     def run(self, show: bool) -> None:
         trainer, progress = self.trainer, self.progress
         if (reason := self._is_over()) and not self._is_at_end_of_epoch():
-            return warnings.warn(f"fit took no step: {reason}", stacklevel=3)
+            return self.engine.warn(f"fit took no step: {reason}", UserWarning, 3)
         length = trainer._schedule._length if trainer._schedule else None
         if length and (self.total or 0) > length and not trainer._factors(length, 1)[0]:
-            warnings.warn(
+            self.engine.warn(
                 f"the schedule is 0 from step {length} on, so nothing is learnt there; set trainer.schedule",
-                stacklevel=3,
+                UserWarning,
+                3,
             )
         trainer._saver.claim()
         progress.augmented, trainer._is_stopping, trainer._is_resumed = bool(self.augment), False, False
-        self.display = Display(progress.steps, self.total, show)
+        self.display = Display(progress.steps, self.total, show and not self.replicas.rank)
+        if self.replicas.rank:
+            self.hooks = [hook for hook in self.hooks if not isinstance(hook, KeepBest)]
         try:
-            while self._is_at_end_of_epoch() or not (trainer._is_stopping or self._is_over()):
-                if self._is_at_end_of_epoch() or not self._advance():
-                    self._end_epoch()
-                trainer._saver.save_if_due()
-            trainer._saver.save()
+            with self.replicas.holding_interrupts(), self.team.running() if self.team else nullcontext():
+                while self._goes_on():
+                    if self._is_at_end_of_epoch() or not self._advance():
+                        self._end_epoch()
+                    trainer._saver.save_if_due()
+                trainer._saver.save()
         except (KeyboardInterrupt, NonFiniteError) as error:
             # A run that has diverged must not take the place of the last good file.
             if getattr(
@@ -185,36 +216,57 @@ class Fit:
             self.display.close()
             trainer._saver.release()
 
+    def _goes_on(self) -> bool:
+        if self._is_at_end_of_epoch():
+            return True
+        is_stopping, self.pace = self.replicas.vote(self.trainer._is_stopping, self.pace)
+        return not (is_stopping or self._is_over())
+
     def _is_at_end_of_epoch(self) -> bool:
         return self.progress.position == self.feed.length and self.progress.position > 0
 
     def _advance(self) -> bool:
         """Take some updates. False if the epoch had no more batches."""
-        trainer, progress, feed = self.trainer, self.progress, self.feed
         self.engine.refresh()
-        group, before = trainer.batch_size * trainer.accumulate, progress.steps
-        can_replay = not (self.augment or progress.pending or trainer.solvers._whole_net)
-        if isinstance(feed, ArrayFeed) and can_replay:
-            count, start = (
-                min(feed.seek(progress.epochs, progress.position)[1] // group, self._horizon()),
-                monotonic(),
-            )
-            if count:
-                with uninterrupted():
-                    sums = self.engine.replay(feed, count)
-                    self._account(sums, len(sums) * group, len(sums) * group, before)
-                self.pace = max(1, min(4 * self.pace, int(ATTENTION * count / (monotonic() - start))))
-                if len(sums):
-                    return True
+        can_replay = not (self.augment or self.progress.pending or self.trainer.solvers._whole_net)
+        if isinstance(self.feed, ArrayFeed) and can_replay and self._replay(self.feed):
+            return True
+        return self._update(self.progress.position)
+
+    def _replay(self, feed: ArrayFeed) -> bool:
+        """Many updates with no Python between them. False if none could be taken so."""
+        trainer, progress, began = self.trainer, self.progress, monotonic()
+        group, position = trainer.batch_size * trainer.accumulate, progress.position
+        start, ready = feed.seek(progress.epochs, position)
+        capacity, count = feed.run(
+            start, trainer.batch_size, trainer.accumulate, min(ready // group, self._horizon())
+        )
+        if not count:
+            return False
+        with uninterrupted():
+            if self.team:
+                sums, left_out = self.team.replay(feed, start, capacity, count)
+            else:
+                sums, left_out = self.engine.replay(feed, start, capacity, count), []
+            self._account(sums, len(sums) * group, len(sums) * group)
+            for number in left_out:
+                self._update(position + number * group)
+        self.pace = max(1, min(4 * self.pace, int(ATTENTION * count / (monotonic() - began))))
+        return progress.position > position
+
+    def _update(self, position: int) -> bool:
+        trainer, progress = self.trainer, self.progress
         wanted = max(1, trainer.accumulate - progress.pending)
-        sources, distance = feed.sources(progress.epochs, progress.position, trainer.batch_size, wanted)
+        sources, distance = self.feed.sources(progress.epochs, position, trainer.batch_size, wanted)
+        if not isinstance(self.feed, ArrayFeed):
+            self.replicas.require_same(lambda: {"the size of the batches": [x.size for x in sources]})
         if self.augment:
             sources = [self._augmented(source, progress.drawn + k) for k, source in enumerate(sources)]
         if sources:
             with uninterrupted():
                 done = self.engine.update(sources)
                 self._account(
-                    np.zeros((0, 2)) if done is None else done, distance, sum(x.size for x in sources), before
+                    np.zeros((0, 2)) if done is None else done, distance, sum(x.size for x in sources)
                 )
         return bool(sources)
 
@@ -229,8 +281,14 @@ class Fit:
         )
 
     def _augmented(self, source: Source, number: int) -> Source:
-        batch, _ = self.engine.step.gradients(source.size, source.columns)
-        source.fill(batch)
+        if source.capacity:
+            raise ValueError("augment takes dense batches; change sparse ones in the iterable itself")
+        step = self.engine.step
+        batch = step.plans.get_or_make(
+            ("augment", source.size, len(source.columns)),
+            lambda: Batch(step.backend, source.size, source.columns),
+        )
+        source.fill(batch, 0)
         x, y, *weights = (np.array(batch.backend.read(array)) for array in batch.arrays)
         result = self.augment(x, y, np.random.default_rng([self.trainer.seed, number]))
         if result is None:
@@ -243,12 +301,12 @@ class Fit:
             raise ValueError(f"the result of augment: {error}") from None
         return Source.of(columns)
 
-    def _account(self, sums: np.ndarray, distance: int, samples: int, before: int) -> None:
+    def _account(self, sums: np.ndarray, distance: int, samples: int) -> None:
         progress, trainer = self.progress, self.trainer
         progress.position, progress.signature = progress.position + distance, self.feed.signature
         progress.epoch_steps += len(sums)
         progress.epoch_loss, progress.epoch_weight = added(sums, progress.epoch_loss, progress.epoch_weight)
-        if progress.steps > before:
+        if len(sums):
             if self.display.is_on:
                 rate = trainer._log.factor * max(lr for lr, _ in self.engine.rates)
                 self.display.advance(progress.steps, progress.epochs + 1, samples, *sums.sum(0), rate)  # type: ignore[call-arg]
@@ -272,6 +330,7 @@ class Fit:
             scores |= {
                 name: float(metric(np.asarray(truth), predicted)) for name, metric in self.scorers.items()
             }
+        scores = self.replicas.gathered(scores)[0]  # a metric need not repeat, and decisions hang on these
         with uninterrupted():
             if isinstance(trainer._schedule, Plateau) and np.isfinite(scores.get("val_loss", nan)):
                 trainer._schedule._observe_epoch(scores["val_loss"], self.progress.epoch_steps)

@@ -14,13 +14,15 @@ from solvers.options import Configurable, Edits, Positive, Whole, checked, decod
 
 from .. import model_file
 from ..layers.containers import Container
+from ..lazy import Touched
 from ..model_file import fetched
 from ..net import AnyPath, Net, _restored
 from ..wiring import shapes_of
-from .assignment import matching
+from .assignment import check_plain
 from .log import Figures, Point
 from .plateau import Plateau
 from .progress import Progress
+from .replicas import Alone, checksum
 from .schedules import Function, Schedule
 
 if TYPE_CHECKING:
@@ -35,7 +37,7 @@ PLAIN_OPTIONS = (
     "checkpoint_every",
     "lr_scale",
 )
-OVERRIDES = (*PLAIN_OPTIONS, "schedule", "clip_norm", "checkpoint")
+OVERRIDES = (*PLAIN_OPTIONS, "schedule", "clip_norm", "checkpoint", "comm")
 
 Arrays = dict[str, np.ndarray]
 
@@ -94,13 +96,21 @@ def _pending(trainer: Trainer) -> dict[str, Any]:
     if not trainer._progress.pending:
         return {}
     step = trainer._engine.step
-    arrays = {f"pending/gradients/{name}": parameter.grad for name, parameter in step.parameters.items()}
+    arrays = {}
+    for name, target in zip(step.parameters, step.targets.values(), strict=True):
+        if isinstance(target, Touched):
+            arrays[f"pending/rows/{name}"], target = target.index, target.gradient
+        arrays[f"pending/gradients/{name}"] = target
     arrays |= {f"pending/statistics/{k}": staged for k, (_, staged) in enumerate(step.statistics)}
     return arrays | {"pending/totals": step.totals}
 
 
 def rebuilt(
-    cls: type[Trainer], settings: Mapping[str, Any], arrays: Mapping[str, Any], device: str
+    cls: type[Trainer],
+    settings: Mapping[str, Any],
+    arrays: Mapping[str, Any],
+    device: str,
+    replicas: Alone | None = None,
 ) -> Trainer:
     from .saver import Saver
 
@@ -109,7 +119,7 @@ def rebuilt(
             "it holds a model but no trainer; open it with nt.load, and give that to a new Trainer"
         )
     saved, trainer = settings["trainer"], cls.__new__(cls)
-    trainer._start(net := _restored(settings["net"], arrays, device))
+    trainer._start(net := _restored(settings["net"], arrays, device), replicas or Alone())
     net._require_loss()
 
     def folder(prefix: str) -> Arrays:
@@ -131,27 +141,34 @@ def rebuilt(
         schedule._losses = fetched(arrays["plateau"]).astype(float).ravel()
     _restore_solvers(trainer, saved, folder("solvers/"))
     for selector, _ in trainer._clip_rules + trainer.solvers._rules:
-        matching(net, selector)
+        check_plain(selector)
 
     hints = get_type_hints(Progress)
     for name in hints:
         hint = Whole if hints[name] is int else hints[name]
         setattr(trainer._progress, name, checked(name, hint, saved["progress"][name]))
+    if trainer._progress.position and not checked("signature", list, trainer._progress.signature):
+        raise ValueError("it stands inside an epoch, but does not say over what data")
     trainer._began = checked("began", Mapping[str, str], saved["began"])
     trainer._history = {
         name: [x if type(x) is int else float(x) for x in values] for name, values in saved["history"].items()
     }
     log = trainer._log
     log.loss, log.weight, log.factor = map(float, saved["log"])
-    log.points = [Point(*row) for row in fetched(arrays["log/points"]).astype(float).tolist()]
-    log.series = {
-        name: [Figures(*row) for row in rows.tolist()] for name, rows in folder("log/series/").items()
-    }
-    log._latest = {name: Figures(*row.tolist()) for name, row in folder("log/latest/").items()}
+    log.points = _rows(Point, fetched(arrays["log/points"]))
+    log.series = {name: _rows(Figures, rows) for name, rows in folder("log/series/").items()}
+    log._latest = {name: _rows(Figures, row[None])[0] for name, row in folder("log/latest/").items()}
     trainer._snapshots.good, trainer._snapshots.recent = folder("rollback/good/"), folder("rollback/recent/")
     trainer._saver, trainer._is_resumed = Saver(trainer, None), True
     _fill_pending(trainer, arrays)
     return trainer
+
+
+def _rows(kind: Any, table: np.ndarray) -> list[Any]:
+    """The shape comes first, since an empty array may declare any number of rows."""
+    if table.shape[1:] != (len(kind._fields),):
+        raise ValueError(f"its log has a table of shape {table.shape}, not of {len(kind._fields)} columns")
+    return [kind(*row) for row in table.astype(float).tolist()]
 
 
 def _must_copy(array: Any) -> bool | None:
@@ -161,10 +178,17 @@ def _must_copy(array: Any) -> bool | None:
 def _fill_pending(trainer: Trainer, arrays: Mapping[str, Any]) -> None:
     if trainer._progress.pending:
         trainer._engine.refresh()
+        for name in (name for name in arrays if name.startswith("pending/rows/")):
+            trainer._engine.step.make_room(arrays[name].shape[0] // trainer.accumulate)
     for name, target in _pending(trainer).items():
         if arrays[name].shape != target.shape:
             raise ValueError(f"{name!r} has shape {arrays[name].shape}, not {target.shape}")
-        trainer.net._backend.write(target, fetched(arrays[name]))
+        if (
+            name.startswith("pending/statistics/") or not trainer._replicas.rank
+        ):  # the ranks' sum is what counts
+            trainer.net._backend.write(target, fetched(arrays[name]))
+        else:
+            trainer.net._backend.write(target, np.zeros(target.shape))
 
 
 def _restore_solvers(trainer: Trainer, saved: Mapping[str, Any], arrays: Arrays) -> None:
@@ -177,6 +201,8 @@ def _restore_solvers(trainer: Trainer, saved: Mapping[str, Any], arrays: Arrays)
         path, name, buffer = key.split("/")
         states.setdefault(path, {}).setdefault(name, {})[buffer] = array
     if whole := solvers._whole_net:
+        if [selector for selector, _ in solvers._rules] != ["*"]:
+            raise ValueError("its LBFGS is not the one solver of the whole net")
         solvers._current()
         whole.state = {f"{path}.{name}": x for path, state in states.items() for name, x in state.items()}
         for name, buffers in whole._state.items():
@@ -218,6 +244,18 @@ def settings_of(trainer: Trainer) -> dict[str, str]:
     for path, solver in trainer.solvers._current().items():
         add(f"the solver of {path!r}", solver)
     return settings
+
+
+def state_of(trainer: Trainer) -> dict[str, object]:
+    """What must be equal for replicas to take the same step."""
+    progress, arrays = trainer._progress, map(trainer.net._backend.read, trainer.net._arrays().values())
+    return {
+        **settings_of(trainer),
+        "lr_scale": trainer.lr_scale,
+        "having a checkpoint": trainer.checkpoint is not None,
+        "the step, epoch and place in it": (progress.steps, progress.epochs, progress.position),
+        "the weights' checksum": checksum(*arrays),
+    }
 
 
 def _digest(data: bytes) -> str:
@@ -267,7 +305,15 @@ def adopt(trainer: Trainer, saved: Trainer, keep_schedule: bool) -> None:
         saved.solvers._rules,
         {net[path]: solver for path, solver in owned.items()},
     )
-    own = {"_net", "_solvers", "_engine", "_saver", "checkpoint_every", *["_schedule"] * keep_schedule}
+    own = {
+        "_net",
+        "_replicas",
+        "_solvers",
+        "_engine",
+        "_saver",
+        "checkpoint_every",
+        *["_schedule"] * keep_schedule,
+    }
     vars(trainer).update({name: value for name, value in vars(saved).items() if name not in own})
     trainer._engine = type(trainer._engine)(trainer)
     Edits.count += 1

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+from functools import partial
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,7 @@ SHARE = 0.05  # of the time, at most, that such saves take
 class Saver:
     def __init__(self, trainer: Trainer, path: AnyPath | None, loaded_from: AnyPath | None = None) -> None:
         self.trainer, self.file = trainer, None if path is None else storage.Checkpoint(path)
-        self.path = self.file.path if self.file else None
+        self.path, self.replicas = self.file.path if self.file else None, trainer._replicas
         self._due, self._saved_step, self._is_claimed = monotonic() + PERIOD, trainer.steps, False
         self._known = self._identity() if loaded_from and self._is_ours(loaded_from) else None
         if self.path and not self.path.parent.is_dir():
@@ -49,7 +50,7 @@ class Saver:
         return None
 
     def resume(self) -> None:
-        if self.file and (path := self.file.newest()):
+        if self.file and (path := self.replicas.on_first(self.file.newest)):
             self._known, trainer = self._identity(), self.trainer
             with storage.read(path, verify=False) as file, blaming(path):  # `newest` has verified it
                 saved = run_file.rebuilt(type(trainer), file.settings, file.arrays, trainer.net.device)
@@ -57,20 +58,26 @@ class Saver:
             run_file.refuse_edits(trainer, saved, function, path)
             run_file.adopt(trainer, saved, keep_schedule=bool(function))
             self._saved_step = trainer.steps
-            print(
-                printable(f"nettk: carrying on from {path} at step {trainer.steps}, epoch {trainer.epochs}"),
-                file=sys.stderr,
-            )
+            if not self.replicas.rank:
+                print(
+                    printable(
+                        f"nettk: carrying on from {path} at step {trainer.steps}, epoch {trainer.epochs}"
+                    ),
+                    file=sys.stderr,
+                )
 
     def claim(self) -> None:
         if self.file and not self._is_claimed:
-            self.file.claim()
-            if self._identity() not in (None, self._known):
-                self.file.release()
-                raise RuntimeError(
-                    f"another trainer has written {self.path} since this one read it; make a new Trainer"
-                )
+            self.replicas.on_first(partial(self._claim, self.file))
             self._is_claimed = True
+
+    def _claim(self, file: storage.Checkpoint) -> None:
+        file.claim()
+        if self._identity() not in (None, self._known):
+            file.release()
+            raise RuntimeError(
+                f"another trainer has written {self.path} since this one read it; make a new Trainer"
+            )
 
     def release(self) -> None:
         if self.file:
@@ -79,14 +86,20 @@ class Saver:
 
     def save_if_due(self) -> None:
         every, steps = self.trainer.checkpoint_every, self.trainer.steps
-        if self.file and (steps // every > self._saved_step // every if every else monotonic() > self._due):
+        is_due = steps // every > self._saved_step // every if every else monotonic() > self._due
+        if self.file and not self._is_split and self.replicas.any(is_due):
             self.save()
 
+    @property
+    def _is_split(self) -> bool:
+        """Whether each rank holds a part of the gradients that no other has."""
+        return self.replicas.size > 1 and self.trainer._progress.pending > 0
+
     def save(self) -> None:
-        if self.file:
+        if file := self.file:
             start = monotonic()
             with uninterrupted():
-                self.file.write(*self._contents(self.file.path))
+                self.replicas.on_first(lambda: file.write(*self._contents(file.path)))
                 self._known, self._saved_step = self._identity(), self.trainer.steps
             self._due = start + max(PERIOD, (monotonic() - start) / SHARE)
 
@@ -94,9 +107,14 @@ class Saver:
         if self._is_ours(path):
             self.save()
         else:
-            storage.write(path, *self._contents(path))
+            self.replicas.on_first(lambda: storage.write(path, *self._contents(path)))
 
     def _contents(self, path: AnyPath) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+        if self._is_split:
+            raise ValueError(
+                "replicas cannot save in the middle of an accumulated update, as each holds only its own "
+                "gradients; save after the step that completes it"
+            )
         settings, arrays = run_file.described(self.trainer)
         for name, array in arrays.items():
             if (

@@ -15,7 +15,6 @@ from solvers.options import Count, Edits, NonNegative, Positive, UnknownOptionEr
 from .. import storage
 from ..model_file import blaming
 from ..net import AnyPath, Net
-from ..step import mean
 from ..wiring import Selector
 from . import plots, range_test, run_file, tuning
 from .assignment import Assignment, plain
@@ -24,6 +23,7 @@ from .feed import IterableFeed, Source
 from .fitting import Fit, Metric, end_epoch
 from .log import Log
 from .progress import Progress
+from .replicas import Alone, joined
 from .report import report
 from .rollback import Snapshots
 from .saver import Saver
@@ -45,6 +45,7 @@ class Trainer:
 
     `clip_norm` bounds the norm of all gradients, or maps selectors to bounds on theirs. If the `checkpoint`
     file exists, the trainer and the net carry on from it. The options are attributes, and may be set at any time.
+    With `comm`, an mpi4py communicator, its ranks share each batch; docs/scaling.md has the rules.
     """
 
     batch_size: int
@@ -72,7 +73,8 @@ class Trainer:
         seed: int = 0,
         comm: Any = None,
     ) -> None:
-        self._start(checked("net", Net, net))
+        replicas = joined(comm)
+        self._start(checked("net", Net, net), replicas)
         net._require_loss()
         self.batch_size, self.accumulate, self.loss_scale, self.seed = (
             batch_size,
@@ -87,14 +89,18 @@ class Trainer:
         self._solvers._assign(None, solver)
         for selector, own in checked("per_layer", Mapping | None, per_layer or {}).items():
             self._solvers._assign(selector, own)
+        self._engine.check_combinations(self._solvers._trainees())
         if self._solvers._whole_net:
             self._engine.refresh()
         self._began = run_file.settings_of(self)
         self._saver = Saver(self, checkpoint)
+        replicas.require_same(lambda: run_file.state_of(self))
         self._saver.resume()
 
-    def _start(self, net: Net) -> None:
+    def _start(self, net: Net, replicas: Alone) -> None:
         """A trainer with no solvers or options yet."""
+        self._replicas = replicas
+        replicas.place(net)
         self._net, self._solvers, self._progress = net, Assignment(net), Progress()
         self._log, self._snapshots, self._engine = Log(), Snapshots(), Engine(self)
         self._history: dict[str, list[float]] = {"loss": []}
@@ -184,14 +190,17 @@ class Trainer:
     def step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
         """Train on one batch, and return its loss: NaN if it was skipped. Every `accumulate` batches make an update."""
         columns, classes = self._net._columns(x, y, sample_weight)
+        self._replicas.require_same(
+            lambda: {"the size of the batch": len(columns[0]), "the step": self.steps}
+        )
         self._engine.refresh()
         self._saver.claim()
         sums = self._engine.update([Source.of(columns)], commit=self._progress.pending + 1 >= self.accumulate)
         if sums is None:
             return nan
-        self._net._classes, loss = classes, mean(*self._engine.step.get_totals()[-2:])
+        self._net._classes = classes
         self._saver.save_if_due()
-        return loss
+        return self._engine.batch_loss
 
     def fit(
         self,
@@ -207,15 +216,16 @@ class Trainer:
         progress: bool = True,
         callbacks: Sequence[Callable[[Trainer], object]] = (),
         augment: Callable[..., Any] | Literal[False] | None = None,
+        hogwild: int | None = None,
     ) -> dict[str, list[float]]:
         """Train until this trainer has done so many epochs or steps *in all*, and return the history.
 
         Without y, x is an iterable of batches. Each of `metrics` is metric(y, net.predict(x)) after each epoch,
         on the validation data if there is any. augment(x, y, rng) returns a batch's new x, or (x, y).
+        With `hogwild`, so many threads update the parameters without locks, and results do not repeat.
         """
-        Fit(self, x, y, epochs, steps, validation, sample_weight, metrics, shuffle, callbacks, augment).run(
-            progress
-        )
+        options = (validation, sample_weight, metrics, shuffle, callbacks, augment, hogwild)
+        Fit(self, x, y, epochs, steps, *options).run(progress)
         return self._history
 
     def stop(self) -> None:
@@ -238,9 +248,13 @@ class Trainer:
         for name in overrides:
             if name not in run_file.OVERRIDES:
                 raise UnknownOptionError(f"load cannot change {name!r}; {nearest(name, run_file.OVERRIDES)}")
+        replicas = joined(overrides.pop("comm", None))
+        replicas.require_same(
+            lambda: {"the set of options changed": sorted(overrides)}
+        )  # and rank 0 has saved
         with storage.read(path) as file:
             with blaming(path):
-                trainer = run_file.rebuilt(cls, file.settings, file.arrays, device)
+                trainer = run_file.rebuilt(cls, file.settings, file.arrays, device, replicas)
                 saved = file.settings["trainer"]
                 function, had_checkpoint = saved["schedule_function"], saved["has_checkpoint"]
             if function and "schedule" not in overrides:
@@ -252,6 +266,7 @@ class Trainer:
         )
         for name, value in overrides.items():
             setattr(trainer, name, value)
+        replicas.require_same(lambda: run_file.state_of(trainer))
         return trainer
 
     def __reduce__(self) -> Any:
