@@ -13,32 +13,50 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import product
+from math import prod
 from operator import mul
 from typing import NamedTuple
 
-from ..kernel import BOOL, INT64, Kernel, Node, Store
+from ..kernel import BOOL, INT64, Kernel, Node, Store, walk
 from ..view import View
 from .ir import Value, Writer, constant
 from .tiling import Tiling
 
 Element = tuple[int, ...]  # a place in a tile: its offset along each loop
 
+LINE = 64  # bytes
+STREAMING = 2**17  # elements of a view that is unlikely to be in the second-level cache
+# How far a prefetch leads its load: in a stream, and in a product's innermost loop.
+BYTES_AHEAD = 2048
+TURNS_AHEAD = 6
+
 
 class Tile(NamedTuple):
     starts: dict[View, Value]
     extents: tuple[int, ...]
+    later: dict[View, Value] | None = None  # the starts a few indexed rows on
 
 
 def signature(kernel: Kernel, tiling: Tiling) -> object:
     """All that the code depends on."""
     loops = tuple((size % step, size > step) for size, step in zip(kernel.shape, tiling.steps, strict=True))
-    return kernel.code, tuple(view.strides for view in kernel.views), tiling, loops
+    views = tuple((view.strides, view.count >= STREAMING) for view in kernel.views)
+    return kernel.code, views, tiling, loops, _indexed_rows(kernel)
+
+
+def _indexed_rows(kernel: Kernel) -> tuple[int | None, int]:
+    """The innermost loop over rows that are picked by an index, and how many rows ahead to prefetch."""
+    offsets = walk(arg for node in kernel.nodes if node.op == "load" for arg in node.args)
+    loops = {k for node in offsets if node.has_view for k, stride in enumerate(node.value.strides) if stride}
+    length = prod(size for loop, size in enumerate(kernel.shape) if loop not in loops)
+    return max(loops, default=None), 2 if length > 256 else 12
 
 
 class LoopWriter(Writer):
     def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
         super().__init__()
         self.kernel, self.tiling = kernel, tiling
+        self.row_loop, self.rows_ahead = _indexed_rows(kernel)
         self.known: dict[tuple[Node, Element], Value] = {}  # the values of the tile being written
         self.varies: dict[Node, set[int]] = {}
         for node in kernel.nodes:
@@ -70,7 +88,15 @@ class LoopWriter(Writer):
         def inner(index: Value, extent: int, carried: list[Value]) -> list[Value]:
             starts = {view: self._advanced(view, start, index, loop) for view, start in tile.starts.items()}
             extents = (*tile.extents[:loop], extent, *tile.extents[loop + 1 :])
-            return self._nest(loops[1:], Tile(starts, extents), carried, body)
+            later = tile.later and {
+                view: self._advanced(view, x, index, loop) for view, x in tile.later.items()
+            }
+            if loop == self.row_loop and size > step == 1:
+                last = self.apply("subtract", self.trips[loop][0], constant(INT64, 1))  # indices end there
+                ahead = self.apply("add", index, constant(INT64, self.rows_ahead))
+                ahead = self.apply("where", self.apply("less", ahead, last), ahead, last)
+                later = {view: self._advanced(view, x, ahead, loop) for view, x in tile.starts.items()}
+            return self._nest(loops[1:], Tile(starts, extents, later), carried, body)
 
         if size <= step:
             return inner(constant(INT64, 0), size, carried)
@@ -107,8 +133,11 @@ class LoopWriter(Writer):
         summed = [loop for loop in range(len(kernel.shape)) if loop not in kernel.reduced or loop == vector]
         slots = [(node, element) for element in self._elements(tile, summed) for node in kernel.reductions]
 
+        reduced = [loop for loop in self.tiling.order if loop in kernel.reduced]
+
         def add_terms(inner: Tile, running: list[Value]) -> list[Value]:
             self.known, sums = {}, dict(zip(slots, running, strict=True))
+            self._prefetch_body(inner, reduced[-1] if reduced else None)
             for element in self._elements(inner, range(len(kernel.shape))):
                 slot = tuple(offset if loop in summed else 0 for loop, offset in enumerate(element))
                 for node in kernel.reductions:
@@ -120,7 +149,8 @@ class LoopWriter(Writer):
             return list(sums.values())
 
         empty = [self.widened(constant(node.dtype, _identity(node)), self.tiling.lanes) for node, _ in slots]
-        reduced = [loop for loop in self.tiling.order if loop in kernel.reduced]
+        if kernel.factors:
+            self._prefetch(kernel.late[0].target.value, tile, 0)
         totals = self._nest(reduced, tile, empty, add_terms)
 
         self.known = {}
@@ -134,6 +164,32 @@ class LoopWriter(Writer):
         for element in self._elements(tile, kernel.kept):
             self._store(kernel.late, tile, element, 1 if vector in kernel.reduced else self.tiling.lanes)
         return []
+
+    def _prefetch(self, view: View, tile: Tile, lead: int, most: int = 64) -> None:
+        """Ask for the cache lines that lie `lead` elements beyond the view's tile, unless they are many."""
+        assert view.buffer
+        line = LINE // view.buffer.dtype.itemsize
+        places = [sum(map(mul, view.strides, x)) for x in self._elements(tile, range(len(tile.extents)))]
+        lines = {place // line: place for place in sorted(places)}
+        for place in lines.values() if len(lines) <= most else ():
+            self.prefetch(self.address(tile.starts[view], constant(INT64, place + lead), view.buffer.dtype))
+
+    def _prefetch_body(self, tile: Tile, loop: int | None) -> None:
+        """The processor foresees neither long strides, nor rows picked by index, nor the next page."""
+        for factor in self.kernel.factors or ():
+            assert loop is not None
+            stride = factor.value.strides[loop] * self.tiling.steps[loop]
+            if abs(stride) * factor.dtype.itemsize >= 2 * LINE:
+                self._prefetch(factor.value, tile, TURNS_AHEAD * stride, most=3)
+        for node in () if self.kernel.factors else dict.fromkeys([*self.kernel.body, *self.kernel.writes]):
+            if node.op == "load" and node.args and tile.later:
+                for element in self._elements(tile, range(len(tile.extents))):
+                    address, _, _ = self._access(node, Tile(tile.later, tile.extents), element)
+                    if address.lanes == 1:
+                        self.prefetch(address)
+                self.known = {}
+            elif node.is_plain_load and node.value.count >= STREAMING and self._lane_stride(node.value) == 1:
+                self._prefetch(node.value, tile, BYTES_AHEAD // node.dtype.itemsize)
 
     def _combine(self, reduction: Node, total: Value, term: Value) -> Value:
         if reduction.op == "sum":

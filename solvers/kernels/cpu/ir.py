@@ -178,6 +178,10 @@ class Writer:
             name, args = self._masked(address, x.dtype, x.lanes, mask, "store", "scatter")
             self.call(name, [x, *args])
 
+    def prefetch(self, address: Value) -> None:
+        """Harmless at any address."""
+        self.call("llvm.prefetch.p0", [f"ptr {address.name}", "i32 0", "i32 3", "i32 1"])
+
     def _or_spare(self, address: Value, mask: Value | None, spare: str) -> Value:
         self.declarations.add(f"{spare} = private global i64 0")
         return self.emit(f"select {mask}, ptr {address.name}, ptr {spare}")
