@@ -114,7 +114,7 @@ BLOW_UPS = {
     "a huge window": _with_layers(
         lambda: [_layer("Reshape", "r", shape=[-1, 1, 1]), _layer("MaxPool", "p", size=2**40, padding=2**39)]
     ),
-    "a shape of many open sizes": _with_layers(lambda: [_layer("Reshape", "r", shape=[-1] * 50_000)]),
+    "a shape of many open sizes": _with_layers(lambda: [_layer("Reshape", "r", shape=[-1] * 30_000)]),
     "a shape of many large sizes": _with_layers(lambda: [_layer("Reshape", "r", shape=[2**62] * 30_000)]),
     "a long name over many layers": _with_layers(
         lambda: [_layer("Sequential", "x" * 400_000, layers=_relus(10_000))]

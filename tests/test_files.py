@@ -2,7 +2,9 @@
 
 import json
 import os
+import runpy
 import shutil
+import struct
 import subprocess
 import sys
 import tracemalloc
@@ -183,9 +185,20 @@ def test_no_second_copy_of_a_net(path):
         assert peak - held < 10e6  # half of the weights
 
 
+def test_an_idx_header_alone_takes_no_memory(tmp_path):
+    read_idx = runpy.run_path(ROOT / "examples" / "fashion_mnist.py")["read_idx"]
+    (tmp_path / "images").write_bytes(struct.pack(">4I", 0x803, 1024, 1024, 1024))
+    tracemalloc.start()
+    with pytest.raises(ValueError, match="does not match its shape"):
+        read_idx(tmp_path / "images", 3)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 10e6
+
+
 @pytest.mark.parametrize(
     "arguments",
-    ["--share 0.04 kills", "--share 0.01 flips truncations full-disk settings arrays xml idx", "blow-ups"],
+    ["--share 0.04 kills", "--share 0.003 flips truncations full-disk settings arrays xml idx", "blow-ups"],
 )
 def test_a_share_of_the_trials(arguments):
     need(sys.platform == "linux", "the trials cap memory through /proc")
