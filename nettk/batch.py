@@ -5,11 +5,9 @@ from collections.abc import Callable, Hashable, Sequence
 from math import prod
 from typing import Any, TypeVar
 
-import numpy as np
-
 from solvers.kernels import Array, Backend, Plan, Program, Segment, Tensor
 
-from .data import Column
+from .data import Capacity, Column
 from .sparse import Entries, SparseTensor
 
 T = TypeVar("T")
@@ -18,7 +16,9 @@ T = TypeVar("T")
 class Batch:
     """Arrays for the samples, and then for any targets and sample weights. With a `capacity`, x is sparse."""
 
-    def __init__(self, backend: Backend, size: int, columns: Sequence[Column], capacity: int = 0) -> None:
+    def __init__(
+        self, backend: Backend, size: int, columns: Sequence[Column], capacity: Capacity | None = None
+    ) -> None:
         self.backend, self.size, self.shape = backend, size, (size, *columns[0].shape)
         self.arrays: list[Any] = [Entries.zeros(backend, capacity, columns[0].dtype)] if capacity else []
         self.arrays += [backend.zeros((size, *x.shape), x.dtype) for x in columns[len(self.arrays) :]]
@@ -27,7 +27,6 @@ class Batch:
         """Any rows left over repeat the first, so that they hold nothing that the real ones do not."""
         for array, part in zip(self.arrays, parts, strict=True):
             if isinstance(array, Entries):
-                self.backend.write(array.values, np.zeros(len(array.values)))
                 array.load(self.backend, part)
             elif len(part) == self.size:
                 self.backend.write(array, part)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,13 @@ from solvers.kernels.backend import is_on_gpu, to_host
 
 Shape = tuple[int, ...]
 PIECE = 2**22  # elements to look at in one go, so that a file is never loaded whole
+
+
+class Capacity(NamedTuple):
+    """The room in a sparse batch: so many runs, each of so many entries of one row."""
+
+    runs: int
+    length: int = 1
 
 
 @dataclass
@@ -34,9 +41,9 @@ class Column:
         rows = self.source[start:stop]
         return (self.convert(rows, start) if self.convert else rows).reshape(len(rows), *self.shape)
 
-    def capacity(self, start: int, stop: int) -> int:
-        """The entries that a batch of these rows needs room for, if they are sparse."""
-        return 0
+    def capacity(self, start: int, stop: int) -> Capacity | None:
+        """For a batch of these rows, if they are sparse."""
+        return None
 
     def pieces(self) -> Iterator[Array]:
         step = max(1, PIECE // prod(self.shape))

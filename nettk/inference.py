@@ -12,7 +12,7 @@ from solvers.kernels import Array, Plan, Tensor
 from solvers.kernels.backend import is_on_gpu
 
 from .batch import Batch, total
-from .data import Column
+from .data import Capacity, Column
 from .layers import Layer
 from .layers.passes import Pass
 from .step import mean
@@ -28,7 +28,7 @@ class Inference:
     """Fills `result` with the outputs of the net or of one layer, or with the loss's sums."""
 
     def __init__(
-        self, net: Net, size: int, columns: Sequence[Column], layer: Layer | None, capacity: int
+        self, net: Net, size: int, columns: Sequence[Column], layer: Layer | None, capacity: Capacity | None
     ) -> None:
         backend, seen = net._backend, []
         plan, self.batch = Plan(backend, net.dtype), Batch(backend, size, columns, capacity)
@@ -72,7 +72,11 @@ def _spans(net: Net, count: int) -> Iterator[tuple[int, int, int]]:
 
 
 def planned(
-    net: Net, size: int, columns: Sequence[Column], layer: Layer | None = None, capacity: int = 0
+    net: Net,
+    size: int,
+    columns: Sequence[Column],
+    layer: Layer | None = None,
+    capacity: Capacity | None = None,
 ) -> Inference:
     return net._plans.get_or_make(
         (size, len(columns), layer, capacity), lambda: Inference(net, size, columns, layer, capacity), 12

@@ -10,7 +10,7 @@ import numpy as np
 
 from solvers.kernels import Array, Backend, Plan, Tensor
 
-from .data import Column, Shape
+from .data import Capacity, Column, Shape
 
 SMALLEST = 64  # entries that a batch has room for
 
@@ -25,8 +25,8 @@ def doubled(capacity: int, entries: int) -> int:
 
 
 def rounded_up(entries: int) -> int:
-    """Room for so many entries, and less than an eighth more."""
-    unit = max(SMALLEST, 1 << max(0, entries.bit_length() - 4))
+    """Room for so many entries, and about a sixteenth more at most."""
+    unit = 1 << max(3, entries.bit_length() - 5)
     return max(1, -(-entries // unit)) * unit
 
 
@@ -44,8 +44,8 @@ class SparseColumn(Column):
     def read(self, start: int, stop: int) -> Array:
         return self.source if (start, stop) == (0, len(self)) else self.source[start:stop]
 
-    def capacity(self, start: int, stop: int) -> int:
-        return doubled(SMALLEST, int(self.source.indptr[stop] - self.source.indptr[start]))
+    def capacity(self, start: int, stop: int) -> Capacity:
+        return Capacity(doubled(SMALLEST, int(self.source.indptr[stop] - self.source.indptr[start])))
 
 
 def samples(x: Any, shape: Shape, dtype: np.dtype) -> SparseColumn:
@@ -106,21 +106,23 @@ def _first_outside(indices: np.ndarray, count: int) -> int | None:
 
 
 class Entries(NamedTuple):
-    """Arrays on the device, or their tensors. A value of 0 marks padding."""
+    """A sparse batch on the device: each run's row, and its columns and values. A value of 0 is padding."""
 
-    rows: Any
-    columns: Any
-    values: Any
+    rows: Array
+    columns: Array
+    values: Array
 
     @staticmethod
-    def zeros(backend: Backend, capacity: int, dtype: np.dtype) -> Entries:
-        return Entries(*(backend.zeros((capacity,), kind) for kind in (np.uint32, np.uint32, dtype)))
+    def zeros(backend: Backend, capacity: Capacity, dtype: np.dtype) -> Entries:
+        shapes = (capacity[:1], tuple(capacity), tuple(capacity))
+        return Entries(*map(backend.zeros, shapes, (np.uint32, np.uint32, dtype)))
 
     def load(self, backend: Backend, matrix: Any) -> None:
-        """Only so many as the matrix has are written."""
-        rows = np.repeat(np.arange(matrix.shape[0], dtype=np.uint32), np.diff(matrix.indptr))
-        for array, part in zip(self, (rows, matrix.indices, matrix.data), strict=True):
+        """In runs of one entry."""
+        rows = np.arange(matrix.shape[0], dtype=np.uint32).repeat(np.diff(matrix.indptr))
+        for array, part in zip(self, (rows, matrix.indices[:, None], matrix.data[:, None]), strict=True):
             backend.write(array[: len(rows)], part)
+        backend.write(self.values[len(rows) :], np.zeros((len(self.rows) - len(rows), 1)))
 
 
 class SparseTensor(Tensor):
@@ -128,19 +130,23 @@ class SparseTensor(Tensor):
 
     def __init__(self, plan: Plan, entries: Entries, shape: Shape) -> None:
         self.plan, self.shape = plan, shape
-        self.rows_of, columns, self.values = map(plan.array, entries)
-        self.columns: Any = np.where(self.values != 0, columns.astype(np.int64), -1)
+        self._rows, columns, self._values = map(plan.array, entries)
+        self.columns: Any = np.where(self._values != 0, columns.astype(np.int64), -1)
 
-    dtype = property(lambda self: self.values.dtype)
+    dtype = property(lambda self: self._values.dtype)
 
     def times(self, table: Tensor) -> Tensor:
         """self @ table"""
         product = self.plan.empty((len(self), table.shape[1]))
         self.plan.assign((product, 0))
-        terms = table.rows(self.columns) * self.values[:, None]
-        self.plan.scatter(product, self.rows_of, terms, add=True)
+        # A row number for each entry makes one long loop, in which the table's rows can be fetched ahead.
+        rows = self._rows.repeated(self._values.shape[1:]).moved_to(
+            self.plan.empty(self._values.shape, np.uint32)
+        )
+        self.plan.scatter(product, rows, table.rows(self.columns) * self._values[..., None], add=True)
         return product
 
     def outer(self, gradient: Tensor) -> Tensor:
         """Each entry's term of self.T @ gradient, which belongs in the row that its column names."""
-        return gradient.rows(self.rows_of) * self.values[:, None]
+        by_run = gradient.rows(self._rows).moved_to(self.plan.empty((len(self._rows), gradient.shape[1])))
+        return by_run[:, None] * self._values[..., None]

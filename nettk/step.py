@@ -19,7 +19,7 @@ from solvers.kernels import Array, Plan, Program, Segment, Tensor
 from solvers.update import Rows, Update
 
 from .batch import Batch, Recent, total, weighted
-from .data import Column
+from .data import Capacity, Column
 from .layers import Dense, Embedding, Layer
 from .layers.passes import Pass
 from .lazy import Touched
@@ -136,7 +136,7 @@ class Step:
         return Totals(*self.backend.read(self.totals).tolist())
 
     def gradients(
-        self, size: int, columns: Sequence[Column], capacity: int = 0, continues: bool = False
+        self, size: int, columns: Sequence[Column], capacity: Capacity | None = None, continues: bool = False
     ) -> tuple[Batch, Segment]:
         """A batch of this size, and the segment that adds its gradients and totals to the update's."""
 
@@ -146,7 +146,7 @@ class Step:
 
         if self._marks:
             entries = prod(columns[0].shape) * (size if self.net._wiring.index_count else 1)
-            self.make_room(capacity or rounded_up(entries), continues)
+            self.make_room(prod(capacity) if capacity else rounded_up(entries), continues)
         return self.plans.get_or_make((size, len(columns), capacity, self.room), make, 12 if capacity else 6)
 
     def new_pass(self, plan: Plan, counters: Counters, watch: Callable[..., None] | None = None) -> Pass:

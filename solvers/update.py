@@ -36,7 +36,7 @@ class Rows(NamedTuple):
     """A gradient for only some rows of a matrix, or for some columns if `axis` is 1. Only those are updated."""
 
     slots: Tensor  # different row numbers, among any number of -1
-    gradient: Tensor  # a row for each slot
+    gradient: Tensor  # a row for each slot, of zeros for -1
     axis: int
 
     def of(self, whole: Tensor) -> Tensor:
@@ -135,8 +135,11 @@ class Update:
             state = SimpleNamespace(**{name: widened(x).astype(w.dtype).copy() for name, x in held.items()})
             state.step = step.astype(np.float64)
             new = _stepped(rule, _priors(trainee, plan, rows), w.copy(), values[k] * scales[k], state)
-            change: Any = np.where(rows.slots[:, None] >= 0, new - w, 0) if rows else new - w
-            sums = [(x * x).sum().stored() for x in (w, change)] if watch else []
+            # An empty slot's gradient is 0. Using that as the filler lets both sums join the update's kernel.
+            terms: Any = [
+                np.where(rows.slots[:, None] >= 0, x, values[k]) if rows else x for x in (w, new - w)
+            ]
+            sums = [(x * x).sum().stored() for x in terms] if watch else []
             kept = [
                 (
                     x,

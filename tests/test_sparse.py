@@ -11,17 +11,16 @@ from support import ROOT, host, run_python, snapshot
 
 import nettk as nt
 import solvers
-from nettk.training import stretch
 
 WIDTH = 300
 
 
-def data(count=45, width=WIDTH):
-    """Rows of about five entries, but for an empty one and a long one."""
+def data(count=45, entries=5):
+    """Rows of about so many entries, but for an empty one and a long one."""
     rng = np.random.default_rng(0)
-    density = np.full((count, 1), 5 / width)
+    density = np.full((count, 1), entries / WIDTH)
     density[2], density[7] = 0, 0.7
-    x = rng.normal(size=(count, width)) * (rng.random((count, width)) < density)
+    x = rng.normal(size=(count, WIDTH)) * (rng.random((count, WIDTH)) < density)
     return sparse.csr_array(np.float32(x)), rng.integers(3, size=count)
 
 
@@ -58,11 +57,9 @@ def test_a_sparse_run_is_the_dense_run(device, lazy):
     assert nets[0].evaluate(x, y) == pytest.approx(nets[1].evaluate(x.toarray(), y), abs=1e-5)
 
 
-@pytest.mark.parametrize("lazy", [False, True])
-@pytest.mark.parametrize("accumulate", [1, 3])
-def test_stretches_branches_and_accumulation(monkeypatch, lazy, accumulate):
-    monkeypatch.setattr(stretch, "ENTRIES", 128)
-    x, y = data(300)
+@pytest.mark.parametrize(("lazy", "accumulate", "entries"), [(False, 3, 60), (True, 1, 60), (True, 3, 5)])
+def test_long_rows_branches_and_accumulation(lazy, accumulate, entries):
+    x, y = data(300, entries)
 
     def run(x):
         twice = nt.Dense(2, lazy=lazy)

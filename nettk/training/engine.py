@@ -14,6 +14,7 @@ from solvers.kernels import Array, Program, Segment
 from solvers.options import Edits
 from solvers.update import Trainee, Update, is_elementwise
 
+from ..data import Capacity
 from ..step import LONGEST_RUN, OVERFLOW, Counters, Step, is_lazy, mean
 from . import rollback
 from .assignment import matching
@@ -161,7 +162,7 @@ class Engine:
         self.step.set_counters(Counters(0, 0, self.progress.pending, self.progress.drawn, first_sample))
         return factors
 
-    def replayer(self, step: Step, feed: ArrayFeed, start: int, capacity: int) -> Program:
+    def replayer(self, step: Step, feed: ArrayFeed, start: int, capacity: Capacity | None) -> Program:
         """Each run takes one update from the feed, going on from `start`."""
         size, share = self.trainer.batch_size, self.replicas.share(self.trainer.batch_size)
         batch, gradients = step.gradients(len(share), feed.columns, capacity)
@@ -170,7 +171,7 @@ class Engine:
             batch, start + share.start, size, *earlier, [gradients, *self._summing, step.commit]
         )
 
-    def replay(self, feed: ArrayFeed, start: int, capacity: int, count: int) -> np.ndarray:
+    def replay(self, feed: ArrayFeed, start: int, capacity: Capacity | None, count: int) -> np.ndarray:
         """Up to `count` updates, with no Python between them. Returns their sums.
 
         It stops short of one that fails, which `update` can then take again and explain.

@@ -15,10 +15,10 @@ from solvers.kernels import Backend, Plan, Program, Segment
 from solvers.kernels.backend import is_on_gpu
 
 from ..batch import Batch, Recent
-from ..data import Column
+from ..data import Capacity, Column
 from ..net import Net
 from ..sparse import SparseColumn
-from .stretch import Stretch
+from .runs import Runs
 
 WHOLE = 2**28  # bytes of data up to which all samples are shuffled together
 WINDOW = 2**26  # bytes of larger data that are in memory, and shuffled together, at one time
@@ -52,7 +52,7 @@ class Source(NamedTuple):
     size: int
     columns: Sequence[Column]
     fill: Callable[[Batch, int], None]  # from this row of it on
-    capacity: int  # for its entries, if it is sparse
+    capacity: Capacity | None  # if it is sparse
     row: Callable[[int], str] = "row {} of the batch".format
 
     @staticmethod
@@ -97,16 +97,23 @@ class ArrayFeed:
     def _allocate(self) -> None:
         self.backend, self.loaded = self.net._backend, (-1, -1)
         self.order = self.backend.zeros((self.window,), np.int64)
-        self._readers: WeakKeyDictionary[Batch, Recent] = WeakKeyDictionary()
+        self._readers: WeakKeyDictionary[Batch, Reader] = WeakKeyDictionary()
         first = self.columns[0]
-        self.stretch = Stretch(self.backend, first) if isinstance(first, SparseColumn) else None
-        dense = self.columns[bool(self.stretch) :]
+        self.runs = (
+            Runs(self.backend, first, self._order(self.length, 0, 0))
+            if isinstance(first, SparseColumn)
+            else None
+        )
+        dense = self.columns[bool(self.runs) :]
         if self.is_resident:
             self.arrays = [
                 self.backend.upload(x.read(0, self.length).astype(x.dtype, copy=False)) for x in dense
             ]
         else:
             self.arrays = [self.backend.zeros((self.window, *x.shape), x.dtype) for x in dense]
+
+    def _order(self, count: int, epoch: int, window: int) -> np.ndarray:
+        return permutation(count, self.seed, epoch, window) if self.shuffle else np.arange(count)
 
     def seek(self, epoch: int, position: int) -> tuple[int, int]:
         """Load the window that has this place. Returns the place in it, and the samples ready from there."""
@@ -116,22 +123,22 @@ class ArrayFeed:
         index, cursor = divmod(position, self.window)
         count = min(self.window, self.length - index * self.window)
         if self.loaded != (epoch, index):
-            self.loaded, runs = (-1, -1), self._runs(epoch, index * self.window, count)
-            order = permutation(count, self.seed, epoch, index) if self.shuffle else np.arange(count)
+            self.loaded, ranges = (-1, -1), self._ranges(epoch, index * self.window, count)
+            order = self._order(count, epoch, index)
             self.rows = (
                 order
-                if len(runs) == 1 and not runs[0][0]
-                else np.concatenate([np.arange(*run) for run in runs])[order]
+                if len(ranges) == 1 and not ranges[0][0]
+                else np.concatenate([np.arange(*each) for each in ranges])[order]
             )
             if not self.is_resident:
-                self._read(runs)
+                self._read(ranges)
             self.backend.write(self.order[:count], self.rows if self.is_resident else order)
-            if self.stretch:
-                self.stretch.begin(order)
+            if self.runs:
+                self.runs.begin(order)
             self.loaded = epoch, index
         return cursor, count - cursor
 
-    def _runs(self, epoch: int, start: int, count: int) -> list[tuple[int, int]]:
+    def _ranges(self, epoch: int, start: int, count: int) -> list[tuple[int, int]]:
         """The ranges of rows that make up one window: its share of the epoch's shuffled blocks."""
         if self.window == self.length or not self.shuffle:
             return [(start, start + count)]
@@ -142,24 +149,27 @@ class ArrayFeed:
         lows, highs = (firsts + np.clip(edge - places, 0, sizes) for edge in (start, start + count))
         return sorted(zip(lows[lows < highs].tolist(), highs[lows < highs].tolist(), strict=True))
 
-    def _read(self, runs: Sequence[tuple[int, int]]) -> None:
+    def _read(self, ranges: Sequence[tuple[int, int]]) -> None:
         assert self.backend
         place = 0
-        for start, stop in runs:
+        for start, stop in ranges:
             for column, array in zip(self.columns, self.arrays, strict=True):
                 self.backend.write(array[place : place + stop - start], column.read(start, stop))
             place += stop - start
 
-    def run(self, start: int, size: int, batches: int, updates: int) -> tuple[int, int]:
+    def alike(self, start: int, size: int, batches: int, updates: int) -> tuple[Capacity | None, int]:
         """The capacity of the batches from here, and how many of these updates one program can take."""
-        return self.stretch.run(start, size, batches, updates) if self.stretch and updates else (0, updates)
+        if not (self.runs and updates):
+            return None, updates
+        return self.runs.capacity(start, start + size, size), self.runs.usual_batches(
+            start, size, batches * updates
+        ) // batches
 
     def program(self, batch: Batch, start: int, stride: int, *after_each: Sequence[Segment]) -> Program:
         """Fills the batch before each list of segments: from `start`, and `stride` further each time."""
-        held = self.stretch and self.stretch.entries.values.size  # which changes only with its arrays
         if batch not in self._readers:
-            self._readers[batch] = Recent()
-        cursor, gather, programs = self._readers[batch].get_or_make(held, lambda: self._reader(batch), 1)
+            self._readers[batch] = self._reader(batch)
+        cursor, gather, programs = self._readers[batch]
         batch.backend.write(cursor, np.array([start, stride]))
         segments = [segment for rest in after_each for segment in (gather, *rest)]
         return programs.program(batch.backend, segments)
@@ -169,10 +179,10 @@ class ArrayFeed:
         start, stride = plan.array(cursor)[0], plan.array(cursor)[1]
         if batch.size:
             rows = plan.array(self.order).rows(start + plan.positions((batch.size,))).stored()
-            for target, array in zip(batch.arrays[bool(self.stretch) :], self.arrays, strict=True):
+            for target, array in zip(batch.arrays[bool(self.runs) :], self.arrays, strict=True):
                 plan.assign((plan.array(target), plan.array(array).rows(rows)))
-            if self.stretch:
-                self.stretch.gather(plan, batch.arrays[0], batch.size, start)
+            if self.runs:
+                self.runs.gather(plan, batch.arrays[0], start, batch.size, plan.array(self.order))
         plan.assign((start, start + stride))
         return Reader(cursor, plan.compile(), Recent())
 
@@ -182,8 +192,6 @@ class ArrayFeed:
         starts = range(cursor, cursor + min(ready, size * count), size)
 
         def fill(start: int, batch: Batch, first: int) -> None:
-            if self.stretch:
-                self.stretch.hold(start + first, start + first + batch.size)
             self.program(batch, start + first, 0, [])(1)
 
         def row(start: int, index: int) -> str:
@@ -191,7 +199,7 @@ class ArrayFeed:
 
         def source(start: int) -> Source:
             samples = min(size, starts.stop - start)
-            capacity = self.stretch.capacity(start, samples) if self.stretch else 0
+            capacity = self.runs.capacity(start, start + samples, size) if self.runs else None
             return Source(samples, self.columns, partial(fill, start), capacity, partial(row, start))
 
         return list(map(source, starts)), starts.stop - cursor

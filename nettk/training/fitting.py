@@ -238,7 +238,7 @@ class Fit:
         trainer, progress, began = self.trainer, self.progress, monotonic()
         group, position = trainer.batch_size * trainer.accumulate, progress.position
         start, ready = feed.seek(progress.epochs, position)
-        capacity, count = feed.run(
+        capacity, count = feed.alike(
             start, trainer.batch_size, trainer.accumulate, min(ready // group, self._horizon())
         )
         if not count:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ..batch import Recent
+from ..data import Capacity
 from ..step import Counters, Step
 from .feed import ArrayFeed
 from .replicas import Replicas
@@ -65,7 +66,9 @@ class Hogwild:
         finally:
             pool.set_threads(before)
 
-    def replay(self, feed: ArrayFeed, start: int, capacity: int, count: int) -> tuple[np.ndarray, list[int]]:
+    def replay(
+        self, feed: ArrayFeed, start: int, capacity: Capacity | None, count: int
+    ) -> tuple[np.ndarray, list[int]]:
         """As `Engine.replay`. Also returns the numbers of the updates left out by threads that met a failure."""
         trainer, progress, steps = self.trainer, self.trainer._progress, self._team()[:count]
         group, factors = trainer.batch_size * trainer.accumulate, trainer._factors(progress.steps, count)
