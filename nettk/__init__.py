@@ -35,6 +35,7 @@ from .layers import (
     Sigmoid,
     Softmax,
     Tanh,
+    Transpose,
     Upsample,
 )
 from .losses import BinaryCrossEntropy, Hinge, Huber, Loss, MeanSquaredError, SoftmaxCrossEntropy
@@ -87,6 +88,7 @@ __all__ = [
     "SoftmaxCrossEntropy",
     "Tanh",
     "Trainer",
+    "Transpose",
     "Upsample",
     "check_layer",
     "export_onnx",

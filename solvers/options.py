@@ -51,7 +51,10 @@ def checked(where: str, hint: Any, value: Any) -> Any:
         return _converted(hint, value)
     except (TypeError, ValueError) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"{where} must be {error}, not {value!r:.200}") from None
+        given = value if isinstance(value, list | tuple) else [value]
+        classes = [x for x in given if isinstance(x, type) and issubclass(x, Configurable)]
+        hint = f"; make one with {classes[0].__name__}(...)" if classes else ""
+        raise kind(f"{where} must be {error}, not {value!r:.200}{hint}") from None
 
 
 def _converted(hint: Any, value: Any) -> Any:
@@ -65,7 +68,7 @@ def _converted(hint: Any, value: Any) -> Any:
     elif origin in (typing.Union, UnionType):
         return _first_that_fits(args, value)
     elif origin is Literal and not (isinstance(value, str) and value in args):
-        raise ValueError("one of " + ", ".join(map(repr, args)))
+        raise (ValueError if isinstance(value, str) else TypeError)("one of " + ", ".join(map(repr, args)))
     elif origin in (tuple, Sequence):
         return _tuple(args if origin is tuple else (args[0], ...), value)
     elif origin is Mapping:
@@ -166,7 +169,8 @@ class Configurable:
         try:
             given = _signature(type(self)).bind(*args, **options)
         except TypeError as error:
-            raise TypeError(f"{type(self).__name__}({', '.join(self._options())}): {error}") from None
+            bare = [option.replace(annotation=option.empty) for option in self._options().values()]
+            raise TypeError(f"{type(self).__name__}{inspect.Signature(bare)}: {error}") from None
         given.apply_defaults()
         vars(self).update({name: self._checked(name, value) for name, value in given.arguments.items()})
         self._check()

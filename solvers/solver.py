@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
 from types import SimpleNamespace
@@ -88,10 +89,24 @@ class Solver(Configurable):
         """One update of each parameter from its `.grad` times `grad_scale`, not checked for being finite."""
         stepper = self._stepper
         if not (stepper and params == stepper.params and stepper.edits == Edits.count):
-            stepper = self._stepper = Stepper.fitting(self, params, stepper)
+            earlier, stepper = stepper, Stepper.fitting(self, params, stepper)
+            if earlier and earlier is not stepper:
+                self._warn_of_shared_state(earlier.params, params)
+            self._stepper = stepper
         if (lr_scale, grad_scale) != stepper.scales:
             stepper.set_scales(lr_scale, grad_scale)
         stepper.run(1)
+
+    def _warn_of_shared_state(self, earlier: Mapping[str, Parameter], now: Mapping[str, Parameter]) -> None:
+        for name in earlier.keys() & now.keys() if self._buffers else ():
+            if earlier[name] is not now[name] and not np.may_share_memory(
+                earlier[name].value, now[name].value
+            ):
+                warnings.warn(
+                    f"{name!r} was another array at the last step, and takes over that one's state; "
+                    "give each layer its own solver, as with solver.clone()",
+                    stacklevel=3,
+                )
 
     def minimize(
         self, params: Mapping[str, Parameter], closure: Callable[[], Any], lr_scale: float = 1.0
@@ -147,7 +162,7 @@ class Solver(Configurable):
             raise ValueError(
                 f"this solver has no parameter {unknown[0]!r}; {nearest(unknown[0], self._shapes)}"
             )
-        self._state, self._devices = state, {}
+        self._state, self._devices, self._stepper = state, {}, None
         Edits.count += 1
 
     @property

@@ -45,7 +45,15 @@ def images(**options):
 def sequences(**options):
     twice = nt.Dense(3, name="twice")
     layers = [nt.Embedding(5, 3), nt.LayerNorm(), twice, nt.GELU(), nt.Sequential([twice, nt.RMSNorm()])]
-    layers += [nt.Dropout(0.25), nt.Reshape((2, -1)), nt.Softmax(), nt.Flatten(), nt.BatchNorm(), nt.Dense(2)]
+    layers += [
+        nt.Dropout(0.25),
+        nt.Reshape((2, -1)),
+        nt.Transpose(),
+        nt.Softmax(),
+        nt.Flatten(),
+        nt.BatchNorm(),
+        nt.Dense(2),
+    ]
     net = nt.Net(layers, 4, nt.BinaryCrossEntropy(), device="numpy", dtype="float64")
     per_layer = {"twice": solvers.Lamb(0.05, eps=EPS), "dense*": solvers.Adadelta(1, eps=EPS)}
     options |= {"per_layer": per_layer, "schedule": schedules.Linear(20), "accumulate": 2, "seed": 5}

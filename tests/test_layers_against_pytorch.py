@@ -100,6 +100,11 @@ CASES = {
         (2, 1, 5, 4),
         lambda x, *p: F.max_pool2d(F.conv2d(x, *p).reshape(2, 5, 12, 2), 2).flatten(1),
     ),
+    "transpose": (
+        lambda: [nt.Transpose((2, 0, 1)), nt.Conv(2, 3, padding="valid")],
+        (2, 4, 5, 3),
+        lambda x, *p: F.conv2d(x.permute(0, 3, 1, 2), *p),
+    ),
     "residual": (
         lambda: [
             nt.Residual([nt.Conv(4, 3, 2, 1), nt.Sequential([nt.Tanh()])], [nt.Conv(4, 1, 2)]),

@@ -292,3 +292,10 @@ def test_presets_have_the_options_of_their_programs(name, preset):
 
 def test_the_table_in_the_docs_is_current():
     assert solvers.table() in (ROOT / "docs" / "solvers.md").read_text()
+
+
+def test_one_solver_for_two_layers_is_pointed_out():
+    solver, layers = Adam(), [{"weight": ones()}, {"weight": ones()}]
+    solver.step(layers[0])
+    with pytest.warns(UserWarning, match="its own solver"):
+        solver.step(layers[1])

@@ -209,4 +209,7 @@ _CONVERTERS: dict[type[Layer], _Converter] = {
     layers.Dropout: lambda graph, layer, x: x,
     layers.Flatten: _reshape,
     layers.Reshape: _reshape,
+    layers.Transpose: lambda graph, layer, x: graph.op(
+        "Transpose", x, perm=[0, *(k + 1 for k in layer.axes)]
+    ),
 }

@@ -7,7 +7,7 @@ from .embedding import Embedding
 from .layer import Layer
 from .normalization import BatchNorm, LayerNorm, Normalize, RMSNorm
 from .pooling import AvgPool, GlobalAvgPool, MaxPool, Upsample
-from .reshaping import Flatten, Reshape
+from .reshaping import Flatten, Reshape, Transpose
 
 __all__ = [
     "ELU",
@@ -38,5 +38,6 @@ __all__ = [
     "Sigmoid",
     "Softmax",
     "Tanh",
+    "Transpose",
     "Upsample",
 ]

@@ -28,13 +28,9 @@ class Container(Plain):
         """The options, with each layer directly inside changed."""
 
         def visit(value: Any) -> Any:
-            return (
-                tuple(map(visit, value))
-                if isinstance(value, tuple)
-                else change(value)
-                if isinstance(value, Layer)
-                else value
-            )
+            if isinstance(value, tuple):
+                return tuple(map(visit, value))
+            return change(value) if isinstance(value, Layer) else value
 
         return {name: visit(value) for name, value in self._values().items()}
 

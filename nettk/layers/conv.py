@@ -71,13 +71,15 @@ class Conv(Linear):
     filters: Count
     size: Sizes
     stride: Sizes = 1
-    padding: Margins | Literal["same"] = 0
+    padding: Margins | Literal["same", "valid"] = 0
     dilation: Sizes = 1
     groups: Count = 1
     bias: bool = True
 
     def _windows(self, shape: Shape) -> Windows:
-        return Windows.over(shape, self.size, self.stride, self.padding, self.dilation)
+        return Windows.over(
+            shape, self.size, self.stride, 0 if self.padding == "valid" else self.padding, self.dilation
+        )
 
     def build(self, shape: Shape) -> Shape:
         windows = self._windows(shape)

@@ -8,9 +8,9 @@ from typing import Annotated, Any
 import numpy as np
 
 from solvers.kernels.backend import to_host
+from solvers.kernels.view import Shape
 from solvers.options import must_be
 
-Shape = tuple[int, ...]
 Scheme = Callable[[Shape, np.random.Generator], Any]
 
 

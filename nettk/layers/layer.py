@@ -5,13 +5,15 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from dataclasses import KW_ONLY
+from itertools import product
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from solvers import Parameter
 from solvers.kernels import Array, Backend, Tensor
+from solvers.kernels.view import Shape
 from solvers.options import Configurable, NonNegative, checked, must_be
 from solvers.regularizers import Regularizer, Regularizers
 
@@ -20,7 +22,6 @@ from .initializers import Init
 if TYPE_CHECKING:
     from .passes import Pass
 
-Shape = tuple[int, ...]
 Backward = Callable[[Tensor], Tensor]
 Traced = tuple[Tensor, Backward]
 
@@ -121,6 +122,10 @@ class Layer(Configurable):
     def frozen(self) -> bool:
         return self._frozen
 
+    @frozen.setter
+    def frozen(self, value: bool) -> None:
+        raise AttributeError("use net.freeze(selector) and net.unfreeze(selector)")
+
     def build(self, shape: Shape) -> Shape:
         """Given the shape of one sample, declare any parameters with `add_param`, and return the output's."""
         return shape
@@ -189,15 +194,19 @@ class Layer(Configurable):
         return name in TUNABLE or name in self._adjustable or not self._path
 
     def _check(self) -> None:
-        for parameter in self._params.values():
-            for regularizer in () if parameter._is_bias else self.regularizers:
-                regularizer._check_fits(parameter.value.shape)
+        weights = [parameter for parameter in self._params.values() if not parameter._is_bias]
+        for weight, regularizer in product(weights, self.regularizers):
+            regularizer._check_fits(weight.value.shape)
 
     def _values(self) -> dict[str, Any]:
         values = super()._values()
         if self._path and not isinstance(values.get("init"), str | None):
             values["init"] = "given"  # its work is done, and a function could not be saved
         return values
+
+    def clone(self, **changes: Any) -> Self:
+        """A fresh layer with the same options, but for those changed."""
+        return type(self)(**(super()._values() | changes))
 
 
 class Plain(Layer):

@@ -91,10 +91,8 @@ class BatchNorm(_Norm):
         run.plan.assign((tracked, seen + int(bool(batch))))
 
 
-class LayerNorm(_Norm):
-    """y = weight·(x − mean)/√(variance + eps) + bias, with the statistics of each sample's last axis."""
-
-    _centred: ClassVar[bool] = True
+class _LastAxisNorm(_Norm):
+    _centred: ClassVar[bool]
     _adjustable = ("eps",)
 
     def build(self, shape: Shape) -> Shape:
@@ -123,7 +121,13 @@ class LayerNorm(_Norm):
         return unit * weight + sum(bias), backward
 
 
-class RMSNorm(LayerNorm):
+class LayerNorm(_LastAxisNorm):
+    """y = weight·(x − mean)/√(variance + eps) + bias, with the statistics of each sample's last axis."""
+
+    _centred = True
+
+
+class RMSNorm(_LastAxisNorm):
     """y = weight·x/√(mean(x²) + eps), over each sample's last axis."""
 
     _centred = False

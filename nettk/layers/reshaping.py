@@ -1,8 +1,10 @@
 from math import prod
 from typing import Annotated
 
+import numpy as np
+
 from solvers.kernels import Tensor
-from solvers.options import must_be
+from solvers.options import Whole, must_be
 
 from .layer import Plain, Shape, Traced
 from .passes import Pass
@@ -35,3 +37,18 @@ class Reshape(_Reshaping):
         if prod(result) != prod(shape) or sizes.count(-1) > 1:
             raise ValueError(f"{prod(shape)} numbers cannot take the shape {sizes}")
         return result
+
+
+class Transpose(Plain):
+    """Reorders each sample's axes. By default it swaps two, as between an Embedding and a Conv or a pool."""
+
+    axes: tuple[Whole, ...] = (1, 0)
+
+    def build(self, shape: Shape) -> Shape:
+        if sorted(self.axes) != list(range(len(shape))):
+            raise ValueError(f"its axes must be 0 to {len(shape) - 1} in some order, not {self.axes}")
+        return tuple(shape[axis] for axis in self.axes)
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        order = [0, *(axis + 1 for axis in self.axes)]
+        return x.transpose(order), lambda dy: dy.transpose(np.argsort(order))
