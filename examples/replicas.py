@@ -29,4 +29,4 @@ trainer = nt.Trainer(net, solvers.AdamW(lr=5e-3), batch_size=128, checkpoint="re
 trainer.fit(x[:1536], y[:1536], epochs=args.epochs)
 
 if comm.rank == 0:
-    print(f"test accuracy on {comm.size} ranks: {net.evaluate(x[1536:], y[1536:])['accuracy']:.1%}")
+    print(f"ranks: {comm.size}, test accuracy: {net.evaluate(x[1536:], y[1536:])['accuracy']:.1%}")

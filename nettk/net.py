@@ -61,6 +61,7 @@ class Net:
         self._wiring, self._backend = Wiring(self._layers, self._input_shape), backend_for(device)
         self._classes: Classes = None
         self._draws = 0  # batches through compute_gradients, which seeds their dropout
+        self._moves = 0  # between devices; even back on the same one, its arrays are new
         self._lock, self._plans = threading.RLock(), Recent()
         self._direct: dict[object, Callable[[np.ndarray], np.ndarray]] = {}  # by inputs known to be good
         self._edits, self._structure_seen = -1, object()
@@ -260,7 +261,7 @@ class Net:
                     parameter._value, parameter._grad, parameter._device = value, grad, backend.name
                 for arrays, copies in zip(held, moved, strict=True):
                     arrays.update(copies)
-                self._backend = backend
+                self._backend, self._moves = backend, self._moves + 1
                 Edits.count += 1
         return self
 
@@ -276,7 +277,7 @@ class Net:
                 )
                 for layer in self._wiring.layers.values()
             ]
-            if (structure := (self._backend, self._loss, layers)) != self._structure_seen:
+            if (structure := (self._backend, self._moves, self._loss, layers)) != self._structure_seen:
                 self._structure_seen = structure
                 self._plans.clear()
                 self._direct.clear()

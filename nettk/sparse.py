@@ -59,11 +59,12 @@ def samples(x: Any, shape: Shape, dtype: np.dtype) -> SparseColumn:
     if x.format != "csr":
         _check_indices(x := x.tocsr())
     end, csr = x.indptr[-1], sys.modules["scipy.sparse"].csr_array
-    with np.errstate(over="ignore"):
-        x = csr((x.data[:end].astype(dtype, copy=False), x.indices[:end], x.indptr), x.shape)
+    x = csr((x.data[:end], x.indices[:end], x.indptr), x.shape)  # our own object, whose flags cannot be stale
     if not x.has_canonical_format:
         x = x.copy()
         x.sum_duplicates()
+    with np.errstate(over="ignore"):
+        x.data = x.data.astype(dtype, copy=False)
     if x.nnz and not np.isfinite([x.data.min(), x.data.max()]).all():
         place = np.flatnonzero(~np.isfinite(x.data))[0]
         raise ValueError(

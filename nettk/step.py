@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     from .net import Net
 
 LONGEST_RUN = 1024  # updates between two looks from the host
+MOST_ROOMS = 12  # sizes of lazy gradient to keep
 OVERFLOW = "a sum of squares overflowed"
 
 
@@ -97,6 +98,9 @@ class Step:
         if not self._marks or room == self.room or (continues and room < self.room):
             return
         if room not in self._touched:
+            if len(self._touched) > MOST_ROOMS:
+                self._touched, self._commits = {key: self._touched[key] for key in (0, self.room)}, {}
+                self.plans.clear()
             self._touched[room] = {
                 p: Touched(self.backend, p.value, p._layer._feature_axis, marks, room, self.batches)  # type: ignore[attr-defined]
                 for p, marks in self._marks.items()

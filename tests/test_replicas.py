@@ -73,7 +73,19 @@ def job_training(comm):
         trainer.fit(*(arguments or (x, y)), **quiet, **options)
         found[name] = summary(trainer)
 
-    fit("cpu", trainer_of(comm, device="cpu", clip_norm=0.1, schedule=nt.schedules.Cosine()))
+    fit(
+        "cpu",
+        trainer_of(
+            comm,
+            nt.Reshape((1, 5)),
+            nt.Conv(2, 3),
+            nt.Conv(3, 2),
+            nt.Flatten(),
+            device="cpu",
+            clip_norm=0.1,
+            schedule=nt.schedules.Cosine(),
+        ),
+    )
     fit(
         "accumulate",
         trainer_of(comm, accumulate=2, batch_size=4, loss_scale=8),
@@ -229,7 +241,7 @@ def test_one_ranks_accident_ends_the_job_and_the_checkpoint_resumes(tmp_path, ac
 def test_the_example(tmp_path):
     result = launch(2, tmp_path, ROOT / "examples" / "replicas.py", "--epochs", 5)
     assert result.returncode == 0, result.stderr
-    assert float(re.fullmatch(r"test accuracy on 2 ranks: ([\d.]+)%\n", result.stdout)[1]) > 80
+    assert float(re.fullmatch(r"ranks: 2, test accuracy: ([\d.]+)%\n", result.stdout)[1]) > 80
 
 
 if __name__ == "__main__":

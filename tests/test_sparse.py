@@ -226,6 +226,16 @@ def test_a_lazy_embedding_is_pytorchs_sparse_adam(device):
     np.testing.assert_allclose(host(net.params["embedding1.weight"].value), table.weight.detach(), atol=1e-5)
 
 
+def test_batches_of_many_sizes_let_old_plans_go():
+    x = np.arange(120).reshape(15, 8) % 30
+    nets = [nt.Net([nt.Embedding(30, 1, lazy=lazy)], 8, nt.Huber(), device="numpy") for lazy in (True, False)]
+    for net in nets:
+        trainer = nt.Trainer(net, solvers.SGD(1), accumulate=2)
+        for size in [*range(1, 16), 1]:
+            trainer.step(x[:size], x[:size] / 30)
+    assert_close(*nets)
+
+
 def test_a_lazy_run_resumes_to_the_same_bits(tmp_path):
     (x, y), path = data(100), tmp_path / "run.h5"
     solver = solvers.Adam(0.01, state_dtype="bfloat16")
@@ -244,6 +254,15 @@ def test_a_lazy_run_resumes_to_the_same_bits(tmp_path):
         trainer.step(x[:4], y[:4])
     assert snapshot(broken) == snapshot(unbroken)
     assert nt.load(path)["wide"].lazy
+
+
+def test_a_lazy_run_follows_its_net_to_another_device_and_back():
+    x, y = data()
+    moved, still = (fitted(net_of(lazy=True), x, y, epochs=1) for _ in range(2))
+    moved.net.to("numpy").to("cpu")
+    for trainer in (moved, still):
+        trainer.fit(x, y, epochs=2, progress=False)
+    assert snapshot(moved) == snapshot(still)
 
 
 def test_a_lazy_step_that_overflows_changes_nothing():

@@ -95,6 +95,7 @@ class Replicas(Alone):
         self._meetings = 0  # collective calls so far
         self._reported = -1  # the meeting after which rank 0 last sent an outcome
         self._left: dict[int, int] = {}  # ranks that have exited, and after how many meetings
+        self._waiting: dict[int, int] = {}  # likewise, ranks that have asked rank 0 for an outcome
         self._presses = 0
         if self.size > 1:
             _abort_on_exceptions(mpi)
@@ -112,14 +113,12 @@ class Replicas(Alone):
         for rank, meetings in self._left.items():
             if is_missed(rank, meetings):
                 self._abort(f"rank {rank} has exited while rank {self.rank} still needs it")
+        for rank, meetings in self._waiting.items():
+            if self._reported < meetings < self._meetings:
+                self._abort(f"rank {rank} is saving or stopping on its own, which only rank 0 may do")
         if message := self._comm.improbe(tag=ABSENCE):
             rank, meetings, has_exited = message.recv()
-            if has_exited:
-                self._left[rank] = meetings
-            elif self._reported < meetings < self._meetings:
-                self._abort(
-                    f"rank {rank} is saving or stopping on its own; all ranks must make the same calls"
-                )
+            (self._left if has_exited else self._waiting)[rank] = meetings
         _yield()
 
     def _others(self) -> list[int]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections.abc import Mapping
 from dataclasses import asdict
+from math import prod
 from typing import TYPE_CHECKING, Any, get_type_hints
 
 import numpy as np
@@ -179,7 +181,7 @@ def _fill_pending(trainer: Trainer, arrays: Mapping[str, Any]) -> None:
     if trainer._progress.pending:
         trainer._engine.refresh()
         for name in (name for name in arrays if name.startswith("pending/rows/")):
-            trainer._engine.step.make_room(arrays[name].shape[0] // trainer.accumulate)
+            trainer._engine.step.make_room(prod(arrays[name].shape) // trainer.accumulate)
     for name, target in _pending(trainer).items():
         if arrays[name].shape != target.shape:
             raise ValueError(f"{name!r} has shape {arrays[name].shape}, not {target.shape}")
@@ -250,7 +252,9 @@ def state_of(trainer: Trainer) -> dict[str, object]:
     """What must be equal for replicas to take the same step."""
     progress, arrays = trainer._progress, map(trainer.net._backend.read, trainer.net._arrays().values())
     return {
-        **settings_of(trainer),
+        **{
+            what: re.sub(r" at 0x\w+", "", text) for what, text in settings_of(trainer).items()
+        },  # no addresses
         "lr_scale": trainer.lr_scale,
         "having a checkpoint": trainer.checkpoint is not None,
         "the step, epoch and place in it": (progress.steps, progress.epochs, progress.position),
