@@ -17,7 +17,7 @@ from workloads import WORKLOADS
 import nettk as nt
 from solvers.kernels.cpu import compiler, host
 
-EPOCH = 0.06  # seconds of nettk's time, roughly, in each turn
+EPOCH = 0.1  # seconds of nettk's time, roughly, in each turn; but no more than 60,000 samples
 
 
 def multiply_adds(workload):
@@ -56,14 +56,9 @@ def fma_peak():
     return cores * rounds * len(chains) * host.this_host().lanes / best
 
 
-def step_times(workload, peers, rounds):
-    probe = nettk_epoch(workload.trainer(), *workload.data(4))
-    steps = max(
-        4,
-        min(
-            2000, round(EPOCH / (min(seconds(probe) for _ in range(3)) / 4)) * (1 + 3 * (workload.batch < 64))
-        ),
-    )
+def step_times(workload, peers, rounds, peak):
+    guess = 3 * multiply_adds(workload) / peak + 20e-6
+    steps = max(4, min(round(EPOCH / guess), 60_000 // workload.batch))
     x, y = workload.data(steps)
     contenders = {"nettk": nettk_epoch(workload.trainer(), x, y)}
     contenders |= {name: PEERS[name](workload.net(), workload.solver, workload.batch, x, y) for name in peers}
@@ -99,7 +94,7 @@ def main():
     )
     header("Workload", "nettk", *peers, "Fastest peer / nettk", "Share of peak")
     for name in names:
-        times = step_times(workload := known[name], peers, args.rounds)
+        times = step_times(workload := known[name], peers, args.rounds, peak)
         ratios.append(min(times[peer] for peer in peers) / times["nettk"])
         label = f"{name}: {KINDS[int(name) % len(KINDS)]}, batch {workload.batch}" if name.isdigit() else name
         share = multiply_adds(workload) / times["nettk"] / peak

@@ -77,23 +77,20 @@ def as_array(values: Any, what: str) -> Any:
         return values
     try:
         array = np.asarray(values)
-        if array.dtype.kind in "OT":
-            array = _unboxed(array, what)
+        is_text_list = array.dtype.kind == "U" and not isinstance(
+            values, np.ndarray
+        )  # NaN would become "nan"
+        boxed = np.array(values, object) if is_text_list or array.dtype.kind in "OT" else None
+        array = array if boxed is None else np.array(boxed.tolist())
     except ValueError as error:
         raise ValueError(
             f"{what} is not a regular array; all its rows must have one shape ({error})"
         ) from None
+    if boxed is not None and boxed.ndim and (missing := np.equal(boxed, None) | (boxed != boxed)).any():  # type: ignore[call-overload]
+        raise ValueError(f"{what} has a missing value in row {np.argwhere(missing)[0][0]}; drop or fill it")
     if not array.ndim:
         raise TypeError(f"{what} must be an array or list with a row for each sample, not {values!r:.80}")
     return np.char.decode(array) if array.dtype.kind == "S" else array
-
-
-def _unboxed(array: np.ndarray, what: str) -> np.ndarray:
-    if array.ndim and (missing := [k for k, x in enumerate(array.flat) if x is None or x is np.nan]):
-        raise TypeError(
-            f"{what} has a missing value in row {missing[0] * len(array) // array.size}; drop or fill it"
-        )
-    return np.array(array.tolist())
 
 
 def numbers(values: Any, what: str) -> Any:

@@ -30,6 +30,7 @@ def _step(net: Net) -> Step:
 def _run(net: Net, step: Step, batch: Batch, columns: Sequence[Column], program: Program) -> bool:
     """Whether all was finite. Only then do the statistics move."""
     batch.load([column.read(0, batch.size) for column in columns])
+    net._gradients_of = None
     step.set_counters(Counters(drawn=net._draws))
     program(1)
     if step.get_counters().failed:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 LARGEST_BATCH = 256
 LARGEST_OUTPUT = 2**23  # numbers from any one layer; it bounds a plan's memory
+CACHED_OUTPUT = 2**19  # so many stay in a processor's cache on their way to the next layer
 
 
 class Inference:
@@ -65,7 +66,8 @@ class Inference:
 def _spans(net: Net, count: int) -> Iterator[tuple[int, int, int]]:
     """Each batch's first and last rows, and the size of its plan: a power of two, so that few are needed."""
     widest = max((prod(place.output_shape) for place in net._wiring.places), default=1)
-    step = min(LARGEST_BATCH, 1 << max(0, (LARGEST_OUTPUT // widest).bit_length() - 1))
+    room = max(CACHED_OUTPUT, 32 * widest) if net.device == "cpu" else LARGEST_OUTPUT
+    step = min(LARGEST_BATCH, 1 << max(0, (min(room, LARGEST_OUTPUT) // widest).bit_length() - 1))
     for start in range(0, count, step):
         stop = min(start + step, count)
         yield start, stop, 1 << (stop - start - 1).bit_length()

@@ -16,12 +16,10 @@ from .layers.containers import Container
 from .storage import FileFormatError, StoredArray
 from .storage.errors import quoted
 from .tables import printable
-from .wiring import MOST_LAYERS
+from .wiring import MOST_LAYERS, MOST_TEXT
 
 if TYPE_CHECKING:
     from .net import Net
-
-MOST_TEXT = 2**24
 
 
 def described(net: Net, arrays: dict[str, np.ndarray]) -> dict[str, Any]:

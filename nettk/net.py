@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from os import PathLike
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,15 +17,14 @@ from solvers.options import Edits, Whole, checked, nearest
 from . import data, gradients, inference, model_file, sparse, storage, weights
 from .batch import Recent
 from .data import Column
-from .layers import Layer
+from .layers import Layer, Sigmoid, Softmax
 from .layers.initializers import initial_values
 from .layers.layer import TUNABLE, LayerParameter, Shape
 from .losses import Loss
 from .losses.loss import Classes
+from .storage.atomic import AnyPath as AnyPath
 from .tables import Table, summary
 from .wiring import Selector, Wiring, inside, shapes_of
-
-AnyPath = str | PathLike[str]
 
 
 class Net:
@@ -54,13 +53,15 @@ class Net:
         self._layers = checked("layers", Sequence[Layer], layers)
         shape = checked("input_shape", int | tuple[int, ...], input_shape)
         self._input_shape = (shape,) if isinstance(shape, int) else shape
-        self._seed, self._dtype = checked("seed", Whole, seed), np.dtype(dtype)
-        if self._dtype not in (np.float32, np.float64):
+        if dtype not in ("float32", "float64", np.float32, np.float64, float):
             raise ValueError(f'dtype must be "float32" or "float64", not {dtype!r}')
+        self._seed, self._dtype = checked("seed", Whole, seed), np.dtype(dtype)
         _refuse_owned([layer for top in self._layers for layer in inside(top)])
         self._wiring, self._backend = Wiring(self._layers, self._input_shape), backend_for(device)
         self._classes: Classes = None
         self._draws = 0  # batches through compute_gradients, which seeds their dropout
+        self._loads = 0  # of weights, or of a new layer
+        self._gradients_of: object = None  # the token of the trainer that last wrote them
         self._moves = 0  # between devices; even back on the same one, its arrays are new
         self._lock, self._plans = threading.RLock(), Recent()
         self._direct: dict[object, Callable[[np.ndarray], np.ndarray]] = {}  # by inputs known to be good
@@ -118,8 +119,17 @@ class Net:
     @loss.setter
     def loss(self, loss: Loss | None) -> None:
         _check_fits(checked("loss", Loss | None, loss), self.output_shape)
-        self._loss = loss
-        if self._classes and (not loss or len(self._classes) != loss._class_count(self.output_shape)):
+        places = self._wiring.places
+        if loss and loss._is_classifier and places and isinstance(places[-1].layer, Sigmoid | Softmax):
+            warnings.warn(
+                f"{type(loss).__name__} takes raw outputs, so {places[-1].path!r} squashes them twice; "
+                "leave it out, and use predict_proba for probabilities",
+                stacklevel=2,
+            )
+        classes, self._loss = self._classes, loss
+        if classes and not (
+            loss and isinstance(classes[0], str) and len(classes) == loss._class_count(self.output_shape)
+        ):
             self._classes = None
         Edits.count += 1
 
@@ -147,6 +157,10 @@ class Net:
         if path not in self._wiring.layers:
             raise self._wiring.no_match(path)
         return self._wiring.layers[path]
+
+    def __iter__(self) -> Iterator[str]:
+        """The layers' paths."""
+        return iter(self._wiring.layers)
 
     def __contains__(self, path: object) -> bool:
         return path in self._wiring.layers
@@ -200,7 +214,7 @@ class Net:
         return self._set_frozen(selector, False)
 
     def _set_frozen(self, selector: Selector, frozen: bool) -> list[str]:
-        layers = {path: layer for path, layer in self.select(selector).items() if layer._params}
+        layers = self._with_params(selector)
         for layer in layers.values():
             layer._frozen = frozen
         Edits.count += 1
@@ -233,6 +247,7 @@ class Net:
             last = [place.layer for place in self._wiring.places if place.layer._params][-1:]
             if self._wiring.output_shape != before[1].output_shape or set(last) & set(inside(layer)):
                 self._classes = None  # a new head answers a new question
+            self._loads += 1
             Edits.count += 1
 
     def _check_others_fit(self, before: Wiring) -> None:
@@ -329,7 +344,11 @@ class Net:
 
     def evaluate(self, x: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
         """The "loss" in inference mode, and for a classifier the "accuracy"."""
-        return self._scores(self._columns(x, y, sample_weight)[0])
+        scores = self._scores(self._columns(x, y, sample_weight)[0])
+        if not np.isfinite(scores["loss"]):
+            self._finite_outputs(x)  # which names the row
+            raise NonFiniteError("the loss is not finite; look for NaN in y")
+        return scores
 
     def _scores(self, columns: Sequence[Column]) -> dict[str, float]:
         with self._lock:

@@ -40,6 +40,8 @@ def _is_counter(name: str) -> bool:
 
 
 def load_state_dict(net: Net, arrays: Mapping[str, Any], strict: bool) -> Loaded:
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"expected a mapping from names to arrays, like net.state_dict(), not {arrays!r:.80}")
     own = {".".join(key): array for key, array in net._arrays().items()}
     values, problems = {}, {}
     for name in own:
@@ -70,6 +72,7 @@ def load_state_dict(net: Net, arrays: Mapping[str, Any], strict: bool) -> Loaded
         raise ValueError(f"nothing was loaded: {listed}. To go on, {advice}")
     for name, value in values.items():
         net._backend.write(own[name], value)
+    net._loads += 1
     return Loaded(list(values), list(problems))
 
 

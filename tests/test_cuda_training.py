@@ -58,7 +58,7 @@ def test_fit_keeps_the_data_on_the_device_and_seldom_waits(double, monkeypatch):
     monkeypatch.setattr(double.cuda.Stream, "synchronize", noted)
     double.cuda.counts.clear()
     fitted(trainer, 1)
-    assert double.cuda.counts["graphs"] == trainer.steps == 64
+    assert trainer.steps == 64 == double.cuda.counts["graphs"] - len(trainer._log.points)
     assert len(waited_at) <= 64 / 4
 
 

@@ -2,11 +2,12 @@
 
 import gzip
 import re
+import shutil
 import sys
 
 import numpy as np
 import pytest
-from support import ROOT, need, run_python
+from support import DATA, ROOT, need, run_python
 
 sys.path.insert(0, str(ROOT / "examples"))
 
@@ -106,6 +107,7 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_programs_in_a_page_run_one_after_another(page, tmp_path):
     (tmp_path / "page.py").write_text(program(page))
+    shutil.copy(DATA / "dlib_net_affine.xml", tmp_path / "net.xml")
     printed = run_python("page.py", cwd=tmp_path)
     if page.name == "README.md":
         assert float(printed.split()[-1]) > 0.95

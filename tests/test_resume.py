@@ -212,3 +212,78 @@ def test_a_model_file_is_no_checkpoint(path):
     for attempt in (lambda: nt.Trainer.load(path), lambda: dropout_run(checkpoint=path)):
         with pytest.raises(nt.FileFormatError, match="nt.load"):
             attempt()
+
+
+class Fragile(nt.Layer):
+    calls = 0
+
+    def forward(self, x):
+        Fragile.calls += 1
+        return x * (1 / (Fragile.calls != 20)), lambda dy: dy
+
+
+@pytest.mark.parametrize("culprit", ["callback", "layer"])
+def test_an_error_in_a_users_code_loses_nothing(culprit, path):
+    def run(**options):
+        layers = [nt.Flatten(), nt.Dense(3), *[Fragile()] * (culprit == "layer")]
+        return nt.Trainer(nt.Net(layers, (1, 6), nt.SoftmaxCrossEntropy()), Adam(), batch_size=2, **options)
+
+    Fragile.calls = 0
+    with pytest.raises(ZeroDivisionError, match="saved in .* at step 19"):
+        fit(
+            run(checkpoint=path),
+            steps=30,
+            callbacks=[nt.Callback(lambda t: 1 / (culprit == "layer"), 19 + 9 * (culprit == "layer"))],
+        )
+    assert snapshot(fit(run(checkpoint=path), steps=30)) == snapshot(fit(run(), steps=30))
+
+
+def test_ctrl_c_in_a_loop_of_steps_leaves_the_books_right(monkeypatch):
+    trainer = dropout_run()
+    account = trainer._engine.account
+    monkeypatch.setattr(
+        trainer._engine, "account", lambda *x: (os.kill(os.getpid(), signal.SIGINT), account(*x))[1]
+    )
+    with pytest.raises(KeyboardInterrupt):
+        trainer.step(X, Y)
+    assert trainer.steps == trainer.solvers["head"].state["weight"]["step"] == 1
+
+
+def test_a_stale_trainer_cannot_save_over_a_later_run_either(path):
+    stale = dropout_run(checkpoint=path, checkpoint_every=1)
+    stale.step(X, Y)
+    fit(dropout_run(checkpoint=path), steps=5)
+    for attempt in (lambda: stale.step(X, Y), lambda: stale.save(path)):
+        with pytest.raises(RuntimeError, match="another trainer"):
+            attempt()
+    assert nt.Trainer.load(path).steps == 5
+
+
+def test_a_scripts_layers_stay_in_use_and_a_repeated_change_is_pointed_out(path):
+    first = nt.Trainer(conv_net(), Adam(), checkpoint=path)
+    first.net.replace("head", nt.Dense(5))
+    fit(first, steps=2)
+    conv = (net := conv_net())["conv"]
+    again = nt.Trainer(net, Adam(), checkpoint=path)
+    assert net["conv"] is conv and net.output_shape == (5,) and snapshot(again) == snapshot(first)
+    with pytest.warns(UserWarning, match="just carried on"):
+        again.set_solver("head", SGD())
+
+
+def test_moving_a_layer_to_another_branch_is_an_edit(path):
+    def run(cut):
+        layers = [nt.Dense(6), nt.Tanh(), nt.Dense(6)]
+        net = nt.Net(
+            [nt.Flatten(), nt.Residual(layers[:cut], layers[cut:])], (1, 6), nt.SoftmaxCrossEntropy()
+        )
+        return nt.Trainer(net, SGD(), checkpoint=path)
+
+    fit(run(1), steps=1)
+    with pytest.raises(ValueError, match="lengths of its chains"):
+        run(2)
+
+
+def test_a_net_and_its_trainer_are_copied_together():
+    trainer = fit(dropout_run(), steps=2)
+    net, twin = copy.deepcopy((trainer.net, trainer))
+    assert twin.net is net is not trainer.net and snapshot(twin) == snapshot(trainer)

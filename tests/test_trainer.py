@@ -407,3 +407,54 @@ def test_without_a_terminal_progress_is_a_few_plain_lines(capsys):
     nt.Trainer(dense_net(), SGD(), batch_size=10).fit(X, Y, epochs=50)
     lines = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("nettk:")]
     assert 2 <= len(lines) <= 10 and "step 550/550: loss" in lines[-1] and "samples/s" in lines[-1]
+
+
+def test_a_rollback_does_not_undo_a_load():
+    trainer = nt.Trainer(nt.Net([nt.Dense(1)], 1, nt.MeanSquaredError()), SGD(), on_nonfinite="rollback")
+    trainer.step([[1]], [1])
+    trainer.net.load_state_dict({"dense1.weight": [[7]], "dense1.bias": [8]})
+    with pytest.warns(RuntimeWarning, match="Rolled back"):
+        trainer.step([[1e30]], [1])
+    assert trainer.net.state_dict() == {"dense1.weight": 7, "dense1.bias": 8}
+
+
+def test_what_would_be_silently_wrong_is_said():
+    spoilt = X.copy()
+    spoilt[3, 0, 1] = np.nan
+    with pytest.raises(ValueError, match="validation: x is not finite in row 3"):
+        fit(nt.Trainer(dense_net(), SGD()), epochs=1, validation=(spoilt, Y))
+    with pytest.raises(nt.NonFiniteError, match="row 3"):
+        dense_net().evaluate(spoilt, Y)
+    with pytest.raises(ValueError, match="missing value in row 1"):
+        dense_net().evaluate(X[:3], ["a", float("nan"), "b"])
+    with pytest.warns(UserWarning, match="raw outputs"):
+        nt.Net([nt.Dense(1), nt.Sigmoid()], 4, nt.BinaryCrossEntropy())
+    with pytest.raises(nt.NonFiniteError, match="overflow"):
+        fit(nt.Trainer(dense_net(), Adam(eps=0)), X * 0, steps=1)
+    with pytest.raises(ValueError, match="label 2"):
+        fit(nt.Trainer(conv_net(), SGD()), epochs=2, callbacks=[lambda t: t.net.replace("head", nt.Dense(2))])
+    with pytest.raises(ValueError, match="already has '<lambda>'"):
+        fit(nt.Trainer(conv_net(), SGD()), epochs=1, metrics=[lambda y, p: 0, lambda y, p: 1])
+    trainer = fit(nt.Trainer(dense_net(), SGD(), batch_size=10), steps=1)
+    trainer.seed = 1
+    with pytest.raises(ValueError, match="seed"):
+        fit(trainer, epochs=1)
+
+
+def test_metrics_see_labels_in_the_terms_of_the_predictions():
+    trainer = nt.Trainer(dense_net(), SGD())
+    trainer.net.classes = list("abc")
+    fit(trainer, epochs=1, validation=(X, Y), metrics={"hits": lambda y, p: (y == p).mean()})
+    assert trainer.history["val_hits"] == pytest.approx(trainer.history["val_accuracy"])
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_each_fit_reads_its_own_data_and_leaves_the_last_ones_alone(device, dtype):
+    first, second = X[:20].astype(dtype), X[20:40].astype(dtype)
+    reused, by_hand = (nt.Trainer(dense_net(device), SGD(0.5)) for _ in range(2))
+    for x, y in ((first, Y[:20]), (second, Y[20:40]), (first, Y[40:60]), (first, Y[:20])):
+        x *= 2
+        fit(reused, x, y, epochs=reused.epochs + 1, shuffle=False)
+        by_hand.step(x, y)
+    assert snapshot(reused) == snapshot(by_hand)
+    assert np.array_equal(first, 8 * X[:20]) and np.array_equal(second, 2 * X[20:40])

@@ -24,6 +24,13 @@ def plain(selector: Selector) -> Any:
     return selector if isinstance(selector, str) else sorted(map(plain, selector), key=str)
 
 
+def selector_from(selector: Any) -> Any:
+    """The inverse of `plain`, fit to be a dictionary's key."""
+    if isinstance(selector, list):
+        return tuple(map(selector_from, selector))
+    return selector if isinstance(selector, str) else class_named(selector["layer_class"], None)
+
+
 def check_plain(selector: Any) -> None:
     """Raise unless `plain` could have given this. It is not matched, which takes time for each layer."""
     if isinstance(selector, list):
@@ -132,6 +139,9 @@ class Assignment(Mapping[str, Solver]):
         if not layer._params:
             raise KeyError(f"layer {path!r} has no parameters of its own, and so no solver")
         return self._follow_net(self._owned[layer] if layer in self._owned else self._current()[path], layer)
+
+    def __setitem__(self, path: str, solver: Solver) -> None:
+        raise TypeError(f"use trainer.set_solver({path!r}, solver)")
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._current())

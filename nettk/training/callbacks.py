@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from os import PathLike
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from solvers.options import Count, NonNegative, checked, nearest
+
+from ..net import AnyPath
 
 if TYPE_CHECKING:
     from .trainer import Trainer
@@ -25,6 +27,8 @@ class Callback:
     every: int | None = None
 
     def __init__(self, function: Callable[[Trainer], object], every: int | None = None) -> None:
+        if isinstance(function, type):
+            raise TypeError(f"a callback must be made first, as in {function.__name__}(...)")
         self._function = checked("a callback", Callable[..., Any], function)
         self.every = checked("every", Count | None, every)
 
@@ -41,7 +45,7 @@ class _Monitor(Callback):
         if mode == "auto" and not monitor.endswith(("loss", "accuracy")):
             raise ValueError(f'say whether a good {monitor!r} is low or high, with mode="min" or mode="max"')
 
-    def _require(self, names: list[str]) -> None:
+    def _require(self, trainer: Trainer, names: list[str]) -> None:
         if self.monitor not in names:
             hint = (
                 "pass validation=(x, y) to fit"
@@ -85,9 +89,23 @@ class EarlyStopping(_Monitor):
 class KeepBest(_Monitor):
     """Saves the model to `path` after each epoch whose `monitor` is the best so far."""
 
-    def __init__(self, path: str | PathLike[str], monitor: str = "val_loss", *, mode: Mode = "auto") -> None:
+    def __init__(self, path: AnyPath, monitor: str = "val_loss", *, mode: Mode = "auto") -> None:
         super().__init__(monitor, mode)
         self.path = path
+
+    def _require(self, trainer: Trainer, names: list[str]) -> None:
+        super()._require(trainer, names)
+        if not (path := Path(self.path).resolve()).parent.is_dir():
+            raise FileNotFoundError(f"KeepBest's folder {path.parent} does not exist; make it first")
+        if trainer.checkpoint and path == trainer.checkpoint.resolve():
+            raise ValueError(f"KeepBest would overwrite the checkpoint {path}; give it a file of its own")
+        if self._epochs_since_best(trainer) and not path.exists():
+            trainer._engine.warn(
+                f"KeepBest writes {path} only when an epoch beats all of trainer.history[{self.monitor!r}]; "
+                "to judge a new phase alone, start it with a new Trainer",
+                UserWarning,
+                7,
+            )
 
     def __call__(self, trainer: Trainer) -> None:
         if self._epochs_since_best(trainer) == 0 and np.isfinite(trainer.history[self.monitor][-1]):

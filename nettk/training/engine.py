@@ -36,6 +36,10 @@ class Failure(Exception):
         self.where, self.row = where, row
 
 
+class Divergence(NonFiniteError):
+    """The run itself, not its data, is at fault; so it must not take the place of the last good file."""
+
+
 class Engine:
     step: Step
     batch_loss: float  # of the latest batch that `update` took
@@ -43,13 +47,21 @@ class Engine:
     def __init__(self, trainer: Trainer) -> None:
         self.trainer, self.net, self.progress = trainer, trainer.net, trainer._progress
         self.replicas = trainer._replicas
-        self._edits, self._structure, self._draws = -1, object(), self.net._draws
+        self._edits, self._structure, self._loads = -1, object(), self.net._loads
+        self.pace = 1  # updates that may run on before the host looks in
+        self.token = self.net._gradients_of = object()
+        self.error: Exception | None = None  # from a user's layer, held until the steps before it are booked
 
     def refresh(self) -> None:
         """Take up any edit: new numbers are written to the device, and a new structure is planned again."""
-        if self._draws != self.net._draws:
-            self._draws = self.net._draws
-            self._drop_pending("compute_gradients or backward overwrote their gradients")
+        if self.net._gradients_of is not self.token:
+            self.net._gradients_of = self.token
+            self._drop_pending("compute_gradients, backward or another trainer overwrote their gradients")
+        if self._loads != self.net._loads:  # a rollback must not undo that
+            self._loads, self._edits = self.net._loads, -1
+            self.trainer._warn_if_repeated("replace or load_weights")
+            self.trainer._snapshots = rollback.Snapshots()
+            self._drop_pending("weights were loaded, or a layer replaced")
         if self._edits == Edits.count:
             return
         trainer, trainees = self.trainer, self.trainer.solvers._trainees()
@@ -72,16 +84,14 @@ class Engine:
         is_same = structure == self._structure
         if not is_same or (self.step.update and not self.step.update.adapt(list(trainees.values()))):
             self.check_combinations(trainees)
-            trainer._log.latest  # noqa: B018  (read the old step's figures while they can be)
+            trainer._log.read()  # the old step's figures, while they can be
             update = None if whole else Update(list(trainees.values()))
             if is_same:
                 self.step.set_update(update)
             else:
                 self._drop_pending("the net or the trainer changed")
-                self.step, self._structure = (
-                    Step(self.net, parameters, trainer.seed, update, *options),
-                    structure,
-                )
+                self.step = Step(self.net, parameters, trainer.seed, update, *options)
+                self._structure, self.pace = structure, 1
                 self._summing = self.replicas.summing(self.step)
         self.rates = [(s.lr * p.lr_mult, s.weight_decay * p.wd_mult) for s, _, p in trainees.values()]
         if trainer.on_nonfinite == "rollback" and not trainer._snapshots.fit(self.lasting()):
@@ -136,11 +146,9 @@ class Engine:
         arrays = {
             "/".join(key): array for key, array in self.net._arrays().items() if not self.net[key[0]].frozen
         }
-        for path, solver in (
-            {} if self.trainer.solvers._whole_net else self.trainer.solvers._current().items()
-        ):
-            for name, buffers in () if self.net[path].frozen else solver._state.items():
-                arrays.update({f"{path}/{name}.{key}": array for key, array in buffers.items()})
+        for name, (solver, own_name, _) in self.trainer.solvers._trainees().items():
+            buffers = {} if self.trainer.solvers._whole_net else solver._state.get(own_name, {})
+            arrays.update({f"{'/'.join(name.rsplit('.', 1))}.{key}": x for key, x in buffers.items()})
         return arrays
 
     def horizon(self) -> int:
@@ -178,7 +186,10 @@ class Engine:
         """
         program = self.replayer(self.step, feed, start, capacity)
         factors = self._begin(count, self.replicas.share(self.trainer.batch_size).start)
-        program(count)
+        try:
+            program(count)
+        except Exception as error:
+            self.error = error
         done = self.step.get_counters().done
         self.progress.drawn += done * self.trainer.accumulate
         return self.account(factors[:done], self.step)
@@ -279,9 +290,10 @@ class Engine:
                 advice = 'Mend the data, or use on_nonfinite="skip"'
             else:
                 advice = 'Lower the rate, set clip_norm, or use on_nonfinite="rollback"'
-            error = NonFiniteError(f"{what}. The step was not taken. {advice}")
-            error.is_in_data = bool(failure.row)  # type: ignore[attr-defined]
-            raise error from None
+            if trainer.checkpoint and trainer.on_nonfinite == "raise":
+                advice += "; to change a checkpoint's settings, open it with nt.Trainer.load"
+            kind = NonFiniteError if failure.row else Divergence
+            raise kind(f"{what}. The step was not taken. {advice}") from None
         progress.skipped, progress.skipped_in_a_row = progress.skipped + 1, progress.skipped_in_a_row + 1
         if trainer.on_nonfinite == "rollback" and not failure.row:
             trainer._snapshots.restore(self.lasting(), self.step.backend)

@@ -77,12 +77,21 @@ class ArrayFeed:
     The order depends on the data's size but not on its form, so a file trains to the same bits as an array.
     """
 
-    def __init__(self, net: Net, columns: Sequence[Column], shuffle: bool, seed: int, group: int) -> None:
+    def __init__(
+        self,
+        net: Net,
+        columns: Sequence[Column],
+        shuffle: bool,
+        seed: int,
+        group: int,
+        spare: ArrayFeed | None = None,
+    ) -> None:
+        self._spare = spare
         self.net, self.columns, self.shuffle, self.seed = net, columns, shuffle, seed
         self.length, self.row_bytes = len(columns[0]), sum(column.row_bytes for column in columns[:2])
         is_small = self.length * self.row_bytes <= WHOLE or isinstance(columns[0], SparseColumn)
         self.window = self.length if is_small else max(1, WINDOW // self.row_bytes // group) * group
-        self.signature = [self.length, self.window, shuffle]  # what a place inside an epoch depends on
+        self.signature = [self.length, self.window, shuffle, seed]  # what a place in an epoch depends on
         self.is_resident = is_small or self._can_stay()
         self.backend: Backend | None = None
 
@@ -111,6 +120,28 @@ class ArrayFeed:
             ]
         else:
             self.arrays = [self.backend.zeros((self.window, *x.shape), x.dtype) for x in dense]
+        self._is_own = [not _may_alias(array, x.source) for array, x in zip(self.arrays, dense, strict=True)]
+        spare, self._spare = self._spare, None
+        if spare and self.is_worth_keeping and spare.backend is self.backend:
+            self._take_over(spare)
+
+    @property
+    def is_worth_keeping(self) -> bool:
+        """Planning the gather takes milliseconds, which is much of a short fit; and small data is cheap to hold."""
+        return self.backend is not None and not self.runs and self.length * self.row_bytes <= WINDOW
+
+    def _take_over(self, spare: ArrayFeed) -> None:
+        """Use an earlier fit's plans, if its arrays are these very ones, or its own and of the same kind."""
+        assert self.backend
+        if [(x.shape, x.dtype) for x in spare.arrays] != [(x.shape, x.dtype) for x in self.arrays]:
+            return
+        triples = list(zip(spare.arrays, self.arrays, spare._is_own, strict=True))
+        if all(is_own or _address(old) == _address(new) for old, new, is_own in triples):
+            for old, new, is_own in triples:
+                if is_own:
+                    self.backend.write(old, new)
+            self.order, self.arrays = spare.order, spare.arrays
+            self._readers, self._is_own = spare._readers, spare._is_own
 
     def _order(self, count: int, epoch: int, window: int) -> np.ndarray:
         return permutation(count, self.seed, epoch, window) if self.shuffle else np.arange(count)
@@ -218,7 +249,12 @@ class IterableFeed:
     def sources(self, epoch: int, position: int, size: int, count: int) -> tuple[list[Source], int]:
         if self._place != (epoch, position):
             is_spent = self._place is not None and isinstance(self.batches, Iterator)
-            self._iterator = islice(iter(self.batches), 0 if is_spent else position, None)
+            self._iterator = iter(self.batches)
+            if not is_spent and sum(1 for _ in islice(self._iterator, position)) < position:
+                raise ValueError(
+                    f"the run stopped after {position} batches of an epoch, but these are fewer; "
+                    "if they are new data, call trainer.end_epoch() first"
+                )
         self._place = -1, -1
         sources = [self._source(batch, position + k) for k, batch in enumerate(islice(self._iterator, count))]
         self._place = epoch, position + len(sources)
@@ -240,6 +276,15 @@ class IterableFeed:
         for column in columns:  # a loader may use its buffers again for the next batch
             column.source = column.source[:].copy()
         return Source.of(columns)
+
+
+def _address(array: Any) -> int:
+    return array.data.ptr if is_on_gpu(array) else array.ctypes.data
+
+
+def _may_alias(array: Any, source: Any) -> bool:
+    kind = type(array)
+    return isinstance(source, kind) and bool(np.may_share_memory(array, source))
 
 
 def _is_file(source: Any) -> bool:

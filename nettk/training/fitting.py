@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
-from math import nan
+from math import isfinite, nan
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
@@ -16,25 +17,23 @@ from solvers.kernels.backend import is_on_gpu, to_host
 from solvers.options import Count, Whole, checked
 
 from ..batch import Batch
-from ..data import Column
 from ..sparse import SparseColumn, is_sparse
 from ..step import mean
-from . import run_file
+from . import resuming
 from .callbacks import Callback, EarlyStopping, KeepBest, _Monitor
 from .display import Display
-from .engine import added
+from .engine import Divergence, added
 from .feed import ArrayFeed, IterableFeed, Source
 from .hogwild import Hogwild
 from .interrupts import Abandoned, uninterrupted
 from .plateau import Plateau
 from .replicas import checksum
+from .scoring import Metric, Scorer
 
 if TYPE_CHECKING:
     from .trainer import Trainer
 
 ATTENTION = 0.1  # seconds for which updates may run on without a look at the bar or Ctrl-C
-
-Metric = Callable[[Any, Any], float]
 
 
 @dataclass
@@ -54,23 +53,12 @@ class Fit:
 
     def __post_init__(self) -> None:
         trainer, net = self.trainer, self.trainer.net
-        self.progress, self.engine, self.pace = trainer._progress, trainer._engine, 1
+        self.progress, self.engine = trainer._progress, trainer._engine
         self.replicas = trainer._replicas
-        self.epochs, self.steps = (
-            checked("epochs", Whole | None, self.epochs),
-            checked("steps", Whole | None, self.steps),
-        )
-        self.feed, classes = self._feed()
-        self.held_out: list[Column] | None = None
-        if self.validation is not None:
-            if not (isinstance(self.validation, tuple | list) and len(self.validation) in (2, 3)):
-                raise TypeError("validation must be (x, y) or (x, y, sample_weight)")
-            try:
-                self.held_out, classes = net._columns(*self.validation, classes=classes)
-            except ValueError as error:
-                raise ValueError(f"validation: {error}") from None
-        self.scorers = self._scorers()
-        given = [self.callbacks] if callable(self.callbacks) else self.callbacks
+        self.epochs = checked("epochs", Whole | None, self.epochs)
+        self.steps = checked("steps", Whole | None, self.steps)
+        self._read_data()
+        given = [self.callbacks] if callable(self.callbacks) else self.callbacks or ()
         self.hooks = [hook if isinstance(hook, Callback) else Callback(hook) for hook in given]
         self.replicas.require_same(self._description)
         self._check()
@@ -78,13 +66,22 @@ class Fit:
         threads = checked("hogwild", Count | None, self.hogwild) or 1
         self.team = Hogwild(trainer, threads, self.feed, self.augment) if threads > 1 else None
         self.total = self._total()
-        trainer._schedule, net._classes = trainer._schedule and trainer._schedule._fitted(self.total), classes
+        trainer._schedule = trainer._schedule and trainer._schedule._fitted(self.total)
+        net._classes = self.scorer.classes
+
+    def _read_data(self) -> None:
+        net = self.trainer.net
+        self.feed, classes = self._feed()
+        self.scorer = Scorer(net, (self.x, self.y), self.validation, self.metrics, classes)
+        self.checked_for = net._wiring, net.loss
 
     def _description(self) -> dict[str, object]:
         """All that replicas must have in common."""
-        found = run_file.state_of(self.trainer) | {"the size of the data": self.feed.length}
+        found = resuming.state_of(self.trainer) | {"the size of the data": self.feed.length}
         found |= {name: getattr(self, name) for name in ("epochs", "steps", "shuffle")}
-        found["the size of the validation data"] = len(self.held_out[0]) if self.held_out else None
+        found["the size of the validation data"] = (
+            len(self.scorer.held_out[0]) if self.scorer.held_out else None
+        )
         found["the callbacks' periods"] = sorted({hook.every for hook in self.hooks if hook.every})
         if isinstance(self.feed, ArrayFeed):
             heads = [column.read(0, 1) for column in self.feed.columns]
@@ -101,9 +98,8 @@ class Fit:
         if self.y is not None:
             columns, classes = net._columns(self.x, self.y, self.sample_weight)
             group = trainer.batch_size * trainer.accumulate
-            return ArrayFeed(
-                net, columns, checked("shuffle", bool, self.shuffle), trainer.seed, group
-            ), classes
+            shuffle = checked("shuffle", bool, self.shuffle)
+            return ArrayFeed(net, columns, shuffle, trainer.seed, group, trainer._spare_feed), classes
         if (
             hasattr(self.x, "shape")
             or is_on_gpu(self.x)
@@ -113,20 +109,14 @@ class Fit:
             raise TypeError("fit takes x and y, or one iterable of batches (x, y) or (x, y, sample_weight)")
         if not (trainer._iterable and trainer._iterable.batches is self.x):  # else carry on where it stands
             trainer._iterable = IterableFeed(net, self.x)
+            if self.progress.position and isinstance(self.x, Iterator) and not trainer._is_resumed:
+                self.engine.warn(
+                    f"the epoch under way has had {self.progress.position} batches, so as many of this iterator's "
+                    "are passed over; if they are new data, call trainer.end_epoch() first",
+                    UserWarning,
+                    6,
+                )
         return trainer._iterable, net._classes
-
-    def _scorers(self) -> dict[str, Metric]:
-        metrics = [self.metrics] if callable(self.metrics) else self.metrics or {}
-        if not isinstance(metrics, Mapping):
-            metrics = {
-                getattr(metric, "__name__", f"metric{k}"): metric for k, metric in enumerate(metrics, 1)
-            }
-        scorers = checked("metrics", Mapping[str, Callable[..., Any]], metrics)
-        if scorers and self.validation is None and self.y is None:
-            raise ValueError("with an iterable of batches, metrics need validation=(x, y)")
-        if taken := set(scorers) & {"loss", "steps", "lr_factor", "skipped"}:
-            raise ValueError(f"the history already has {min(taken)!r}; give the metric another name")
-        return {("val_" if self.held_out else "") + name: metric for name, metric in scorers.items()}
 
     def _check(self) -> None:
         progress, schedule = self.progress, self.trainer._schedule
@@ -138,22 +128,20 @@ class Fit:
         if progress.position and progress.signature != self.feed.signature:
             raise ValueError(
                 f"the run stopped inside an epoch over {progress.signature[0]} rows, and must finish it with the "
-                f"same size of data and the same shuffle (now {self.feed.length} rows); or call trainer.end_epoch()"
+                f"same size of data (now {self.feed.length}), shuffle and seed; or call trainer.end_epoch()"
             )
-        if progress.augmented and self.augment is None and progress.position + self.trainer._is_resumed:
+        if progress.augmented and self.augment is None and (progress.position or self.trainer._is_resumed):
             raise ValueError(
                 "this run used a function that cannot be saved: pass augment= again, or augment=False"
             )
         checked("augment", Callable[..., Any] | None, self.augment or None)
         if self.augment and is_sparse(self.x):
             raise ValueError("augment takes dense batches; for sparse ones, give fit an iterable of batches")
-        if isinstance(schedule, Plateau) and schedule.monitor == "val_loss" and not self.held_out:
+        if isinstance(schedule, Plateau) and schedule.monitor == "val_loss" and not self.scorer.held_out:
             raise ValueError("this Plateau watches the validation loss; pass validation=(x, y)")
-        names = ["loss", *self.scorers, *["val_loss"] * bool(self.held_out)]
-        names += ["val_accuracy"] * bool(self.held_out and self.trainer.net._require_loss()._is_classifier)
         for hook in self.hooks:
             if isinstance(hook, _Monitor):
-                hook._require(names)
+                hook._require(self.trainer, ["loss", *self.scorer.names])
 
     def _total(self) -> int | None:
         """The step at which this fit will end, if that can be known."""
@@ -166,15 +154,18 @@ class Fit:
             ends.append(self.progress.steps + this + (self.epochs - self.progress.epochs - 1) * whole)
         return max(0, min(ends)) if ends else None
 
+    def _has_reached_target(self) -> str | None:
+        for unit in ("epochs", "steps"):
+            if (target := getattr(self, unit)) is not None and getattr(self.progress, unit) >= target:
+                return unit
+        return None
+
     def _is_over(self) -> str | None:
         """Why no further step is to be taken."""
         progress, schedule = self.progress, self.trainer._schedule
-        for unit, target, done in (
-            ("epochs", self.epochs, progress.epochs),
-            ("steps", self.steps, progress.steps),
-        ):
-            if target is not None and done >= target:
-                return f"this trainer has already done {done} {unit}; to train further, pass {unit}=trainer.{unit} + n"
+        if unit := self._has_reached_target():
+            done = f"this trainer has already done {getattr(progress, unit)} {unit}"
+            return f"{done}; to train further, pass {unit}=trainer.{unit} + n"
         if isinstance(schedule, Plateau) and schedule._finished:
             return "its Plateau schedule has reached its floor; to train further, set trainer.schedule"
         if not progress.position and any(hook._is_done(self.trainer) for hook in self.hooks):
@@ -188,7 +179,8 @@ class Fit:
         length = trainer._schedule._length if trainer._schedule else None
         if length and (self.total or 0) > length and not trainer._factors(length, 1)[0]:
             self.engine.warn(
-                f"the schedule is 0 from step {length} on, so nothing is learnt there; set trainer.schedule",
+                f"the schedule is 0 from step {length} on, so nothing is learnt there; "
+                "set trainer.schedule, whose steps count from the run's start",
                 UserWarning,
                 3,
             )
@@ -203,23 +195,41 @@ class Fit:
                     if self._is_at_end_of_epoch() or not self._advance():
                         self._end_epoch()
                     trainer._saver.save_if_due()
+                self._refuse_overflow()
                 trainer._saver.save()
-        except (KeyboardInterrupt, NonFiniteError) as error:
-            # A run that has diverged must not take the place of the last good file.
-            if getattr(
-                error, "is_in_data", isinstance(error, KeyboardInterrupt) and not isinstance(error, Abandoned)
-            ):
-                with suppress(NonFiniteError):
+        except (Divergence, Abandoned):
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            # Replicas save together, which they can only if all of them have stopped.
+            if self.replicas.size == 1 or isinstance(error, KeyboardInterrupt | NonFiniteError):
+                with suppress(NonFiniteError, OSError, RuntimeError):
                     trainer._saver.save()
+                    if trainer.checkpoint:
+                        error.add_note(f"The run is saved in {trainer.checkpoint}, at step {trainer.steps}.")
             raise
         finally:
+            trainer._spare_feed = (
+                self.feed if isinstance(self.feed, ArrayFeed) and self.feed.is_worth_keeping else None
+            )
             self.display.close()
             trainer._saver.release()
+        if self.display.is_on and not self._has_reached_target():
+            print(
+                f"nettk: ended early, at step {progress.steps}, after {progress.epochs} epochs",
+                file=sys.stderr,
+            )
+
+    def _refuse_overflow(self) -> None:
+        """A step's check comes before its update, so only the next step would notice that one's overflow."""
+        step = self.engine.step
+        for name, change in zip(step.parameters, step.backend.read(step.figures)[2].tolist(), strict=True):
+            if not isfinite(change) and self.progress.steps > self.display.first:
+                raise Divergence(f"step {self.progress.steps} made {name!r} overflow; lower the rate")
 
     def _goes_on(self) -> bool:
         if self._is_at_end_of_epoch():
             return True
-        is_stopping, self.pace = self.replicas.vote(self.trainer._is_stopping, self.pace)
+        is_stopping, self.engine.pace = self.replicas.vote(self.trainer._is_stopping, self.engine.pace)
         return not (is_stopping or self._is_over())
 
     def _is_at_end_of_epoch(self) -> bool:
@@ -227,6 +237,9 @@ class Fit:
 
     def _advance(self) -> bool:
         """Take some updates. False if the epoch had no more batches."""
+        if self.checked_for != (self.trainer.net._wiring, self.trainer.net.loss):  # by a callback
+            self._read_data()
+            self.trainer.net._classes = self.scorer.classes
         self.engine.refresh()
         can_replay = not (self.augment or self.progress.pending or self.trainer.solvers._whole_net)
         if isinstance(self.feed, ArrayFeed) and can_replay and self._replay(self.feed):
@@ -251,7 +264,10 @@ class Fit:
             self._account(sums, len(sums) * group, len(sums) * group)
             for number in left_out:
                 self._update(position + number * group)
-        self.pace = max(1, min(4 * self.pace, int(ATTENTION * count / (monotonic() - began))))
+            if error := self.engine.error:
+                self.engine.error = None
+                raise error
+        self.engine.pace = max(1, min(4 * self.engine.pace, int(ATTENTION * count / (monotonic() - began))))
         return progress.position > position
 
     def _update(self, position: int) -> bool:
@@ -271,13 +287,14 @@ class Fit:
         return bool(sources)
 
     def _horizon(self) -> int:
-        steps, periods = (
-            self.progress.steps,
-            [self.trainer.checkpoint_every, *(hook.every for hook in self.hooks)],
-        )
+        steps = self.progress.steps
+        periods = [self.trainer.checkpoint_every, *(hook.every for hook in self.hooks)]
         limits = [period - steps % period for period in periods if period]
         return min(
-            self.pace, self.engine.horizon(), *limits, *([] if self.steps is None else [self.steps - steps])
+            self.engine.pace,
+            self.engine.horizon(),
+            *limits,
+            *([] if self.steps is None else [self.steps - steps]),
         )
 
     def _augmented(self, source: Source, number: int) -> Source:
@@ -310,35 +327,24 @@ class Fit:
             if self.display.is_on:
                 rate = trainer._log.factor * max(lr for lr, _ in self.engine.rates)
                 self.display.advance(progress.steps, progress.epochs + 1, samples, *sums.sum(0), rate)  # type: ignore[call-arg]
-            for hook in self.hooks:
-                if hook.every and progress.steps % hook.every == 0:
-                    hook(trainer)
+            self._call([hook for hook in self.hooks if hook.every and progress.steps % hook.every == 0])
+
+    def _call(self, hooks: Sequence[Callback]) -> None:
+        try:
+            for hook in hooks:
+                hook(self.trainer)
+        except Abandoned:  # the step is booked, so the run can still be saved
+            raise KeyboardInterrupt from None
 
     def _end_epoch(self) -> None:
-        trainer, net = self.trainer, self.trainer.net
-        scores = (
-            {f"val_{name}": value for name, value in net._scores(self.held_out).items()}
-            if self.held_out
-            else {}
-        )
-        if self.scorers:
-            x, y = self.validation[:2] if self.held_out else (self.x, self.y)
-            predicted = net.predict(x)
-            truth = (
-                np.reshape(y, predicted.shape) if np.size(y) == predicted.size else y
-            )  # never to be broadcast
-            scores |= {
-                name: float(metric(np.asarray(truth), predicted)) for name, metric in self.scorers.items()
-            }
-        scores = self.replicas.gathered(scores)[0]  # a metric need not repeat, and decisions hang on these
+        trainer = self.trainer
+        scores = self.replicas.gathered(self.scorer.scores())[0]  # a metric need not repeat on each rank
         with uninterrupted():
             if isinstance(trainer._schedule, Plateau) and np.isfinite(scores.get("val_loss", nan)):
                 trainer._schedule._observe_epoch(scores["val_loss"], self.progress.epoch_steps)
             end_epoch(trainer, scores)
             self.display.scored(scores)
-            for hook in self.hooks:
-                if not hook.every:
-                    hook(trainer)
+            self._call([hook for hook in self.hooks if not hook.every])
 
 
 def end_epoch(trainer: Trainer, scores: Mapping[str, float]) -> None:

@@ -90,6 +90,10 @@ class Log:
     @property
     def latest(self) -> dict[str, Figures]:
         """For each parameter that the latest update trained."""
+        self.read()
+        return self._latest
+
+    def read(self) -> None:
         if self._unread:
             (step, count, factor, rates, draws), self._unread = self._unread, None
             if not (self._reader and self._reader.step is step):
@@ -102,7 +106,6 @@ class Log:
                 )
                 for name, (lr, decay), (g, w, change, dead) in rows
             }
-        return self._latest
 
 
 class _Reader:
@@ -119,7 +122,7 @@ class _Reader:
             for k, parameter in enumerate(step.parameters.values()):
                 if (unit := _unit_axis(parameter)) is not None:  # type: ignore[arg-type]
                     plan.fence()
-                    grad = plan.array(parameter.grad)
+                    grad = plan.array(step.targets[parameter])
                     sizes = abs(grad).sum(tuple(axis for axis in range(grad.ndim) if axis != unit))
                     plan.assign((result[3, k], (sizes == 0).mean()))
         self.run = step.backend.program(plan.compile())

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import hashlib
-import re
 from collections.abc import Mapping
 from dataclasses import asdict
 from math import prod
@@ -12,19 +10,17 @@ from typing import TYPE_CHECKING, Any, get_type_hints
 import numpy as np
 
 from solvers import LBFGS, Solver
-from solvers.options import Configurable, Edits, Positive, Whole, checked, decoded, encoded
+from solvers.options import Positive, Whole, checked, decoded, encoded
 
 from .. import model_file
-from ..layers.containers import Container
 from ..lazy import Touched
 from ..model_file import fetched
-from ..net import AnyPath, Net, _restored
-from ..wiring import shapes_of
+from ..net import Net, _restored
 from .assignment import check_plain
 from .log import Figures, Point
 from .plateau import Plateau
 from .progress import Progress
-from .replicas import Alone, checksum
+from .replicas import Alone
 from .schedules import Function, Schedule
 
 if TYPE_CHECKING:
@@ -85,7 +81,7 @@ def described(trainer: Trainer) -> tuple[dict[str, Any], Arrays]:
         arrays |= {
             f"rollback/{age}/{name}": array for name, array in getattr(trainer._snapshots, age).items()
         }
-    arrays |= {name: net._backend.read(array) for name, array in _pending(trainer).items()}
+    arrays |= {name: net._backend.read(array) for name, array in pending_arrays(trainer).items()}
     return {"net": model_file.described(net, arrays), "trainer": settings}, arrays
 
 
@@ -93,7 +89,7 @@ def _function_name(schedule: Schedule | None) -> str | None:
     return getattr(schedule.function, "__name__", "schedule") if isinstance(schedule, Function) else None
 
 
-def _pending(trainer: Trainer) -> dict[str, Any]:
+def pending_arrays(trainer: Trainer) -> dict[str, Any]:
     """The arrays of an update whose batches are still being accumulated."""
     if not trainer._progress.pending:
         return {}
@@ -111,9 +107,10 @@ def rebuilt(
     cls: type[Trainer],
     settings: Mapping[str, Any],
     arrays: Mapping[str, Any],
-    device: str,
+    device: str | Net,
     replicas: Alone | None = None,
 ) -> Trainer:
+    """`device` is where to rebuild the net, or else the net itself."""
     from .saver import Saver
 
     if "trainer" not in settings:
@@ -121,7 +118,8 @@ def rebuilt(
             "it holds a model but no trainer; open it with nt.load, and give that to a new Trainer"
         )
     saved, trainer = settings["trainer"], cls.__new__(cls)
-    trainer._start(net := _restored(settings["net"], arrays, device), replicas or Alone())
+    net = device if isinstance(device, Net) else _restored(settings["net"], arrays, device)
+    trainer._start(net, replicas or Alone())
     net._require_loss()
 
     def folder(prefix: str) -> Arrays:
@@ -162,7 +160,7 @@ def rebuilt(
     log._latest = {name: _rows(Figures, row[None])[0] for name, row in folder("log/latest/").items()}
     trainer._snapshots.good, trainer._snapshots.recent = folder("rollback/good/"), folder("rollback/recent/")
     trainer._saver, trainer._is_resumed = Saver(trainer, None), True
-    _fill_pending(trainer, arrays)
+    fill_pending(trainer, arrays)
     return trainer
 
 
@@ -177,12 +175,12 @@ def _must_copy(array: Any) -> bool | None:
     return True if isinstance(array, np.ndarray) else None
 
 
-def _fill_pending(trainer: Trainer, arrays: Mapping[str, Any]) -> None:
+def fill_pending(trainer: Trainer, arrays: Mapping[str, Any]) -> None:
     if trainer._progress.pending:
         trainer._engine.refresh()
         for name in (name for name in arrays if name.startswith("pending/rows/")):
             trainer._engine.step.make_room(prod(arrays[name].shape) // trainer.accumulate)
-    for name, target in _pending(trainer).items():
+    for name, target in pending_arrays(trainer).items():
         if arrays[name].shape != target.shape:
             raise ValueError(f"{name!r} has shape {arrays[name].shape}, not {target.shape}")
         if (
@@ -216,132 +214,3 @@ def _restore_solvers(trainer: Trainer, saved: Mapping[str, Any], arrays: Arrays)
             raise ValueError(f"layer {path!r} has an LBFGS of its own")
         solver.state = states.pop(path, {})
         solvers._follow_net(solver, net[path])
-
-
-# Carrying on in a script that is run again
-
-
-def settings_of(trainer: Trainer) -> dict[str, str]:
-    """All that a script chooses about a run, as {what: its value}."""
-    net, schedule = trainer.net, trainer._schedule
-    settings = {name: repr(getattr(trainer, name)) for name in PLAIN_OPTIONS[:5]}
-    settings |= {"clip_norm": repr(trainer.clip_norm), "the net's seed": repr(net.seed)}
-    settings |= {"input_shape": repr(net.input_shape), "dtype": net.dtype.name}
-    paths = " ".join(place.path for place in net._wiring.places)
-    settings["the order of the layers"] = paths if len(paths) < 200 else _digest(paths.encode())
-
-    def add(what: str, thing: Configurable | None, **more: Any) -> None:
-        settings[what] = (
-            "a function" if isinstance(thing, Function) else type(thing).__name__ if thing else "None"
-        )
-        if thing and not isinstance(thing, Function | Container):
-            settings.update(
-                {f"{what}: {name}": _text(value) for name, value in (thing._values() | more).items()}
-            )
-
-    add("the loss", net.loss)
-    add("the schedule", schedule)
-    for path, layer in net._wiring.layers.items():
-        add(f"layer {path!r}", layer, frozen=layer.frozen)
-    for path, solver in trainer.solvers._current().items():
-        add(f"the solver of {path!r}", solver)
-    return settings
-
-
-def state_of(trainer: Trainer) -> dict[str, object]:
-    """What must be equal for replicas to take the same step."""
-    progress, arrays = trainer._progress, map(trainer.net._backend.read, trainer.net._arrays().values())
-    return {
-        **{
-            what: re.sub(r" at 0x\w+", "", text) for what, text in settings_of(trainer).items()
-        },  # no addresses
-        "lr_scale": trainer.lr_scale,
-        "having a checkpoint": trainer.checkpoint is not None,
-        "the step, epoch and place in it": (progress.steps, progress.epochs, progress.position),
-        "the weights' checksum": checksum(*arrays),
-    }
-
-
-def _digest(data: bytes) -> str:
-    return f"<checksum {hashlib.sha256(data).hexdigest()[:12]}>"
-
-
-def _text(value: Any) -> str:
-    if isinstance(value, Configurable):
-        return f"{type(value).__name__}({', '.join(map(_text, value._values().values()))})"
-    if isinstance(value, tuple):
-        return f"({', '.join(map(_text, value))})"
-    if isinstance(value, np.ndarray):
-        return repr(value.tolist()) if value.size <= 8 else _digest(value.tobytes())
-    return repr(value)
-
-
-def refuse_edits(given: Trainer, saved: Trainer, function: str | None, path: AnyPath) -> None:
-    """The script must say what it said when the run began, or what is in force now."""
-    new, began, now = given._began, saved._began, settings_of(saved)
-    if function:
-        now["the schedule"] = "a function"
-    changes = [
-        f"{what} was {began.get(what, 'absent')} and is now {new.get(what, 'absent')}"
-        for what in began | new
-        # An option that only one side has comes with another class, or with a later release.
-        if new.get(what) not in (began.get(what), now.get(what))
-        and (": " not in what or (what in new and what in began))
-    ]
-    if function and new["the schedule"] != "a function":
-        changes.append(f"the schedule has become the function {function!r}, which must be given again")
-    if changes:
-        listed = "".join(f"\n  {change}" for change in changes[:12]) + f"\n  and {len(changes) - 12} more" * (
-            len(changes) > 12
-        )
-        raise ValueError(
-            f"{path} holds a run that began with other settings:{listed}\nTo start afresh, delete the file or "
-            "name another. To carry on with changes, open it with nt.Trainer.load and edit that trainer."
-        )
-
-
-def adopt(trainer: Trainer, saved: Trainer, keep_schedule: bool) -> None:
-    """Put a new trainer and its net in the saved state."""
-    net, solvers, pending = trainer.net, trainer.solvers, _pending(saved)
-    owned = saved.solvers._current()
-    _adopt_net(net, saved.net)
-    solvers._rules, solvers._owned = (
-        saved.solvers._rules,
-        {net[path]: solver for path, solver in owned.items()},
-    )
-    own = {
-        "_net",
-        "_replicas",
-        "_solvers",
-        "_engine",
-        "_saver",
-        "checkpoint_every",
-        *["_schedule"] * keep_schedule,
-    }
-    vars(trainer).update({name: value for name, value in vars(saved).items() if name not in own})
-    trainer._engine = type(trainer._engine)(trainer)
-    Edits.count += 1
-    _fill_pending(trainer, pending)
-
-
-def _adopt_net(net: Net, saved: Net) -> None:
-    """In place, so that the user's layers and arrays stay good; unless a layer was replaced in mid-run."""
-
-    def outline(net: Net) -> object:
-        fixed = [
-            {name: _text(x) for name, x in layer._values().items() if not layer._is_editable(name)}
-            for layer in net._wiring.layers.values()
-            if not isinstance(layer, Container)
-        ]
-        shapes = [shapes_of(declared) for declared in net._wiring.declared.values()]
-        return [(type(place.layer), place.path) for place in net._wiring.places], shapes, fixed
-
-    if outline(net) != outline(saved):
-        vars(net).update(vars(saved))
-        return
-    for path, layer in net._wiring.layers.items():
-        vars(layer).update({name: x for name, x in saved[path]._values().items() if layer._is_editable(name)})
-        layer._frozen = saved[path].frozen
-    for target, array in zip(net._arrays().values(), saved._arrays().values(), strict=True):
-        net._backend.write(target, array)
-    net._loss, net._classes, net._draws = saved._loss, saved._classes, saved._draws

@@ -17,7 +17,7 @@ from .. import storage
 from ..model_file import blaming
 from ..net import AnyPath
 from ..tables import printable
-from . import run_file
+from . import resuming, run_file
 from .interrupts import uninterrupted
 
 if TYPE_CHECKING:
@@ -32,6 +32,7 @@ class Saver:
         self.trainer, self.file = trainer, None if path is None else storage.Checkpoint(path)
         self.path, self.replicas = self.file.path if self.file else None, trainer._replicas
         self._due, self._saved_step, self._is_claimed = monotonic() + PERIOD, trainer.steps, False
+        self.resumed_at: int | None = None
         self._known = self._identity() if loaded_from and self._is_ours(loaded_from) else None
         if self.path and not self.path.parent.is_dir():
             raise FileNotFoundError(
@@ -55,9 +56,9 @@ class Saver:
             with storage.read(path, verify=False) as file, blaming(path):  # `newest` has verified it
                 saved = run_file.rebuilt(type(trainer), file.settings, file.arrays, trainer.net.device)
                 function = file.settings["trainer"]["schedule_function"]
-            run_file.refuse_edits(trainer, saved, function, path)
-            run_file.adopt(trainer, saved, keep_schedule=bool(function))
-            self._saved_step = trainer.steps
+            resuming.refuse_edits(trainer, saved, function, path)
+            resuming.adopt(trainer, saved, keep_schedule=bool(function))
+            self._saved_step = self.resumed_at = trainer.steps
             if not self.replicas.rank:
                 print(
                     printable(
@@ -73,6 +74,13 @@ class Saver:
 
     def _claim(self, file: storage.Checkpoint) -> None:
         file.claim()
+        self._refuse_if_stale(file)
+
+    def _write(self, file: storage.Checkpoint) -> None:
+        self._refuse_if_stale(file)
+        file.write(*self._contents(file.path))
+
+    def _refuse_if_stale(self, file: storage.Checkpoint) -> None:
         if self._identity() not in (None, self._known):
             file.release()
             raise RuntimeError(
@@ -99,7 +107,7 @@ class Saver:
         if file := self.file:
             start = monotonic()
             with uninterrupted():
-                self.replicas.on_first(lambda: file.write(*self._contents(file.path)))
+                self.replicas.on_first(partial(self._write, file))
                 self._known, self._saved_step = self._identity(), self.trainer.steps
             self._due = start + max(PERIOD, (monotonic() - start) / SHARE)
 

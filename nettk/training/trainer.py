@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from math import nan
 from typing import Any, Literal
@@ -16,11 +17,12 @@ from .. import storage
 from ..model_file import blaming
 from ..net import AnyPath, Net
 from ..wiring import Selector
-from . import plots, range_test, run_file, tuning
-from .assignment import Assignment, plain
+from . import plots, range_test, resuming, run_file, tuning
+from .assignment import Assignment, plain, selector_from
 from .engine import Engine
-from .feed import IterableFeed, Source
-from .fitting import Fit, Metric, end_epoch
+from .feed import ArrayFeed, IterableFeed, Source
+from .fitting import Fit, end_epoch
+from .interrupts import uninterrupted
 from .log import Log
 from .progress import Progress
 from .replicas import Alone, joined
@@ -28,6 +30,7 @@ from .report import report
 from .rollback import Snapshots
 from .saver import Saver
 from .schedules import Function, Schedule
+from .scoring import Metric
 
 OPTIONS = {
     "batch_size": Count,
@@ -44,7 +47,7 @@ class Trainer:
     """Each layer gets its own clone of `solver`, or of the last entry of `per_layer` that matches it.
 
     `clip_norm` bounds the norm of all gradients, or maps selectors to bounds on theirs. If the `checkpoint`
-    file exists, the trainer and the net carry on from it. The options are attributes, and may be set at any time.
+    file exists, the trainer and the net carry on from it. Most options are attributes, to be set at any time.
     With `comm`, an mpi4py communicator, its ranks share each batch; docs/scaling.md has the rules.
     """
 
@@ -76,12 +79,8 @@ class Trainer:
         replicas = joined(comm)
         self._start(checked("net", Net, net), replicas)
         net._require_loss()
-        self.batch_size, self.accumulate, self.loss_scale, self.seed = (
-            batch_size,
-            accumulate,
-            loss_scale,
-            seed,
-        )
+        self.batch_size, self.accumulate = batch_size, accumulate
+        self.loss_scale, self.seed = loss_scale, seed
         self.on_nonfinite, self.checkpoint_every = on_nonfinite, checkpoint_every
         self.schedule, self.clip_norm = schedule, clip_norm
         if checkpoint_every and checkpoint is None:
@@ -92,9 +91,9 @@ class Trainer:
         self._engine.check_combinations(self._solvers._trainees())
         if self._solvers._whole_net:
             self._engine.refresh()
-        self._began = run_file.settings_of(self)
+        self._began = resuming.settings_of(self)
         self._saver = Saver(self, checkpoint)
-        replicas.require_same(lambda: run_file.state_of(self))
+        replicas.require_same(lambda: resuming.state_of(self))
         self._saver.resume()
 
     def _start(self, net: Net, replicas: Alone) -> None:
@@ -105,6 +104,7 @@ class Trainer:
         self._log, self._snapshots, self._engine = Log(), Snapshots(), Engine(self)
         self._history: dict[str, list[float]] = {"loss": []}
         self._iterable: IterableFeed | None = None
+        self._spare_feed: ArrayFeed | None = None
         self._is_stopping = self._is_resumed = False
         self.lr_scale = 1.0
 
@@ -139,9 +139,20 @@ class Trainer:
         `keep_state` carries the buffers over, and is refused unless they mean the same to both.
         """
         paths = self._solvers._assign(selector, solver, keep_state)
+        if not keep_state:
+            self._warn_if_repeated("set_solver")
         self._snapshots = Snapshots()
         Edits.count += 1
         return paths
+
+    def _warn_if_repeated(self, edit: str) -> None:
+        if self.steps == self._saver.resumed_at:
+            self._engine.warn(
+                f"{edit} was called on a run that had just carried on from its checkpoint, at epoch {self.epochs}; "
+                "if the script made this change before it stopped, guard it as in `if trainer.epochs < 5:`",
+                UserWarning,
+                3,
+            )
 
     @property
     def schedule(self) -> Schedule | Callable[[int], float] | None:
@@ -161,10 +172,7 @@ class Trainer:
     def clip_norm(self) -> float | dict[Any, float] | None:
         if [selector for selector, _ in self._clip_rules] in ([], ["*"]):
             return self._clip_rules[0][1] if self._clip_rules else None
-        return {
-            selector if isinstance(selector, str) else str(selector): bound
-            for selector, bound in self._clip_rules
-        }
+        return {selector_from(selector): bound for selector, bound in self._clip_rules}
 
     @clip_norm.setter
     def clip_norm(self, bounds: float | Mapping[Any, float] | None) -> None:
@@ -195,10 +203,11 @@ class Trainer:
         )
         self._engine.refresh()
         self._saver.claim()
-        sums = self._engine.update([Source.of(columns)], commit=self._progress.pending + 1 >= self.accumulate)
-        if sums is None:
-            return nan
-        self._net._classes = classes
+        with uninterrupted():
+            commit = self._progress.pending + 1 >= self.accumulate
+            if self._engine.update([Source.of(columns)], commit) is None:
+                return nan
+            self._net._classes = classes
         self._saver.save_if_due()
         return self._engine.batch_loss
 
@@ -224,9 +233,21 @@ class Trainer:
         on the validation data if there is any. augment(x, y, rng) returns a batch's new x, or (x, y).
         With `hogwild`, so many threads update the parameters without locks, and results do not repeat.
         """
-        options = (validation, sample_weight, metrics, shuffle, callbacks, augment, hogwild)
-        Fit(self, x, y, epochs, steps, *options).run(progress)
-        return self._history
+        Fit(
+            self,
+            x,
+            y,
+            epochs,
+            steps,
+            validation,
+            sample_weight,
+            metrics,
+            shuffle,
+            callbacks,
+            augment,
+            hogwild,
+        ).run(progress)
+        return {name: list(values) for name, values in self._history.items()}
 
     def stop(self) -> None:
         """From a callback or another thread: end the fit under way, at the step that it has reached."""
@@ -266,13 +287,21 @@ class Trainer:
         )
         for name, value in overrides.items():
             setattr(trainer, name, value)
-        replicas.require_same(lambda: run_file.state_of(trainer))
+        replicas.require_same(lambda: resuming.state_of(trainer))
         return trainer
 
     def __reduce__(self) -> Any:
         """A copy or pickle is an independent trainer and net in the same state, which save nowhere."""
+        settings, arrays = run_file.described(self)
+        arrays = {name: array for name, array in arrays.items() if not name.startswith("layers/")}
         function = {"_schedule": self._schedule} if isinstance(self._schedule, Function) else None
-        return run_file.rebuilt, (type(self), *run_file.described(self), self._net.device), function
+        return run_file.rebuilt, (type(self), settings, arrays, self._net), function
+
+    def __copy__(self) -> Trainer:
+        rebuild, (cls, settings, arrays, net), function = self.__reduce__()
+        twin = rebuild(cls, settings, arrays, copy.copy(net))
+        vars(twin).update(function or {})
+        return twin
 
     def __repr__(self) -> str:
         return f"<Trainer at step {self.steps}, epoch {self.epochs}, of {self._net!r}>"

@@ -11,6 +11,7 @@ import numpy as np
 
 from solvers import NonFiniteError
 
+from .engine import Divergence
 from .progress import Progress
 from .schedules import Table
 
@@ -52,12 +53,14 @@ class Trials:
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 twin.fit(**self._fit_options, steps=len(factors), callbacks=callbacks)
         except NonFiniteError as error:
-            is_in_data = getattr(error, "is_in_data", False)
+            is_in_data = not isinstance(error, Divergence)
             if is_in_data and self._may_skip:
                 twin.on_nonfinite, self._may_skip = "skip", False
                 self.cost += twin.steps
                 return self.run(factors, multipliers, *callbacks)
             if is_in_data or not twin.steps:  # no rate is to blame
                 raise
+            self.cost += twin.steps
+            return False
         self.cost += twin.steps
         return twin.steps == len(factors)

@@ -24,6 +24,7 @@ from . import plots
 from .range_test import RangeTest, TrialSteps, find_lr
 from .report import weights_of
 from .schedules import Cosine, Function
+from .scoring import Scorer
 from .trials import Trials
 
 if TYPE_CHECKING:
@@ -192,11 +193,7 @@ class _Search:
     def __post_init__(self) -> None:
         self.net = self.trials.twin.net
         self.present = {path: self.net[path].lr_mult for path in self.trials.paths}
-        is_pair = isinstance(self.validation, tuple | list) and len(self.validation) in (2, 3)
-        if not (self.validation is None or is_pair):
-            raise TypeError("validation must be (x, y) or (x, y, sample_weight)")
-        if self.validation and not np.isfinite(self.net.evaluate(*self.validation)["loss"]):
-            raise ValueError("the validation loss is not finite before any trial; look for NaN in that data")
+        Scorer(self.net, (None, None), self.validation, None, None)  # for its checks
 
     def multipliers(self, change: np.ndarray) -> dict[str, float]:
         """Rounded before they are tried, so that what is printed is what was measured."""

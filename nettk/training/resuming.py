@@ -1,0 +1,151 @@
+"""Carrying on from a checkpoint in a script that is run again."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from solvers.options import Configurable, Edits
+
+from ..layers import Layer
+from ..layers.containers import Container
+from ..net import AnyPath, Net
+from ..wiring import Wiring, shapes_of
+from .replicas import checksum
+from .run_file import fill_pending, pending_arrays
+from .schedules import Function
+
+if TYPE_CHECKING:
+    from .trainer import Trainer
+
+CHOSEN = ("batch_size", "accumulate", "loss_scale", "on_nonfinite", "seed")
+
+
+def settings_of(trainer: Trainer) -> dict[str, str]:
+    """All that a script chooses about a run, as {what: its value}."""
+    net, schedule = trainer.net, trainer._schedule
+    settings = {name: repr(getattr(trainer, name)) for name in CHOSEN}
+    settings |= {"the net's seed": repr(net.seed), "the classes": repr(net.classes)}
+    settings["clip_norm"] = (
+        repr(trainer._clip_rules) if isinstance(trainer.clip_norm, dict) else repr(trainer.clip_norm)
+    )
+    settings |= {"input_shape": repr(net.input_shape), "dtype": net.dtype.name}
+    paths = " ".join(place.path for place in net._wiring.places)
+    settings["the order of the layers"] = paths if len(paths) < 200 else _digest(paths.encode())
+
+    def add(what: str, thing: Configurable | None, **more: Any) -> None:
+        settings[what] = (
+            "a function" if isinstance(thing, Function) else type(thing).__name__ if thing else "None"
+        )
+        if thing and not isinstance(thing, Function | Container):
+            settings.update(
+                {f"{what}: {name}": _text(value) for name, value in (thing._values() | more).items()}
+            )
+
+    add("the loss", net.loss)
+    add("the schedule", schedule)
+    for path, layer in net._wiring.layers.items():
+        add(f"layer {path!r}", layer, frozen=layer.frozen)
+        if isinstance(layer, Container):
+            settings[f"layer {path!r}: the lengths of its chains"] = repr([len(x) for x in layer._chains])
+    for path, solver in trainer.solvers._current().items():
+        add(f"the solver of {path!r}", solver)
+    return settings
+
+
+def state_of(trainer: Trainer) -> dict[str, object]:
+    """What must be equal for replicas to take the same step."""
+    progress, arrays = trainer._progress, map(trainer.net._backend.read, trainer.net._arrays().values())
+    return {
+        **{
+            what: re.sub(r" at 0x\w+", "", text) for what, text in settings_of(trainer).items()
+        },  # no addresses
+        "lr_scale": trainer.lr_scale,
+        "having a checkpoint": trainer.checkpoint is not None,
+        "the step, epoch and place in it": (progress.steps, progress.epochs, progress.position),
+        "the weights' checksum": checksum(*arrays),
+    }
+
+
+def _digest(data: bytes) -> str:
+    return f"<checksum {hashlib.sha256(data).hexdigest()[:12]}>"
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, Configurable):
+        return f"{type(value).__name__}({', '.join(map(_text, value._values().values()))})"
+    if isinstance(value, tuple):
+        return f"({', '.join(map(_text, value))})"
+    if isinstance(value, np.ndarray):
+        return repr(value.tolist()) if value.size <= 8 else _digest(value.tobytes())
+    return repr(value)
+
+
+def refuse_edits(given: Trainer, saved: Trainer, function: str | None, path: AnyPath) -> None:
+    """The script must say what it said when the run began, or what is in force now."""
+    new, began, now = given._began, saved._began, settings_of(saved)
+    if function:
+        now["the schedule"] = "a function"
+    changes = [
+        f"{what} was {began.get(what, 'absent')} and is now {new.get(what, 'absent')}"
+        for what in began | new
+        # An option that only one side has comes with another class, or with a later release.
+        if new.get(what) not in (began.get(what), now.get(what))
+        and (what.endswith(("'", '"')) or (what in new and what in began))
+    ]
+    if function and new["the schedule"] != "a function":
+        changes.append(f"the schedule has become the function {function!r}, which must be given again")
+    if changes:
+        listed = "".join(f"\n  {change}" for change in changes[:12]) + f"\n  and {len(changes) - 12} more" * (
+            len(changes) > 12
+        )
+        raise ValueError(
+            f"{path} holds a run that began with other settings:{listed}\nTo start afresh, delete the file or "
+            "name another. To carry on with changes, open it with nt.Trainer.load and edit that trainer."
+        )
+
+
+def adopt(trainer: Trainer, saved: Trainer, keep_schedule: bool) -> None:
+    """Put a new trainer and its net in the saved state. `saved` is used up."""
+    net, pending, solvers = trainer.net, pending_arrays(saved), saved.solvers._current()
+    _adopt_net(net, saved.net)
+    trainer.solvers._rules = saved.solvers._rules
+    trainer.solvers._owned = {net[path]: solver for path, solver in solvers.items()}
+    options = (*CHOSEN, "lr_scale", "_clip_rules")
+    for name in (*options, "_began", "_progress", "_history", "_log", "_snapshots", "_is_resumed"):
+        setattr(trainer, name, getattr(saved, name))
+    if not keep_schedule:
+        trainer._schedule = saved._schedule
+    trainer._engine = type(trainer._engine)(trainer)
+    Edits.count += 1
+    fill_pending(trainer, pending)
+
+
+def _adopt_net(net: Net, saved: Net) -> None:
+    """The script's own layers and arrays stay in use, but for any that were replaced in mid-run."""
+    kept: dict[Layer, Layer] = {}
+
+    def outline(owner: Net, path: str) -> object:
+        layer, declared = owner[path], owner._wiring.declared.get(path, {})
+        options = {} if isinstance(layer, Container) else layer._values()
+        fixed = {name: _text(value) for name, value in options.items() if not layer._is_editable(name)}
+        return type(layer), shapes_of(declared), fixed
+
+    for path, layer in saved._wiring.layers.items():
+        kept[layer] = net[path] if path in net and outline(net, path) == outline(saved, path) else layer
+    targets = net._arrays()
+    for (path, name), array in saved._arrays().items():
+        if kept[saved[path]] is not saved[path]:
+            net._backend.write(targets[path, name], array)
+    for layer, own in kept.items():
+        if isinstance(layer, Container):
+            vars(own).update(layer._mapped(kept.__getitem__))
+        else:
+            vars(own).update({name: x for name, x in layer._values().items() if layer._is_editable(name)})
+        own._frozen = layer.frozen
+    net._layers = tuple(kept[layer] for layer in saved.layers)
+    net._wiring = Wiring(net._layers, net.input_shape)
+    net._loss, net._classes, net._draws = saved._loss, saved._classes, saved._draws

@@ -1,0 +1,95 @@
+"""What is measured at the end of each epoch: the validation data's scores, and the user's metrics."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from ..data import Column, as_array
+from ..losses.loss import Classes
+from ..net import Net
+from ..sparse import SparseColumn
+
+Metric = Callable[[Any, Any], float]
+
+
+class Scorer:
+    """Metrics are taken on the validation data, or without any, on the training data."""
+
+    def __init__(
+        self, net: Net, training: tuple[Any, Any], validation: Any, metrics: Any, classes: Classes
+    ) -> None:
+        self.net, self.data, self.classes = net, training, classes
+        self.held_out: list[Column] = []
+        if validation is not None:
+            if not (isinstance(validation, tuple | list) and len(validation) in (2, 3)):
+                raise TypeError("validation must be (x, y) or (x, y, sample_weight)")
+            x, y, weights = [*validation, None][:3]
+            try:
+                self.held_out, self.classes = net._columns(x, y, weights, classes)
+                _refuse_non_finite(self.held_out)
+            except ValueError as error:
+                raise ValueError(f"validation: {error}") from None
+            self.data = x, y
+        self.metrics = {
+            "val_" * bool(self.held_out) + name: metric for name, metric in _named(metrics).items()
+        }
+        if self.metrics and self.data[1] is None:
+            raise ValueError("with an iterable of batches, metrics need validation=(x, y)")
+
+    @property
+    def names(self) -> list[str]:
+        own = ["val_loss", "val_accuracy"][: 1 + self.net._require_loss()._is_classifier]
+        return [*own * bool(self.held_out), *self.metrics]
+
+    def scores(self) -> dict[str, float]:
+        own = self.net._scores(self.held_out) if self.held_out else {}
+        scores = {f"val_{name}": value for name, value in own.items()}
+        predicted = self.net.predict(self.data[0]) if self.metrics else None
+        for name, metric in self.metrics.items():
+            if np.size(value := metric(self._truth(predicted), predicted)) != 1:
+                raise ValueError(
+                    f"the metric {name!r} must give one number, not an array of shape {np.shape(value)}"
+                )
+            scores[name] = float(value.item() if hasattr(value, "item") else value)
+        return scores
+
+    def _truth(self, predicted: Any) -> Any:
+        """A copy of y in the predictions' shape and terms, so that comparing them can never broadcast."""
+        truth = as_array(self.data[1], "y")[:].copy()
+        if predicted.dtype.kind == "U" and truth.dtype.kind != "U":
+            truth = np.array(self.net.classes)[truth.astype(int)]
+        return truth.reshape(predicted.shape) if truth.size == predicted.size else truth
+
+
+def _named(metrics: Any) -> dict[str, Metric]:
+    if isinstance(metrics, Mapping):
+        pairs = list(metrics.items())
+    else:
+        listed = [metrics] if callable(metrics) or isinstance(metrics, str) else metrics or []
+        pairs = [(getattr(metric, "__name__", f"metric{k}"), metric) for k, metric in enumerate(listed, 1)]
+    taken = {"loss", "steps", "lr_factor", "skipped"}
+    for name, metric in pairs:
+        if not (isinstance(name, str) and callable(metric)):
+            raise TypeError(
+                f"a metric is a function(y, predictions), not {metric!r:.80}; "
+                'with validation=, a classifier\'s "val_accuracy" is recorded anyway'
+            )
+        if name in taken:
+            raise ValueError(
+                f"the history already has {name!r}; name the metrics, as in metrics={{'mine': function}}"
+            )
+        taken.add(name)
+    return dict(pairs)
+
+
+def _refuse_non_finite(columns: list[Column]) -> None:
+    """One NaN would make every epoch's score NaN, and early stopping blind."""
+    for name, column in zip("xy", columns, strict=False):
+        start = 0
+        for rows in column.pieces() if not isinstance(column, SparseColumn) else ():
+            if not (finite := np.isfinite(rows).reshape(len(rows), -1).all(1)).all():
+                raise ValueError(
+                    f"{name} is not finite in row {start + int(finite.argmin())}; drop or fill it"
+                )
+            start += len(rows)
