@@ -190,7 +190,11 @@ class Engine:
             program(count)
         except Exception as error:
             self.error = error
+        reader, end = self.trainer._log.reader(self.step), self.progress.steps + count
+        if end == next_point(end - 1):
+            reader.start()
         done = self.step.get_counters().done
+        reader.has_run &= done == count
         self.progress.drawn += done * self.trainer.accumulate
         return self.account(factors[:done], self.step)
 

@@ -50,7 +50,7 @@ def next_point(step: int) -> int:
 
 class Log:
     def __init__(self) -> None:
-        self._reader: _Reader | None = None
+        self._reader: Reader | None = None
         self.clear()
 
     def clear(self) -> None:
@@ -93,12 +93,15 @@ class Log:
         self.read()
         return self._latest
 
+    def reader(self, step: Step) -> Reader:
+        if not (self._reader and self._reader.step is step):
+            self._reader = Reader(step)
+        return self._reader
+
     def read(self) -> None:
         if self._unread:
             (step, count, factor, rates, draws), self._unread = self._unread, None
-            if not (self._reader and self._reader.step is step):
-                self._reader = _Reader(step)
-            rows = zip(step.parameters, rates, self._reader.read(), strict=False)
+            rows = zip(step.parameters, rates, self.reader(step).read(), strict=False)
             is_intact = draws == step.net._draws  # compute_gradients overwrites the update's gradients
             self._latest = {
                 name: Figures(
@@ -108,7 +111,7 @@ class Log:
             }
 
 
-class _Reader:
+class Reader:
     """Counts the dead units on the device, so that all the figures reach the host in one small read."""
 
     def __init__(self, step: Step) -> None:
@@ -125,11 +128,18 @@ class _Reader:
                     grad = plan.array(step.targets[parameter])
                     sizes = abs(grad).sum(tuple(axis for axis in range(grad.ndim) if axis != unit))
                     plan.assign((result[3, k], (sizes == 0).mean()))
-        self.run = step.backend.program(plan.compile())
+        self._run, self.has_run = step.backend.program(plan.compile()), False
+
+    def start(self) -> None:
+        """Called straight behind the update, it lets the host wait once for both."""
+        self._run(1)
+        self.has_run = True
 
     def read(self) -> list[list[float]]:
         """For each parameter Σg², Σw², Σ(change)² and the dead share."""
-        self.run(1)
+        if not self.has_run:
+            self.start()
+        self.has_run = False
         return self.step.backend.read(self.result).T.tolist()
 
 

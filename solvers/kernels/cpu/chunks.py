@@ -16,8 +16,9 @@ from .host import Host
 from .tiling import Choice, Tiling, choose, tiles
 
 GRAIN = 4000  # cycles: with n chunks, each does at least n times this much work
+WAKING = 16_000  # cycles that sharing a kernel costs, mostly in moving its data between caches
 MOST_CHUNKS = 64
-CACHE = 96 * 1024  # elements that a product's chunk may touch, to stay in any second-level cache
+CACHE = 128 * 1024  # elements that a product's chunk may touch, to stay in any second-level cache
 
 
 class Job(NamedTuple):
@@ -86,7 +87,7 @@ def _pieces(kernel: Kernel, choice: Choice) -> list[int]:
     loops = range(len(shape)) if kernel.reductions or not kernel.reduced else kernel.kept
     while True:
         chunks = prod(pieces)
-        has_work = (2 * chunks) ** 2 * GRAIN <= choice.cycles and chunks < MOST_CHUNKS
+        has_work = WAKING + (2 * chunks) ** 2 * GRAIN <= choice.cycles and chunks < MOST_CHUNKS
         if not (has_work or (kernel.factors and footprint(pieces) > CACHE and chunks < 8 * MOST_CHUNKS)):
             return pieces
         options = [

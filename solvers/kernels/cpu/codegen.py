@@ -27,7 +27,7 @@ Element = tuple[int, ...]  # a place in a tile: its offset along each loop
 LINE = 64  # bytes
 STREAMING = 2**17  # elements of a view that is unlikely to be in the second-level cache
 # How far a prefetch leads its load: in a stream, and in a product's innermost loop.
-BYTES_AHEAD = 2048
+BYTES_AHEAD = 4096
 TURNS_AHEAD = 6
 
 
