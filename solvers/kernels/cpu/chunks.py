@@ -15,8 +15,10 @@ from ..view import Buffer, View
 from .host import Host
 from .tiling import Choice, Tiling, choose, tiles
 
-GRAIN = 4000  # cycles: with n chunks, each does at least n times this much work
+GRAIN = 5000  # cycles: with n chunks, each does at least n times this much work
 WAKING = 16_000  # cycles that sharing a kernel costs, mostly in moving its data between caches
+NEARBY = 16 * 1024  # elements that a kernel finds in the first cache
+FETCH = 2  # cycles to bring each further one, often from another core
 MOST_CHUNKS = 64
 CACHE = 128 * 1024  # elements that a product's chunk may touch, to stay in any second-level cache
 
@@ -84,10 +86,11 @@ def _pieces(kernel: Kernel, choice: Choice) -> list[int]:
         return prod(pieces) * (footprint(pieces) + is_split * 3 * sum(touched(x, pieces) for x in results))
 
     pieces = [1] * len(shape)
+    cycles = choice.cycles + FETCH * max(0, footprint(pieces) - NEARBY)
     loops = range(len(shape)) if kernel.reductions or not kernel.reduced else kernel.kept
     while True:
         chunks = prod(pieces)
-        has_work = WAKING + (2 * chunks) ** 2 * GRAIN <= choice.cycles and chunks < MOST_CHUNKS
+        has_work = WAKING + (2 * chunks) ** 2 * GRAIN <= cycles and chunks < MOST_CHUNKS
         if not (has_work or (kernel.factors and footprint(pieces) > CACHE and chunks < 8 * MOST_CHUNKS)):
             return pieces
         options = [
