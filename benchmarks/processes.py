@@ -67,7 +67,7 @@ def growth():
     base = apart(grown, 12_800, 128, 3)[0]
     for what, sizes in {
         "samples": (128_000, 128, 3),
-        "batch": (128_000, 1280, 3),
+        "batch, for as many steps": (128_000, 1280, 3),
         "depth": (12_800, 128, 30),
     }.items():
         time, memory = np.divide(apart(grown, *sizes)[0], base)

@@ -9,8 +9,8 @@ import numpy as np
 
 from solvers.kernels import Array
 from solvers.kernels.backend import is_on_gpu, to_host
+from solvers.kernels.view import Shape
 
-Shape = tuple[int, ...]
 PIECE = 2**22  # elements to look at in one go, so that a file is never loaded whole
 
 

@@ -11,6 +11,7 @@ import numpy as np
 from solvers.kernels import Array
 from solvers.options import Whole, checked, class_named, decoded, encoded
 
+from .assembly import give_arrays
 from .layers import Layer
 from .layers.containers import Container
 from .storage import FileFormatError, StoredArray
@@ -132,7 +133,7 @@ def rebuilt(net: Net, settings: Mapping[str, Any], arrays: Mapping[str, Any], de
         else:
             net._backend.write(array, fetched(stored))
 
-    net._adopt(net._wiring, fill)
+    give_arrays(net, fill)
     for path in checked("frozen", Sequence[str], settings["frozen"]):
         net._wiring.layers[path]._frozen = True
     if settings["classes"] == [-1, 1] and loss and loss._class_count(net.output_shape) == 2:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,17 +15,16 @@ from solvers.kernels import Array, backend_for
 from solvers.kernels.backend import to_host
 from solvers.options import Edits, Whole, checked, nearest
 
-from . import data, gradients, inference, model_file, sparse, storage, weights
+from . import assembly, data, gradients, inference, model_file, sparse, storage, weights
 from .batch import Recent
 from .data import Column
 from .layers import Layer, Sigmoid, Softmax
-from .layers.initializers import initial_values
-from .layers.layer import TUNABLE, LayerParameter, Shape
+from .layers.layer import TUNABLE, LayerParameter
 from .losses import Loss
 from .losses.loss import Classes
 from .storage.atomic import AnyPath as AnyPath
 from .tables import Table, summary
-from .wiring import Selector, Wiring, inside, shapes_of
+from .wiring import Selector, Wiring, inside
 
 
 class Net:
@@ -45,7 +45,7 @@ class Net:
         dtype: Any = "float32",
     ) -> None:
         self._configure(layers, input_shape, loss, seed, device, dtype)
-        self._adopt(self._wiring, self._initial_values)
+        assembly.give_arrays(self, partial(assembly.initialize, self))
 
     def _configure(
         self, layers: Any, input_shape: Any, loss: Any, seed: Any, device: str, dtype: Any
@@ -56,7 +56,7 @@ class Net:
         if dtype not in ("float32", "float64", np.float32, np.float64, float):
             raise ValueError(f'dtype must be "float32" or "float64", not {dtype!r}')
         self._seed, self._dtype = checked("seed", Whole, seed), np.dtype(dtype)
-        _refuse_owned([layer for top in self._layers for layer in inside(top)])
+        assembly.refuse_owned([layer for top in self._layers for layer in inside(top)])
         self._wiring, self._backend = Wiring(self._layers, self._input_shape), backend_for(device)
         self._classes: Classes = None
         self._draws = 0  # batches through compute_gradients, which seeds their dropout
@@ -67,34 +67,6 @@ class Net:
         self._direct: dict[object, Callable[[np.ndarray], np.ndarray]] = {}  # by inputs known to be good
         self._edits, self._structure_seen = -1, object()
         self.loss = loss
-
-    def _initial_values(self, path: str, name: str, declared: Any, array: Array) -> None:
-        chosen = self._wiring.layers[path].init
-        is_weight = not (declared.statistic or name.endswith("bias"))
-        try:
-            init = chosen if is_weight and chosen is not None else declared.init
-            self._backend.write(array, initial_values(init, declared.shape, self._seed, f"{path}.{name}"))
-        except ValueError as error:
-            raise ValueError(f"layer {path!r}: {error}") from error
-
-    def _adopt(self, wiring: Wiring, fill: Callable[[str, str, Any, Array], None]) -> None:
-        """Give the new layers their paths and arrays; or, on an error, change none of them."""
-        fresh = {path: layer for path, layer in wiring.layers.items() if not layer._path}
-        arrays, backend = {}, self._backend
-        for path in fresh:
-            for name, declared in wiring.declared.get(path, {}).items():
-                dtype = np.int64 if declared.statistic and not declared.shape else self._dtype
-                order = declared.order or range(len(declared.shape))
-                fill(path, name, declared, array := backend.zeros_in_order(declared.shape, dtype, order))
-                arrays[path, name] = array
-        for (path, name), array in arrays.items():
-            if wiring.declared[path][name].statistic:
-                fresh[path]._buffers[name], fresh[path]._staged[name] = array, backend.zeros_like(array)
-            else:
-                fresh[path]._params[name] = LayerParameter(fresh[path], name.endswith("bias"), array, backend)
-        for path, layer in fresh.items():
-            layer.name = path.rpartition(".")[2]  # fixed, so that replacing a layer renames no other
-            layer._path = path
 
     # What it is
 
@@ -118,7 +90,7 @@ class Net:
 
     @loss.setter
     def loss(self, loss: Loss | None) -> None:
-        _check_fits(checked("loss", Loss | None, loss), self.output_shape)
+        assembly.check_loss_fits(checked("loss", Loss | None, loss), self.output_shape)
         places = self._wiring.places
         if loss and loss._is_classifier and places and isinstance(places[-1].layer, Sigmoid | Softmax):
             warnings.warn(
@@ -222,62 +194,13 @@ class Net:
 
     def replace(self, path: str, layer: Layer) -> None:
         """Put a fresh layer at this path. All the others keep their values and their solvers' state."""
-        old, before = self[path], (self._layers, self._wiring)
-        _refuse_owned(list(inside(checked("layer", Layer, layer))))
-        if layer.name not in (None, old.name):
-            raise ValueError(f"the new layer takes the path {path!r}, so it cannot be named {layer.name!r}")
-        holders = {
-            p.container: p.container._values() for p in self._wiring.places if p.layer is old and p.container
-        }
-        given_name = layer.name
-        with self._lock:
-            try:
-                layer.name = old.name
-                self._layers = tuple(layer if x is old else x for x in self._layers)
-                for holder in holders:
-                    vars(holder).update(holder._mapped(lambda x: layer if x is old else x))
-                self._wiring = Wiring(self._layers, self._input_shape)
-                self._check_others_fit(before[1])
-                self._adopt(self._wiring, self._initial_values)
-            except BaseException:
-                (self._layers, self._wiring), vars(layer)["name"] = before, given_name
-                for holder, options in holders.items():
-                    vars(holder).update(options)
-                raise
-            last = [place.layer for place in self._wiring.places if place.layer._params][-1:]
-            if self._wiring.output_shape != before[1].output_shape or set(last) & set(inside(layer)):
-                self._classes = None  # a new head answers a new question
-            self._loads += 1
-            Edits.count += 1
-
-    def _check_others_fit(self, before: Wiring) -> None:
-        _check_fits(self._loss, self.output_shape)
-        for path, layer in self._wiring.layers.items():
-            if layer._path and layer._path != path:
-                raise ValueError(f"layer {layer._path!r} is also used at {path!r}; replace it first")
-            if layer._path and path in before.declared:
-                has, needs = shapes_of(before.declared[path]), shapes_of(self._wiring.declared[path])
-                if has != needs:
-                    raise ValueError(
-                        f"layer {path!r} has {has} but would need {needs}; keep the output's shape"
-                    )
+        assembly.replace(self, path, layer)
 
     def to(self, device: str) -> Net:
         """Move to another device. A trainer's solver state follows."""
-        backend, layers = backend_for(device), self._wiring.layers.values()
-        if backend is not self._backend:
+        if (backend := backend_for(device)) is not self._backend:
             with self._lock:
-                values = {
-                    p: (backend.copy_of(p.value), backend.copy_of(p.grad)) for p in self.params.values()
-                }
-                held = [arrays for layer in layers for arrays in (layer._buffers, layer._staged)]
-                moved = [{name: backend.copy_of(array) for name, array in arrays.items()} for arrays in held]
-                for parameter, (value, grad) in values.items():
-                    parameter._value, parameter._grad, parameter._device = value, grad, backend.name
-                for arrays, copies in zip(held, moved, strict=True):
-                    arrays.update(copies)
-                self._backend, self._moves = backend, self._moves + 1
-                Edits.count += 1
+                assembly.move(self, backend)
         return self
 
     def _structure(self) -> object:
@@ -419,19 +342,3 @@ def load(path: AnyPath, device: str = "auto", verify: bool = True) -> Net:
     backend_for(device)
     with storage.read(path, verify) as file, model_file.blaming(path):
         return _restored(file.settings["net"], file.arrays, device)
-
-
-def _refuse_owned(layers: Sequence[Layer]) -> None:
-    for layer in layers:
-        if layer._path:
-            raise ValueError(
-                f"layer {layer._path!r} already belongs to a net; use layer.clone() for a fresh one"
-            )
-
-
-def _check_fits(loss: Loss | None, shape: Shape) -> None:
-    try:
-        if loss:
-            loss.target_shape(shape)
-    except ValueError as error:
-        raise ValueError(f"{type(loss).__name__} cannot take outputs of shape {shape}: {error}") from None

@@ -69,7 +69,7 @@ def summary(net: Net) -> Table:
         count, multipliers, notes = sum(p.value.size for p in layer.params.values()), ["", "", "", ""], []
         if layer.params and layer not in seen:
             multipliers[:2] = f"{layer.lr_mult:g}", f"{layer.wd_mult:g}"
-            if any(name.endswith("bias") for name in layer.params):
+            if any(parameter._is_bias for parameter in layer.params.values()):
                 multipliers[2:] = f"{layer.bias_lr_mult:g}", f"{layer.bias_wd_mult:g}"
             notes = ["frozen"] * layer.frozen + [type(prior).__name__ for prior in layer.regularizers]
         elif layer in seen:

@@ -12,7 +12,7 @@ from solvers.options import Count, checked, nearest
 
 from .layers import Dense, Embedding, Layer
 from .layers.containers import Container
-from .layers.layer import Channels, Declaration, Shape
+from .layers.layer import Channels, Declaration, Shape, is_bias
 
 Selector = str | type[Layer] | Layer | Sequence["Selector"]
 
@@ -117,7 +117,7 @@ class Wiring:
             )
         for regularizer in layer.regularizers:
             for name, declaration in declared.items():
-                if not (declaration.statistic or name.endswith("bias")):
+                if not (declaration.statistic or is_bias(name)):
                     regularizer._check_fits(declaration.shape)
         return output
 

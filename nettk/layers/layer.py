@@ -43,6 +43,10 @@ def has_channels(shape: Shape) -> bool:
     return len(shape) > 2 or isinstance(shape, Channels)
 
 
+def is_bias(name: str) -> bool:
+    return name.endswith("bias")
+
+
 class Declaration(NamedTuple):
     shape: Shape
     init: Any
