@@ -1,5 +1,6 @@
 """Model files and checkpoints as a whole. The container beneath them is tried in test_storage*.py."""
 
+import gc
 import json
 import os
 import runpy
@@ -150,6 +151,7 @@ def test_a_second_run_is_refused_but_may_read(tmp_path):
 
 
 def test_saving_under_a_reader_and_no_handle_stays_open(path):
+    gc.collect()  # an earlier trainer may still hold its lock
     net, handles = nt.load(path, "numpy"), len(os.listdir("/dev/fd"))
     with h5py.File(path) as reader:
         net["head"].params["bias"].value = 7
