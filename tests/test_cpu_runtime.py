@@ -185,3 +185,15 @@ def test_no_kernel_reaches_outside_its_buffers(seed):
     for launch in [*segment, *run._engine.step.commit]:
         for view in launch.kernel.views:
             assert view.buffer is None or 0 <= view.span[0] <= view.span[1] < view.buffer.size
+
+
+def test_a_cold_start_says_once_that_it_is_compiling_and_a_warm_one_says_nothing(tmp_path):
+    program = "from test_cpu_runtime import trained; trained(steps=1)"
+    env = os.environ | {"NETTK_CACHE": str(tmp_path)}
+    runs = [
+        subprocess.run(
+            [sys.executable, "-c", program], env=env, cwd=ROOT / "tests", capture_output=True, check=True
+        )
+        for _ in range(2)
+    ]
+    assert [run.stderr.count(b"compiling") for run in runs] == [1, 0]

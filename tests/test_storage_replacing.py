@@ -144,6 +144,7 @@ def test_what_cannot_be_replaced(path, monkeypatch):
 
 def test_readers_keep_the_old_contents_and_no_handle_stays_open(path):
     storage.write(path, *state(1))
+    gc.collect()  # an earlier trainer may still hold its lock
     handles = len(os.listdir("/dev/fd"))
     with storage.read(path) as contents, h5py.File(path) as other:
         written(path, 2)

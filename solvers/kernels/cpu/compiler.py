@@ -56,8 +56,10 @@ def _cached(name: str) -> bytes | None:
 
 def _compile(name: str, source: str, host: Host) -> bytes:
     if next(_compilations) == WORTH_MENTIONING:
-        print(
-            f"nettk: compiling kernels for this processor; they are kept in {cache_folder()}", file=sys.stderr
+        from tqdm import tqdm  # which keeps the line clear of any progress bar
+
+        tqdm.write(
+            f"nettk: compiling kernels for this processor; they are kept in {cache_folder()}", sys.stderr
         )
     module = llvm.parse_assembly(source.replace("@main", f"@{name}"))
     module.triple = host.triple
