@@ -458,3 +458,16 @@ def test_each_fit_reads_its_own_data_and_leaves_the_last_ones_alone(device, dtyp
         by_hand.step(x, y)
     assert snapshot(reused) == snapshot(by_hand)
     assert np.array_equal(first, 8 * X[:20]) and np.array_equal(second, 2 * X[20:40])
+
+
+@pytest.mark.parametrize(
+    "prior", [solvers.Orthogonal(1), solvers.L2(1), solvers.L1(1), solvers.LowerBound(9)], ids=repr
+)
+def test_regularizers_spare_the_bias(prior):
+    net = nt.Net(
+        [nt.Flatten(), nt.Dense(3, regularizers=[prior])], (1, 6), nt.SoftmaxCrossEntropy(ignore_label=0)
+    )
+    trainer = nt.Trainer(net, SGD(0.1))
+    before = snapshot(trainer)
+    trainer.step(X, Y * 0)
+    assert changed(before, snapshot(trainer)) & set(net.params) == {"dense1.weight"}
