@@ -1,5 +1,6 @@
 """Model files and checkpoints as a whole. The container beneath them is tried in test_storage*.py."""
 
+import fcntl
 import gc
 import json
 import os
@@ -8,6 +9,7 @@ import shutil
 import struct
 import subprocess
 import sys
+import time
 import tracemalloc
 
 import h5py
@@ -148,6 +150,19 @@ def test_a_second_run_is_refused_but_may_read(tmp_path):
     trainer.step([[1]], [1])
     other = subprocess.run([sys.executable, "-c", script, path], capture_output=True, text=True, cwd=ROOT)
     assert other.stdout == "1\n" and "another process is training" in other.stderr
+
+
+def test_what_a_run_wrote_while_another_waited_for_its_lock_is_kept(tmp_path, monkeypatch):
+    net, path = nt.Net([nt.Dense(1)], 1, nt.Huber(), device="numpy"), tmp_path / "run.h5"
+    waiting, ending = nt.Trainer(net, solvers.SGD(), checkpoint=path), nt.Trainer(net, solvers.SGD())
+    ending.step([[1]], [1])
+    ending.save(tmp_path / "last.h5")
+    with open(f"{path}.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        monkeypatch.setattr(time, "sleep", lambda _: (os.replace(tmp_path / "last.h5", path), lock.close()))
+        with pytest.raises(RuntimeError, match="another trainer has written"):
+            waiting.save(path)
+    assert nt.Trainer.load(path, "numpy").steps == 1
 
 
 def test_saving_under_a_reader_and_no_handle_stays_open(path):

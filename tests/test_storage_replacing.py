@@ -9,6 +9,7 @@ import signal
 import stat
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import h5py
@@ -207,7 +208,8 @@ def test_what_has_no_fallback_is_left_alone(path, monkeypatch, case):
     assert folder(path) == before
 
 
-def test_a_live_run_keeps_writers_out_but_its_children_do_not(path):
+def test_a_live_run_keeps_writers_out_but_its_children_do_not(path, monkeypatch):
+    monkeypatch.setattr(storage.checkpoint, "PATIENCE", 0.1)
     checkpoint = written(path, 1)
     program = """
 run = storage.Checkpoint(path); run.claim()
@@ -230,6 +232,16 @@ if os.fork() == 0:
             os.kill(int(child), signal.SIGKILL)
     checkpoint.release()
     assert folder(path).keys() == {"run.h5"}
+
+
+def test_a_run_that_is_still_dying_does_not_keep_its_successor_out(path, monkeypatch):
+    checkpoint = written(path, 1)
+    with other_process(path, "run = storage.Checkpoint(path); run.claim(); print()") as (process, _):
+        # It dies only once the successor has found the lock taken, and waits.
+        monkeypatch.setattr(time, "sleep", lambda seconds: process.kill())
+        checkpoint.write(*state(2))
+        assert process.wait() == -signal.SIGKILL
+    assert step_of(path) == 2
 
 
 def test_a_second_object_takes_over_and_collection_releases(path):

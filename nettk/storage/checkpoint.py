@@ -3,10 +3,11 @@
 import itertools
 import os
 import shutil
+import time
 import warnings
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,10 @@ from .errors import DamagedFileError, FileFormatError
 from .reader import verify
 from .seal import ADVICE
 from .writer import dump
+
+# Seconds to wait for the lock. A killed run holds it until it is quite gone, which can be after `kill` or
+# `mpiexec` has returned and its successor has started.
+PATIENCE = 5.0
 
 # This process's latest claim on each lock file. Calling one gives it up; a second call does nothing.
 _claims: dict[Path, weakref.finalize] = {}
@@ -33,7 +38,7 @@ class Checkpoint:
 
     def write(self, settings: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
         """Write a new generation. At no moment is `path` missing or partly written."""
-        with self._claimed(), replacing(self.path) as file:
+        with self.claimed(), replacing(self.path) as file:
             dump(file, settings, arrays, arrays.__getitem__, migrations.FORMAT_VERSION)
             file.flush()
             # With no `path` the user has started afresh, and this belongs to the run that they gave up.
@@ -52,9 +57,9 @@ class Checkpoint:
         except FileNotFoundError:
             return None
         except DamagedFileError as damage:
-            aside = self._fall_back(damage)
-            outcome = f"It is kept as {aside}, and the previous checkpoint has taken its place"
-            warnings.warn(str(damage).replace(ADVICE, outcome), RuntimeWarning, stacklevel=2)
+            self._require_previous(damage)
+            with self.claimed():
+                self._fall_back()
         return self.path
 
     def claim(self) -> None:
@@ -65,13 +70,7 @@ class Checkpoint:
         lock = self._beside("lock")
         if earlier := _claims.pop(lock, None):
             earlier()
-        try:
-            descriptor = locks.open_locked(lock, os.O_RDWR | os.O_CREAT)
-        except BlockingIOError:
-            raise RuntimeError(
-                f"another process is training with the checkpoint {self.path}; stop it, or give this run "
-                "a checkpoint of its own. Loading the file is always allowed"
-            ) from None
+        descriptor = self._wait_for(lock)
         self._claim = _claims[lock] = weakref.finalize(self, locks.remove_locked, descriptor, lock)
 
     def release(self) -> None:
@@ -79,8 +78,20 @@ class Checkpoint:
         if self._claim:
             self._claim()
 
+    def _wait_for(self, lock: Path) -> int:
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            with suppress(BlockingIOError):
+                return locks.open_locked(lock, os.O_RDWR | os.O_CREAT)
+            if time.monotonic() > deadline:
+                raise RuntimeError(
+                    f"another process is training with the checkpoint {self.path}; stop it, or give this run "
+                    "a checkpoint of its own. Loading the file is always allowed"
+                )
+            time.sleep(0.02)
+
     @contextmanager
-    def _claimed(self) -> Iterator[None]:
+    def claimed(self) -> Iterator[None]:
         """Hold the lock for a moment, unless this process has it already."""
         claim = _claims.get(self._beside("lock"))
         if claim and claim.alive:
@@ -92,20 +103,24 @@ class Checkpoint:
         finally:
             self.release()
 
-    def _fall_back(self, damage: DamagedFileError) -> Path:
-        previous = self._beside("previous")
+    def _require_previous(self, damage: DamagedFileError) -> None:
         try:
-            verify(previous)
+            verify(self._beside("previous"))
         except (FileNotFoundError, FileFormatError):
             raise DamagedFileError(
                 f"{damage}. There is no good earlier checkpoint; delete it to start afresh"
             ) from None
-        with self._claimed():
+
+    def _fall_back(self) -> None:
+        try:
+            verify(self.path)  # Whoever had the lock may have written a good one.
+        except DamagedFileError as damage:
             names = (self._beside(f"damaged-{number}") for number in itertools.count(1))
             aside = next(name for name in names if not os.path.lexists(name))
             self._keep_as(aside)
-            os.replace(previous, os.path.realpath(self.path))
-        return aside
+            os.replace(self._beside("previous"), os.path.realpath(self.path))
+            outcome = f"It is kept as {aside}, and the previous checkpoint has taken its place"
+            warnings.warn(str(damage).replace(ADVICE, outcome), RuntimeWarning, stacklevel=3)
 
     def _keep_as(self, name: Path) -> None:
         """Give the file a second name. Renaming it would leave a moment with no checkpoint."""

@@ -77,8 +77,9 @@ class Saver:
         self._refuse_if_stale(file)
 
     def _write(self, file: storage.Checkpoint) -> None:
-        self._refuse_if_stale(file)
-        file.write(*self._contents(file.path))
+        with file.claimed():
+            self._refuse_if_stale(file)
+            file.write(*self._contents(file.path))
 
     def _refuse_if_stale(self, file: storage.Checkpoint) -> None:
         if self._identity() not in (None, self._known):
