@@ -13,6 +13,7 @@ import numpy as np
 import nettk as nt
 import solvers
 from nettk import schedules
+from nettk.training.progress import Stage
 
 RELEASED = Path(__file__).parent / "data" / "released"
 SAMPLES, BATCH, STEPS = 10, 4, 4  # which stops inside the second epoch
@@ -114,6 +115,8 @@ def write(folder):
     folder.mkdir(parents=True)  # never over an existing set
     for name in RUNS:
         trainer, x, y = begun(name)
+        if name == "huber":  # as only a trainer with a checkpoint would record
+            trainer._stage = Stage(0, 0, (None, STEPS), {"loss_scale": "8.0"})
         trainer.save(folder / f"{name}.h5")
         if name == "images":
             trainer.net.save(folder / f"{name}.model.h5")

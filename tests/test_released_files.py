@@ -19,7 +19,7 @@ ADVICE = (
     "raise the version of what changed, add a step to nettk/storage/migrations.py, "
     "and write the next set with tests/released_files.py"
 )
-KEYED_BY_USERS = ("/trainer/solvers", "/trainer/began", "/trainer/history")
+KEYED_BY_USERS = ("/trainer/solvers", "/trainer/began", "/trainer/stage/settings", "/trainer/history")
 NAMED_BY_USERS = ("options/", "log/series/", "log/latest/", "rollback/good/", "rollback/recent/")
 NAMED_BY_USERS += ("pending/gradients/", "pending/statistics/")
 

@@ -266,8 +266,9 @@ def test_a_scripts_layers_stay_in_use_and_a_repeated_change_is_pointed_out(path)
     conv = (net := conv_net())["conv"]
     again = nt.Trainer(net, Adam(), checkpoint=path)
     assert net["conv"] is conv and net.output_shape == (5,) and snapshot(again) == snapshot(first)
+    again.set_solver("head", SGD())
     with pytest.warns(UserWarning, match="just carried on"):
-        again.set_solver("head", SGD())
+        again.step(X, Y)
 
 
 def test_moving_a_layer_to_another_branch_is_an_edit(path):

@@ -59,7 +59,6 @@ class Engine:
             self._drop_pending("compute_gradients, backward or another trainer overwrote their gradients")
         if self._loads != self.net._loads:  # a rollback must not undo that
             self._loads, self._edits = self.net._loads, -1
-            self.trainer._warn_if_repeated("replace or load_weights")
             self.trainer._snapshots = rollback.Snapshots()
             self._drop_pending("weights were loaded, or a layer replaced")
         if self._edits == Edits.count:

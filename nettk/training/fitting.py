@@ -21,6 +21,7 @@ from .engine import Divergence, added
 from .feed import ArrayFeed, Source
 from .interrupts import Abandoned, uninterrupted
 from .plateau import Plateau
+from .progress import Progress
 from .request import Request
 
 if TYPE_CHECKING:
@@ -30,18 +31,11 @@ ATTENTION = 0.1  # seconds for which updates may run on without a look at the ba
 
 
 class Fit(Request):
-    def _has_reached_target(self) -> str | None:
-        for unit in ("epochs", "steps"):
-            if (target := getattr(self, unit)) is not None and getattr(self.progress, unit) >= target:
-                return unit
-        return None
-
     def _is_over(self) -> str | None:
         """Why no further step is to be taken."""
         progress, schedule = self.progress, self.trainer._schedule
-        if unit := self._has_reached_target():
-            done = f"this trainer has already done {getattr(progress, unit)} {unit}"
-            return f"{done}; to train further, pass {unit}=trainer.{unit} + n"
+        if reason := reached(progress, self.epochs, self.steps):
+            return reason
         if isinstance(schedule, Plateau) and schedule._finished:
             return "its Plateau schedule has reached its floor; to train further, set trainer.schedule"
         if not progress.position and any(hook._is_done(self.trainer) for hook in self.hooks):
@@ -89,7 +83,8 @@ class Fit(Request):
             )
             self.display.close()
             trainer._saver.release()
-        if self.display.is_on and not self._has_reached_target():
+            trainer._stages.mark()
+        if self.display.is_on and not reached(progress, self.epochs, self.steps):
             print(
                 f"nettk: ended early, at step {progress.steps}, after {progress.epochs} epochs",
                 file=sys.stderr,
@@ -221,6 +216,14 @@ class Fit(Request):
             end_epoch(trainer, scores)
             self.display.scored(scores)
             self._call([hook for hook in self.hooks if not hook.every])
+
+
+def reached(progress: Progress, epochs: int | None, steps: int | None) -> str | None:
+    """How the run has already reached this target, if it has."""
+    for unit, target, done in (("epochs", epochs, progress.epochs), ("steps", steps, progress.steps)):
+        if target is not None and done >= target:
+            return f"this trainer has already done {done} {unit}; to train further, pass {unit}=trainer.{unit} + n"
+    return None
 
 
 def end_epoch(trainer: Trainer, scores: Mapping[str, float]) -> None:

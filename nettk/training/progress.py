@@ -1,5 +1,6 @@
 """Where a run stands."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -23,10 +24,18 @@ class Progress:
 
     def next_epoch(self) -> None:
         self.epochs += 1
-        self.position, self.signature, self.epoch_steps, self.epoch_loss, self.epoch_weight = (
-            0,
-            None,
-            0,
-            0.0,
-            0.0,
-        )
+        self.position, self.signature = 0, None
+        self.epoch_steps, self.epoch_loss, self.epoch_weight = 0, 0.0, 0.0
+
+
+@dataclass
+class Stage:
+    """The latest fit before which the run was changed."""
+
+    epochs: int  # done when it began
+    steps: int
+    target: tuple[int | None, int | None]  # its `epochs` and `steps`
+    settings: Mapping[str, str]  # those changed between fits, then or earlier, as they were last set
+
+    def is_after(self, epochs: int | None, steps: int | None) -> bool:
+        return (epochs is not None and epochs <= self.epochs) or (steps is not None and steps <= self.steps)

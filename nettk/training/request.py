@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from solvers.kernels.backend import to_host
-from solvers.options import Count, Whole, checked
+from solvers.options import Count, checked
 
 from ..sparse import SparseColumn, is_sparse
 from . import resuming
@@ -41,8 +41,6 @@ class Request:
         trainer, net = self.trainer, self.trainer.net
         self.progress, self.engine = trainer._progress, trainer._engine
         self.replicas = trainer._replicas
-        self.epochs = checked("epochs", Whole | None, self.epochs)
-        self.steps = checked("steps", Whole | None, self.steps)
         self._read_data()
         given = [self.callbacks] if callable(self.callbacks) else self.callbacks or ()
         self.hooks = [hook if isinstance(hook, Callback) else Callback(hook) for hook in given]

@@ -22,6 +22,10 @@ if TYPE_CHECKING:
     from .trainer import Trainer
 
 CHOSEN = ("batch_size", "accumulate", "loss_scale", "on_nonfinite", "seed")
+WAYS_ON = (
+    "To start afresh, delete the file or name another. "
+    "To carry on with changes, open it with nt.Trainer.load and edit that trainer."
+)
 
 
 def settings_of(trainer: Trainer) -> dict[str, str]:
@@ -58,16 +62,19 @@ def settings_of(trainer: Trainer) -> dict[str, str]:
 
 def state_of(trainer: Trainer) -> dict[str, object]:
     """What must be equal for replicas to take the same step."""
-    progress, arrays = trainer._progress, map(trainer.net._backend.read, trainer.net._arrays().values())
+    progress = trainer._progress
+    without_addresses = {what: re.sub(r" at 0x\w+", "", x) for what, x in settings_of(trainer).items()}
     return {
-        **{
-            what: re.sub(r" at 0x\w+", "", text) for what, text in settings_of(trainer).items()
-        },  # no addresses
+        **without_addresses,
         "lr_scale": trainer.lr_scale,
         "having a checkpoint": trainer.checkpoint is not None,
         "the step, epoch and place in it": (progress.steps, progress.epochs, progress.position),
-        "the weights' checksum": checksum(*arrays),
+        "the weights' checksum": weights_checksum(trainer.net),
     }
+
+
+def weights_checksum(net: Net) -> str:
+    return checksum(*map(net._backend.read, net._arrays().values()))
 
 
 def _digest(data: bytes) -> str:
@@ -84,38 +91,43 @@ def _text(value: Any) -> str:
     return repr(value)
 
 
-def refuse_edits(given: Trainer, saved: Trainer, function: str | None, path: AnyPath) -> None:
-    """The script must say what it said when the run began, or what is in force now."""
-    new, began, now = given._began, saved._began, settings_of(saved)
-    if function:
-        now["the schedule"] = "a function"
-    changes = [
-        f"{what} was {began.get(what, 'absent')} and is now {new.get(what, 'absent')}"
-        for what in began | new
+def differences(new: dict[str, str], then: dict[str, str], now: dict[str, str]) -> list[str]:
+    """A script must say what it said then, or what is in force now."""
+    return [
+        f"{what} was {then.get(what, 'absent')} and is now {new.get(what, 'absent')}"
+        for what in then | new
         # An option that only one side has comes with another class, or with a later release.
-        if new.get(what) not in (began.get(what), now.get(what))
-        and (what.endswith(("'", '"')) or (what in new and what in began))
+        if new.get(what) not in (then.get(what), now.get(what))
+        and (what.endswith(("'", '"')) or (what in new and what in then))
     ]
-    if function and new["the schedule"] != "a function":
+
+
+def listed(changes: list[str]) -> str:
+    lines = changes if len(changes) <= 12 else [*changes[:12], f"and {len(changes) - 12} more"]
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def refuse_edits(given: Trainer, saved: Trainer, function: str | None, path: AnyPath) -> None:
+    now = settings_of(saved) | ({"the schedule": "a function"} if function else {})
+    changes = differences(given._began, saved._began, now)
+    if function and given._began["the schedule"] != "a function":
         changes.append(f"the schedule has become the function {function!r}, which must be given again")
     if changes:
-        listed = "".join(f"\n  {change}" for change in changes[:12]) + f"\n  and {len(changes) - 12} more" * (
-            len(changes) > 12
-        )
-        raise ValueError(
-            f"{path} holds a run that began with other settings:{listed}\nTo start afresh, delete the file or "
-            "name another. To carry on with changes, open it with nt.Trainer.load and edit that trainer."
-        )
+        raise ValueError(f"{path} holds a run that began with other settings:{listed(changes)}\n{WAYS_ON}")
 
 
 def adopt(trainer: Trainer, saved: Trainer, keep_schedule: bool) -> None:
     """Put a new trainer and its net in the saved state. `saved` is used up."""
     net, pending, solvers = trainer.net, pending_arrays(saved), saved.solvers._current()
+    for path, own in trainer.solvers._current().items():  # which the script may be holding on to
+        if type(own) is type(solvers.get(path)) and not saved.solvers._whole_net:
+            vars(own).update(vars(solvers[path]))
+            solvers[path] = own
     _adopt_net(net, saved.net)
     trainer.solvers._rules = saved.solvers._rules
     trainer.solvers._owned = {net[path]: solver for path, solver in solvers.items()}
     options = (*CHOSEN, "lr_scale", "_clip_rules")
-    for name in (*options, "_began", "_progress", "_history", "_log", "_snapshots", "_is_resumed"):
+    for name in (*options, "_began", "_stage", "_progress", "_history", "_log", "_snapshots", "_is_resumed"):
         setattr(trainer, name, getattr(saved, name))
     if not keep_schedule:
         trainer._schedule = saved._schedule

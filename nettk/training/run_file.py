@@ -19,7 +19,7 @@ from ..net import Net, _restored
 from .assignment import check_plain
 from .log import Figures, Point
 from .plateau import Plateau
-from .progress import Progress
+from .progress import Progress, Stage
 from .replicas import Alone
 from .schedules import Function, Schedule
 
@@ -56,6 +56,7 @@ def described(trainer: Trainer) -> tuple[dict[str, Any], Arrays]:
         "solvers": {path: solver.config() for path, solver in trainer.solvers.items() if not whole},
         "has_checkpoint": trainer.checkpoint is not None,
         "began": trainer._began,
+        "stage": trainer._stage and asdict(trainer._stage),
         "progress": asdict(trainer._progress),
         "history": {name: list(values) for name, values in trainer.history.items()},
         "log": [log.loss, log.weight, log.factor],
@@ -143,10 +144,8 @@ def rebuilt(
     for selector, _ in trainer._clip_rules + trainer.solvers._rules:
         check_plain(selector)
 
-    hints = get_type_hints(Progress)
-    for name in hints:
-        hint = Whole if hints[name] is int else hints[name]
-        setattr(trainer._progress, name, checked(name, hint, saved["progress"][name]))
+    vars(trainer._progress).update(_fields(Progress, saved["progress"]))
+    trainer._stage = None if saved["stage"] is None else Stage(**_fields(Stage, saved["stage"]))
     if trainer._progress.position and not checked("signature", list, trainer._progress.signature):
         raise ValueError("it stands inside an epoch, but does not say over what data")
     trainer._began = checked("began", Mapping[str, str], saved["began"])
@@ -162,6 +161,11 @@ def rebuilt(
     trainer._saver, trainer._is_resumed = Saver(trainer, None), True
     fill_pending(trainer, arrays)
     return trainer
+
+
+def _fields(kind: type, saved: Mapping[str, Any]) -> dict[str, Any]:
+    hints = get_type_hints(kind)
+    return {name: checked(name, Whole if hint is int else hint, saved[name]) for name, hint in hints.items()}
 
 
 def _rows(kind: Any, table: np.ndarray) -> list[Any]:

@@ -32,7 +32,6 @@ class Saver:
         self.trainer, self.file = trainer, None if path is None else storage.Checkpoint(path)
         self.path, self.replicas = self.file.path if self.file else None, trainer._replicas
         self._due, self._saved_step, self._is_claimed = monotonic() + PERIOD, trainer.steps, False
-        self.resumed_at: int | None = None
         self._known = self._identity() if loaded_from and self._is_ours(loaded_from) else None
         if self.path and not self.path.parent.is_dir():
             raise FileNotFoundError(
@@ -50,22 +49,27 @@ class Saver:
             return (status := os.stat(self.path)).st_ino, status.st_mtime_ns
         return None
 
-    def resume(self) -> None:
+    def resume(self, is_again: bool = False) -> bool:
+        """Put the trainer in the checkpoint's state. False if there is none."""
         if self.file and (path := self.replicas.on_first(self.file.newest)):
             self._known, trainer = self._identity(), self.trainer
             with storage.read(path, verify=False) as file, blaming(path):  # `newest` has verified it
                 saved = run_file.rebuilt(type(trainer), file.settings, file.arrays, trainer.net.device)
                 function = file.settings["trainer"]["schedule_function"]
-            resuming.refuse_edits(trainer, saved, function, path)
+            if not is_again:
+                resuming.refuse_edits(trainer, saved, function, path)
             resuming.adopt(trainer, saved, keep_schedule=bool(function))
-            self._saved_step = self.resumed_at = trainer.steps
-            if not self.replicas.rank:
-                print(
-                    printable(
-                        f"nettk: carrying on from {path} at step {trainer.steps}, epoch {trainer.epochs}"
-                    ),
-                    file=sys.stderr,
-                )
+            self._saved_step = trainer.steps
+            if is_again:
+                self._say(f"{path} was changed before this fit the first time, so that is not done twice")
+            else:
+                self._say(f"carrying on from {path} at step {trainer.steps}, epoch {trainer.epochs}")
+            return True
+        return False
+
+    def _say(self, message: str) -> None:
+        if not self.replicas.rank:
+            print(printable(f"nettk: {message}"), file=sys.stderr)
 
     def claim(self) -> None:
         if self.file and not self._is_claimed:
@@ -113,10 +117,10 @@ class Saver:
             self._due = start + max(PERIOD, (monotonic() - start) / SHARE)
 
     def save_as(self, path: AnyPath) -> None:
-        if self._is_ours(path):
-            self.save()
-        else:
+        if not self._is_ours(path):
             self.replicas.on_first(lambda: storage.write(path, *self._contents(path)))
+        elif not self.trainer._stages.is_repeating:  # which has nothing new to save
+            self.save()
 
     def _contents(self, path: AnyPath) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
         if self._is_split:

@@ -21,16 +21,17 @@ from . import plots, range_test, resuming, run_file, tuning
 from .assignment import Assignment, plain, selector_from
 from .engine import Engine
 from .feed import ArrayFeed, IterableFeed, Source
-from .fitting import Fit, end_epoch
+from .fitting import Fit, end_epoch, reached
 from .interrupts import uninterrupted
 from .log import Log
-from .progress import Progress
+from .progress import Progress, Stage
 from .replicas import Alone, joined
 from .report import report
 from .rollback import Snapshots
 from .saver import Saver
 from .schedules import Function, Schedule
 from .scoring import Metric
+from .stages import Stages
 
 OPTIONS = {
     "batch_size": Count,
@@ -94,7 +95,7 @@ class Trainer:
         self._began = resuming.settings_of(self)
         self._saver = Saver(self, checkpoint)
         replicas.require_same(lambda: resuming.state_of(self))
-        self._saver.resume()
+        self._stages.mark(has_resumed=self._saver.resume())
 
     def _start(self, net: Net, replicas: Alone) -> None:
         """A trainer with no solvers or options yet."""
@@ -102,6 +103,8 @@ class Trainer:
         replicas.place(net)
         self._net, self._solvers, self._progress = net, Assignment(net), Progress()
         self._log, self._snapshots, self._engine = Log(), Snapshots(), Engine(self)
+        self._stages = Stages(self)
+        self._stage: Stage | None = None
         self._history: dict[str, list[float]] = {"loss": []}
         self._iterable: IterableFeed | None = None
         self._spare_feed: ArrayFeed | None = None
@@ -139,20 +142,10 @@ class Trainer:
         `keep_state` carries the buffers over, and is refused unless they mean the same to both.
         """
         paths = self._solvers._assign(selector, solver, keep_state)
-        if not keep_state:
-            self._warn_if_repeated("set_solver")
+        self._stages.resets += not keep_state
         self._snapshots = Snapshots()
         Edits.count += 1
         return paths
-
-    def _warn_if_repeated(self, edit: str) -> None:
-        if self.steps == self._saver.resumed_at:
-            self._engine.warn(
-                f"{edit} was called on a run that had just carried on from its checkpoint, at epoch {self.epochs}; "
-                "if the script made this change before it stopped, guard it as in `if trainer.epochs < 5:`",
-                UserWarning,
-                3,
-            )
 
     @property
     def schedule(self) -> Schedule | Callable[[int], float] | None:
@@ -167,6 +160,7 @@ class Trainer:
         if schedule is not None:
             schedule = schedule.clone() if isinstance(schedule, Schedule) else Function(schedule)
         self._schedule: Schedule | None = schedule
+        self._stages.resets += 1
 
     @property
     def clip_norm(self) -> float | dict[Any, float] | None:
@@ -201,6 +195,7 @@ class Trainer:
         self._replicas.require_same(
             lambda: {"the size of the batch": len(columns[0]), "the step": self.steps}
         )
+        self._stages.enter_step()
         self._engine.refresh()
         self._saver.claim()
         with uninterrupted():
@@ -233,20 +228,12 @@ class Trainer:
         on the validation data if there is any. augment(x, y, rng) returns a batch's new x, or (x, y).
         With `hogwild`, so many threads update the parameters without locks, and results do not repeat.
         """
-        Fit(
-            self,
-            x,
-            y,
-            epochs,
-            steps,
-            validation,
-            sample_weight,
-            metrics,
-            shuffle,
-            callbacks,
-            augment,
-            hogwild,
-        ).run(progress)
+        epochs, steps = checked("epochs", Whole | None, epochs), checked("steps", Whole | None, steps)
+        if self._stages.enter(epochs, steps):
+            options = validation, sample_weight, metrics, shuffle, callbacks, augment, hogwild
+            Fit(self, x, y, epochs, steps, *options).run(progress)
+        else:
+            self._engine.warn(f"fit took no step: {reached(self._progress, epochs, steps)}", UserWarning, 2)
         return {name: list(values) for name, values in self._history.items()}
 
     def stop(self) -> None:
@@ -285,6 +272,7 @@ class Trainer:
         trainer._saver = Saver(
             trainer, overrides.pop("checkpoint", path if had_checkpoint else None), loaded_from=path
         )
+        trainer._stages.mark()
         for name, value in overrides.items():
             setattr(trainer, name, value)
         replicas.require_same(lambda: resuming.state_of(trainer))
