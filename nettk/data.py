@@ -1,5 +1,6 @@
 """Data as people hold it: lists, arrays of any kind, memory maps, h5py datasets and pandas objects."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import prod
@@ -96,10 +97,27 @@ def as_array(values: Any, what: str) -> Any:
 def numbers(values: Any, what: str) -> Any:
     array = as_array(values, what)
     if array.dtype.kind not in "biuf":
+        kinds = values.dtypes.items() if hasattr(values, "isna") and values.ndim == 2 else ()
+        found = next((f"{x} as in column {name!r}" for name, x in kinds if x.kind not in "biuf"), array.dtype)
         raise TypeError(
-            f"{what} must hold real numbers, not {array.dtype}; encode any text or categories first"
+            f"{what} must hold real numbers, not {found}; encode any text, dates or categories first"
         )
     return array
+
+
+def column_names(x: Any) -> tuple[str, ...] | None:
+    return tuple(map(str, x.columns)) if hasattr(x, "columns") else None
+
+
+def warn_if_reordered(x: Any, known: tuple[str, ...] | None) -> None:
+    names = known and column_names(x)
+    if names and known and names != known and sorted(names) == sorted(known):
+        place = next(k for k, name in enumerate(names) if name != known[k])
+        warnings.warn(
+            f"columns are taken by position, and x has {names[place]!r} where the net was trained on "
+            f"{known[place]!r}; put them in that order, as in x[{list(known)!r:.200}]",
+            stacklevel=4,
+        )
 
 
 def refuse_rows(bad: np.ndarray, rows: np.ndarray, start: int, what: str, advice: str) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from solvers.kernels import Array, Plan, Tensor
+from solvers.kernels import Array, Plan
 from solvers.kernels.backend import is_on_gpu
 
 from .batch import Batch, total
@@ -31,15 +31,10 @@ class Inference:
     def __init__(
         self, net: Net, size: int, columns: Sequence[Column], layer: Layer | None, capacity: Capacity | None
     ) -> None:
-        backend, seen = net._backend, []
+        backend = net._backend
         plan, self.batch = Plan(backend, net.dtype), Batch(backend, size, columns, capacity)
         x, *rest = self.batch.tensors(plan)
-
-        def watch(passed: Layer, stage: str, y: Tensor) -> None:
-            if passed is layer:
-                seen.append(y)
-
-        y, _ = Pass(plan, watch=watch).chain(net.layers, x)
+        y = Pass(plan).output(net.layers, x, layer)
         if rest:
             terms = net._require_loss()._trace(y, rest[0])
             sums = [
@@ -51,7 +46,6 @@ class Inference:
             for index, value in enumerate(sums):
                 plan.assign((plan.array(self.result)[index], value))
         else:
-            y = seen[0] if seen else y
             self.result = backend.zeros(y.shape, net.dtype)
             plan.assign((plan.array(self.result), y))
         self.run = backend.program(plan.compile())

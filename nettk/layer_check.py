@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from .gradients import of_outputs
 from .layers import Layer
 from .net import Net, load
 
@@ -25,12 +24,12 @@ def check_layer(layer: Layer, input_shape: int | Sequence[int], seed: int = 0) -
     for parameter in net.params.values():  # zeros and ones would hide a missing factor
         parameter.value += 0.1 * rng.standard_normal(parameter.value.shape)
 
-    def passes() -> tuple[np.ndarray, np.ndarray]:
+    def outputs() -> np.ndarray:
         net._draws = 0  # the same dropout each time
-        return of_outputs(net, net._samples(x), dy)
+        return net(x, training=True)
 
-    arrays = {} if indices else {"x": (x, passes()[1])}
-    passes()
+    dx = net.backward(x, dy)
+    arrays = {} if indices else {"x": (x, dx)}
     arrays |= {name: (p.value, p.grad.copy()) for name, p in net.params.items()}
     for name, (values, gradient) in arrays.items():
         for place in rng.permutation(values.size)[:PROBES]:
@@ -38,7 +37,7 @@ def check_layer(layer: Layer, input_shape: int | Sequence[int], seed: int = 0) -
             centre, sums = values[index], []
             for side in (1, -1):
                 values[index] = centre + side * NUDGE
-                sums.append((passes()[0] * dy).sum())
+                sums.append((outputs() * dy).sum())
             values[index], slope = centre, (sums[0] - sums[1]) / (2 * NUDGE)
             if not abs(gradient[index] - slope) <= TOLERANCE * max(abs(slope), abs(gradient).max(), 1e-2):
                 raise AssertionError(

@@ -44,6 +44,7 @@ def described(net: Net, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         "seed": net.seed,
         "frozen": [path for path, layer in net._wiring.layers.items() if layer.frozen],
         "classes": net.classes,
+        "features": net._features and list(net._features),
         "draws": net._draws,
     }
 
@@ -140,6 +141,7 @@ def rebuilt(net: Net, settings: Mapping[str, Any], arrays: Mapping[str, Any], de
         net._classes = (-1, 1)
     else:
         net.classes = settings["classes"]
+    net._features = checked("features", Sequence[str] | None, settings["features"])
     net._draws = checked("draws", Whole, settings["draws"])
     return net
 

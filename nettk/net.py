@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -59,7 +60,10 @@ class Net:
         assembly.refuse_owned([layer for top in self._layers for layer in inside(top)])
         self._wiring, self._backend = Wiring(self._layers, self._input_shape), backend_for(device)
         self._classes: Classes = None
-        self._draws = 0  # batches through compute_gradients, which seeds their dropout
+        self._features: tuple[str, ...] | None = None  # the columns of the frame that it was trained on
+        self._draws = 0  # passes in training mode without a trainer, which seeds their dropout
+        self._is_shown = False  # whether the latest of those was only forward, and awaits `backward`
+        self._checkpoints: set[str] = set()  # of its trainers
         self._loads = 0  # of weights, or of a new layer
         self._gradients_of: object = None  # the token of the trainer that last wrote them
         self._moves = 0  # between devices; even back on the same one, its arrays are new
@@ -67,6 +71,11 @@ class Net:
         self._direct: dict[object, Callable[[np.ndarray], np.ndarray]] = {}  # by inputs known to be good
         self._edits, self._structure_seen = -1, object()
         self.loss = loss
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self) is Net and not (name.startswith("_") or hasattr(Net, name)):
+            raise AttributeError(f"a Net has no {name!r} to set; see its freeze, configure and to")
+        super().__setattr__(name, value)
 
     # What it is
 
@@ -227,6 +236,7 @@ class Net:
         if sparse.is_sparse(x):
             self._wiring.require_sparse_readers()
             return sparse.samples(x, self._input_shape, self._dtype)
+        data.warn_if_reordered(x, self._features)
         return data.samples(x, self._input_shape, self._dtype, self._wiring.index_count)
 
     def _columns(
@@ -240,10 +250,15 @@ class Net:
         data.same_lengths(**columns)
         return list(columns.values()), classes
 
-    def __call__(self, x: Any, layer: str | None = None) -> Array:
-        """The raw outputs in inference mode, or those of the layer at that path."""
+    def __call__(self, x: Any, layer: str | None = None, *, training: bool = False) -> Array:
+        """The raw outputs in inference mode, or those of the layer at that path.
+
+        With `training`, they have the dropout and batch statistics that the next `backward` will have.
+        """
         with self._lock:
             self._structure()
+            if training:
+                return gradients.forward(self, self._samples(x), None if layer is None else self[layer])
             if type(x) is np.ndarray and layer is None and (direct := self._direct.get((x.shape, x.dtype))):
                 return direct(x)
             return inference.outputs(self, self._samples(x), None if layer is None else self[layer])
@@ -290,7 +305,7 @@ class Net:
         """The same from your own gradient of the outputs. Returns the gradient of x."""
         with self._lock:
             self._structure()
-            return gradients.of_outputs(self, self._samples(x), output_grad)[1]
+            return gradients.of_outputs(self, self._samples(x), output_grad)
 
     # Weights and files
 
@@ -325,6 +340,11 @@ class Net:
 
     def save(self, path: AnyPath) -> None:
         """Write a model file, from which `nt.load` rebuilds the net."""
+        if os.path.realpath(path) in self._checkpoints and os.path.exists(path):
+            raise ValueError(
+                f"{path} is the checkpoint of this net's trainer, whose state a model file would replace; "
+                "save to another path, or leave it, as nt.load reads a checkpoint too"
+            )
         arrays: dict[str, np.ndarray] = {}
         storage.write(path, {"net": model_file.described(self, arrays)}, arrays)
 

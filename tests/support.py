@@ -26,7 +26,7 @@ def host(array):
     return array.get() if hasattr(array, "get") else array
 
 
-def run_python(*args, **options):
+def run_python(*args, returncode=0, **options):
     """Run Python in a new process, and return what it printed."""
     env = (
         os.environ
@@ -36,7 +36,7 @@ def run_python(*args, **options):
     result = subprocess.run(
         [sys.executable, *map(str, args)], env=env, capture_output=True, text=True, timeout=600, **options
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == returncode, result.stderr
     return result.stdout
 
 

@@ -150,7 +150,7 @@ def test_forward_and_backward(device, case):
     dy = np.float32(rng.normal(size=expected.shape))
     expected.backward(torch.tensor(dy, dtype=float))
 
-    outputs, dx = nt.gradients.of_outputs(net, net._samples(x), dy)
+    outputs, dx = net(x, training=True), net.backward(x, dy)
     pairs = [
         (outputs, expected),
         *((host(p.grad), t.grad) for p, t in zip(net.params.values(), params, strict=True)),

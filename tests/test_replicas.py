@@ -145,7 +145,7 @@ def job_refusals(comm):
     trainer = trainer_of(comm, accumulate=2)
     with pytest.raises(ValueError, match="the size of the data is 25 on rank 0 but 24 on rank 1"):
         trainer.fit(x[: 25 - rank], y[: 25 - rank], epochs=1)
-    with pytest.raises(ValueError, match="the first sample's checksum"):
+    with pytest.raises(ValueError, match="the data is 12 samples with checksum"):
         trainer.fit(x[rank:24:2], y[rank:24:2], epochs=1)
     with pytest.raises(ValueError, match="the size of the batch is 4 on rank 0 but 5 on rank 1"):
         trainer.step(x[: 4 + rank], y[: 4 + rank])

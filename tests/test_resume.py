@@ -190,6 +190,43 @@ def test_ctrl_c_ends_the_step_saves_and_is_raised_again(path):
     assert snapshot(fit(resumed, epochs=3)) == snapshot(fit(dropout_run(), epochs=3))
 
 
+def test_sigterm_saves_the_run_and_then_kills(path):
+    notice = "nt.Callback(lambda _: os.kill(os.getpid(), signal.SIGTERM), every=14)"
+    script = f"from test_resume import *; fit(dropout_run(checkpoint={str(path)!r}), epochs=3, callbacks=[{notice}])"
+    run_python("-c", script, returncode=-signal.SIGTERM)
+    assert (resumed := dropout_run(checkpoint=path)).steps == 14
+    assert snapshot(fit(resumed, epochs=3)) == snapshot(fit(dropout_run(), epochs=3))
+    assert signal.getsignal(signal.SIGTERM) is signal.SIG_DFL
+
+
+def test_a_worker_forked_during_a_fit_still_dies_of_sigterm(path):
+    script = f"""from test_resume import *
+def fork(trainer):
+    if (child := os.fork()) == 0:
+        signal.raise_signal(signal.SIGTERM)
+        os._exit(0)
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]))
+fit(dropout_run(checkpoint={str(path)!r}), epochs=1, callbacks=[fork])"""
+    assert int(run_python("-c", script)) == -signal.SIGTERM
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_other_data_under_the_same_checkpoint_is_pointed_out(path):
+    fit(dropout_run(checkpoint=path), X[:50], Y[:50], epochs=1)
+    fit(dropout_run(checkpoint=path), X[:50].astype(float).tolist(), Y[:50].astype("u1"), epochs=2)
+    with pytest.warns(UserWarning, match="trained on other data"):
+        trainer = fit(dropout_run(checkpoint=path), X[50:100], Y[50:100], epochs=3)
+    fit(trainer, epochs=4, steps=40)
+
+
+def test_a_model_file_never_replaces_its_own_trainers_checkpoint(path):
+    trainer = fit(dropout_run(checkpoint=path), steps=2)
+    for net in (trainer.net, nt.Trainer.load(path).net):
+        with pytest.raises(ValueError, match="is the checkpoint"):
+            net.save(path)
+    assert nt.Trainer.load(path).steps == 2
+
+
 @pytest.mark.parametrize("rate", [50, 1e38])
 def test_a_diverging_run_leaves_a_finite_file(rate, path):
     net = nt.Net([nt.Flatten(), nt.Dense(1)], (1, 6), nt.MeanSquaredError())

@@ -8,7 +8,7 @@ from test_trainer import X, Y, fit
 import nettk as nt
 from solvers import SGD, Adam
 
-pytestmark = pytest.mark.filterwarnings("error", "ignore:fit took no step", "ignore::ResourceWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:fit took no step")
 
 
 class Crash(Exception):

@@ -1,4 +1,5 @@
-from typing import Literal
+import warnings
+from typing import Any, Literal
 
 from solvers.kernels import Tensor
 from solvers.options import Count
@@ -62,7 +63,24 @@ def _fill(width: int, lanes: int) -> float:
     return width / (width + -width % lanes)
 
 
-class Conv(Linear):
+class _Convolution(Linear):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._leading = args[:3]
+
+    def _warn_if_pytorchs(self, channels: int) -> None:
+        """PyTorch's (1, 16, 3) is valid here too, as one filter of 16x16 at a stride of 3."""
+        match self._leading:
+            case (int(filters), int(size), int(stride)) if filters == channels and size > max(filters, 5):
+                warnings.warn(
+                    f"{self!r} is what {self._leading} means, as the input's channels are not an argument; "
+                    f"write {type(self).__name__}({size}, {stride}), or if it is meant, name the stride",
+                    stacklevel=2,
+                )
+        self._leading = ()
+
+
+class Conv(_Convolution):
     """y[o, p] = b[o] + Σ W[o, i, t]·x[i, p·stride + t·dilation − padding], in 1-D or 2-D by its input.
 
     W has shape (filters, inputs/groups, *size). `padding="same"` gives ⌈length/stride⌉ outputs.
@@ -83,6 +101,7 @@ class Conv(Linear):
 
     def build(self, shape: Shape) -> Shape:
         windows = self._windows(shape)
+        self._warn_if_pytorchs(shape[0])
         if shape[0] % self.groups or self.filters % self.groups:
             raise ValueError(
                 f"its {self.groups} groups must divide the {shape[0]} channels and {self.filters} filters"
@@ -106,7 +125,7 @@ class Conv(Linear):
         return y, backward
 
 
-class ConvTranspose(Linear):
+class ConvTranspose(_Convolution):
     """The adjoint of Conv, giving (length − 1)·stride − 2·padding + size + output_padding outputs.
 
     W has shape (inputs, filters, *size).
@@ -136,6 +155,7 @@ class ConvTranspose(Linear):
 
     def build(self, shape: Shape) -> Shape:
         windows = self._windows(shape)
+        self._warn_if_pytorchs(shape[0])
         if min(windows.inputs) < 1:
             raise ValueError("its padding leaves no output; use less")
         weight = (shape[0], self.filters, *windows.sizes)

@@ -11,7 +11,9 @@ from .passes import Pass
 
 
 class _Norm(Layer):
-    eps: Positive = 1e-5
+    eps: Annotated[
+        Positive, must_be("at most 1 (the number of channels is not an argument)", lambda x: x <= 1)
+    ] = 1e-5
     _: KW_ONLY
     wd_mult: NonNegative = 0.0
     bias_wd_mult: NonNegative = 1.0

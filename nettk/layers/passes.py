@@ -59,6 +59,13 @@ class Pass:
 
         return x, chained
 
+    def output(self, layers: Sequence[Layer], x: Tensor, of: Layer | None) -> Tensor:
+        """That of the chain, or of the first use of one layer in it."""
+        seen: list[Tensor] = []
+        self._watch = lambda layer, stage, y: seen.append(y) if layer is of else None
+        y, _ = self.chain(layers, x)
+        return seen[0] if seen else y
+
     def branches(self, chains: Sequence[Sequence[Layer]], x: Tensor) -> list[Traced]:
         before, traced, needs = self.needs_gradient, [], []
         for layers in chains:

@@ -1,3 +1,4 @@
+from dataclasses import KW_ONLY
 from functools import partial
 from math import prod
 from typing import Annotated, Any
@@ -6,7 +7,7 @@ import numpy as np
 
 from solvers.kernels import Array, Tensor
 from solvers.kernels.backend import to_host
-from solvers.options import Fraction, must_be, nearest
+from solvers.options import Fraction, NonNegative, must_be, nearest
 
 from ..data import Column, Shape, as_array, indices, numbers, refuse_rows
 from ..layers.activations import log_softmax, sigmoid
@@ -45,12 +46,19 @@ class SoftmaxCrossEntropy(_Classifier):
     """−log softmax(outputs)[label], over axis 1; further axes are pixels, each with its own label.
 
     As in PyTorch, the mean is weighted by `class_weights[label]`, `label_smoothing` spreads that share of
-    the target over all classes, and `ignore_label` marks samples or pixels that do not count.
+    the target over all classes, and `ignore_label` marks samples or pixels that do not count. With
+    `soft_labels` a target may also be a distribution over the classes, in the outputs' shape.
     """
 
     class_weights: ClassWeights | None = None
     label_smoothing: Fraction = 0.0
     ignore_label: int | None = None
+    _: KW_ONLY
+    soft_labels: bool = False
+
+    def _check(self) -> None:
+        if self.soft_labels and self.ignore_label is not None:
+            raise ValueError("ignore_label does not combine with soft_labels; use a sample_weight of 0")
 
     def target_shape(self, shape: Shape) -> Shape:
         if not shape or shape[0] < 2:
@@ -72,30 +80,57 @@ class SoftmaxCrossEntropy(_Classifier):
 
     def _targets(self, y: Any, shape: Shape, dtype: np.dtype, classes: Classes) -> tuple[Column, Classes]:
         labels, classes = self._numbered(y, shape, classes)
+        if self.soft_labels and labels.shape[1:] == shape:
+            return Column(labels, shape, dtype, _distributions).checked(), classes
         convert = partial(indices, count=shape[0], what="the label", allowed=self.ignore_label)
-        return Column(labels, self._matched(labels, shape), np.dtype(np.int64), convert).checked(), classes
+        column = Column(labels, self._matched(labels, shape), np.dtype(np.int64), convert).checked()
+        if not self.soft_labels:
+            return column, classes
+
+        def one_hot(rows: Array, start: int) -> np.ndarray:
+            numbered = convert(rows, start).reshape(len(rows), 1, *shape[1:])
+            return numbered == np.arange(shape[0]).reshape(-1, *[1] * len(shape[1:]))
+
+        return Column(labels, shape, dtype, one_hot), classes
 
     def _trace(self, outputs: Tensor, targets: Tensor) -> Terms:
         plan, count, smoothing = outputs.plan, outputs.shape[1], self.label_smoothing
-        along_classes, labels = (count, *[1] * (outputs.ndim - 2)), targets[:, None]
-        label, classes = labels.astype(plan.dtype).stored(), plan.positions(along_classes, plan.dtype)
-        weight = counted = plan.full(label.shape, 1)
-        if self.ignore_label is not None:
-            weight = counted = (labels != self.ignore_label).astype(plan.dtype).stored()
-        share, mean_share = 1.0, 1.0
-        if self.class_weights is not None:
-            weight = (counted * plan.constant(self.class_weights).rows(labels)).stored()
-            share, mean_share = self.class_weights.reshape(along_classes), self.class_weights.mean()  # type: ignore[assignment]
+        along_classes = (count, *[1] * (outputs.ndim - 2))
+        classes = plan.positions(along_classes, plan.dtype)
+        weight = counted = plan.full((len(outputs), 1, *outputs.shape[2:]), 1)
+        share: Any = 1.0 if self.class_weights is None else self.class_weights.reshape(along_classes)
+
+        def likeliest(scores: Tensor) -> Tensor:
+            places: Any = np.where(scores == scores.max(1, keepdims=True), classes, np.inf)
+            return places.min(1, keepdims=True)
 
         # The target distribution q, unnormalised: the loss is −Σ q·log p, and its gradient p·Σq − q.
-        q: Any = np.where(classes == label, (1 - smoothing) * weight, 0)
-        mass = (1 - smoothing) * weight
+        if self.soft_labels:
+            label, q = likeliest(targets), targets * share
+            weight = q.sum(1, keepdims=True).stored()
+        else:
+            labels = targets[:, None]
+            label = labels.astype(plan.dtype).stored()
+            if self.ignore_label is not None:
+                weight = counted = (labels != self.ignore_label).astype(plan.dtype).stored()
+            if self.class_weights is not None:
+                weight = (counted * plan.constant(self.class_weights).rows(labels)).stored()
+            q = np.where(classes == label, weight, 0)
+        mass = weight
         if smoothing:
-            q, mass = q + counted * (smoothing / count * share), mass + counted * (smoothing * mean_share)
+            q = (1 - smoothing) * q + counted * (smoothing / count * share)
+            mass = (1 - smoothing) * weight + counted * (smoothing * float(np.mean(share)))
         log_p = log_softmax(outputs.stored(), 1)
-        best: Any = np.where(outputs == outputs.max(1, keepdims=True), classes, np.inf)
-        hits = counted * (best.min(1, keepdims=True) == label)
+        hits = counted * (likeliest(outputs) == label)
         return Terms(-q * log_p, weight, np.exp(log_p) * mass - q, hits, counted)
+
+
+def _distributions(rows: Array, start: int) -> np.ndarray:
+    rows = to_host(rows)
+    refuse_rows(~(rows >= 0), rows, start, "the probability", "is not 0 or more")
+    sums = rows.sum(1, dtype=float)
+    refuse_rows(abs(sums - 1) > 0.01, sums, start, "the sum", "of the classes' probabilities is not 1")
+    return rows
 
 
 class _Binary(_Classifier):
@@ -114,7 +149,20 @@ class _Binary(_Classifier):
 
 
 class BinaryCrossEntropy(_Binary):
-    """The mean of −t·log σ(output) − (1 − t)·log(1 − σ(output)), for targets t from 0 to 1."""
+    """The mean of −w·t·log σ(output) − (1 − t)·log(1 − σ(output)), for targets t from 0 to 1.
+
+    w is `pos_weight`: a number, or one for each output along the first axis.
+    """
+
+    _: KW_ONLY
+    pos_weight: NonNegative | ClassWeights = 1.0
+
+    def target_shape(self, shape: Shape) -> Shape:
+        if np.ndim(self.pos_weight) and np.shape(self.pos_weight) != shape[:1]:
+            raise ValueError(
+                f"it has {np.size(self.pos_weight)} pos_weights; give one, or one for each output"
+            )
+        return shape
 
     def predict_proba(self, outputs: Array) -> Array:
         with np.errstate(over="ignore"):
@@ -130,8 +178,14 @@ class BinaryCrossEntropy(_Binary):
         return Column(labels, self._matched(labels, shape), dtype, convert).checked(), classes
 
     def _trace(self, outputs: Tensor, targets: Tensor) -> Terms:
-        losses = np.maximum(outputs.stored(), 0) - outputs * targets + np.log(1 + np.exp(-abs(outputs)))
-        return self._terms(outputs, targets, losses, sigmoid(outputs) - targets)
+        weight = self.pos_weight
+        if isinstance(weight, np.ndarray):
+            weight = weight.reshape(-1, *[1] * (outputs.ndim - 2))
+        positive = targets * weight
+        mass = 1 + targets * (weight - 1)
+        straight = mass * np.maximum(outputs.stored(), 0) - outputs * positive  # first, as these may cancel
+        losses = straight + mass * np.log(1 + np.exp(-abs(outputs)))
+        return self._terms(outputs, targets, losses, mass * sigmoid(outputs) - positive)
 
 
 class Hinge(_Binary):

@@ -69,8 +69,9 @@ class Loss(Configurable):
         """Axes of length 1 may come and go, but nothing is ever broadcast."""
         wanted = tuple(self.target_shape(shape))
         if [size for size in y.shape[1:] if size != 1] != [size for size in wanted if size != 1]:
-            hint = "; give class numbers, as with y.argmax(1)" * (
-                self._is_classifier and y.shape[1:] == shape
+            is_distribution = self._is_classifier and y.shape[1:] == shape
+            hint = (
+                "; give class numbers, as with y.argmax(1), or set the loss's soft_labels" * is_distribution
             )
             raise ValueError(
                 f"y has shape {y.shape}, but {type(self).__name__} on outputs of shape {(len(y), *shape)} "

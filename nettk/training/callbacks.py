@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
-from solvers.options import Count, NonNegative, checked, nearest
+from solvers.options import Count, NonNegative, Whole, checked, nearest
 
 from ..net import AnyPath
 
@@ -40,6 +40,8 @@ class Callback:
 
 
 class _Monitor(Callback):
+    start_epoch = 0
+
     def __init__(self, monitor: str, mode: Mode) -> None:
         self.monitor, self.mode = checked("monitor", str, monitor), checked("mode", Mode, mode)
         if mode == "auto" and not monitor.endswith(("loss", "accuracy")):
@@ -59,7 +61,7 @@ class _Monitor(Callback):
     def _epochs_since_best(self, trainer: Trainer, margin: float = 0.0) -> int:
         sign = -1 if self.mode == "max" or (self.mode == "auto" and self.monitor.endswith("accuracy")) else 1
         best, since = np.inf, 0
-        for value in trainer.history.get(self.monitor, []):
+        for value in trainer.history.get(self.monitor, [])[self.start_epoch :]:
             if sign * value < best - margin:
                 best, since = sign * value, 0
             elif best < np.inf:  # epochs from before it was recorded do not count
@@ -68,16 +70,24 @@ class _Monitor(Callback):
 
 
 class EarlyStopping(_Monitor):
-    """Ends the fit once `monitor` has not improved by more than `min_delta` for `patience` epochs."""
+    """Ends the fit once `monitor` has not improved by more than `min_delta` for `patience` epochs.
+
+    It passes over the first `start_epoch` epochs of the run: a warm-up, or an earlier stage.
+    """
 
     def __init__(
-        self, patience: int = 5, monitor: str = "val_loss", *, min_delta: float = 0.0, mode: Mode = "auto"
+        self,
+        patience: int = 5,
+        monitor: str = "val_loss",
+        *,
+        min_delta: float = 0.0,
+        mode: Mode = "auto",
+        start_epoch: int = 0,
     ) -> None:
         super().__init__(monitor, mode)
-        self.patience, self.min_delta = (
-            checked("patience", Count, patience),
-            checked("min_delta", NonNegative, min_delta),
-        )
+        self.patience = checked("patience", Count, patience)
+        self.min_delta = checked("min_delta", NonNegative, min_delta)
+        self.start_epoch = checked("start_epoch", Whole, start_epoch)
 
     def __call__(self, trainer: Trainer) -> None:
         """Nothing to do: `fit` asks `_is_done` before each epoch."""

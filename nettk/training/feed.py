@@ -12,12 +12,13 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from solvers.kernels import Backend, Plan, Program, Segment
-from solvers.kernels.backend import is_on_gpu
+from solvers.kernels.backend import is_on_gpu, to_host
 
 from ..batch import Batch, Recent
 from ..data import Capacity, Column
 from ..net import Net
-from ..sparse import SparseColumn
+from ..sparse import SparseColumn, is_sparse
+from .replicas import checksum
 from .runs import Runs
 
 WHOLE = 2**28  # bytes of data up to which all samples are shuffled together
@@ -94,6 +95,12 @@ class ArrayFeed:
         self.signature = [self.length, self.window, shuffle, seed]  # what a place in an epoch depends on
         self.is_resident = is_small or self._can_stay()
         self.backend: Backend | None = None
+
+    def fingerprint(self) -> str:
+        """Of the data's size and a few of its samples, whatever their form."""
+        rows = [x.read(k, k + 1) for x in self.columns[:2] for k in (0, self.length // 2, self.length - 1)]
+        values = [np.float32(row.sum() if is_sparse(row) else to_host(row)) for row in rows]
+        return f"{self.length} samples with checksum {checksum(*map(np.ascontiguousarray, values))}"
 
     def _can_stay(self) -> bool:
         x, backend = self.columns[0], self.net._backend
@@ -257,6 +264,10 @@ class IterableFeed:
                 )
         self._place = -1, -1
         sources = [self._source(batch, position + k) for k, batch in enumerate(islice(self._iterator, count))]
+        if position + len(sources) == self.length and next(self._iterator, None) is not None:
+            raise ValueError(
+                f"len() of the batches is {self.length}, but there are more; mend or remove __len__"
+            )
         self._place = epoch, position + len(sources)
         if not (sources or position):
             raise ValueError(

@@ -19,7 +19,7 @@ from .callbacks import Callback, KeepBest
 from .display import Display
 from .engine import Divergence, added
 from .feed import ArrayFeed, Source
-from .interrupts import Abandoned, uninterrupted
+from .interrupts import Abandoned, terminating_late, uninterrupted
 from .plateau import Plateau
 from .progress import Progress
 from .request import Request
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .trainer import Trainer
 
 ATTENTION = 0.1  # seconds for which updates may run on without a look at the bar or Ctrl-C
+SPENT = 1e-5  # a schedule's factor below which nothing is learnt
 
 
 class Fit(Request):
@@ -39,26 +40,42 @@ class Fit(Request):
         if isinstance(schedule, Plateau) and schedule._finished:
             return "its Plateau schedule has reached its floor; to train further, set trainer.schedule"
         if not progress.position and any(hook._is_done(self.trainer) for hook in self.hooks):
-            return "it has already stopped early; to train further, give EarlyStopping more patience"
+            return "it has already stopped early; to train further, give EarlyStopping start_epoch=trainer.epochs"
         return None
 
     def run(self, show: bool) -> None:
         trainer, progress = self.trainer, self.progress
+        trainer._stages.check_data(self.feed)
         if (reason := self._is_over()) and not self._is_at_end_of_epoch():
             return self.engine.warn(f"fit took no step: {reason}", UserWarning, 3)
-        length = trainer._schedule._length if trainer._schedule else None
-        if length and (self.total or 0) > length and not trainer._factors(length, 1)[0]:
-            self.engine.warn(
-                f"the schedule is 0 from step {length} on, so nothing is learnt there; "
-                "set trainer.schedule, whose steps count from the run's start",
-                UserWarning,
-                3,
-            )
+        self._warn_of_spent_schedule()
         trainer._saver.claim()
         progress.augmented, trainer._is_stopping, trainer._is_resumed = bool(self.augment), False, False
         self.display = Display(progress.steps, self.total, show and not self.replicas.rank)
         if self.replicas.rank:
             self.hooks = [hook for hook in self.hooks if not isinstance(hook, KeepBest)]
+        with terminating_late(trainer.stop) if trainer.checkpoint else nullcontext():
+            self._train()
+        if self.display.is_on and not reached(progress, self.epochs, self.steps):
+            print(
+                f"nettk: ended early, at step {progress.steps}, after {progress.epochs} epochs",
+                file=sys.stderr,
+            )
+
+    def _warn_of_spent_schedule(self) -> None:
+        schedule = self.trainer._schedule
+        length = schedule._length if schedule else None
+        if schedule and length and (self.total or 0) > length and (factor := schedule(length)) < SPENT:
+            self.engine.warn(
+                f"the schedule is {factor:.1g} from step {length} on, so nothing is learnt there; "
+                "set trainer.schedule, whose steps count from the run's start",
+                UserWarning,
+                4,
+            )
+
+    def _train(self) -> None:
+        """However it ends, the run is saved if it is sound."""
+        trainer = self.trainer
         try:
             with self.replicas.holding_interrupts(), self.team.running() if self.team else nullcontext():
                 while self._goes_on():
@@ -84,11 +101,6 @@ class Fit(Request):
             self.display.close()
             trainer._saver.release()
             trainer._stages.mark()
-        if self.display.is_on and not reached(progress, self.epochs, self.steps):
-            print(
-                f"nettk: ended early, at step {progress.steps}, after {progress.epochs} epochs",
-                file=sys.stderr,
-            )
 
     def _refuse_overflow(self) -> None:
         """A step's check comes before its update, so only the next step would notice that one's overflow."""

@@ -13,6 +13,7 @@ class Progress:
     pending: int = 0  # batches accumulated towards the next update
     skipped: int = 0  # updates lost to non-finite values, in all
     skipped_in_a_row: int = 0
+    data: str | None = None  # the latest fit's fingerprint
 
     # The epoch under way
     position: int = 0  # samples done, or batches of an iterable

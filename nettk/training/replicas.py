@@ -6,7 +6,6 @@ import atexit
 import os
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -18,7 +17,7 @@ import numpy as np
 
 from solvers.kernels import Array, Segment, Tensor
 
-from .interrupts import Abandoned
+from .interrupts import Abandoned, is_free
 
 if TYPE_CHECKING:
     from ..net import Net
@@ -205,8 +204,7 @@ class Replicas(Alone):
             if self._presses > 1:
                 raise Abandoned
 
-        is_ours = threading.current_thread() is threading.main_thread()
-        if is_ours := is_ours and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        if is_ours := is_free(signal.SIGINT):
             signal.signal(signal.SIGINT, hold)
         try:
             yield

@@ -6,16 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from solvers.kernels.backend import to_host
 from solvers.options import Count, checked
 
-from ..sparse import SparseColumn, is_sparse
+from ..data import column_names
+from ..sparse import is_sparse
 from . import resuming
 from .callbacks import Callback, EarlyStopping, _Monitor
 from .feed import ArrayFeed, IterableFeed
 from .hogwild import Hogwild
 from .plateau import Plateau
-from .replicas import checksum
 from .scoring import Metric, Scorer
 
 if TYPE_CHECKING:
@@ -51,7 +50,7 @@ class Request:
         self.team = Hogwild(trainer, threads, self.feed, self.augment) if threads > 1 else None
         self.total = self._total()
         trainer._schedule = trainer._schedule and trainer._schedule._fitted(self.total)
-        net._classes = self.scorer.classes
+        net._classes, net._features = self.scorer.classes, column_names(self.x) or net._features
 
     def _read_data(self) -> None:
         net = self.trainer.net
@@ -68,13 +67,7 @@ class Request:
         )
         found["the callbacks' periods"] = sorted({hook.every for hook in self.hooks if hook.every})
         if isinstance(self.feed, ArrayFeed):
-            heads = [column.read(0, 1) for column in self.feed.columns]
-            found["the first sample's checksum"] = checksum(
-                *(
-                    to_host(x.data if isinstance(column, SparseColumn) else x)
-                    for column, x in zip(self.feed.columns, heads, strict=True)
-                )
-            )
+            found["the data"] = self.feed.fingerprint()
         return found
 
     def _feed(self) -> tuple[ArrayFeed | IterableFeed, Any]:

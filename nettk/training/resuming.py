@@ -160,4 +160,5 @@ def _adopt_net(net: Net, saved: Net) -> None:
         own._frozen = layer.frozen
     net._layers = tuple(kept[layer] for layer in saved.layers)
     net._wiring = Wiring(net._layers, net.input_shape)
-    net._loss, net._classes, net._draws = saved._loss, saved._classes, saved._draws
+    for name in ("_loss", "_classes", "_features", "_draws"):
+        setattr(net, name, getattr(saved, name))

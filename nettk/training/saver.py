@@ -37,6 +37,8 @@ class Saver:
             raise FileNotFoundError(
                 f"the checkpoint's folder {self.path.parent} does not exist; make it first"
             )
+        if self.path:
+            trainer.net._checkpoints.add(os.path.realpath(self.path))
         if loaded_from and self._known != self._identity():
             raise FileExistsError(f"{self.path} already holds a run; delete it, or choose another checkpoint")
 

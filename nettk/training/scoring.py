@@ -1,12 +1,13 @@
 """What is measured at the end of each epoch: the validation data's scores, and the user's metrics."""
 
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from ..data import Column, as_array
-from ..losses.loss import Classes
+from ..losses.loss import Classes, Loss
 from ..net import Net
 from ..sparse import SparseColumn
 
@@ -47,19 +48,38 @@ class Scorer:
         scores = {f"val_{name}": value for name, value in own.items()}
         predicted = self.net.predict(self.data[0]) if self.metrics else None
         for name, metric in self.metrics.items():
-            if np.size(value := metric(self._truth(predicted), predicted)) != 1:
+            given = self._graded(predicted) if _wants_scores(metric) else predicted
+            if np.size(value := metric(self._truth(predicted), given)) != 1:
                 raise ValueError(
                     f"the metric {name!r} must give one number, not an array of shape {np.shape(value)}"
                 )
             scores[name] = float(value.item() if hasattr(value, "item") else value)
         return scores
 
+    def _graded(self, predicted: Any) -> Any:
+        """Probabilities, or else raw outputs; for one yes-or-no question, a number a sample, as scikit-learn has it."""
+        net, x = self.net, self.data[0]
+        has_probabilities = type(net._require_loss()).predict_proba is not Loss.predict_proba
+        scores = net.predict_proba(x) if has_probabilities else net(x)
+        return scores[:, -1] if predicted.ndim == 1 and scores.shape[1:] in ((1,), (2,)) else scores
+
     def _truth(self, predicted: Any) -> Any:
         """A copy of y in the predictions' shape and terms, so that comparing them can never broadcast."""
         truth = as_array(self.data[1], "y")[:].copy()
         if predicted.dtype.kind == "U" and truth.dtype.kind != "U":
             truth = np.array(self.net.classes)[truth.astype(int)]
+        if truth.size > predicted.size and getattr(self.net.loss, "soft_labels", False):
+            truth = truth.argmax(1)
         return truth.reshape(predicted.shape) if truth.size == predicted.size else truth
+
+
+def _wants_scores(metric: Metric) -> bool:
+    """scikit-learn's ranking and likelihood metrics, which labels would silently spoil, say so by a name."""
+    try:
+        names = list(inspect.signature(metric).parameters)[1:2]
+    except (TypeError, ValueError):  # it has no signature
+        names = []
+    return any("score" in name or "prob" in name for name in names)
 
 
 def _named(metrics: Any) -> dict[str, Metric]:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, NamedTuple
 
 from . import resuming
+from .feed import ArrayFeed, IterableFeed
 from .progress import Stage
 
 if TYPE_CHECKING:
@@ -28,12 +29,14 @@ class Stages:
         self.resets = 0  # of solvers or the schedule, which need not show in the settings
         self._marked: _Outline | None = None
         self._resumed_at: int | None = None  # the step, until the script has caught up with the run
+        self._expects_same_data = False
         self._has_passed = False  # over a fit, on its way there
 
     def mark(self, has_resumed: bool = False) -> None:
         """Whatever differs from now on is a change between fits."""
         self._marked = self._outline() if self.trainer.checkpoint else None
         self._resumed_at = self.trainer.steps if has_resumed else None
+        self._expects_same_data |= has_resumed
 
     def _outline(self) -> _Outline:
         trainer = self.trainer
@@ -76,6 +79,19 @@ class Stages:
                 f"{resuming.listed(edits)}\nA script that may be run again must give values outright, not as "
                 f"in `lr_scale *= 0.1`. {resuming.WAYS_ON}"
             )
+
+    def check_data(self, feed: ArrayFeed | IterableFeed) -> None:
+        """One checkpoint for all the folds of a cross-validation would give each the first one's net."""
+        trainer, progress = self.trainer, self.trainer._progress
+        data = feed.fingerprint() if trainer.checkpoint and isinstance(feed, ArrayFeed) else None
+        if self._expects_same_data and data and progress.data not in (None, data):
+            trainer._engine.warn(
+                f"{trainer.checkpoint} was trained on other data ({progress.data}, and now {data}); "
+                "if this is meant to be a new run, delete the file or name another",
+                UserWarning,
+                4,
+            )
+        self._expects_same_data, progress.data = False, data
 
     def enter_step(self) -> None:
         """Calls of `step` have no target by which to tell a script's stages apart."""

@@ -225,7 +225,8 @@ class Trainer:
         """Train until this trainer has done so many epochs or steps *in all*, and return the history.
 
         Without y, x is an iterable of batches. Each of `metrics` is metric(y, net.predict(x)) after each epoch,
-        on the validation data if there is any. augment(x, y, rng) returns a batch's new x, or (x, y).
+        on the validation data if there is any; one whose second argument is named like `y_score` or `y_proba`
+        is given probabilities. augment(x, y, rng) returns a batch's new x, or (x, y).
         With `hogwild`, so many threads update the parameters without locks, and results do not repeat.
         """
         epochs, steps = checked("epochs", Whole | None, epochs), checked("steps", Whole | None, steps)
