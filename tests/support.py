@@ -8,8 +8,30 @@ from pathlib import Path
 
 import pytest
 
+from solvers.kernels import devices
+from solvers.kernels.cpu import Cpu
+from solvers.kernels.cpu.host import Host, this_host
+
 ROOT = Path(__file__).parent.parent
 DATA = ROOT / "tests" / "data"
+
+_VECTORS = {  # features and lanes
+    "x86-64": ("", 4),
+    "haswell": ("+avx,+avx2,+fma", 8),
+    "skylake-avx512": ("+avx,+avx2,+fma,+avx512f", 16),
+    "generic": ("", 4),
+}
+PROCESSORS = list(_VECTORS)
+
+
+def use_processor(name, monkeypatch):
+    """Make "cpu" build its kernels for this one."""
+    here, (features, lanes) = this_host(), _VECTORS[name]
+    if name != "generic" and not (here.is_x86 and all(here.has(x[1:]) for x in features.split(",") if x)):
+        pytest.skip(f"this processor cannot run code for {name}")
+    backend, real = Cpu(Host(here.triple, name, features)), devices._backend
+    monkeypatch.setattr(devices, "_backend", lambda device: backend if device == "cpu" else real(device))
+    assert backend.lanes == lanes
 
 
 def need(condition, why):

@@ -9,11 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import ROOT, run_python, snapshot
+from support import PROCESSORS, ROOT, run_python, snapshot, use_processor
 
 import nettk as nt
 import solvers
-from solvers.kernels import devices
 from solvers.kernels.cpu import Cpu, compiler, pool
 from solvers.kernels.cpu.host import Host, this_host
 
@@ -47,22 +46,9 @@ def bits(_=None):
     return snapshot(trained())
 
 
-@pytest.mark.parametrize(
-    "name, features, lanes",
-    [
-        ("x86-64", "", 4),
-        ("haswell", "+avx,+avx2,+fma", 8),
-        ("skylake-avx512", "+avx,+avx2,+fma,+avx512f", 16),
-        ("generic", "", 4),
-    ],
-)
-def test_kernels_built_for_other_processors(name, features, lanes, monkeypatch):
-    here = this_host()
-    if name != "generic" and not (here.is_x86 and all(here.has(x[1:]) for x in features.split(",") if x)):
-        pytest.skip(f"this processor cannot run code for {name}")
-    backend, real = Cpu(Host(here.triple, name, features)), devices._backend
-    monkeypatch.setattr(devices, "_backend", lambda device: backend if device == "cpu" else real(device))
-    assert backend.lanes == lanes
+@pytest.mark.parametrize("name", PROCESSORS)
+def test_kernels_built_for_other_processors(name, monkeypatch):
+    use_processor(name, monkeypatch)
     expected = trained("numpy", 2).net.state_dict()
     for key, array in trained("cpu", 2).net.state_dict().items():
         np.testing.assert_allclose(array, expected[key], atol=2e-6, err_msg=key)

@@ -22,6 +22,10 @@ def windows(x, size, stride):
     return np.lib.stride_tricks.sliding_window_view(x, size, -1)[..., ::stride, :]
 
 
+def repeated(x, shape):
+    return x.broadcast_to(shape) if isinstance(x, Tensor) else np.broadcast_to(x, shape)
+
+
 def softmax(x):
     e = np.exp(x - x.max(1, keepdims=True))
     return e / e.sum(1, keepdims=True)
@@ -38,6 +42,7 @@ CASES = {
     "impossible_view": (lambda a: a.T.reshape(5, 7)[1:3], [(5, 7)]),
     "softmax": (softmax, [(19, 23)]),
     "column_sums": (lambda a: a.sum(0) + a.min(0) + (a * a).mean(0), [(3001, 21)]),
+    "repeated_sums": (lambda a, b: repeated(a, (64, 2, 9)).sum((0, 2)) + b, [(64, 1, 1), (2,)]),
     "whole_sum": (lambda a: np.linalg.norm(a) + a.max(), [(50021,)]),
     "scalar": (lambda a: a * 2 + a.sum(), [()]),
     "product": (lambda a, b, c: np.maximum(a @ b + c, 0), [(33, 70), (70, 45), (45,)]),

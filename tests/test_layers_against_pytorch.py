@@ -120,6 +120,11 @@ CASES = {
         (16, 2, 3, 3),
         lambda x, a, b, *p: F.linear(torch.cat([F.conv2d(x, a, b, 1, 1), x, x.tanh()], 1).flatten(1), *p),
     ),
+    "norm_then_mean": (
+        lambda: [nt.Conv(2, 1), nt.LayerNorm(0.5), nt.GlobalAvgPool()],
+        (32, 3, 9, 2),
+        lambda x, w, b, *p: F.layer_norm(F.conv2d(x, w, b), (2,), *p, 0.5).mean((2, 3)),
+    ),
     "fused_block": (
         lambda: [
             nt.Conv(16, 3, padding=1, bias=False),

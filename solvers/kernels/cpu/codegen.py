@@ -10,8 +10,9 @@ turns a sum of products into a register-blocked matrix kernel.
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import product
 from math import prod
 from operator import mul
@@ -153,14 +154,15 @@ class LoopWriter(Writer):
             self._prefetch(kernel.late[0].target.value, tile, 0)
         totals = self._nest(reduced, tile, empty, add_terms)
 
-        self.known = {}
+        # By their place along the reduced lanes. A sum that is the same along a kept loop is there only once.
+        parts: dict[tuple[Node, Element], dict[int, Value]] = defaultdict(dict)
         for (node, element), total in zip(slots, totals, strict=True):
-            key = self._key(node, tuple(0 if loop in kernel.reduced else k for loop, k in enumerate(element)))
-            first = not any(element[loop] for loop in kernel.reduced)
-            self.known[key] = total if first else self._combine(node, self.known[key], total)
-        if vector in kernel.reduced:
-            for key, total in self.known.items():
-                self.known[key] = self.folded(total, partial(self._combine, key[0]))
+            result = tuple(0 if loop in kernel.reduced else k for loop, k in enumerate(element))
+            parts[self._key(node, result)][sum(element[loop] for loop in kernel.reduced)] = total
+        self.known = {}
+        for key, vectors in parts.items():
+            total = reduce(combine := partial(self._combine, key[0]), vectors.values())
+            self.known[key] = self.folded(total, combine) if vector in kernel.reduced else total
         for element in self._elements(tile, kernel.kept):
             self._store(kernel.late, tile, element, 1 if vector in kernel.reduced else self.tiling.lanes)
         return []
