@@ -107,5 +107,7 @@ def scores(net: Net, x: Column, y: Column, weights: Column | None = None) -> dic
         inference.batch.load([x.read(start, stop), y.read(start, stop), share])
         inference.run(1)
         sums = sums + net._backend.read(inference.result).astype(float)
+    if sums[1] == 0:
+        raise ValueError("there is nothing to score: every label is ignored, or has a weight of 0")
     pairs = zip(("loss", "accuracy"), sums[::2].tolist(), sums[1::2].tolist(), strict=False)
     return {name: mean(top, bottom) for name, top, bottom in pairs}

@@ -32,6 +32,8 @@ LONGEST_RUN = 1024  # updates between two looks from the host
 MOST_ROOMS = 12  # sizes of lazy gradient to keep
 OVERFLOW = "a sum of squares overflowed"
 
+Clips = Sequence[tuple[Sequence[int], float]]  # parameters' numbers, and the bound on their norm
+
 
 class Counters(NamedTuple):
     """Kept on the device, where kernels advance them."""
@@ -59,7 +61,7 @@ class Step:
     parameters: Mapping[str, Parameter]  # those whose gradients are wanted, by full name
     seed: int
     update: Update | None = None  # of the same parameters, in the same order
-    clips: Sequence[tuple[Sequence[int], float]] = ()  # parameters' numbers, and the bound on their norm
+    clips: Clips = ()
     loss_scale: float = 1.0
     # If an update spans several batches its weight is not known in time, so gradients are divided by this.
     nominal_weight: float | None = None
@@ -115,9 +117,9 @@ class Step:
         held = self._dense | self._touched[self.room]
         return {parameter: held[parameter] for parameter in self.parameters.values()}
 
-    def set_update(self, update: Update | None) -> None:
-        """Other solvers for the same parameters. The gradients' plans stay."""
-        self.update = update
+    def set_update(self, update: Update | None, clips: Clips) -> None:
+        """Other solvers or bounds for the same parameters. The gradients and their plans stay."""
+        self.update, self.clips = update, clips
         self._commits.clear()
 
     def set_counters(self, counters: Counters) -> None:

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn import metrics
+from support import snapshot
 from test_trainer import X, Y, dense_net, fit
 
 import nettk as nt
@@ -97,3 +98,23 @@ def test_batches_beyond_an_iterables_length_are_not_dropped():
 
     with pytest.raises(ValueError, match=r"len\(\) of the batches is 2, but there are more"):
         fit(nt.Trainer(dense_net(), SGD()), Floored([(X, Y)] * 3), None, epochs=1)
+
+
+def test_a_loader_serves_for_validation():
+    loader = ((X[k : k + 40], Y[k : k + 40]) for k in (0, 40, 80))
+    trainer = fit(nt.Trainer(dense_net(), SGD()), epochs=2, validation=loader)
+    assert trainer.history["val_loss"][-1] == trainer.net.evaluate(X, Y)["loss"]
+
+
+def test_nothing_to_score_is_no_perfect_score():
+    with pytest.raises(ValueError, match="nothing to score"):
+        dense_net().evaluate(X, Y, sample_weight=0 * Y)
+
+
+def test_a_new_bound_keeps_the_accumulated_batches():
+    late, early = (nt.Trainer(dense_net(), SGD(), accumulate=2, clip_norm=bound) for bound in (9, 0.01))
+    for trainer in (late, early):
+        trainer.step(X[:9], Y[:9])
+        trainer.clip_norm = 0.01
+        trainer.step(X[9:], Y[9:])
+    assert late.steps == 1 and snapshot(late) == snapshot(early)

@@ -121,9 +121,9 @@ CASES = {
         lambda x, a, b, *p: F.linear(torch.cat([F.conv2d(x, a, b, 1, 1), x, x.tanh()], 1).flatten(1), *p),
     ),
     "norm_then_mean": (
-        lambda: [nt.Conv(2, 1), nt.LayerNorm(0.5), nt.GlobalAvgPool()],
+        lambda: [nt.Conv(2, 1, bias=False), nt.LayerNorm(0.5), nt.GlobalAvgPool()],
         (32, 3, 9, 2),
-        lambda x, w, b, *p: F.layer_norm(F.conv2d(x, w, b), (2,), *p, 0.5).mean((2, 3)),
+        lambda x, w, *p: F.layer_norm(F.conv2d(x, w), (2,), *p, 0.5).mean((2, 3)),
     ),
     "fused_block": (
         lambda: [

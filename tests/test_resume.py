@@ -12,6 +12,7 @@ from test_trainer import X, Y, conv_net, dense_net, fit
 
 import nettk as nt
 import solvers
+from nettk.training import feed
 from solvers import SGD, Adam
 
 
@@ -325,3 +326,40 @@ def test_a_net_and_its_trainer_are_copied_together():
     trainer = fit(dropout_run(), steps=2)
     net, twin = copy.deepcopy((trainer.net, trainer))
     assert twin.net is net is not trainer.net and snapshot(twin) == snapshot(trainer)
+
+
+def test_a_failing_callback_does_not_cost_the_others_their_turn(path, tmp_path):
+    def halve(trainer):
+        trainer.lr_scale /= 2
+
+    callbacks = [lambda trainer: 1 / (trainer.epochs - 2), halve, nt.KeepBest(tmp_path / "best.h5", "loss")]
+    with pytest.raises(ZeroDivisionError):
+        fit(dropout_run(checkpoint=path), epochs=3, callbacks=callbacks)
+    assert np.array_equal(nt.load(tmp_path / "best.h5")(X), nt.load(path)(X))
+    resumed = fit(dropout_run(checkpoint=path), epochs=3, callbacks=callbacks)
+    assert snapshot(resumed) == snapshot(fit(dropout_run(), epochs=3, callbacks=[halve]))
+
+
+@pytest.mark.parametrize("when", [5, 11])
+@pytest.mark.parametrize("name, value", [("seed", 5), ("batch_size", 7), ("schedule", nt.schedules.Linear())])
+def test_what_a_callback_sets_takes_hold_and_resumes(name, value, when, path, monkeypatch):
+    monkeypatch.setattr(feed, "WHOLE", 0)
+    monkeypatch.setattr(feed, "WINDOW", 1000)  # so that the order depends on the batch size
+
+    def run(*callbacks, **options):
+        trainer = nt.Trainer(dense_net(), Adam(), batch_size=10, **options)
+        return fit(trainer, steps=40, callbacks=callbacks)
+
+    edit = nt.Callback(lambda trainer: trainer.steps == when and setattr(trainer, name, value), every=1)
+    for stop in (7, 15, 30):
+        run(edit, nt.Callback(lambda trainer: trainer.stop(), every=stop), checkpoint=path)
+    assert snapshot(run(edit, checkpoint=path)) == snapshot(run(edit)) != snapshot(run())
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_other_starting_weights_are_pointed_out(path):
+    net = fit(nt.Trainer(conv_net(), Adam(), checkpoint=path), steps=2).net
+    nt.Trainer(net, Adam(), checkpoint=path)
+    (net := conv_net()).params["head.bias"].value = 1
+    with pytest.warns(UserWarning, match="began with other weights"):
+        nt.Trainer(net, Adam(), checkpoint=path)

@@ -436,9 +436,8 @@ def test_what_would_be_silently_wrong_is_said():
     with pytest.raises(ValueError, match="already has '<lambda>'"):
         fit(nt.Trainer(conv_net(), SGD()), epochs=1, metrics=[lambda y, p: 0, lambda y, p: 1])
     trainer = fit(nt.Trainer(dense_net(), SGD(), batch_size=10), steps=1)
-    trainer.seed = 1
-    with pytest.raises(ValueError, match="seed"):
-        fit(trainer, epochs=1)
+    with pytest.raises(ValueError, match="shuffle"):
+        fit(trainer, epochs=1, shuffle=False)
 
 
 def test_metrics_see_labels_in_the_terms_of_the_predictions():

@@ -78,18 +78,22 @@ class Engine:
                 )
         is_split = trainer.accumulate > 1 or self.replicas.size > 1
         nominal = trainer.batch_size * trainer.accumulate if is_split else None
-        options = (self._clips(list(parameters)), trainer.loss_scale or 1.0, nominal, trainer.accumulate)
+        clips, options = (
+            self._clips(list(parameters)),
+            (trainer.loss_scale or 1.0, nominal, trainer.accumulate),
+        )
         structure = (self.net._structure(), parameters, trainer.seed, bool(whole), options)
         is_same = structure == self._structure
-        if not is_same or (self.step.update and not self.step.update.adapt(list(trainees.values()))):
+        fits = is_same and clips == self.step.clips
+        if not fits or (self.step.update and not self.step.update.adapt(list(trainees.values()))):
             self.check_combinations(trainees)
             trainer._log.read()  # the old step's figures, while they can be
             update = None if whole else Update(list(trainees.values()))
             if is_same:
-                self.step.set_update(update)
+                self.step.set_update(update, clips)
             else:
                 self._drop_pending("the net or the trainer changed")
-                self.step = Step(self.net, parameters, trainer.seed, update, *options)
+                self.step = Step(self.net, parameters, trainer.seed, update, clips, *options)
                 self._structure, self.pace = structure, 1
                 self._summing = self.replicas.summing(self.step)
         self.rates = [(s.lr * p.lr_mult, s.weight_decay * p.wd_mult) for s, _, p in trainees.values()]

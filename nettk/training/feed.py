@@ -85,16 +85,27 @@ class ArrayFeed:
         shuffle: bool,
         seed: int,
         group: int,
+        under_way: Sequence[Any] | None = None,
         spare: ArrayFeed | None = None,
     ) -> None:
+        """An epoch that is `under_way` keeps the order that its signature gives."""
         self._spare = spare
-        self.net, self.columns, self.shuffle, self.seed = net, columns, shuffle, seed
+        self.net, self.columns, self.shuffle = net, columns, shuffle
         self.length, self.row_bytes = len(columns[0]), sum(column.row_bytes for column in columns[:2])
-        is_small = self.length * self.row_bytes <= WHOLE or isinstance(columns[0], SparseColumn)
-        self.window = self.length if is_small else max(1, WINDOW // self.row_bytes // group) * group
-        self.signature = [self.length, self.window, shuffle, seed]  # what a place in an epoch depends on
-        self.is_resident = is_small or self._can_stay()
+        self._is_small = self.length * self.row_bytes <= WHOLE or isinstance(columns[0], SparseColumn)
+        self.window, self.seed = self._window(group), seed
+        match under_way:
+            case [self.length, int(window), _, int(seed)] if 0 < window <= self.length and 0 <= seed < 2**63:
+                self.window, self.seed = self.window if self._is_small else window, seed
+        self.signature = [self.length, self.window, shuffle, self.seed]  # what a place in an epoch depends on
+        self.is_resident = self._is_small or self._can_stay()
         self.backend: Backend | None = None
+
+    def _window(self, group: int) -> int:
+        return self.length if self._is_small else max(1, WINDOW // self.row_bytes // group) * group
+
+    def is_outdated(self, seed: int, group: int) -> bool:
+        return (self.seed, self.window) != (seed, self._window(group))
 
     def fingerprint(self) -> str:
         """Of the data's size and a few of its samples, whatever their form."""

@@ -120,14 +120,23 @@ class Fit(Request):
 
     def _advance(self) -> bool:
         """Take some updates. False if the epoch had no more batches."""
-        if self.checked_for != (self.trainer.net._wiring, self.trainer.net.loss):  # by a callback
-            self._read_data()
-            self.trainer.net._classes = self.scorer.classes
-        self.engine.refresh()
+        self._follow_edits()
         can_replay = not (self.augment or self.progress.pending or self.trainer.solvers._whole_net)
         if isinstance(self.feed, ArrayFeed) and can_replay and self._replay(self.feed):
             return True
         return self._update(self.progress.position)
+
+    def _follow_edits(self) -> None:
+        """Those of callbacks. A new seed or batch size has no say in the order of an epoch under way."""
+        trainer, feed = self.trainer, self.feed
+        is_reordered = (
+            isinstance(feed, ArrayFeed) and not self.progress.position and feed.is_outdated(*self._order)
+        )
+        if is_reordered or self.checked_for != (trainer.net._wiring, trainer.net.loss):
+            self._read_data()
+            trainer.net._classes = self.scorer.classes
+        trainer._schedule = trainer._schedule and trainer._schedule._fitted(self.total)
+        self.engine.refresh()
 
     def _replay(self, feed: ArrayFeed) -> bool:
         """Many updates with no Python between them. False if none could be taken so."""
@@ -213,11 +222,19 @@ class Fit(Request):
             self._call([hook for hook in self.hooks if hook.every and progress.steps % hook.every == 0])
 
     def _call(self, hooks: Sequence[Callback]) -> None:
-        try:
-            for hook in hooks:
+        """One that fails does not keep the later ones from their turn, which a resumed run would not repeat."""
+        errors: list[BaseException] = []
+        for hook in hooks:
+            try:
                 hook(self.trainer)
-        except Abandoned:  # the step is booked, so the run can still be saved
-            raise KeyboardInterrupt from None
+            except Abandoned:  # the step is booked, so the run can still be saved
+                raise KeyboardInterrupt from None
+            except (Exception, KeyboardInterrupt) as error:
+                errors.append(error)
+                if self.replicas.size > 1:  # the job ends unsaved, and a later one might wait for the others
+                    break
+        if errors:
+            raise errors[0]
 
     def _end_epoch(self) -> None:
         trainer = self.trainer

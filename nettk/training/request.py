@@ -56,6 +56,7 @@ class Request:
         net = self.trainer.net
         self.feed, classes = self._feed()
         self.scorer = Scorer(net, (self.x, self.y), self.validation, self.metrics, classes)
+        self.validation = self.scorer.validation  # a loader's batches, which may come only once
         self.checked_for = net._wiring, net.loss
 
     def _description(self) -> dict[str, object]:
@@ -70,13 +71,20 @@ class Request:
             found["the data"] = self.feed.fingerprint()
         return found
 
+    @property
+    def _order(self) -> tuple[int, int]:
+        """The seed, and the samples to an update."""
+        return self.trainer.seed, self.trainer.batch_size * self.trainer.accumulate
+
     def _feed(self) -> tuple[ArrayFeed | IterableFeed, Any]:
         trainer, net = self.trainer, self.trainer.net
         if self.y is not None:
             columns, classes = net._columns(self.x, self.y, self.sample_weight)
-            group = trainer.batch_size * trainer.accumulate
             shuffle = checked("shuffle", bool, self.shuffle)
-            return ArrayFeed(net, columns, shuffle, trainer.seed, group, trainer._spare_feed), classes
+            feed = ArrayFeed(
+                net, columns, shuffle, *self._order, self.progress.signature, trainer._spare_feed
+            )
+            return feed, classes
         if hasattr(self.x, "shape") or not isinstance(self.x, Iterable) or self.sample_weight is not None:
             raise TypeError("fit takes x and y, or one iterable of batches (x, y) or (x, y, sample_weight)")
         if not (trainer._iterable and trainer._iterable.batches is self.x):  # else carry on where it stands
@@ -100,7 +108,7 @@ class Request:
         if progress.position and progress.signature != self.feed.signature:
             raise ValueError(
                 f"the run stopped inside an epoch over {progress.signature[0]} rows, and must finish it with the "
-                f"same size of data (now {self.feed.length}), shuffle and seed; or call trainer.end_epoch()"
+                f"same size of data (now {self.feed.length}) and shuffle; or call trainer.end_epoch()"
             )
         if progress.augmented and self.augment is None and (progress.position or self.trainer._is_resumed):
             raise ValueError(

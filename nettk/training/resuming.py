@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from .trainer import Trainer
 
 CHOSEN = ("batch_size", "accumulate", "loss_scale", "on_nonfinite", "seed")
+START = "the starting weights"
 WAYS_ON = (
     "To start afresh, delete the file or name another. "
     "To carry on with changes, open it with nt.Trainer.load and edit that trainer."
@@ -109,11 +110,21 @@ def listed(changes: list[str]) -> str:
 
 def refuse_edits(given: Trainer, saved: Trainer, function: str | None, path: AnyPath) -> None:
     now = settings_of(saved) | ({"the schedule": "a function"} if function else {})
-    changes = differences(given._began, saved._began, now)
+    chosen = {what: text for what, text in given._began.items() if what != START}
+    changes = differences(chosen, saved._began, now)
     if function and given._began["the schedule"] != "a function":
         changes.append(f"the schedule has become the function {function!r}, which must be given again")
     if changes:
         raise ValueError(f"{path} holds a run that began with other settings:{listed(changes)}\n{WAYS_ON}")
+    # Only a warning, since a script may draw them at random, and a notebook may hold later ones.
+    weights = given._began[START]
+    if saved._began.get(START, weights) != weights and weights != weights_checksum(saved.net):
+        given._engine.warn(
+            f"{path} holds a run that began with other weights than this net has, and its own are used; "
+            "to start from this net's, delete the file or name another",
+            UserWarning,
+            4,
+        )
 
 
 def adopt(trainer: Trainer, saved: Trainer, keep_schedule: bool) -> None:

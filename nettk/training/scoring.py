@@ -1,7 +1,7 @@
 """What is measured at the end of each epoch: the validation data's scores, and the user's metrics."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,14 @@ class Scorer:
         self.net, self.data, self.classes = net, training, classes
         self.held_out: list[Column] = []
         if validation is not None:
+            if isinstance(validation, Iterable) and not (
+                isinstance(validation, Sequence | Mapping) or hasattr(validation, "shape")
+            ):
+                validation = _joined(validation)
             if not (isinstance(validation, tuple | list) and len(validation) in (2, 3)):
-                raise TypeError("validation must be (x, y) or (x, y, sample_weight)")
+                raise TypeError(
+                    "validation must be (x, y) or (x, y, sample_weight), or a loader of such batches"
+                )
             x, y, weights = [*validation, None][:3]
             try:
                 self.held_out, self.classes = net._columns(x, y, weights, classes)
@@ -32,6 +38,7 @@ class Scorer:
             except ValueError as error:
                 raise ValueError(f"validation: {error}") from None
             self.data = x, y
+        self.validation = validation
         self.metrics = {
             "val_" * bool(self.held_out) + name: metric for name, metric in _named(metrics).items()
         }
@@ -71,6 +78,12 @@ class Scorer:
         if truth.size > predicted.size and getattr(self.net.loss, "soft_labels", False):
             truth = truth.argmax(1)
         return truth.reshape(predicted.shape) if truth.size == predicted.size else truth
+
+
+def _joined(batches: Iterable[Sequence[Any]]) -> list[Any]:
+    """Each is copied as it comes, since a loader may use its buffers again."""
+    parts = [[as_array(part, "validation")[:].copy() for part in batch] for batch in batches]
+    return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 
 def _wants_scores(metric: Metric) -> bool:

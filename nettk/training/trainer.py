@@ -93,6 +93,8 @@ class Trainer:
         if self._solvers._whole_net:
             self._engine.refresh()
         self._began = resuming.settings_of(self)
+        if checkpoint is not None:
+            self._began[resuming.START] = resuming.weights_checksum(net)
         self._saver = Saver(self, checkpoint)
         replicas.require_same(lambda: resuming.state_of(self))
         self._stages.mark(has_resumed=self._saver.resume())

@@ -193,7 +193,7 @@ class _Search:
     def __post_init__(self) -> None:
         self.net = self.trials.twin.net
         self.present = {path: self.net[path].lr_mult for path in self.trials.paths}
-        Scorer(self.net, (None, None), self.validation, None, None)  # for its checks
+        self.validation = Scorer(self.net, (None, None), self.validation, None, None).validation  # checked
 
     def multipliers(self, change: np.ndarray) -> dict[str, float]:
         """Rounded before they are tried, so that what is printed is what was measured."""
