@@ -1,6 +1,6 @@
 """Whether tuned multipliers beat the best single rate, and what keeping the per-layer figures costs.
 
-    python benchmarks/tuning.py [TASK ...] [--seeds 0 1 2]    counts steps, so other work does not disturb it
+    python benchmarks/tuning.py [TASK ...] [--seeds 3 4 5]    counts steps, so other work does not disturb it
     python benchmarks/tuning.py --overhead                    is timed, so it needs a quiet machine
 
 Every run has a cosine schedule of its own length. The single rate is the best of a grid, for each seed, by
@@ -43,14 +43,22 @@ def vectors(part):
 
 @cache
 def pictures(part):
-    """The fine-tuning example's, at half their width."""
-    x, y = finetune.pictures(fashion_mnist.FOLDER, part, 3000 if part == "train" else 1024)
-    return x[..., ::2, ::2].copy(), y
+    return finetune.pictures(fashion_mnist.FOLDER, part, 3000)
 
 
 def mlp(depth, activation, seed, init=None):
     hidden = [layer for _ in range(depth - 1) for layer in (nt.Dense(32, init=init), activation())]
     return nt.Net([*hidden, nt.Dense(10)], 196, nt.SoftmaxCrossEntropy(), seed=seed)
+
+
+def conv(seed):
+    layers = [layer for stride in (1, 2, 1, 2, 1, 1) for layer in (nt.Conv(8, 3, stride, 1), nt.ReLU())]
+    return nt.Net(
+        [nt.Reshape((1, 14, 14)), *layers, nt.Flatten(), nt.Dense(10)],
+        196,
+        nt.SoftmaxCrossEntropy(),
+        seed=seed,
+    )
 
 
 def misscaled(number, seed):
@@ -62,7 +70,7 @@ def misscaled(number, seed):
 
 
 def pretrained(seed):
-    net = finetune.resnet18(size=32)
+    net = finetune.resnet18()
     net.replace("fc", nt.Dense(10, init=np.random.default_rng(seed).uniform(-1, 1, (10, 512)) / 512**0.5))
     net.freeze(finetune.STEM)
     return net
@@ -80,8 +88,8 @@ class Task(NamedTuple):
 
     def loss(self, seed, lr, steps, multipliers=()):
         trainer = self.trainer(seed, lr, seed, schedule=nt.schedules.Cosine(warmup=steps // 10))
-        for path, multiplier in multipliers:
-            trainer.net[path].lr_mult = multiplier
+        for path, name, multiplier in multipliers:
+            setattr(trainer.net[path], name, multiplier)
         try:
             trainer.fit(*self.data("train"), steps=steps, progress=False)
         except nt.NonFiniteError:
@@ -94,12 +102,13 @@ TASKS = {
     "relu10": Task(partial(mlp, 10, nt.ReLU), SGD, 0.02),
     "tanh12": Task(partial(mlp, 12, nt.Tanh), SGD, 0.02),
     "sigmoid6": Task(partial(mlp, 6, nt.Sigmoid), SGD, 1.0),
+    "conv7": Task(conv, SGD, 0.02),
     "relu10-adam": Task(partial(mlp, 10, nt.ReLU), solvers.Adam, 0.004),
     "relu10-he": Task(partial(mlp, 10, nt.ReLU, init="he"), SGD, 0.01),
     "misscaled1": Task(partial(misscaled, 1), SGD, 0.004),
     "misscaled2": Task(partial(misscaled, 2), SGD, 0.004),
     "healthy": Task(partial(mlp, 3, nt.ReLU), solvers.Adam, 0.004),
-    "finetune": Task(pretrained, solvers.AdamW, 0.008, pictures, 80),
+    "finetune": Task(pretrained, solvers.AdamW, 0.008, pictures, 188),
 }
 HEADER = [
     "task",
@@ -131,8 +140,13 @@ def compare(name, seed):
     trainer = task.trainer(seed, lr, order=seed + 100)
     suggested = trainer.find_lr(*task.data("train"), steps=min(200, steps // 2)).lr
     tuning = trainer.tune_multipliers(*task.data("train"), steps=steps // 2, progress=False)
-    proposal = [tuple(tuning.multipliers.items())] * tuning.helps
-    losses = [loss(lr, length, *given) for given in ([], proposal) for length in (steps // 2, steps)]
+    proposed = {"lr_mult": tuning.multipliers, "bias_lr_mult": tuning.bias_multipliers}
+    proposal = tuple((path, name, x) for name, values in proposed.items() for path, x in values.items())
+    losses = [
+        loss(lr, length, *given)
+        for given in ([], [proposal] * tuning.helps)
+        for length in (steps // 2, steps)
+    ]
     row = [name, seed, steps, f"{lr:g}", suggested or "none", *(f"{x:.3f}" for x in losses), tuning.cost]
     row.append(f"{loss(lr, steps + tuning.cost):.3f}" if is_cheap else "-")
     print(
@@ -180,7 +194,7 @@ def overhead(rounds=8, piece=32):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[3, 4, 5])
     parser.add_argument("--threads", type=int)
     parser.add_argument("--overhead", action="store_true")
     args = parser.parse_args()

@@ -99,7 +99,17 @@ def test_a_badly_scaled_net_beats_every_single_rate_in_half_the_steps():
     for _ in range(2):
         tuning.apply()
         assert {path: trainer.net[path].lr_mult for path in "abc"} == tuning.multipliers
+        assert {path: trainer.net[path].bias_lr_mult for path in "abc"} == tuning.bias_multipliers
     assert loss_after(trainer, 200) < single
+
+
+def test_a_deep_net_beats_every_single_rate_in_half_the_steps():
+    layers = [layer for _ in range(9) for layer in (nt.Dense(32), nt.ReLU())]
+    net = nt.Net([*layers, nt.Dense(10, bias_lr_mult=0)], 64, nt.SoftmaxCrossEntropy(), device="cpu")
+    trainer = nt.Trainer(net, solvers.SGD(0.04, momentum=0.9), batch_size=32)
+    single = min(loss_after(trainer, 1200, 2.0**k) for k in range(-2, 4))
+    trainer.tune_multipliers(X, Y, steps=600, apply=True)
+    assert loss_after(trainer, 600) < single and net["dense10"].bias_lr_mult == 0
 
 
 def test_a_well_tuned_net_is_left_alone():
@@ -175,7 +185,7 @@ def test_refusals(call, error, words):
 
 def test_a_stale_proposal_changes_nothing():
     trainer = trainer_of(scale=100)
-    tuning = trainer.tune_multipliers(X, Y, steps=40)
+    tuning = trainer.tune_multipliers(X, Y, steps=200)
     trainer.net.replace("c", nt.Dense(10))
     with pytest.raises(ValueError, match="'c' has been replaced"):
         tuning.apply()

@@ -95,7 +95,7 @@ def find_lr(
             twin.stop()
 
     trials.twin.lr_scale = 1
-    trials.run(rates / base, {}, Callback(watch, every=1))
+    trials.run(rates / base, Callback(watch, every=1))
     rates, smoothed = rates[: len(losses)], _smoothed(np.array(losses), np.array(weights), window)
     lowest, start = smoothed.argmin(), np.median(smoothed[: 2 * window])
     if smoothed[lowest] >= start - FALL * abs(start):

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import warnings
-from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -39,13 +38,11 @@ class Trials:
         self.paths = [path for path in twin.solvers if twin.net[path].lr_mult and not twin.net[path].frozen]
         self.cost = 0  # updates, in all runs
 
-    def run(self, factors: np.ndarray, multipliers: Mapping[str, float], *callbacks: Any) -> bool:
+    def run(self, factors: np.ndarray, *callbacks: Any) -> bool:
         """Train the twin from the start, with a factor on the rates for each step. False if it ended early."""
         twin = self.twin
         for name, array in twin._engine.lasting().items():
             twin.net._backend.write(array, self._start[name])
-        for path, multiplier in multipliers.items():
-            twin.net[path].lr_mult = multiplier
         vars(twin._progress).update(vars(Progress()))
         twin._log.clear()
         twin.schedule, twin._history = Table(factors), {"loss": []}
@@ -57,7 +54,7 @@ class Trials:
             if is_in_data and self._may_skip:
                 twin.on_nonfinite, self._may_skip = "skip", False
                 self.cost += twin.steps
-                return self.run(factors, multipliers, *callbacks)
+                return self.run(factors, *callbacks)
             if is_in_data or not twin.steps:  # no rate is to blame
                 raise
             self.cost += twin.steps

@@ -1,16 +1,11 @@
-"""Proposes each layer's `lr_mult` from short trial runs.
-
-Trying the layers one by one costs two trials a layer and mostly finds noise, so the search moves them
-together, along a few directions in the logarithms of the multipliers. Short trials favour rates that a
-longer run cannot bear, so longer ones then scale the winner back, and decide whether it is a gain at all.
-"""
+"""Proposes each layer's `lr_mult` and `bias_lr_mult` from short trial runs."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from math import inf, log
+from math import exp, inf, log
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,10 +13,12 @@ import numpy as np
 from solvers.options import checked
 
 from ..layers import Layer
+from ..layers.layer import is_bias
 from ..net import AnyPath, Net
 from ..tables import Table
 from . import plots
-from .range_test import RangeTest, TrialSteps, find_lr
+from .multiplier_search import best_change
+from .range_test import TrialSteps
 from .report import weights_of
 from .schedules import Cosine, Function
 from .scoring import Scorer
@@ -30,14 +27,8 @@ from .trials import Trials
 if TYPE_CHECKING:
     from .trainer import Trainer
 
-__all__ = ["RangeTest", "Tuning", "find_lr", "tune_multipliers"]
-
-Loss = Callable[[np.ndarray], float]  # of a trial, given its change to the logarithms of the multipliers
-
 PROBE = 20  # steps, at most, over which the layers' speeds are measured
 SHORTER = 4  # the deciding trials' length, over that of the searching ones
-TIE = 0.02  # losses closer than this share are taken as equal
-GAIN = 0.05  # the share of the loss that a proposal must save in the longer trial
 REACH = log(1e4)  # the furthest that evening out the speeds may move a multiplier
 
 
@@ -46,7 +37,9 @@ class Tuning:
     """Proposed multipliers, and the evidence for them. Where nothing clearly helped, they are the present ones."""
 
     multipliers: dict[str, float]  # {path: lr_mult} for each layer being trained
+    bias_multipliers: dict[str, float]  # {path: bias_lr_mult} for those with a bias
     previous: dict[str, float]
+    previous_bias: dict[str, float]
     loss: float  # at the end of the longer trial
     previous_loss: float
     cost: int  # the updates taken in all trials
@@ -56,29 +49,30 @@ class Tuning:
 
     @property
     def helps(self) -> bool:
-        return self.multipliers != self.previous
+        return (self.multipliers, self.bias_multipliers) != (self.previous, self.previous_bias)
 
     def apply(self) -> None:
-        """Set the layers' `lr_mult` to the proposal. Doing so twice is the same as once."""
+        """Set the layers' multipliers to the proposal. Doing so twice is the same as once."""
         for path, layer in self._layers.items():
             if path not in self._net or self._net[path] is not layer:
                 raise ValueError(f"layer {path!r} has been replaced since these trials; tune again")
-        for path, layer in self._layers.items():
-            layer.lr_mult = self.multipliers[path]
+        _set(self._net, self.multipliers, self.bias_multipliers)
 
     def plot(self, path: AnyPath | None = None) -> Any:
         """Draw the multipliers and the deciding trial. Returns the figure, and saves it if given a path."""
         return plots.tuning(self, path)
 
     def _table(self) -> Table:
-        rows = [[path, f"{self.previous[path]:g}", f"{new:g}"] for path, new in self.multipliers.items()]
+        columns = self.previous, self.multipliers, self.previous_bias, self.bias_multipliers
+        rows = [[path, *(f"{x[path]:g}" if path in x else "-" for x in columns)] for path in self.multipliers]
         before = f"{self.previous_loss:.3g}" if self.previous_loss < inf else "an overflow"
         verdict = (
             f"In a trial the loss came to {self.loss:.3g} as proposed, against {before} before."
             if self.helps
             else f"Keep the multipliers: in a trial the loss came to {before}, and no others did clearly better."
         )
-        return Table(["layer", "lr_mult", "proposed"], rows, "<>>", [verdict, f"Cost: {self.cost:,} steps."])
+        header = ["layer", "lr_mult", "proposed", "bias_lr_mult", "proposed"]
+        return Table(header, rows, "<>>>>", [verdict, f"Cost: {self.cost:,} steps."])
 
     def __repr__(self) -> str:
         return str(self._table())
@@ -99,10 +93,10 @@ def tune_multipliers(
     apply: bool = False,
     progress: bool = True,
 ) -> Tuning:
-    """Propose `lr_mult` for each layer being trained. With `apply`, set them too; nothing else ever changes.
+    """Propose `lr_mult` and `bias_lr_mult` for each layer being trained. Only `apply` changes anything.
 
     Trials of `steps` steps decide, so make that near the length of the run to come. With the shorter ones that
-    search, the cost is 4 to 13 times `steps`. All start from where the trainer stands, and are judged by the
+    search, the cost is 15 to 20 times `steps`. All start from where the trainer stands, and are judged by the
     loss on `validation`, or else by the training loss over their last third.
     """
     from tqdm.auto import tqdm
@@ -112,11 +106,11 @@ def tune_multipliers(
     with tqdm(desc="trials", unit=" steps", leave=False, disable=None if progress else True) as bar:
         search = _Search(trials, _peak_factor(trainer, steps), validation, bar.update)
         short, long = partial(search.loss, max(3, steps // SHORTER)), partial(search.loss, steps)
-        best = _best_change(search.evening(min(PROBE, steps // SHORTER)), short, long)
+        best = best_change(search.evening(min(PROBE, steps // SHORTER)), short, long)
     same = np.zeros_like(best)
     tuning = Tuning(
-        search.multipliers(best),
-        search.multipliers(same),
+        *search.multipliers(best),
+        *search.multipliers(same),
         long(best),
         long(same),
         trials.cost,
@@ -129,6 +123,12 @@ def tune_multipliers(
     return tuning
 
 
+def _set(net: Net, multipliers: dict[str, float], bias_multipliers: dict[str, float]) -> None:
+    for name, values in ("lr_mult", multipliers), ("bias_lr_mult", bias_multipliers):
+        for path, value in values.items():
+            setattr(net[path], name, value)
+
+
 def _peak_factor(trainer: Trainer, steps: int) -> float:
     """The schedule's highest factor from here on; or 1, if it has yet to get its length or has run out."""
     schedule = trainer._schedule
@@ -136,48 +136,6 @@ def _peak_factor(trainer: Trainer, steps: int) -> float:
         return 1
     ahead = steps if isinstance(schedule, Function) else max(1, (schedule._length or steps) - trainer.steps)
     return float(schedule.at(trainer.steps + np.arange(ahead)).max()) or 1
-
-
-def _best_change(evening: np.ndarray, short: Loss, long: Loss) -> np.ndarray:
-    """To the logarithms of the multipliers. `evening` is the one that would give all layers the same speed."""
-    same, overall = np.zeros_like(evening), np.ones_like(evening)
-    slow_layers = np.maximum(evening, 0)
-    head = np.arange(len(evening)) == len(evening) - 1
-    early_against_late = np.linspace(1, -1, len(evening))
-
-    best = min((_descend(short, start, log(3) * overall, ties=2) for start in (same, evening)), key=short)
-    for stride in (evening / 2, slow_layers, log(4) * head, log(2) * early_against_late):
-        best = _descend(short, best, stride)
-    if best.any():
-        best = _descend(long, best, -best / 3, ties=1, signs=[1])
-        best = _descend(long, best, -log(2) * overall, ties=1)
-    return best if _is_below(long(best), long(same), GAIN) else same
-
-
-def _is_below(loss: float, other: float, share: float = TIE) -> bool:
-    return loss + share * abs(loss) < other
-
-
-def _descend(
-    loss: Loss, start: np.ndarray, stride: np.ndarray, ties: int = 0, signs: Sequence[int] = (1, -1)
-) -> np.ndarray:
-    """Stride on while the loss falls, and across so many ties: a stalled or wrecked net shows no slope."""
-    if abs(stride).max() < log(1.5):
-        return start
-    for sign in signs:
-        best = start
-        for count in range(1, 9):
-            point = start + sign * count * stride
-            if _is_below(loss(point), loss(best)):
-                best = point
-                continue
-            is_flat = best is start and not _is_below(loss(best), loss(point))
-            is_backing_off = loss(best) == inf and point.sum() < start.sum()
-            if not (is_flat and count <= ties or is_backing_off):
-                break
-        if best is not start:
-            break
-    return best
 
 
 @dataclass
@@ -193,17 +151,28 @@ class _Search:
     def __post_init__(self) -> None:
         self.net = self.trials.twin.net
         self.present = {path: self.net[path].lr_mult for path in self.trials.paths}
+        self.present_bias = {
+            path: self.net[path].bias_lr_mult
+            for path in self.present
+            if any(map(is_bias, self.net[path].params))
+        }
         self.validation = Scorer(self.net, (None, None), self.validation, None, None).validation  # checked
 
-    def multipliers(self, change: np.ndarray) -> dict[str, float]:
+    def multipliers(self, change: np.ndarray) -> tuple[dict[str, float], dict[str, float]]:
         """Rounded before they are tried, so that what is printed is what was measured."""
-        pairs = zip(self.present.items(), np.exp(change), strict=True)
-        return {path: old if factor == 1 else float(f"{old * factor:.2g}") for (path, old), factor in pairs}
+
+        def changed(old: float, logarithm: float) -> float:
+            return float(f"{old * exp(logarithm):.2g}") if logarithm else old
+
+        own = {
+            path: changed(old, x) for (path, old), x in zip(self.present.items(), change[:-1], strict=True)
+        }
+        return own, {path: changed(old, change[-1]) for path, old in self.present_bias.items()}
 
     def evening(self, steps: int) -> np.ndarray:
         """The change that would move each layer's weights by the same share of their norm as the median's."""
         before, factor = self._weights(), self.peak
-        while not self.trials.run(np.full(steps, factor), self.present) and factor > 1e-12:
+        while not self.trials.run(np.full(steps, factor)) and factor > 1e-12:
             factor /= 30
         norms = np.array(
             [
@@ -227,9 +196,10 @@ class _Search:
     def trial(self, steps: int, change: np.ndarray) -> tuple[float, np.ndarray]:
         """A whole run in small, with a warm-up and a decay. Returns its score and its curve."""
         multipliers, twin = self.multipliers(change), self.trials.twin
-        if (key := (steps, *multipliers.values())) not in self.done:
+        if (key := (steps, repr(multipliers))) not in self.done:
+            _set(self.net, *multipliers)
             factors = self.peak * Cosine(steps, warmup=steps // 10).at(np.arange(steps))
-            is_finite = self.trials.run(factors, multipliers)
+            is_finite = self.trials.run(factors)
             self.advance(twin.steps)
             ends, losses, _ = curve = np.array(twin._log.points_so_far(twin.steps)).T
             if not is_finite:
