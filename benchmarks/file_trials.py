@@ -44,7 +44,10 @@ def kills(path: Path, rng: random.Random) -> Outcomes:
 
     def script(steps: int, trainer: nt.Trainer | None = None, callbacks: tuple = (), **options) -> nt.Trainer:
         layers = [nt.Dense(64), nt.BatchNorm(), nt.ReLU(), nt.Dropout(0.2), nt.Dense(3)]
-        net, schedule = nt.Net(layers, 8, nt.SoftmaxCrossEntropy()), nt.schedules.Exponential(500)
+        net, schedule = (
+            nt.Net(layers, 8, nt.SoftmaxCrossEntropy(), device="cpu"),
+            nt.schedules.Exponential(500),
+        )
         trainer = trainer or nt.Trainer(net, solvers.AdamW(), batch_size=10, schedule=schedule, **options)
         trainer.fit(x, y, steps=steps, validation=(x, y), progress=False, callbacks=callbacks)
         return trainer
@@ -75,7 +78,7 @@ def kills(path: Path, rng: random.Random) -> Outcomes:
         os.kill(child, signal.SIGKILL)
         killed = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGKILL
         os.close(reader)
-        saved = nt.Trainer.load(path, checkpoint=None)
+        saved = nt.Trainer.load(path, "cpu", checkpoint=None)
         further, steps = saved.steps > steps, saved.steps
         same = state(script(steps + 15, saved)) == state(script(steps + 15))
         yield "identical" if killed and further and same else f"{killed=} {further=} {same=}"

@@ -36,7 +36,10 @@ def widened(buffer: Any) -> Any:
 def narrowed(values: Any, dtype: np.dtype, noise: Any = 0x8000) -> Any:
     if dtype != BFLOAT16:
         return values
-    return ((values.astype(np.float32).view(np.uint32) + noise) >> 16).astype(BFLOAT16)
+    bits = values.astype(np.float32).view(np.uint32)
+    return (np.where(values == values, bits + noise, bits) >> 16).astype(
+        BFLOAT16
+    )  # a GPU's NaN would carry into -0
 
 
 def rounding_noise(buffer: Tensor, step: Tensor, salt: int) -> Tensor:

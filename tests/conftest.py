@@ -1,4 +1,5 @@
 import os
+import re
 import sys
 
 import pytest
@@ -7,6 +8,25 @@ from support import ROOT, need
 sys.path.append(str(ROOT / "tests" / "cuda"))
 
 import gpu_or_double  # noqa: E402
+
+os.environ.setdefault("NETTK_DEVICE", "cpu")  # tests that want a GPU ask for one
+
+
+def pytest_terminal_summary(terminalreporter):
+    if "cupy" in sys.modules:
+        terminalreporter.write_line(
+            f"CUDA tests ran on {'a GPU' if gpu_or_double.has_gpu() else 'the double of CuPy'}"
+        )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """A machine with a GPU and no network may lack what other files compare with. CI may not."""
+    report = yield
+    missing = report.failed and re.search(r"No module named '(?!nettk|solvers)\w+'", report.longreprtext)
+    if missing and not os.environ.get("CI"):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
+    return report
 
 
 @pytest.fixture

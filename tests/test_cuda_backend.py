@@ -168,3 +168,10 @@ def test_real_cupy_with_no_gpu_in_sight_blames_the_driver():
     )
     assert done.stderr.splitlines()[-1].startswith('RuntimeError: "cuda" cannot run')
     assert "NVIDIA driver" in done.stderr.splitlines()[-1]
+
+
+def test_a_forked_process_is_told_that_the_card_is_not_its_own(cupy, monkeypatch):
+    backend = backend_for("cuda")
+    with monkeypatch.context() as child, pytest.raises(RuntimeError, match="forked.*spawn"):
+        child.setattr(backend, "_process", os.getppid())
+        backend.zeros((1,), np.float32)

@@ -109,14 +109,14 @@ def test_check_layer_passes_right_layers_and_catches_wrong_ones():
         nt.check_layer(Forgetful(), 4)
 
 
-def test_a_layer_may_ask_for_the_mode_and_a_generator():
+def test_a_layer_may_ask_for_the_mode_and_a_generator(device):
     class Noise(nt.Layer):
         def forward(self, x, training, rng):
             return x + training * rng.normal(size=x.shape), lambda dy: dy
 
-    nets = [nt.Net([Noise(), nt.Dense(1)], 3, nt.MeanSquaredError()) for _ in range(2)]
+    nets = [nt.Net([Noise(), nt.Dense(1)], 3, nt.MeanSquaredError(), device=x) for x in (device, "numpy")]
     losses = [[net.compute_gradients(np.ones((4, 3)), np.ones(4)) for _ in range(2)] for net in nets]
-    assert losses[0] == losses[1] and losses[0][0] != losses[0][1]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-6) and losses[0][0] != losses[0][1]
     assert (nets[0](np.ones((4, 3)), layer="noise1") == 1).all()
 
 

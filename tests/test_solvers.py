@@ -8,7 +8,7 @@ import pytest
 from support import ROOT, host, reference
 
 import solvers
-from solvers import L1, L2, LBFGS, SGD, Adam, Lamb, LowerBound, Orthogonal, Parameter, RMSprop, presets
+from solvers import L1, L2, LBFGS, SGD, Adam, Lamb, LowerBound, Orthogonal, Parameter, RMSprop, presets, state
 from solvers.kernels import backend_for
 
 CLASSES = [
@@ -299,3 +299,8 @@ def test_one_solver_for_two_layers_is_pointed_out():
     solver.step(layers[0])
     with pytest.warns(UserWarning, match="its own solver"):
         solver.step(layers[1])
+
+
+def test_every_nan_stays_one_in_bfloat16():
+    nans = np.array([0x7FC00000, 0xFFC00000, 0x7FFFFFFF], np.uint32).view(np.float32)  # the last is a GPU's
+    assert np.isnan(state.widened(state.narrowed(nans, state.BFLOAT16))).all()

@@ -13,6 +13,7 @@ import numpy as np
 
 from solvers import Parameter
 from solvers.kernels import Array, Backend, Tensor
+from solvers.kernels.backend import is_on_gpu
 from solvers.kernels.view import Shape
 from solvers.options import Configurable, NonNegative, checked, must_be
 from solvers.regularizers import Regularizer, Regularizers
@@ -160,9 +161,10 @@ class Layer(Configurable):
         where, output_shape = f"layer {self._path!r}", (len(x), *self.build(x.shape[1:]))
 
         def forward(x: Array, key: Array, y: Array) -> None:
-            extras = {"training": run.training} if "training" in wanted else {}
+            extras: dict[str, Any] = {"training": run.training} if "training" in wanted else {}
             if "rng" in wanted:
-                extras["rng"] = np.random.default_rng(int(key))  # type: ignore[assignment]
+                rng = np.random.default_rng(int(key))
+                extras["rng"] = _Uploading(rng, run.plan.backend) if is_on_gpu(x) else rng
             result = self.forward(x, **{name: p.value for name, p in self._params.items()}, **extras)
             if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
                 raise TypeError(f"{where}: forward must return the outputs and a backward function")
@@ -217,6 +219,20 @@ class Plain(Layer):
     """A layer without parameters."""
 
     _without = (*TUNABLE, "init")
+
+
+class _Uploading:
+    """A generator whose arrays go to the device, so that a user's layer draws the same numbers on any."""
+
+    def __init__(self, rng: np.random.Generator, backend: Backend) -> None:
+        self._rng, self._backend = rng, backend
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        def draw(*args: Any, **options: Any) -> Any:
+            drawn = getattr(self._rng, name)(*args, **options)
+            return self._backend.upload(drawn) if isinstance(drawn, np.ndarray) else drawn
+
+        return draw
 
 
 def fill(target: Array, result: Any, what: str, backend: Backend) -> None:

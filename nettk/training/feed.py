@@ -145,8 +145,10 @@ class ArrayFeed:
 
     @property
     def is_worth_keeping(self) -> bool:
-        """Planning the gather takes milliseconds, which is much of a short fit; and small data is cheap to hold."""
-        return self.backend is not None and not self.runs and self.length * self.row_bytes <= WINDOW
+        """Planning the gather takes milliseconds, which is much of a fit on small data, or on any on a GPU."""
+        if self.backend is None or self.runs:
+            return False
+        return self.length * self.row_bytes <= (WHOLE if self.backend.name.startswith("cuda") else WINDOW)
 
     def _take_over(self, spare: ArrayFeed) -> None:
         """Use an earlier fit's plans, if its arrays are these very ones, or its own and of the same kind."""

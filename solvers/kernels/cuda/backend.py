@@ -1,5 +1,6 @@
 """Memory, streams and graphs: every call that is made to CuPy."""
 
+import os
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -61,7 +62,7 @@ class Cuda(Backend):
             raise ValueError(f'there is no "{self.name}": this machine\'s GPUs are numbered 0 to {count - 1}')
         self._stream: Any = None
         self._kernels: dict[str, Any] = {}
-        self._can_capture = True
+        self._can_capture, self._process = True, os.getpid()
         try:
             self.kernel('extern "C" __global__ void nettk_probe() {}', "nettk_probe")
         except Exception as error:  # a missing NVRTC, a card too old for it and a busy one share no class
@@ -72,6 +73,11 @@ class Cuda(Backend):
     @contextmanager
     def _current(self) -> Iterator[Any]:
         """Select the card, and put the caller's stream behind whatever we left running on another."""
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"{self.name} was in use before this process was forked, and CUDA does not survive that; start "
+                'workers with multiprocessing.get_context("spawn"), or give their nets device="cpu"'
+            )
         cuda = self._cupy.cuda
         with cuda.Device(self.index):
             stream = cuda.get_current_stream()
