@@ -65,9 +65,8 @@ def kills(path: Path, rng: random.Random) -> Outcomes:
         reader, writer = os.pipe()
         if (child := os.fork()) == 0:
             try:
-                started = nt.Callback(
-                    lambda _, pipe=writer: os.write(pipe, b"."), every=2
-                )  # by then, it has saved
+                # By then, it has saved.
+                started = nt.Callback(lambda _, pipe=writer: os.write(pipe, b"."), every=2)
                 with contextlib.redirect_stderr(io.StringIO()):
                     script(10**6, callbacks=(started,), checkpoint=path, checkpoint_every=1)
             finally:

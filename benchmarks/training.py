@@ -62,9 +62,8 @@ def step_times(workload, peers, rounds, peak):
     x, y = workload.data(steps)
     contenders = {"nettk": nettk_epoch(workload.trainer(), x, y)}
     contenders |= {name: PEERS[name](workload.net(), workload.solver, workload.batch, x, y) for name in peers}
-    for name, epoch in list(
-        contenders.items()
-    ):  # a peer that is far behind need not be timed again and again
+    # A peer that is far behind need not be timed again and again.
+    for name, epoch in list(contenders.items()):
         epoch()
         contenders[name] = (epoch, seconds(epoch))
     fastest = min(time for name, (_, time) in contenders.items() if name != "nettk")

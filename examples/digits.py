@@ -34,9 +34,8 @@ def main(state_dtype=None, seed=0):
         trainer.fit(x, y, epochs=10, validation=(x_test, y_test))
         trainer.save(Path(folder, "run.h5"))
 
-        trainer = nt.Trainer.load(
-            Path(folder, "run.h5")
-        )  # the net, both solvers' state, the schedule, everything
+        # The file has the net, both solvers' state and the schedule.
+        trainer = nt.Trainer.load(Path(folder, "run.h5"))
         print(f"\nloaded the run at epoch {trainer.epochs}, and carrying on", flush=True)
         trainer.fit(x, y, epochs=20, validation=(x_test, y_test))
         print(trainer.report())

@@ -28,9 +28,8 @@ def read_idx(path, axes):
                 raise ValueError(f"it is not an IDX file of bytes with {axes} axes")
             shape = np.frombuffer(header[4:], ">u4").tolist()
             count, values = math.prod(shape), bytearray()
-            while len(values) <= count <= 2**30 and (
-                piece := file.read(2**20)
-            ):  # a header alone takes no memory
+            # A header alone takes no memory.
+            while len(values) <= count <= 2**30 and (piece := file.read(2**20)):
                 values += piece
             if len(values) != count:
                 raise ValueError(f"its length does not match its shape {shape}")

@@ -15,7 +15,7 @@ from .layers import Layer
 from .layers.initializers import initial_values
 from .layers.layer import LayerParameter, Shape, is_bias
 from .losses import Loss
-from .wiring import Wiring, inside, shapes_of
+from .wiring import Wiring, shapes_of
 
 if TYPE_CHECKING:
     from .net import Net
@@ -54,7 +54,7 @@ def give_arrays(net: Net, fill: Callable[[str, str, Any, Array], None]) -> None:
 
 def replace(net: Net, path: str, layer: Layer) -> None:
     old, before = net[path], (net._layers, net._wiring)
-    refuse_owned(list(inside(checked("layer", Layer, layer))))
+    refuse_owned(list(checked("layer", Layer, layer)._inside()))
     if layer.name not in (None, old.name):
         raise ValueError(f"the new layer takes the path {path!r}, so it cannot be named {layer.name!r}")
     holders = {
@@ -76,7 +76,7 @@ def replace(net: Net, path: str, layer: Layer) -> None:
                 vars(holder).update(options)
             raise
         last = [place.layer for place in net._wiring.places if place.layer._params][-1:]
-        if net._wiring.output_shape != before[1].output_shape or set(last) & set(inside(layer)):
+        if net._wiring.output_shape != before[1].output_shape or set(last) & set(layer._inside()):
             net._classes = None  # a new head answers a new question
         net._loads += 1
         Edits.count += 1

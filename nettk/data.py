@@ -78,9 +78,8 @@ def as_array(values: Any, what: str) -> Any:
         return values
     try:
         array = np.asarray(values)
-        is_text_list = array.dtype.kind == "U" and not isinstance(
-            values, np.ndarray
-        )  # NaN would become "nan"
+        # In a list of text, NaN would become "nan".
+        is_text_list = array.dtype.kind == "U" and not isinstance(values, np.ndarray)
         boxed = np.array(values, object) if is_text_list or array.dtype.kind in "OT" else None
         array = array if boxed is None else np.array(boxed.tolist())
     except ValueError as error:

@@ -20,9 +20,7 @@ class Touched:
         self, backend: Backend, weight: Array, axis: int, marks: Array, room: int, batches: int
     ) -> None:
         self.axis, self.room = axis, room
-        self.marks = (
-            marks  # for each row, its slot; only those just written are ever read, so it is never cleared
-        )
+        self.marks = marks  # each row's slot; only those just written are read, so it is never cleared
         self.index = backend.zeros((room * batches,), np.int64)  # each slot's row, or -1
         self.gradient = backend.zeros((room * batches, weight.shape[1 - axis]), weight.dtype)
 

@@ -42,7 +42,7 @@ def described(net: Net, arrays: dict[str, np.ndarray]) -> dict[str, Any]:
         "loss": encoded(net.loss, arrays),
         "dtype": net.dtype.name,
         "seed": net.seed,
-        "frozen": [path for path, layer in net._wiring.layers.items() if layer.frozen],
+        "frozen": [path for path, layer in net._wiring.layers.items() if layer._frozen],
         "classes": net.classes,
         "features": net._features and list(net._features),
         "draws": net._draws,

@@ -25,7 +25,7 @@ from .losses import Loss
 from .losses.loss import Classes
 from .storage.atomic import AnyPath as AnyPath
 from .tables import Table, summary
-from .wiring import Selector, Wiring, inside
+from .wiring import Selector, Wiring
 
 
 class Net:
@@ -57,7 +57,7 @@ class Net:
         if dtype not in ("float32", "float64", np.float32, np.float64, float):
             raise ValueError(f'dtype must be "float32" or "float64", not {dtype!r}')
         self._seed, self._dtype = checked("seed", Whole, seed), np.dtype(dtype)
-        assembly.refuse_owned([layer for top in self._layers for layer in inside(top)])
+        assembly.refuse_owned([layer for top in self._layers for layer in top._inside()])
         self._wiring, self._backend = Wiring(self._layers, self._input_shape), backend_for(device)
         self._classes: Classes = None
         self._features: tuple[str, ...] | None = None  # the columns of the frame that it was trained on
@@ -217,12 +217,7 @@ class Net:
         if self._edits != Edits.count:
             self._edits = Edits.count
             layers = [
-                (
-                    layer,
-                    layer._frozen,
-                    [x for name, x in layer._values().items() if name not in TUNABLE and np.isscalar(x)],
-                )
-                for layer in self._wiring.layers.values()
+                (layer, layer._frozen, layer._traced_options()) for layer in self._wiring.layers.values()
             ]
             if (structure := (self._backend, self._moves, self._loss, layers)) != self._structure_seen:
                 self._structure_seen = structure

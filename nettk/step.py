@@ -79,7 +79,7 @@ class Step:
         self.figures = self.backend.zeros((3, max(1, len(self.parameters))), dtype)  # Σg², Σw² and Σ(change)²
         layers = self.net._wiring.layers.values()
         self.statistics = [
-            (x._buffers[name], x._staged[name]) for x in layers if not x.frozen for name in x._buffers
+            (x._buffers[name], x._staged[name]) for x in layers if not x._frozen for name in x._buffers
         ]
         self._marks = {
             p: self.backend.zeros((p.value.shape[p._layer._feature_axis],), np.uint32)  # type: ignore[attr-defined]

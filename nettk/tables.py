@@ -28,10 +28,8 @@ class Table(str):
     def __new__(
         cls, header: Sequence[str], rows: Sequence[Sequence[str]], alignment: str, notes: Sequence[str] = ()
     ) -> Table:
-        cells, notes = (
-            [[printable(cell) for cell in row] for row in [header, *rows]],
-            list(map(printable, notes)),
-        )
+        cells = [[printable(cell) for cell in row] for row in [header, *rows]]
+        notes = list(map(printable, notes))
         widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
         lines: list[str] = []
         marked_up: list[str] = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from math import prod
 from typing import Any, NamedTuple
@@ -130,7 +130,7 @@ class Wiring:
 
     def select(self, selector: Selector) -> dict[str, Layer]:
         """The layers that a selector matches and all inside them, in the net's order."""
-        chosen = {id(layer) for top in self._matches(selector) for layer in inside(top)}
+        chosen = {id(layer) for top in self._matches(selector) for layer in top._inside()}
         return {path: layer for path, layer in self.layers.items() if id(layer) in chosen}
 
     def _matches(self, selector: Selector) -> list[Layer]:
@@ -159,14 +159,6 @@ class Wiring:
     def no_match(self, selector: Any) -> KeyError:
         name = getattr(selector, "__name__", selector)
         return KeyError(f"no layer matches {name!r}; {nearest(name, self.layers)}")
-
-
-def inside(layer: Layer) -> Iterator[Layer]:
-    """The layer, and all that it holds."""
-    yield layer
-    for chain in layer._chains if isinstance(layer, Container) else ():
-        for child in chain:
-            yield from inside(child)
 
 
 def shapes_of(declared: dict[str, Declaration]) -> dict[str, Shape]:

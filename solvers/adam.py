@@ -26,9 +26,8 @@ class Adam(Solver):
         state.v = v = average(state.v, g * g, beta2)
         if self.amsgrad:
             state.v_max = v = np.maximum(state.v_max, v)
-        return state.m / (1 - beta1**state.step), denominator(
-            v, self.eps, self.eps_mode, 1 - beta2**state.step
-        )
+        c1, c2 = 1 - beta1**state.step, 1 - beta2**state.step
+        return state.m / c1, denominator(v, self.eps, self.eps_mode, c2)
 
 
 class AdamW(Adam):

@@ -148,6 +148,7 @@ class Configurable:
     _saved_name: ClassVar[str]
     _without: ClassVar[tuple[str, ...]] = ()  # inherited options that do not apply
     _most_positional: ClassVar[int] = 99
+    _is_copied: ClassVar[bool] = False  # into kernels or clones, which see a change only to an option
 
     def __init_subclass__(cls) -> None:
         # A user's class never takes the place of ours in a file, though it may have the same name.
@@ -164,6 +165,7 @@ class Configurable:
         return _signature(cls).parameters
 
     def __init__(self, *args: Any, **options: Any) -> None:
+        _refuse_undeclared_arguments(type(self))  # type: ignore[arg-type]
         for name in options:
             self._require_option(name)
         try:
@@ -196,6 +198,15 @@ class Configurable:
             is_new = name in self._without or not (name.startswith("_") or hasattr(type(self), name))
             if is_new and is_typo:
                 self._require_option(name)
+            if (
+                self._is_copied
+                and not name.startswith("_")
+                and _is_plain(inspect.getattr_static(self, name, None))
+            ):
+                raise AttributeError(
+                    f"{type(self).__name__}.{name} is no option, so a change would be neither used nor saved; "
+                    f"annotate it in the class, as in `{name}: float = 1.0`"
+                )
             return super().__setattr__(name, value)
         if not self._is_editable(name):
             raise AttributeError(f"{type(self).__name__}'s {name} is fixed; make a new {type(self).__name__}")
@@ -228,6 +239,25 @@ class Configurable:
             elif text != repr(self._checked(name, option.default)):
                 parts.append(f"{name}={text}")
         return f"{type(self).__name__}({', '.join(parts)})"
+
+
+def _is_plain(value: object) -> bool:
+    return isinstance(value, Real | str | Sequence | np.ndarray)
+
+
+@cache
+def _refuse_undeclared_arguments(cls: type[Configurable]) -> None:
+    """A clone or a file is made from the options alone, so any other argument would go back to its default."""
+    _, *arguments = inspect.signature(cls.__init__).parameters.values()
+    for argument in arguments:
+        if argument.name not in cls._options() and argument.kind not in (
+            argument.VAR_POSITIONAL,
+            argument.VAR_KEYWORD,
+        ):
+            raise TypeError(
+                f"{cls.__name__}.__init__ takes {argument.name!r}, which would be lost in a copy or a file; remove "
+                f"__init__, and annotate it in the class instead, as in `{argument.name}: float = 1.0`"
+            )
 
 
 class _Signature:

@@ -40,7 +40,7 @@ class Solver(Configurable):
     state_dtype: StateDtype = None
 
     buffers: ClassVar[Any] = ()  # the names of the arrays to keep for each parameter; they start at zero
-    _most_positional = 1
+    _most_positional, _is_copied = 1, True
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__(*args, **options)
@@ -137,7 +137,8 @@ class Solver(Configurable):
     def state(self) -> dict[str, Buffers]:
         """{parameter name: {buffer name: array}}, with the count of updates as "step".
 
-        Assign another solver, or such a mapping, to copy its state.
+        The arrays may be edited in place, but the dictionaries are copies: assign one back, or assign
+        another solver, to replace the state.
         """
         return {
             name: {key: shown(array) for key, array in held.items()} for name, held in self._state.items()
@@ -195,11 +196,8 @@ class Solver(Configurable):
             )
             if key in held:
                 backend.write(buffers[key], np.asarray(narrowed(widened(to_host(held[key])), dtype)))
-        self._state[name], self._shapes[name], self._devices[name] = (
-            buffers,
-            parameter.value.shape,
-            backend.name,
-        )
+        self._state[name], self._shapes[name] = buffers, parameter.value.shape
+        self._devices[name] = backend.name
         return buffers
 
     # Options

@@ -37,9 +37,8 @@ def narrowed(values: Any, dtype: np.dtype, noise: Any = 0x8000) -> Any:
     if dtype != BFLOAT16:
         return values
     bits = values.astype(np.float32).view(np.uint32)
-    return (np.where(values == values, bits + noise, bits) >> 16).astype(
-        BFLOAT16
-    )  # a GPU's NaN would carry into -0
+    # Noise would carry a GPU's NaN, 0x7FFFFFFF, over into -0.
+    return (np.where(values == values, bits + noise, bits) >> 16).astype(BFLOAT16)
 
 
 def rounding_noise(buffer: Tensor, step: Tensor, salt: int) -> Tensor:

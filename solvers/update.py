@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .kernels import Array, Plan, Tensor, TraceError
+from .kernels import Array, Plan, Tensor, TraceError, backend_for
 from .kernels.kernel import Kernel
 from .options import Configurable, Edits, NonNegative, checked
 from .parameter import Parameter
@@ -80,6 +80,8 @@ class Update:
         self.trainees, self.backend = trainees, trainees[0].parameter._backend
         for solver, name, parameter in trainees:  # all of them, before any is changed
             solver._check_shapes(name, solver._state.get(name, {}), parameter.value.shape)
+        for trainee in {type(x.solver): x for x in trainees if not x.solver._is_built_in()}.values():
+            _require_repeatable(trainee)
         self._buffers = [solver._buffers_for(name, parameter) for solver, name, parameter in trainees]
         self._held = [(p.value, p.regularizers) for _, _, p in trainees]  # so that their ids stay theirs
         self._structure, numbers = self._describe(trainees)
@@ -140,14 +142,12 @@ class Update:
                 np.where(rows.slots[:, None] >= 0, x, values[k]) if rows else x for x in (w, new - w)
             ]
             sums = [(x * x).sum().stored() for x in terms] if watch else []
+            noises = [
+                rounding_noise(values[k] if rows else x, step, salt) for salt, x in enumerate(held.values())
+            ]
             kept = [
-                (
-                    x,
-                    narrowed(
-                        getattr(state, name), x.dtype, rounding_noise(values[k] if rows else x, step, salt)
-                    ),
-                )
-                for salt, (name, x) in enumerate(held.items())
+                (x, narrowed(getattr(state, name), x.dtype, noise))
+                for (name, x), noise in zip(held.items(), noises, strict=True)
             ]
             plan.assign((w, new), *kept)
             if watch:
@@ -183,19 +183,38 @@ def _priors(trainee: Trainee, plan: Plan, rows: Rows | None = None) -> list[Regu
     return [_stand_in(p, {name: traced(x) for name, x in p._values().items()}) for p in priors]
 
 
+def _sketch(trainee: Trainee) -> tuple[Plan, list[Tensor]]:
+    """One update, on arrays that are never made; and those arrays."""
+    solver, _, parameter = trainee
+    plan = Plan(backend_for("numpy"), parameter.value.dtype)
+    w, g, *buffers = arrays = [plan.empty(parameter.value.shape) for _ in range(2 + len(solver._buffers))]
+    held = dict(zip(solver._buffers, buffers, strict=True))
+    state = SimpleNamespace(**{name: x.copy() for name, x in held.items()}, step=plan.full((), 1, np.float64))
+    new = _stepped(solver, _priors(trainee, plan), w.copy(), g.copy(), state)
+    plan.assign((w, new), *((x, getattr(state, name)) for name, x in held.items()))
+    return plan, arrays
+
+
+def _require_repeatable(trainee: Trainee) -> None:
+    """A rule is run only to trace it, so what it draws or counts for itself would stand still."""
+    trainee = trainee._replace(solver=_stand_in(trainee.solver, {"_is_copied": False}))
+    first, second = (
+        [x.code for x in plan._steps if isinstance(x, Kernel)]
+        + [x.array.tobytes() for x in plan._buffers.values()]
+        for plan, _ in (_sketch(trainee), _sketch(trainee))
+    )
+    if first != second:
+        raise TraceError(
+            f"{type(trainee.solver).__name__}.direction differs from call to call, but is traced once and replayed; "
+            "keep what changes in `state`, and add any noise to `.grad`"
+        )
+
+
 def is_elementwise(trainee: Trainee) -> bool:
     """Whether each weight's step depends on no other weight, so that any rows can be updated alone."""
-    solver, _, parameter = trainee
-    plan = Plan(parameter._backend, parameter.value.dtype)
-    w, g, *buffers = (plan.empty(parameter.value.shape) for _ in range(2 + len(solver._buffers)))
-    state = SimpleNamespace(**{name: x.copy() for name, x in zip(solver._buffers, buffers, strict=True)})
-    state.step = plan.full((), 1, np.float64)
-    new = _stepped(solver, _priors(trainee, plan), w.copy(), g.copy(), state)
-    plan.assign(
-        (w, new), *((x, getattr(state, name)) for name, x in zip(solver._buffers, buffers, strict=True))
-    )
-    views = {x.layout.buffer: x.layout for x in (w, g, *buffers)}
-    return not solver._shares_norm and all(
+    plan, arrays = _sketch(trainee)
+    views = {x.layout.buffer: x.layout for x in arrays}
+    return not trainee.solver._shares_norm and all(
         not step.reduced and all(views.get(view.buffer, view).count == view.count for view in step.views)
         for step in plan._steps
         if isinstance(step, Kernel)
@@ -209,9 +228,11 @@ def _stepped(rule: Solver, priors: list[Regularizer], w: Tensor, g: Tensor, stat
         if isinstance(prior, Penalty):
             g = g + prior._gradient(w)
     w, g = rule._decayed(w, g)
-    where = f"{type(rule).__name__}.direction"
+    w, where = w.copy(), f"{type(rule).__name__}.direction"
+    for array in (w, g, *(x for name, x in vars(state).items() if name != "step")):
+        array.is_array = True
     try:
-        d = rule.direction(w.copy(), g, state)
+        d = rule.direction(w, g, state)
     except (TraceError, AttributeError) as error:
         hint = f"; list it in {type(rule).__name__}.buffers" if getattr(error, "obj", None) is state else ""
         raise TraceError(f"in {where}: {error}{hint}") from error

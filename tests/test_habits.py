@@ -100,8 +100,14 @@ def test_batches_beyond_an_iterables_length_are_not_dropped():
         fit(nt.Trainer(dense_net(), SGD()), Floored([(X, Y)] * 3), None, epochs=1)
 
 
-def test_a_loader_serves_for_validation():
-    loader = ((X[k : k + 40], Y[k : k + 40]) for k in (0, 40, 80))
+def test_a_metric_of_decisions_is_given_raw_outputs():
+    trainer = fit(nt.Trainer(dense_net(), SGD()), epochs=1, metrics=metrics.hinge_loss)
+    assert trainer.history["hinge_loss"] == [metrics.hinge_loss(Y, trainer.net(X))]
+
+
+@pytest.mark.parametrize("kind", [iter, list])
+def test_a_loader_serves_for_validation(kind):
+    loader = kind((X[k : k + 40], Y[k : k + 40]) for k in (0, 40, 80))
     trainer = fit(nt.Trainer(dense_net(), SGD()), epochs=2, validation=loader)
     assert trainer.history["val_loss"][-1] == trainer.net.evaluate(X, Y)["loss"]
 

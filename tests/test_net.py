@@ -304,3 +304,11 @@ def test_missing_values_and_bad_indices_are_refused_with_their_rows():
         trained_on(X, Y[1:])
     with pytest.raises(ValueError, match="index 5 in row 1"):
         nt.Net([nt.Embedding(5, 2)], 2)([[0, 4], [5, 1]])
+
+
+def test_a_container_is_frozen_when_all_its_parameters_are():
+    net = nt.Net([nt.Sequential([nt.Dense(2), nt.ReLU(), nt.Dense(2)], name="body")], 2)
+    net.freeze("body.dense1")
+    assert not net["body"].frozen
+    net.freeze("body")
+    assert net["body"].frozen

@@ -62,6 +62,48 @@ def test_it_ends_as_an_unbroken_run_does(stops, tmp_path):
     assert snapshot(resumed) == snapshot(whole) and resumed.history == whole.history
 
 
+BETWEEN = {
+    "nothing": lambda trainer: None,
+    "solver state": lambda trainer: setattr(trainer.solvers["conv1"], "state", {}),
+    "a buffer": lambda trainer: trainer.solvers["conv1"].state["weight"]["m"].fill(0),
+    "the epoch": lambda trainer: trainer.end_epoch(),
+    "the same value": lambda trainer: setattr(trainer, "lr_scale", 1),
+    "a function": lambda trainer: setattr(trainer, "schedule", lambda step: 1 / step),
+}
+
+
+@pytest.mark.parametrize("change", BETWEEN)
+def test_each_kind_of_change_is_made_once(change, tmp_path):
+    def run(path, stop=None):
+        trainer = fit(dropout_run(checkpoint=path), steps=15 if change == "the epoch" else 11)
+        BETWEEN[change](trainer)
+        slow_down = nt.Callback(lambda _: setattr(trainer, "lr_scale", trainer.lr_scale * 0.9), every=2)
+        return fit(trainer, X[:80], Y[:80], steps=30, callbacks=[slow_down, crash_at(stop)])
+
+    with pytest.raises(Crash):
+        run(tmp_path / "run.h5", 21)
+    resumed, whole = run(tmp_path / "run.h5"), run(None)
+    assert snapshot(resumed) == snapshot(whole) and resumed.history == whole.history
+
+
+def test_a_later_stages_function_is_asked_for_by_name(tmp_path):
+    trainer = fit(dropout_run(checkpoint=tmp_path / "run.h5"), steps=2)
+    trainer.schedule = abs
+    fit(trainer, steps=4)
+    with pytest.raises(ValueError, match="the function 'abs'.*set trainer.schedule"):
+        fit(dropout_run(checkpoint=tmp_path / "run.h5"), steps=6)
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_a_change_that_the_run_has_not_seen_stands(epochs, tmp_path):
+    (first := dropout_run(checkpoint=tmp_path / "run.h5")).clip_norm = 5
+    with pytest.raises(Crash):
+        fit(first, epochs=2, callbacks=[crash_at(5)])
+    trainer = dropout_run(checkpoint=tmp_path / "run.h5")
+    trainer.lr_scale, trainer.net.params["head.bias"].value = 0, 7
+    assert (fit(trainer, epochs=epochs).net.params["head.bias"].value == 7).all()
+
+
 def test_a_stage_may_be_added_to_a_finished_run(tmp_path):
     for stages in (1, 2, 3):
         grown = script(tmp_path / "run.h5", stages=stages)

@@ -12,6 +12,8 @@ from .passes import Pass
 class Activation(Plain):
     """A function of each number alone. Both methods are plain NumPy, traced and fused with their neighbours."""
 
+    _is_copied = True
+
     def function(self, x: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define function(self, x)")
 
@@ -29,7 +31,7 @@ class Activation(Plain):
             except TraceError as error:
                 raise TraceError(f"in {method.__qualname__}: {error}") from error
 
-        y = traced(self.function, x).astype(x.dtype)
+        y = traced(self.function, x).astype(x.dtype, copy=False)
         return y, lambda dy: dy * traced(self.derivative, x, y)
 
 

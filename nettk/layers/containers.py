@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 from itertools import accumulate
 from operator import add
@@ -20,6 +20,12 @@ class Container(Plain):
     @property
     def _chains(self) -> Sequence[Sequence[Layer]]:
         raise NotImplementedError
+
+    def _inside(self) -> Iterator[Layer]:
+        yield self
+        for chain in self._chains:
+            for layer in chain:
+                yield from layer._inside()
 
     def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
         return shapes[0]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY
 from itertools import product
 from types import MappingProxyType
@@ -76,7 +76,7 @@ class LayerParameter(Parameter):
 
     @property
     def _is_trained(self) -> bool:
-        return self.lr_mult != 0 and not self._layer.frozen
+        return self.lr_mult != 0 and not self._layer._frozen
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in TUNABLE:
@@ -125,11 +125,17 @@ class Layer(Configurable):
 
     @property
     def frozen(self) -> bool:
-        return self._frozen
+        """A container is frozen if it holds parameters, and all of them are."""
+        holders = [layer for layer in self._inside() if layer._params]
+        return all(layer._frozen for layer in holders) if holders else self._frozen
 
     @frozen.setter
     def frozen(self, value: bool) -> None:
         raise AttributeError("use net.freeze(selector) and net.unfreeze(selector)")
+
+    def _inside(self) -> Iterator[Layer]:
+        """The layer, and all that it holds."""
+        yield self
 
     def build(self, shape: Shape) -> Shape:
         """Given the shape of one sample, declare any parameters with `add_param`, and return the output's."""
@@ -209,6 +215,11 @@ class Layer(Configurable):
         if self._path and not isinstance(values.get("init"), str | None):
             values["init"] = "given"  # its work is done, and a function could not be saved
         return values
+
+    def _traced_options(self) -> list[Any]:
+        """Those that plans have built in, in a form that can be compared."""
+        values = (x for name, x in self._values().items() if name not in TUNABLE)
+        return [x.tobytes() if isinstance(x, np.ndarray) else x for x in values]
 
     def clone(self, **changes: Any) -> Self:
         """A fresh layer with the same options, but for those changed."""

@@ -9,11 +9,11 @@ from solvers.options import Count, Fraction, NonNegative, Positive, must_be
 from .layer import Declaration, Layer, Plain, Shape, Traced
 from .passes import Pass
 
+Eps = Annotated[Positive, must_be("at most 1 (the number of channels is not an argument)", lambda x: x <= 1)]
+
 
 class _Norm(Layer):
-    eps: Annotated[
-        Positive, must_be("at most 1 (the number of channels is not an argument)", lambda x: x <= 1)
-    ] = 1e-5
+    eps: Eps = 1e-5
     _: KW_ONLY
     wd_mult: NonNegative = 0.0
     bias_wd_mult: NonNegative = 1.0
@@ -57,10 +57,8 @@ class BatchNorm(_Norm):
         if from_batch:
             # One pass over x. Measuring from its first value keeps a large mean from swamping the variance.
             origin = x[(slice(1), slice(None), *[slice(1)] * (x.ndim - 2))].stored()
-            offset, square = (
-                (x - origin).mean(axes, keepdims=True),
-                ((x - origin) ** 2).mean(axes, keepdims=True),
-            )
+            offset = (x - origin).mean(axes, keepdims=True)
+            square = ((x - origin) ** 2).mean(axes, keepdims=True)
             mean, variance = (origin + offset).stored(), np.maximum(square - offset**2, 0)
             self._track(run, running_mean=mean, running_var=variance * (count / (count - 1)))
         else:

@@ -38,15 +38,16 @@ class Pass:
         self.needs_gradient = False  # whether anything traced so far wants one
         self._wanted, self._entropy, self._first_sample = wanted or {}, entropy, first_sample
         self._pending, self._watch = pending, watch or (lambda *args: None)
-        self._slots: dict[
-            Parameter, Tensor
-        ] = {}  # a lazy layer takes the net's input, so each use has the same
+        # A lazy layer takes the net's input, so each use has the same.
+        self._slots: dict[Parameter, Tensor] = {}
         self._uses: Counter[object] = Counter()
 
     def chain(self, layers: Sequence[Layer], x: Tensor) -> Traced:
         backwards, shape = [], x.shape
         for layer in layers:
-            x, backward = layer._trace(x if layer._takes_indices else x.astype(self.plan.dtype), self)
+            x, backward = layer._trace(
+                x if layer._takes_indices else x.astype(self.plan.dtype, copy=False), self
+            )
             self._watch(layer, "output", x)
             if self.needs_gradient:
                 backwards.append((layer, backward))

@@ -99,9 +99,8 @@ class AvgPool(_Pool):
         def share(dy: Tensor, tap: Tensor) -> Tensor:
             return dy * (1 / prod(windows.sizes))
 
-        return _patches(x, windows).mean(windows.tap_axes).stored(), lambda dy: _unpooled(
-            windows, share, [dy], x
-        )
+        y = _patches(x, windows).mean(windows.tap_axes).stored()
+        return y, lambda dy: _unpooled(windows, share, [dy], x)
 
 
 class GlobalAvgPool(Plain):

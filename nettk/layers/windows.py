@@ -48,9 +48,8 @@ class Slide(NamedTuple):
 
     @property
     def outputs(self) -> int:
-        return (
-            self.before + self.inputs + self.after - self.dilation * (self.size - 1) - 1
-        ) // self.stride + 1
+        span = self.dilation * (self.size - 1) + 1
+        return (self.before + self.inputs + self.after - span) // self.stride + 1
 
     def phases(self) -> list[Phase]:
         result = []

@@ -12,7 +12,7 @@ from solvers.update import Trainee
 
 from ..layers import Layer
 from ..net import Net
-from ..wiring import Selector, inside
+from ..wiring import Selector
 
 
 def plain(selector: Selector) -> Any:
@@ -49,7 +49,7 @@ def matching(net: Net, selector: Any) -> set[str]:
     else:
         kind = class_named(selector["layer_class"], None)
         tops = [layer for layer in net._wiring.layers.values() if isinstance(layer, kind)]
-    return {layer._path for top in tops for layer in inside(top)}
+    return {layer._path for top in tops for layer in top._inside()}
 
 
 class Assignment(Mapping[str, Solver]):

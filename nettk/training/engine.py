@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from solvers import LBFGS, NonFiniteError
+from solvers import LBFGS, NonFiniteError, Parameter
 from solvers.kernels import Array, Program, Segment
 from solvers.options import Edits
 from solvers.update import Trainee, Update, is_elementwise
@@ -65,41 +65,45 @@ class Engine:
             return
         trainer, trainees = self.trainer, self.trainer.solvers._trainees()
         trainer.solvers._warn_of_edits()
-        parameters, whole = {name: x.parameter for name, x in trainees.items()}, trainer.solvers._whole_net
+        self._plan_for(trainees)
+        self.rates = [(s.lr * p.lr_mult, s.weight_decay * p.wd_mult) for s, _, p in trainees.values()]
+        if trainer.on_nonfinite == "rollback" and not trainer._snapshots.fit(self.lasting()):
+            trainer._snapshots.take(self.lasting(), self.step.backend)
+        self._edits = Edits.count
+
+    def _plan_for(self, trainees: Mapping[str, Trainee]) -> None:
+        """Keep as much as still fits: the whole step, or else its gradients, or else nothing."""
+        trainer, whole = self.trainer, self.trainer.solvers._whole_net
+        parameters = {name: x.parameter for name, x in trainees.items()}
+        self._check_trainable(parameters)
+        is_split = trainer.accumulate > 1 or self.replicas.size > 1
+        nominal = trainer.batch_size * trainer.accumulate if is_split else None
+        options = (trainer.loss_scale or 1.0, nominal, trainer.accumulate)
+        structure = (self.net._structure(), parameters, trainer.seed, bool(whole), options)
+        is_same, clips = structure == self._structure, self._clips(list(parameters))
+        fits = is_same and clips == self.step.clips
+        if fits and (not self.step.update or self.step.update.adapt(list(trainees.values()))):
+            return
+        self.check_combinations(trainees)
+        trainer._log.read()  # the old step's figures, while they can be
+        update = None if whole else Update(list(trainees.values()))
+        if is_same:
+            return self.step.set_update(update, clips)
+        self._drop_pending("the net or the trainer changed")
+        self.step = Step(self.net, parameters, trainer.seed, update, clips, *options)
+        self._structure, self.pace = structure, 1
+        self._summing = self.replicas.summing(self.step)
+
+    def _check_trainable(self, parameters: Mapping[str, Parameter]) -> None:
+        trainer = self.trainer
         if not parameters:
-            raise ValueError(
-                "there is nothing to train: the net's parameters are all frozen or have lr_mult 0"
-            )
-        if whole:
+            raise ValueError("there is nothing to train: every parameter is frozen or has lr_mult 0")
+        if whole := trainer.solvers._whole_net:
             whole._check_parameters(parameters)
             if trainer.accumulate > 1 or trainer.clip_norm is not None or trainer.loss_scale is not None:
                 raise ValueError(
                     "LBFGS needs each batch's true gradient, so leave out accumulate, clip_norm and loss_scale"
                 )
-        is_split = trainer.accumulate > 1 or self.replicas.size > 1
-        nominal = trainer.batch_size * trainer.accumulate if is_split else None
-        clips, options = (
-            self._clips(list(parameters)),
-            (trainer.loss_scale or 1.0, nominal, trainer.accumulate),
-        )
-        structure = (self.net._structure(), parameters, trainer.seed, bool(whole), options)
-        is_same = structure == self._structure
-        fits = is_same and clips == self.step.clips
-        if not fits or (self.step.update and not self.step.update.adapt(list(trainees.values()))):
-            self.check_combinations(trainees)
-            trainer._log.read()  # the old step's figures, while they can be
-            update = None if whole else Update(list(trainees.values()))
-            if is_same:
-                self.step.set_update(update, clips)
-            else:
-                self._drop_pending("the net or the trainer changed")
-                self.step = Step(self.net, parameters, trainer.seed, update, clips, *options)
-                self._structure, self.pace = structure, 1
-                self._summing = self.replicas.summing(self.step)
-        self.rates = [(s.lr * p.lr_mult, s.weight_decay * p.wd_mult) for s, _, p in trainees.values()]
-        if trainer.on_nonfinite == "rollback" and not trainer._snapshots.fit(self.lasting()):
-            trainer._snapshots.take(self.lasting(), self.step.backend)
-        self._edits = Edits.count
 
     def check_combinations(self, trainees: Mapping[str, Trainee]) -> None:
         has_comm, whole = isinstance(self.replicas, Replicas), self.trainer.solvers._whole_net
@@ -228,9 +232,9 @@ class Engine:
         else:
             self._program(gradients, *([*self._summing, step.commit] if commit else []))(1)
         totals = step.get_totals() if commit else self.replicas.total(*step.get_totals())
-        if not (
-            is_finite if whole else isfinite(sum(totals)) and not (commit and step.get_counters().failed)
-        ):
+        if not whole:
+            is_finite = isfinite(sum(totals)) and not (commit and step.get_counters().failed)
+        if not is_finite:
             findings = self.replicas.gathered(step.culprit(batch, self.progress.drawn, share.start))
             where, row = min(findings, key=lambda found: (found[1] is None, found[0].startswith(OVERFLOW)))
             raise Failure(where, None if row is None else source.row(row))

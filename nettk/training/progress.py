@@ -31,7 +31,7 @@ class Progress:
 
 @dataclass
 class Stage:
-    """The latest fit before which the run was changed."""
+    """The latest fit."""
 
     epochs: int  # done when it began
     steps: int

@@ -85,10 +85,8 @@ def find_lr(
 
     def watch(twin: Trainer) -> None:
         totals = twin._engine.step.get_totals()
-        del (
-            losses[twin.steps - 1 :],
-            weights[twin.steps - 1 :],
-        )  # the trial starts again if it meets a bad row
+        # The trial starts again if it meets a bad row.
+        del losses[twin.steps - 1 :], weights[twin.steps - 1 :]
         losses.append(mean(totals.loss, totals.weight))
         weights.append(totals.weight)
         if len(losses) > 2 * window and min(losses[-3:]) > BLOWN_UP * abs(np.mean(losses[:window])):

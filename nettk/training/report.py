@@ -20,9 +20,7 @@ if TYPE_CHECKING:
 Row = dict[str, Any]
 
 RACING, STALLED = 30, 100  # times faster, and slower, than the usual layer
-SLOW_BY_NATURE = (
-    100  # more slack for gains and embeddings, whose weights are near 1 and so move by a small share
-)
+SLOW_BY_NATURE = 100  # more slack for gains and embeddings, which are near 1 and so move by a small share
 BRISK = 1e-4  # an update ratio that is no cause for alarm, however slow the other layers are
 WILD = 0.5  # one that is, however fast they are
 RUN_OUT = 20  # the fall of the schedule, within the last tenth of the run, that shows it to be ending

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import re
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -53,7 +54,7 @@ def settings_of(trainer: Trainer) -> dict[str, str]:
     add("the loss", net.loss)
     add("the schedule", schedule)
     for path, layer in net._wiring.layers.items():
-        add(f"layer {path!r}", layer, frozen=layer.frozen)
+        add(f"layer {path!r}", layer, frozen=layer._frozen)
         if isinstance(layer, Container):
             settings[f"layer {path!r}: the lengths of its chains"] = repr([len(x) for x in layer._chains])
     for path, solver in trainer.solvers._current().items():
@@ -92,27 +93,25 @@ def _text(value: Any) -> str:
     return repr(value)
 
 
-def differences(new: dict[str, str], then: dict[str, str], now: dict[str, str]) -> list[str]:
-    """A script must say what it said then, or what is in force now."""
-    return [
-        f"{what} was {then.get(what, 'absent')} and is now {new.get(what, 'absent')}"
-        for what in then | new
-        # An option that only one side has comes with another class, or with a later release.
-        if new.get(what) not in (then.get(what), now.get(what))
-        and (what.endswith(("'", '"')) or (what in new and what in then))
-    ]
-
-
 def listed(changes: list[str]) -> str:
     lines = changes if len(changes) <= 12 else [*changes[:12], f"and {len(changes) - 12} more"]
     return "".join(f"\n  {line}" for line in lines)
 
 
 def refuse_edits(given: Trainer, saved: Trainer, function: str | None, path: AnyPath) -> None:
+    """The script must say what it said when the run began, or what is in force now."""
     now = settings_of(saved) | ({"the schedule": "a function"} if function else {})
-    chosen = {what: text for what, text in given._began.items() if what != START}
-    changes = differences(chosen, saved._began, now)
-    if function and given._began["the schedule"] != "a function":
+    new, began = given._began, saved._began
+    changes = [
+        f"{what} was {began.get(what, 'absent')} and is now {new.get(what, 'absent')}"
+        for what in began | new
+        if what != START
+        and new.get(what) not in (began.get(what), now.get(what))
+        # An option that only one side has comes with another class, or with a later release.
+        and (what.endswith(("'", '"')) or (what in new and what in began))
+    ]
+    is_given_later = saved._stage and saved._stage.settings.get("the schedule") == "a function"
+    if function and new["the schedule"] != "a function" and not is_given_later:
         changes.append(f"the schedule has become the function {function!r}, which must be given again")
     if changes:
         raise ValueError(f"{path} holds a run that began with other settings:{listed(changes)}\n{WAYS_ON}")
@@ -127,7 +126,7 @@ def refuse_edits(given: Trainer, saved: Trainer, function: str | None, path: Any
         )
 
 
-def adopt(trainer: Trainer, saved: Trainer, keep_schedule: bool) -> None:
+def adopt(trainer: Trainer, saved: Trainer, function: str | None) -> None:
     """Put a new trainer and its net in the saved state. `saved` is used up."""
     net, pending, solvers = trainer.net, pending_arrays(saved), saved.solvers._current()
     for path, own in trainer.solvers._current().items():  # which the script may be holding on to
@@ -140,11 +139,25 @@ def adopt(trainer: Trainer, saved: Trainer, keep_schedule: bool) -> None:
     options = (*CHOSEN, "lr_scale", "_clip_rules")
     for name in (*options, "_began", "_stage", "_progress", "_history", "_log", "_snapshots", "_is_resumed"):
         setattr(trainer, name, getattr(saved, name))
-    if not keep_schedule:
+    if not function:
         trainer._schedule = saved._schedule
+    elif not isinstance(trainer._schedule, Function):
+        trainer._schedule = Function(_missing(function))
     trainer._engine = type(trainer._engine)(trainer)
     Edits.count += 1
     fill_pending(trainer, pending)
+
+
+def _missing(name: str) -> Callable[[int], float]:
+    """Stands in for a schedule's function until a later stage of the script gives it."""
+
+    def function(step: int) -> float:
+        raise ValueError(
+            f"the run's schedule is the function {name!r}, which cannot be saved; set trainer.schedule"
+        )
+
+    function.__name__ = name
+    return function
 
 
 def _adopt_net(net: Net, saved: Net) -> None:
@@ -168,7 +181,7 @@ def _adopt_net(net: Net, saved: Net) -> None:
             vars(own).update(layer._mapped(kept.__getitem__))
         else:
             vars(own).update({name: x for name, x in layer._values().items() if layer._is_editable(name)})
-        own._frozen = layer.frozen
+        own._frozen = layer._frozen
     net._layers = tuple(kept[layer] for layer in saved.layers)
     net._wiring = Wiring(net._layers, net.input_shape)
     for name in ("_loss", "_classes", "_features", "_draws"):

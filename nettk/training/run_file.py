@@ -187,9 +187,8 @@ def fill_pending(trainer: Trainer, arrays: Mapping[str, Any]) -> None:
     for name, target in pending_arrays(trainer).items():
         if arrays[name].shape != target.shape:
             raise ValueError(f"{name!r} has shape {arrays[name].shape}, not {target.shape}")
-        if (
-            name.startswith("pending/statistics/") or not trainer._replicas.rank
-        ):  # the ranks' sum is what counts
+        # The ranks' sum is what counts.
+        if name.startswith("pending/statistics/") or not trainer._replicas.rank:
             trainer.net._backend.write(target, fetched(arrays[name]))
         else:
             trainer.net._backend.write(target, np.zeros(target.shape))

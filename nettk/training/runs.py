@@ -19,9 +19,8 @@ class Runs:
 
     def __init__(self, backend: Backend, x: SparseColumn, first_order: np.ndarray) -> None:
         matrix, self.backend = x.source, backend
-        self.length = min(
-            LONGEST, 1 << max(0, (matrix.nnz // len(x) // 3).bit_length() - 1)
-        )  # so little is padding
+        # A third of the mean row at most, so that little is padding.
+        self.length = min(LONGEST, 1 << max(0, (matrix.nnz // len(x) // 3).bit_length() - 1))
         self.counts = -(-np.diff(matrix.indptr) // self.length)
         self._typical, self._usual = self._firsts(first_order), dict[int, int]()
         columns = matrix.indices.view(np.uint32 if matrix.indices.itemsize == 4 else np.int64)

@@ -60,7 +60,7 @@ class Saver:
                 function = file.settings["trainer"]["schedule_function"]
             if not is_again:
                 resuming.refuse_edits(trainer, saved, function, path)
-            resuming.adopt(trainer, saved, keep_schedule=bool(function))
+            resuming.adopt(trainer, saved, function)
             self._saved_step = trainer.steps
             if is_again:
                 self._say(f"{path} was changed before this fit the first time, so that is not done twice")

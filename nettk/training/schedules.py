@@ -18,6 +18,8 @@ Factors = Annotated[
 class Schedule(Configurable):
     """To write one that is saved with the run, declare its options and define `at`."""
 
+    _is_copied = True
+
     def at(self, steps: np.ndarray) -> np.ndarray:
         """The factor at each of these steps."""
         raise NotImplementedError(f"{type(self).__name__} must define at(self, steps)")

@@ -1,6 +1,7 @@
 """What is measured at the end of each epoch: the validation data's scores, and the user's metrics."""
 
 import inspect
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -23,9 +24,7 @@ class Scorer:
         self.net, self.data, self.classes = net, training, classes
         self.held_out: list[Column] = []
         if validation is not None:
-            if isinstance(validation, Iterable) and not (
-                isinstance(validation, Sequence | Mapping) or hasattr(validation, "shape")
-            ):
+            if _is_loader(validation):
                 validation = _joined(validation)
             if not (isinstance(validation, tuple | list) and len(validation) in (2, 3)):
                 raise TypeError(
@@ -55,7 +54,7 @@ class Scorer:
         scores = {f"val_{name}": value for name, value in own.items()}
         predicted = self.net.predict(self.data[0]) if self.metrics else None
         for name, metric in self.metrics.items():
-            given = self._graded(predicted) if _wants_scores(metric) else predicted
+            given = self._given(_second_argument(metric), predicted)
             if np.size(value := metric(self._truth(predicted), given)) != 1:
                 raise ValueError(
                     f"the metric {name!r} must give one number, not an array of shape {np.shape(value)}"
@@ -63,11 +62,15 @@ class Scorer:
             scores[name] = float(value.item() if hasattr(value, "item") else value)
         return scores
 
-    def _graded(self, predicted: Any) -> Any:
-        """Probabilities, or else raw outputs; for one yes-or-no question, a number a sample, as scikit-learn has it."""
+    def _given(self, wanted: str, predicted: Any) -> Any:
+        """scikit-learn's metrics that labels would silently spoil say so by the name of their second argument."""
+        if not re.search("score|prob|decision", wanted):
+            return predicted
         net, x = self.net, self.data[0]
         has_probabilities = type(net._require_loss()).predict_proba is not Loss.predict_proba
-        scores = net.predict_proba(x) if has_probabilities else net(x)
+        scores = net.predict_proba(x) if has_probabilities and "decision" not in wanted else net(x)
+        if predicted.ndim == 1 and scores.shape[1:] == (2,) and "decision" in wanted:
+            return scores[:, 1] - scores[:, 0]
         return scores[:, -1] if predicted.ndim == 1 and scores.shape[1:] in ((1,), (2,)) else scores
 
     def _truth(self, predicted: Any) -> Any:
@@ -86,13 +89,21 @@ def _joined(batches: Iterable[Sequence[Any]]) -> list[Any]:
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 
-def _wants_scores(metric: Metric) -> bool:
-    """scikit-learn's ranking and likelihood metrics, which labels would silently spoil, say so by a name."""
+def _is_loader(validation: Any) -> bool:
+    if isinstance(validation, list):
+        return all(
+            isinstance(batch, tuple) and batch and getattr(batch[0], "shape", ()) for batch in validation
+        )
+    return isinstance(validation, Iterable) and not (
+        isinstance(validation, Sequence | Mapping) or hasattr(validation, "shape")
+    )
+
+
+def _second_argument(metric: Metric) -> str:
     try:
-        names = list(inspect.signature(metric).parameters)[1:2]
-    except (TypeError, ValueError):  # it has no signature
-        names = []
-    return any("score" in name or "prob" in name for name in names)
+        return list(inspect.signature(metric).parameters)[1]
+    except (TypeError, ValueError, IndexError):  # it has no signature, or takes *args
+        return ""
 
 
 def _named(metrics: Any) -> dict[str, Metric]:

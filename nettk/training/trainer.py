@@ -260,9 +260,8 @@ class Trainer:
             if name not in run_file.OVERRIDES:
                 raise UnknownOptionError(f"load cannot change {name!r}; {nearest(name, run_file.OVERRIDES)}")
         replicas = joined(overrides.pop("comm", None))
-        replicas.require_same(
-            lambda: {"the set of options changed": sorted(overrides)}
-        )  # and rank 0 has saved
+        # This also waits until rank 0 has saved.
+        replicas.require_same(lambda: {"the set of options changed": sorted(overrides)})
         with storage.read(path) as file:
             with blaming(path):
                 trainer = run_file.rebuilt(cls, file.settings, file.arrays, device, replicas)

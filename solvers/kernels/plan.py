@@ -124,7 +124,7 @@ class Plan:
 
     def _fitted(self, value: Any, target: Tensor) -> Tensor:
         if isinstance(value, Tensor):
-            return value.astype(target.dtype).broadcast_to(target.shape).copy()
+            return value.astype(target.dtype, copy=False).broadcast_to(target.shape).copy()
         return self.full(target.shape, value, target.dtype)
 
     def _add(self, kernel: Kernel) -> None:

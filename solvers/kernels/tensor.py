@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import product
 from typing import TYPE_CHECKING, Any
+from weakref import ref
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
@@ -33,6 +34,9 @@ class TraceError(TypeError):
 
 
 class Tensor(NDArrayOperatorsMixin):
+    is_array = False  # even if it has no axes; otherwise that makes it a number, which `+=` does not change
+    _aliases: list[ref[Tensor]] | None = None  # all that NumPy would have share this one's memory
+
     def __init__(self, plan: Plan, node: Node, shape: Shape) -> None:
         self.plan, self.node, self.shape = plan, node, shape
 
@@ -80,13 +84,19 @@ class Tensor(NDArrayOperatorsMixin):
             (node,) = rewritten([self.moved_to(self.plan.empty(self.shape, self.dtype)).node], change)
         return Tensor(self.plan, node, shape)
 
+    def _aliased(self, shape: Shape, change: Callable[[View], View]) -> Tensor:
+        view = self._viewed(shape, change)
+        view._aliases = self._aliases = self._aliases or [ref(self)]
+        view._aliases.append(ref(view))
+        return view
+
     def reshape(self, *shape: Any) -> Tensor:
         wanted = np.broadcast_to(0, self.shape).reshape(*shape).shape  # NumPy's checks, and its -1
-        return self if wanted == self.shape else self._viewed(wanted, lambda view: view.reshaped(wanted))
+        return self if wanted == self.shape else self._aliased(wanted, lambda view: view.reshaped(wanted))
 
     def transpose(self, *axes: Any) -> Tensor:
         order = normalize_axis_tuple(np.ravel(axes).tolist() or range(self.ndim)[::-1], self.ndim)
-        return self._viewed(tuple(self.shape[axis] for axis in order), lambda view: view.transposed(order))
+        return self._aliased(tuple(self.shape[axis] for axis in order), lambda view: view.transposed(order))
 
     def broadcast_to(self, shape: Shape) -> Tensor:
         if shape == self.shape:
@@ -111,7 +121,7 @@ class Tensor(NDArrayOperatorsMixin):
         if walks == ((self.shape[axis], 1),):
             return self
         shape = (*self.shape[:axis], *(count for count, _ in walks), *self.shape[axis + 1 :])
-        return self._viewed(shape, lambda view: view.sampled(axis, start, walks))
+        return self._aliased(shape, lambda view: view.sampled(axis, start, walks))
 
     def __getitem__(self, key: Any) -> Tensor:
         keys = key if isinstance(key, tuple) else (key,)
@@ -136,18 +146,19 @@ class Tensor(NDArrayOperatorsMixin):
         if len(table.layout.axes[0]) > 1:
             table = table.moved_to(self.plan.empty(self.shape, self.dtype))
         shape = index.shape + self.shape[1:]
-        index = index.astype(INT64).reshape(index.shape + (1,) * (self.ndim - 1))
+        index = index.astype(INT64, copy=False).reshape(index.shape + (1,) * (self.ndim - 1))
         offset: Any = np.where((index >= 0) & (index < len(self)), index * table.layout.strides[0], -1)
         (spread,) = rewritten([offset.node], lambda view: view.broadcast(shape))
         return Tensor(self.plan, Node("load", self.dtype, (spread,), table[0].layout.broadcast(shape)), shape)
 
     # Arithmetic
 
-    def astype(self, dtype: Any) -> Tensor:
-        dtype = np.dtype(dtype)
-        return (
-            self if dtype == self.dtype else Tensor(self.plan, Node("cast", dtype, (self.node,)), self.shape)
-        )
+    def astype(self, dtype: Any, copy: bool = True) -> Tensor:
+        if (dtype := np.dtype(dtype)) == self.dtype:
+            return self.copy() if copy else self
+        if dtype.kind not in "biu" and dtype not in (kernel.FLOAT32, kernel.FLOAT64):
+            raise _untraceable(f"the type {dtype}")
+        return Tensor(self.plan, Node("cast", dtype, (self.node,)), self.shape)
 
     def view(self, dtype: Any) -> Tensor:
         return Tensor(self.plan, Node("bitcast", np.dtype(dtype), (self.node,)), self.shape)
@@ -165,7 +176,7 @@ class Tensor(NDArrayOperatorsMixin):
             for i, n in enumerate(self.shape)
         ]
         combine: Any = np.add if op == "sum" else np.maximum
-        result = reduce(combine, [terms[key] for key in product(*picks)])
+        result = reduce(combine, [terms[key] for key in product(*picks)]).copy()
         return (result if like is None else result.stored(like.reshape(kept))).reshape(shape)
 
     def sum(self, axis: Axes = None, keepdims: bool = False, like: Tensor | None = None) -> Tensor:
@@ -192,8 +203,13 @@ class Tensor(NDArrayOperatorsMixin):
         if method != "__call__" or options or not (name in _PRIMITIVES or name in _COMPOSITES):
             raise _untraceable(f"np.{name}" + ("" if method == "__call__" else f".{method}"))
         result = _COMPOSITES[name](*inputs) if name in _COMPOSITES else _apply(name, *inputs)
-        if out is None:
+        if out is None or (isinstance(out, Tensor) and not (out.ndim or out.is_array)):
             return result
+        if not isinstance(out, Tensor) or sum(alias() is not None for alias in out._aliases or ()) > 1:
+            raise TraceError(
+                f"np.{name} cannot be traced in place on a NumPy array, a view or an array that has views; "
+                "write `x = x + y` for `x += y`"
+            )
         out.node = result.astype(out.dtype).broadcast_to(out.shape).node
         return out
 
@@ -242,7 +258,12 @@ def _apply(op: str, *inputs: Any) -> Tensor:
     for place, x in enumerate(operands):
         wanted = BOOL if place < conditions else dtype
         if isinstance(x, Tensor):
-            args.append((x.stored() if x.node.depth > DEEPEST else x).astype(wanted).broadcast_to(shape).node)
+            args.append(
+                (x.stored() if x.node.depth > DEEPEST else x)
+                .astype(wanted, copy=False)
+                .broadcast_to(shape)
+                .node
+            )
         else:
             args.append(Node("const", wanted, (), wanted.type(x).item()))
     return Tensor(plan, Node(op, BOOL if op in kernel.COMPARISONS else dtype, tuple(args)), shape)
@@ -257,6 +278,18 @@ def _extreme(a: Any, b: Any, loses: Callable[[Any, Any], Any]) -> Any:
     return np.where(loses(a, b), b, a)
 
 
+def _add(a: Any, b: Any) -> Any:
+    are_truths = all(isinstance(x, Tensor) and x.dtype == BOOL for x in (a, b))
+    return _apply("bitwise_or" if are_truths else "add", a, b)
+
+
+def _norm(x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Any:
+    is_vector = x.ndim == 1 or isinstance(axis, int)
+    if ord not in (None, 2 if is_vector else "fro"):
+        raise _untraceable(f"np.linalg.norm with ord={ord!r}")
+    return np.sqrt((x * x).sum(axis, keepdims))
+
+
 def _divide(a: Any, b: Any) -> Any:
     """Division is slow, so an array is multiplied by a float64 setting's reciprocal instead."""
     is_setting = isinstance(b, Tensor) and b.ndim == 0 and b.dtype == kernel.FLOAT64
@@ -267,7 +300,7 @@ def _divide(a: Any, b: Any) -> Any:
 
 def _power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and exponent in (0.5, 1, 2, 3, 4):
-        return np.sqrt(base) if exponent == 0.5 else reduce(np.multiply, [base] * int(exponent))
+        return np.sqrt(base) if exponent == 0.5 else reduce(np.multiply, [base] * int(exponent)).copy()
     return _apply("power", base, exponent)
 
 
@@ -306,7 +339,8 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
     "power": _power,
     "square": lambda x: x * x,
     "reciprocal": lambda x: 1 / x,
-    "positive": lambda x: x,
+    "positive": Tensor.copy,
+    "add": _add,
     "fabs": abs,
     "sign": lambda x: np.where(x > 0, 1, np.where(x < 0, -1, x)),
     "ceil": lambda x: -np.floor(-x),
@@ -320,7 +354,7 @@ _COMPOSITES: dict[str, Callable[..., Any]] = {
 }
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "where": lambda condition, a, b: _apply("where", condition, a, b),
-    "norm": lambda x, axis=None, keepdims=False: np.sqrt((x * x).sum(axis, keepdims)),
+    "norm": _norm,
     "zeros_like": lambda x: x.plan.full(x.shape, 0, x.dtype),
     "ones_like": lambda x: x.plan.full(x.shape, 1, x.dtype),
     **{name: getattr(Tensor, name) for name in ("sum", "max", "min", "mean", "clip", "reshape", "transpose")},

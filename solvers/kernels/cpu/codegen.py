@@ -251,10 +251,8 @@ class LoopWriter(Writer):
         adjacent = lanes == 1 or (stride == 1 and (extra is None or extra.lanes == 1))
         offset = constant(INT64, *(first + lane * stride for lane in range(1 if adjacent else lanes)))
         if extra:
-            offset, valid = (
-                self.apply("add", offset, extra),
-                self.apply("less_equal", constant(INT64, 0), extra),
-            )
+            offset = self.apply("add", offset, extra)
+            valid = self.apply("less_equal", constant(INT64, 0), extra)
             mask = self.apply("bitwise_and", mask, valid) if mask else valid
         return self.address(tile.starts[view], offset, node.dtype), lanes, mask
 

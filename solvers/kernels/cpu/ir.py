@@ -191,17 +191,10 @@ class Writer:
     ) -> tuple[str, list[object]]:
         mask = self.widened(mask or constant(BOOL, True), lanes)
         if address.lanes == 1:
-            return f"llvm.masked.{adjacent}.{_suffix(dtype, lanes)}.p0", [
-                f"ptr {address.name}",
-                "i32 1",
-                mask,
-            ]
-        pointers = f"<{lanes} x ptr> {address.name}"
-        return f"llvm.masked.{apart}.{_suffix(dtype, lanes)}.v{lanes}p0", [
-            pointers,
-            f"i32 {dtype.itemsize}",
-            mask,
-        ]
+            name = f"llvm.masked.{adjacent}.{_suffix(dtype, lanes)}.p0"
+            return name, [f"ptr {address.name}", "i32 1", mask]
+        name = f"llvm.masked.{apart}.{_suffix(dtype, lanes)}.v{lanes}p0"
+        return name, [f"<{lanes} x ptr> {address.name}", f"i32 {dtype.itemsize}", mask]
 
     # Arithmetic
 
@@ -209,14 +202,10 @@ class Writer:
         if dtype == BOOL:
             return self.apply("not_equal", x, constant(x.dtype, 0))
         grows = dtype.itemsize > x.dtype.itemsize or x.dtype == BOOL
-        if x.dtype.kind == "f":
-            how = (
-                ("fpext" if grows else "fptrunc")
-                if dtype.kind == "f"
-                else "fptosi"
-                if dtype.kind == "i"
-                else "fptoui"
-            )
+        if x.dtype.kind == dtype.kind == "f":
+            how = "fpext" if grows else "fptrunc"
+        elif x.dtype.kind == "f":
+            how = "fptosi" if dtype.kind == "i" else "fptoui"
         elif dtype.kind == "f":
             how = "sitofp" if x.dtype.kind == "i" else "uitofp"
         else:
