@@ -24,12 +24,22 @@ _VECTORS = {  # features and lanes
 PROCESSORS = list(_VECTORS)
 
 
+class _Imitation(Host):
+    """The widest tiles on a processor without such registers, where LLVM splits each vector."""
+
+    lanes, registers, masks_stores = 16, 32, True
+
+
 def use_processor(name, monkeypatch):
     """Make "cpu" build its kernels for this one."""
     here, (features, lanes) = this_host(), _VECTORS[name]
-    if name != "generic" and not (here.is_x86 and all(here.has(x[1:]) for x in features.split(",") if x)):
+    if name == "generic" or (here.is_x86 and all(here.has(x[1:]) for x in features.split(",") if x)):
+        fitted = Host(here.triple, name, features)
+    elif lanes == 16:
+        fitted = _Imitation(*here)
+    else:
         pytest.skip(f"this processor cannot run code for {name}")
-    backend, real = Cpu(Host(here.triple, name, features)), devices._backend
+    backend, real = Cpu(fitted), devices._backend
     monkeypatch.setattr(devices, "_backend", lambda device: backend if device == "cpu" else real(device))
     assert backend.lanes == lanes
 

@@ -14,15 +14,16 @@ from support import PROCESSORS, host, use_processor
 
 import nettk as nt
 from solvers.kernels import Plan, backend_for
+from solvers.kernels.cpu import chunks
 
 
 def seeds(usual):
     return range(*map(int, os.environ.get("RANDOM_SEEDS", f"0-{usual}").split("-")))
 
 
-@pytest.fixture(params=["numpy", "cpu", "cuda", *PROCESSORS[:2]])
+@pytest.fixture(params=["numpy", "cpu", "cuda", *PROCESSORS[:3]])
 def target(request, monkeypatch):
-    """Each back end, and the CPU's at the narrower vector widths too."""
+    """Each back end, and the CPU's at each vector width."""
     if request.param in PROCESSORS:
         use_processor(request.param, monkeypatch)
         return "cpu"
@@ -130,8 +131,10 @@ def random_layers(rng, shape, count, depth=0):
 
 
 @pytest.mark.parametrize("seed", seeds(6))
-def test_a_net_has_the_references_outputs_and_true_gradients(target, seed):
+def test_a_net_has_the_references_outputs_and_true_gradients(target, seed, monkeypatch):
     """In float64, where rounding can hide nothing."""
+    if seed % 2:
+        monkeypatch.setattr(chunks, "CALL", 0)  # skip padding even where it does not pay
     rng = np.random.default_rng(seed)
     shape = (pick(rng, 1, 2, 3, 6, 16), *rng.integers(1, 12, size=pick(rng, 0, 1, 2, 2, 2)).tolist())
     reference = nt.Net(random_layers(rng, shape, rng.integers(1, 7)), shape, device="numpy", dtype="float64")

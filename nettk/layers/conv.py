@@ -1,4 +1,5 @@
 import warnings
+from math import prod
 from typing import Any, Literal
 
 from solvers.kernels import Tensor
@@ -9,11 +10,14 @@ from .layer import Channels, Shape, Traced
 from .passes import Pass
 from .windows import Margins, Sizes, Slide, Windows, per_axis
 
+TRANSPOSING = 6  # what changing an element's layout costs, in vector multiply-adds
+
 
 class _Correlation:
     """The three products of a convolution. Their axes are (batch, group, out, in, *positions, *taps)."""
 
-    def __init__(self, windows: Windows, weight: Tensor, groups: int, batch: int, both_ways: bool) -> None:
+    def __init__(self, windows: Windows, weight: Tensor, groups: int, x: Tensor, both_ways: bool) -> None:
+        batch = len(x)
         self.windows, self.groups, self.batch, self.plan = windows, groups, batch, weight.plan
         self.weight = weight.reshape(groups, -1, weight.shape[1], *[1] * len(windows), *windows.sizes)
         _, self.outs, self.ins = self.weight.shape[:3]
@@ -22,7 +26,11 @@ class _Correlation:
         lanes = self.plan.backend.lanes
         widths = [groups] if self.outs == self.ins == 1 else [self.outs, self.ins][: 1 + both_ways]
         worth = 0.65 * _fill(batch, lanes) if batch % lanes else 0.8  # ragged batches load across cache lines
-        is_narrow = min(_fill(width, lanes) for width in widths) < worth
+        fill = min(_fill(width, lanes) for width in widths)
+        is_narrow = fill < worth
+        if x.layout.innermost == (1, 1):  # it comes channels-last, and turning it must pay
+            idle = batch * weight.size * prod(windows.outputs) / lanes * (1 / fill - 1)
+            is_narrow &= idle > TRANSPOSING * x.size
         self.block = 1 if not is_narrow else batch if batch % lanes else lanes
 
     def image(self, channels: int, positions: Shape) -> Tensor:
@@ -112,7 +120,7 @@ class Conv(_Convolution):
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         passes_down, weight = run.needs_gradient, self.params["weight"]
-        conv = _Correlation(self._windows(x.shape[1:]), run.read(weight), self.groups, len(x), passes_down)
+        conv = _Correlation(self._windows(x.shape[1:]), run.read(weight), self.groups, x, passes_down)
         patches = conv.patches(x)
         y, bias_backward = self._biased(conv.forward(patches), run)
 
@@ -164,7 +172,7 @@ class ConvTranspose(_Convolution):
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         weight = self.params["weight"]
-        conv = _Correlation(self._windows(x.shape[1:]), run.read(weight), 1, len(x), both_ways=True)
+        conv = _Correlation(self._windows(x.shape[1:]), run.read(weight), 1, x, both_ways=True)
         y, bias_backward = self._biased(conv.backward(conv.pad(x)), run)
 
         def backward(dy: Tensor) -> Tensor:

@@ -78,7 +78,7 @@ class Backend:
         free: dict[object, list[Array]] = defaultdict(list)
 
         def pool(buffer: Buffer) -> list[Array]:
-            return free[buffer.dtype, buffer.border, buffer.size.bit_length()]
+            return free[buffer.dtype, buffer.padding, buffer.size.bit_length()]
 
         for index, buffers in enumerate(used):
             for buffer in buffers:

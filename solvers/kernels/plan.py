@@ -14,7 +14,7 @@ from .backend import Array, Backend, Segment
 from .fusion import fused, without_dead_work
 from .kernel import INT64, Call, Kernel, Node, Step, Store, load, overlap, walk
 from .tensor import Tensor
-from .view import Buffer, Irregular, Shape, View, common_modes
+from .view import Buffer, Irregular, Padding, Shape, View, common_modes
 
 
 class Plan:
@@ -67,11 +67,11 @@ class Plan:
         before, after = np.transpose([(0, 0)] * (x.ndim - len(margins)) + list(margins)).tolist()
         shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
         whole = self.empty(shape, x.dtype, x if like is None else like)
-        inside = x.moved_to(
-            whole[tuple(slice(b, b + n) for b, n in zip(before, x.shape, strict=True))]
-        ).layout
-        assert inside.buffer
-        inside.buffer.border = (inside.axes, inside.offset)
+        ends = [first + size for first, size in zip(before, x.shape, strict=True)]
+        x.moved_to(whole[tuple(map(slice, before, ends))])
+        assert whole.layout.buffer
+        axes = map(Padding, whole.layout.strides, shape, before, ends)
+        whole.layout.buffer.padding = tuple(axis for axis in axes if axis.end - axis.first < axis.length)
         return whole
 
     # Steps

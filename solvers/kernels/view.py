@@ -23,6 +23,15 @@ class Irregular(Exception):
     """No view can show that; the caller must copy first."""
 
 
+class Padding(NamedTuple):
+    """An axis of a buffer that is zero but from `first` to `end`."""
+
+    stride: int
+    length: int
+    first: int
+    end: int
+
+
 @dataclass(eq=False)
 class Buffer:
     """Someone's array, or scratch memory, which is given an array when its plan is compiled."""
@@ -32,7 +41,7 @@ class Buffer:
     array: Any = None
     scratch: bool = True
     # Padding is zeroed once, so such memory is shared only among buffers that leave the same part alone.
-    border: object = None
+    padding: tuple[Padding, ...] = ()
 
 
 def joined(modes: Iterable[Mode]) -> Axis:

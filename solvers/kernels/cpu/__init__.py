@@ -66,13 +66,13 @@ class Cpu(Backend):
     def _launch(self, job: Job) -> Launch:
         kernel = job.kernel
         function = compiled(
-            signature(kernel, job.tiling), lambda: LoopWriter(kernel, job.tiling).module(), self.host
+            signature(kernel, job.tiling), lambda: LoopWriter(kernel, job.tiling, self.host).module(), self.host
         )
         starts = [_address(view) for view in kernel.views]
         sizes = [view.buffer.dtype.itemsize if view.buffer else 1 for view in kernel.views]
-        records = np.hstack([starts + job.offsets * sizes, job.trips]).astype(np.int64, order="C")
+        records = np.dstack([starts + job.offsets * sizes, job.trips]).astype(np.int64, order="C")
         guard = _address(kernel.guard) if kernel.guard else 0
-        entry = pool.Entry(function, records.ctypes.data, len(records), records.shape[1] * 8, guard)
+        entry = pool.Entry(function, records.ctypes.data, len(records), *records.strides[:2], guard)
         return Launch(entry, records, kernel)
 
 

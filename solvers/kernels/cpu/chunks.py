@@ -13,12 +13,14 @@ import numpy as np
 from ..kernel import Kernel, Node, Store, load
 from ..view import Buffer, View
 from .host import Host
+from .padding import bands, overhangs
 from .tiling import Choice, Tiling, choose, tiles
 
 GRAIN = 5000  # cycles: with n chunks, each does at least n times this much work
 WAKING = 16_000  # cycles that sharing a kernel costs, mostly in moving its data between caches
 NEARBY = 16 * 1024  # elements that a kernel finds in the first cache
 FETCH = 2  # cycles to bring each further one, often from another core
+CALL = 300  # cycles that a further call must save
 MOST_CHUNKS = 64
 CACHE = 128 * 1024  # elements that a product's chunk may touch, to stay in any second-level cache
 
@@ -26,8 +28,8 @@ CACHE = 128 * 1024  # elements that a product's chunk may touch, to stay in any 
 class Job(NamedTuple):
     kernel: Kernel
     tiling: Tiling
-    offsets: np.ndarray  # (chunks, views): where each chunk starts in each view
-    trips: np.ndarray  # (chunks, 2·loops): its whole tiles along each loop, and whether it has the ragged one
+    offsets: np.ndarray  # (chunks, calls, views): where each call starts in each view
+    trips: np.ndarray  # (chunks, calls, 2·loops): its whole tiles along each loop, and any ragged one
 
 
 def jobs_for(kernel: Kernel, host: Host) -> list[Job]:
@@ -44,16 +46,22 @@ def jobs_for(kernel: Kernel, host: Host) -> list[Job]:
         partials, after = [target.value for target, _ in kernel.late], jobs_for(finish, host)
 
     shape, steps = np.array(kernel.shape, int), np.array(choice.tiling.steps, int)
-    index = np.indices(pieces).reshape(len(pieces), prod(pieces)).T
-    low, high = ((index + end) * -(-shape // steps) // np.array(pieces, int) for end in (0, 1))
-    whole = np.minimum(high, shape // steps) - low
+    index, counts = np.indices(pieces).reshape(len(pieces), prod(pieces)).T, -(-shape // steps)
+    low, high = ((index[:, None] + end) * counts // np.array(pieces, int) for end in (0, 1))
+    for overhang in overhangs(kernel):
+        boxes = bands(overhang, choice.tiling.steps, counts)
+        saved = choice.cycles * (1 - overhang.share(steps[overhang.kept]))
+        if saved > CALL * prod(low.shape[:2]) * len(boxes):
+            low, high = np.maximum(low[:, :, None], boxes[:, 0]), np.minimum(high[:, :, None], boxes[:, 1])
+            low, high = (x.reshape(len(index), -1, len(shape)) for x in (np.minimum(low, high), high))
+    whole = np.minimum(high, shape // steps) - np.minimum(low, shape // steps)
     strides = np.array([view.strides for view in kernel.views], int).reshape(len(kernel.views), len(shape))
     offsets = (low * steps) @ strides.T
     for view in partials:
         reduced = sorted(kernel.reduced)
         part = np.ravel_multi_index(tuple(index[:, reduced].T), [pieces[loop] for loop in reduced])
-        offsets[:, kernel.views.index(view)] += part * view.count
-    trips = np.stack([whole, high - low - whole], axis=2).reshape(len(index), 2 * len(shape))
+        offsets[:, :, kernel.views.index(view)] += part[:, None] * view.count
+    trips = np.stack([whole, high - low - whole], axis=3).reshape(*low.shape[:2], 2 * len(shape))
     return [*before, Job(kernel, choice.tiling, offsets, trips), *after]
 
 

@@ -20,6 +20,7 @@ from typing import NamedTuple
 
 from ..kernel import BOOL, INT64, Kernel, Node, Store, walk
 from ..view import View
+from .host import Host
 from .ir import Value, Writer, constant
 from .tiling import Tiling
 
@@ -54,9 +55,9 @@ def _indexed_rows(kernel: Kernel) -> tuple[int | None, int]:
 
 
 class LoopWriter(Writer):
-    def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
+    def __init__(self, kernel: Kernel, tiling: Tiling, host: Host) -> None:
         super().__init__()
-        self.kernel, self.tiling = kernel, tiling
+        self.kernel, self.tiling, self.host = kernel, tiling, host
         self.row_loop, self.rows_ahead = _indexed_rows(kernel)
         self.known: dict[tuple[Node, Element], Value] = {}  # the values of the tile being written
         self.varies: dict[Node, set[int]] = {}
@@ -220,8 +221,12 @@ class LoopWriter(Writer):
     def _store(self, stores: Sequence[Store], tile: Tile, element: Element, lanes: int) -> None:
         values = [self._value(value, tile, element) for _, value in stores]
         accesses = [self._access(target, tile, element) for target, _ in stores]
-        for value, (address, _, mask) in zip(values, accesses, strict=True):
-            self.store(address, self.widened(value, lanes), mask)
+        for value, (target, _), (address, _, mask) in zip(values, stores, accesses, strict=True):
+            value = self.widened(value, lanes)
+            if mask and address.lanes == 1 < lanes and not (target.args or self.host.masks_stores):
+                assert self.tiling.vector is not None
+                value, mask = self.first_lanes(value, tile.extents[self.tiling.vector] % lanes), None
+            self.store(address, value, mask)
 
     def _mask(self, tile: Tile, element: Element, loop: int | None = None) -> Value | None:
         """The lanes that are inside the tile, unless all are."""

@@ -19,6 +19,11 @@ class Host(NamedTuple):
         return self.triple.startswith("x86_64")
 
     @property
+    def masks_stores(self) -> bool:
+        """Whether a masked store is quick. AMD's AVX2 one is slower than two or three narrow ones."""
+        return self.has("avx512f")
+
+    @property
     def lanes(self) -> int:
         """The float32s in a vector register."""
         return _vectors(self)[0]

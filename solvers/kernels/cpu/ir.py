@@ -134,6 +134,9 @@ class Writer:
     def lane(self, x: Value, index: int) -> Value:
         return x if x.lanes == 1 else self.emit(f"extractelement {x}, i32 {index}", x.dtype)
 
+    def first_lanes(self, x: Value, count: int) -> Value:
+        return self.shuffle(x, x, range(count)) if count > 1 else self.lane(x, 0)
+
     def folded(self, x: Value, combine: Callable[[Value, Value], Value]) -> Value:
         """All lanes combined into one number, halves first."""
         while x.lanes > 2:

@@ -1,7 +1,7 @@
 ; The native half of pool.py. A job's word is its serial number times 65536, plus its number of chunks.
 ; A share's word is the serial number of the last job taken from it, times 65536, plus its next chunk.
 
-%Entry = type { ptr, ptr, i64, i64, ptr }       ; function, records, chunks, record size, guard
+%Entry = type { ptr, ptr, i64, i64, i64, ptr }  ; as in pool.py
 %Table = type { ptr, i64, [0 x %Entry] }        ; the pool or null, the number of entries, the entries
 %Pool = type {                                  ; each on cache lines of its own:
   i64, i64, [14 x i64],                         ; 0 threads, 1 whether a replay is under way
@@ -12,13 +12,23 @@
 declare i32 @sched_yield()
 
 define internal void @run_chunk(ptr %entry, i64 %chunk) {
+start:
   %fields = load %Entry, ptr %entry
   %function = extractvalue %Entry %fields, 0
   %records = extractvalue %Entry %fields, 1
-  %size = extractvalue %Entry %fields, 3
-  %offset = mul i64 %chunk, %size
+  %chunk.size = extractvalue %Entry %fields, 3
+  %record.size = extractvalue %Entry %fields, 4
+  %first = mul i64 %chunk, %chunk.size
+  %end = add i64 %first, %chunk.size
+  br label %call
+call:
+  %offset = phi i64 [%first, %start], [%next, %call]
   %record = getelementptr i8, ptr %records, i64 %offset
   call void %function(ptr %record)
+  %next = add i64 %offset, %record.size
+  %more = icmp ult i64 %next, %end
+  br i1 %more, label %call, label %done
+done:
   ret void
 }
 
@@ -87,7 +97,7 @@ define internal void @run_entry(ptr %pool, ptr %entry) {
 start:
   %fields = load %Entry, ptr %entry
   %chunks = extractvalue %Entry %fields, 2
-  %guard = extractvalue %Entry %fields, 4
+  %guard = extractvalue %Entry %fields, 5
   %guarded = icmp ne ptr %guard, null
   br i1 %guarded, label %check, label %choose
 check:

@@ -33,6 +33,7 @@ class Entry(NamedTuple):
     function: int
     records: int
     chunks: int
+    chunk_size: int  # in bytes: one record for each of its calls
     record_size: int
     guard: int
 

@@ -6,6 +6,7 @@ Each choice is the cheapest under a rough count of processor cycles, given the s
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import combinations, product
 from math import prod
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from typing import NamedTuple
 from ..kernel import TRANSCENDENTAL, Kernel, Node
 from ..view import View
 from .host import Host
+from .padding import Overhang, overhangs
 
 FMA = 0.5  # cycles, with two units
 LATENCY = 4  # of one sum's next step
@@ -20,6 +22,7 @@ SCALAR_LOAD = 0.15  # what a load adds to a busy loop: one number from nearby,
 VECTOR_LOAD = 0.6  # or a vector, which usually comes from the second cache
 FOLD = 8  # summing a vector's lanes
 REPACK = 0.7  # copying one element to another layout
+SHORT = 8  # turns of an innermost loop that, with padding skipped, are too few and too varied to predict
 CYCLES = {"const": 0, "load": 2, "sqrt": 16, "divide": 10, **dict.fromkeys(TRANSCENDENTAL, 15)}
 
 
@@ -129,23 +132,32 @@ def _products(kernel: Kernel, lanes: int, registers: int) -> Iterator[Choice]:
     a, b = (factor.value for factor in kernel.factors)
     result = kernel.late[0].target.value
     ends = [node.value for node in kernel.nodes if node.op == "load" and node not in kernel.body]
+    padded, left = overhangs(kernel), cache(Overhang.share)
     order = (*sorted(kernel.kept, key=lambda loop: -abs(result.strides[loop])), *sorted(kernel.reduced))
+    if shape[order[-1]] < SHORT and any(x.reduced == order[-1] for x in padded):
+        longest = max(sorted(kernel.reduced), key=shape.__getitem__)
+        order = (*(loop for loop in order if loop != longest), longest)
     own = [[k for k in kernel.kept if x.varies(k) and not other.varies(k)] for x, other in ((a, b), (b, a))]
     # Rows a multiple of 4 kB apart all fall in one set of the first cache.
     limits = [6 if any(x.strides[k] and x.strides[k] % 1024 == 0 for x in (a, b)) else 14 for k in loops]
+
+    def share(side: _Side, loops: Sequence[int], vector: int) -> float:
+        """Of the terms, those left once padding is skipped. A tile that is short along an edge skips more."""
+        steps = {k: side.factors.get(k, 1) * (lanes if k == vector else 1) for k in loops}
+        return prod(left(x, steps[x.kept]) for x in padded if x.kept in loops)
 
     for vector in loops:
         sizes = [tiles(size, lanes) if loop == vector else size for loop, size in enumerate(shape)]
         sides = [
             [
-                (side, _load_cycles(x, side, vector, order[-1]))
+                (side, _load_cycles(x, side, vector, order[-1]), share(side, only, vector))
                 for side in _sides(only, sizes, limits, registers)
             ]
             for x, only in zip((a, b), own, strict=True)
         ]
         fitting = [
-            ((max(m.mean * n.mean * FMA, LATENCY) + loads_m + loads_n + 1) / (m.mean * n.mean), m, n)
-            for (m, loads_m), (n, loads_n) in product(*sides)
+            ((max(m.mean * n.mean * FMA, LATENCY) + loads_m + loads_n + 1) / (m.mean * n.mean) * p * q, m, n)
+            for (m, loads_m, p), (n, loads_n, q) in product(*sides)
             if m.most * n.most + min(m.most, n.most) + 2 <= registers
         ]
         each, rows, columns = min(fitting, key=lambda option: option[0])
