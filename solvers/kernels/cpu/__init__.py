@@ -64,9 +64,9 @@ class Cpu(Backend):
         return lambda times: call.function(*arrays)
 
     def _launch(self, job: Job) -> Launch:
-        kernel = job.kernel
+        kernel, tiling, host = job.kernel, job.tiling, self.host
         function = compiled(
-            signature(kernel, job.tiling), lambda: LoopWriter(kernel, job.tiling, self.host).module(), self.host
+            signature(kernel, tiling), lambda: LoopWriter(kernel, tiling, host).module(), host
         )
         starts = [_address(view) for view in kernel.views]
         sizes = [view.buffer.dtype.itemsize if view.buffer else 1 for view in kernel.views]
