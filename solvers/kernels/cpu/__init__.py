@@ -72,7 +72,9 @@ class Cpu(Backend):
         sizes = [view.buffer.dtype.itemsize if view.buffer else 1 for view in kernel.views]
         records = np.dstack([starts + job.offsets * sizes, job.trips]).astype(np.int64, order="C")
         guard = _address(kernel.guard) if kernel.guard else 0
-        entry = pool.Entry(function, records.ctypes.data, len(records), *records.strides[:2], guard)
+        entry = pool.Entry(
+            function, records.ctypes.data, len(records), records[0].nbytes, records[0, 0].nbytes, guard
+        )
         return Launch(entry, records, kernel)
 
 
