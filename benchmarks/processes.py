@@ -20,6 +20,8 @@ import solvers
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "examples"))
 
+NAMES = ("start_up", "growth", "fashion", "resnet", "hog", "big_file", "long_run")
+
 
 def megabytes(kind="VmHWM"):
     """This process's peak memory, or another line of its status."""
@@ -193,14 +195,8 @@ def long_run():
 if __name__ == "__main__":
     if sys.argv[1:2] == ["--call"]:
         print(json.dumps(globals()[sys.argv[2]](*json.loads(sys.argv[3]))))
-    else:
-        for name in sys.argv[1:] or [
-            "start_up",
-            "growth",
-            "fashion",
-            "resnet",
-            "hog",
-            "big_file",
-            "long_run",
-        ]:
-            globals()[name]()
+    elif len(sys.argv) == 2:
+        globals()[sys.argv[1]]()
+    else:  # each in a process of its own, so that none counts another's memory
+        for name in sys.argv[1:] or NAMES:
+            subprocess.run([sys.executable, __file__, name], check=True)
