@@ -32,7 +32,8 @@ def compare(net, batch):
             "nettk": lambda: [net(x) for _ in calls],
             "spinning": lambda: [spinning.run(None, inputs) for _ in calls],
             "resting": lambda: [resting.run(None, inputs) for _ in calls],
-        }
+        },
+        rounds=31,  # as turns are short
     )
     return times.pop("nettk") / len(calls), min(times.values()) / len(calls)
 

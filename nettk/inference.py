@@ -48,12 +48,22 @@ class Inference:
         else:
             self.result = backend.zeros(y.shape, net.dtype)
             plan.assign((plan.array(self.result), y))
-        self.run = backend.program(plan.compile())
+        segment = plan.compile()
+        self.run = backend.program(segment)
+        self._run_on = None if rest or capacity else backend.borrowing(segment, self.batch.arrays[0])
 
     def direct(self, x: np.ndarray) -> np.ndarray:
         """A whole batch on the host, with nothing to check: for one sample, checks would cost more than the net."""
-        self.batch.arrays[0][...] = x
-        self.run(1)
+        if (
+            self._run_on
+            and x.dtype == self.batch.arrays[0].dtype
+            and x.flags.c_contiguous
+            and x.flags.aligned
+        ):
+            self._run_on(x)
+        else:
+            self.batch.arrays[0][...] = x
+            self.run(1)
         return self.result.copy()
 
 

@@ -183,3 +183,28 @@ def test_a_cold_start_says_once_that_it_is_compiling_and_a_warm_one_says_nothing
         for _ in range(2)
     ]
     assert [run.stderr.count(b"compiling") for run in runs] == [1, 0]
+
+
+class Doubling(nt.Layer):
+    def forward(self, x):
+        return 2 * x, lambda dy: 2 * dy
+
+
+@pytest.mark.parametrize(
+    "first", [nt.Flatten(), nt.Tanh(), nt.Residual([nt.Dense(200)]), Doubling()], ids=repr
+)
+def test_a_large_batch_gives_its_own_outputs_whether_it_is_copied_or_read_in_place(first):
+    net = nt.Net([first.clone(), nt.Dense(9)], 200, device="cpu")
+    reference = nt.Net([first.clone(), nt.Dense(9)], 200, device="numpy")
+    rng = np.random.default_rng(0)
+
+    def shifted(x, by):
+        return np.frombuffer(bytes(by) + x.tobytes(), x.dtype, offset=by).reshape(x.shape)
+
+    forms = [np.copy, np.copy, np.asfortranarray, np.float64, np.float64, lambda x: x.astype(">f4")]
+    forms += [lambda x: shifted(x, 4), lambda x: shifted(x, 1), lambda x: x[:255], np.copy]
+    for form in forms:
+        x = form(rng.standard_normal((256, 200), np.float32))
+        before = x.copy()
+        np.testing.assert_allclose(net(x), reference(x), atol=1e-5)
+        np.testing.assert_array_equal(x, before)

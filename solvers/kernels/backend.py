@@ -28,6 +28,10 @@ class Backend:
         """The segments one after another. It keeps alive all the memory that they use."""
         raise NotImplementedError
 
+    def borrowing(self, segment: Segment, array: Array) -> Callable[[np.ndarray], None] | None:
+        """If it pays, a function that runs the segment once on a row-major stand-in for an array that it reads."""
+        return None
+
     def zeros(self, shape: Shape, dtype: Any) -> Array:
         """A row-major array that starts on a cache line."""
         size = prod(shape) * np.dtype(dtype).itemsize

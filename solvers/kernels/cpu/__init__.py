@@ -19,6 +19,8 @@ from .codegen import LoopWriter, signature
 from .compiler import compiled
 from .host import Host, this_host
 
+WORTH_BORROWING = 2**17  # bytes. A copy of more costs mostly in taking its lines back from the other cores
+
 
 class Launch(NamedTuple):
     entry: pool.Entry
@@ -58,6 +60,25 @@ class Cpu(Backend):
                     part(1)
 
         return interleaved
+
+    def borrowing(self, segment: Segment, array: np.ndarray) -> Callable[[np.ndarray], None] | None:
+        if array.nbytes < WORTH_BORROWING or not all(isinstance(launch, Launch) for launch in segment):
+            return None
+        launches, fields = [], []
+        for entry, shared, kernel in segment:
+            records = shared.copy()  # so that no other program is left pointing at a stand-in
+            launches.append(Launch(entry._replace(records=records.ctypes.data), records, kernel))
+            for place, view in enumerate(kernel.views):
+                if view.buffer and view.buffer.array is array:
+                    fields.append((records[..., place], records[..., place] - array.ctypes.data))
+        program = self.program(launches)
+
+        def run(stand_in: np.ndarray) -> None:
+            for addresses, offsets in fields:
+                np.add(offsets, stand_in.ctypes.data, out=addresses)
+            program(1)
+
+        return run
 
     def _call(self, call: Call) -> Program:
         arrays = [self.window(view) for view in call.inputs + call.outputs]
