@@ -220,10 +220,10 @@ class LoopWriter(Writer):
 
     def _store(self, stores: Sequence[Store], tile: Tile, element: Element, lanes: int) -> None:
         values = [self._value(value, tile, element) for _, value in stores]
-        accesses = [self._access(target, tile, element) for target, _ in stores]
-        for value, (target, _), (address, _, mask) in zip(values, stores, accesses, strict=True):
+        accesses = [self._access(target, tile, element, is_store=True) for target, _ in stores]
+        for value, (address, _, mask) in zip(values, accesses, strict=True):
             value = self.widened(value, lanes)
-            if mask and address.lanes == 1 < lanes and not (target.args or self.host.masks_stores):
+            if mask and address.lanes == 1 < lanes and not self.host.masks_stores:
                 assert self.tiling.vector is not None
                 value, mask = self.first_lanes(value, tile.extents[self.tiling.vector] % lanes), None
             self.store(address, value, mask)
@@ -246,7 +246,9 @@ class LoopWriter(Writer):
         offsets = [first + lane * stride for lane in range(self.tiling.lanes if stride else 1)]
         return self.apply("add", self.cast(tile.starts[view], node.dtype), constant(node.dtype, *offsets))
 
-    def _access(self, node: Node, tile: Tile, element: Element) -> tuple[Value, int, Value | None]:
+    def _access(
+        self, node: Node, tile: Tile, element: Element, is_store: bool = False
+    ) -> tuple[Value, int, Value | None]:
         """The address of a load or store, its number of lanes, and those that count."""
         view = node.value
         first, stride = sum(map(mul, view.strides, element)), self._lane_stride(view)
@@ -255,11 +257,16 @@ class LoopWriter(Writer):
         extra = self._value(node.args[0], tile, element) if node.args else None
         adjacent = lanes == 1 or (stride == 1 and (extra is None or extra.lanes == 1))
         offset = constant(INT64, *(first + lane * stride for lane in range(1 if adjacent else lanes)))
+        address = self.address(
+            tile.starts[view], self.apply("add", offset, extra) if extra else offset, node.dtype
+        )
         if extra:
-            offset = self.apply("add", offset, extra)
             valid = self.apply("less_equal", constant(INT64, 0), extra)
-            mask = self.apply("bitwise_and", mask, valid) if mask else valid
-        return self.address(tile.starts[view], offset, node.dtype), lanes, mask
+            if adjacent:
+                address = self.or_spare(address, valid, is_store)
+            else:
+                mask = self.apply("bitwise_and", mask, valid) if mask else valid
+        return address, lanes, mask
 
     def _load_block(self, node: Node, tile: Tile, element: Element) -> None:
         """Load a square along the loop where its memory is adjacent, and transpose it in registers."""

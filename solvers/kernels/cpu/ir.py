@@ -72,12 +72,13 @@ def constant(dtype: np.dtype, *numbers: float) -> Value:
 class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
+        self.stack: set[str] = set()
         self.declarations: set[str] = set()
         self.block = "start"
 
     def module(self) -> str:
         head = 'define void @main(ptr %record) nounwind "min-legal-vector-width"="512" {\nstart:'
-        return "\n".join([*sorted(self.declarations), head, *self.lines, "ret void\n}"])
+        return "\n".join([*sorted(self.declarations), head, *self.stack, *self.lines, "ret void\n}"])
 
     def emit(self, instruction: str, dtype: np.dtype = INT64, lanes: int = 1) -> Value:
         value = Value(f"%v{len(self.lines)}", dtype, lanes)
@@ -165,8 +166,6 @@ class Writer:
             return self.cast(self.load(address, UINT8, lanes, mask), BOOL)
         if mask is None and address.lanes == 1:
             return self.emit(f"load {type_of(dtype, lanes)}, ptr {address.name}, align 1", dtype, lanes)
-        if lanes == 1:
-            return self.load(self._or_spare(address, mask, "@zero"), dtype)
         name, args = self._masked(address, dtype, lanes, mask, "load", "gather")
         return self.call(name, [*args, Value("zeroinitializer", dtype, lanes)], dtype, lanes)
 
@@ -175,8 +174,6 @@ class Writer:
             self.store(address, self.cast(x, UINT8), mask)
         elif mask is None and address.lanes == 1:
             self.lines.append(f"store {x}, ptr {address.name}, align 1")
-        elif x.lanes == 1:
-            self.store(self._or_spare(address, mask, "@bin"), x)
         else:
             name, args = self._masked(address, x.dtype, x.lanes, mask, "store", "scatter")
             self.call(name, [x, *args])
@@ -185,9 +182,13 @@ class Writer:
         """Harmless at any address."""
         self.call("llvm.prefetch.p0", [f"ptr {address.name}", "i32 0", "i32 3", "i32 1"])
 
-    def _or_spare(self, address: Value, mask: Value | None, spare: str) -> Value:
-        self.declarations.add(f"{spare} = private global i64 0")
-        return self.emit(f"select {mask}, ptr {address.name}, ptr {spare}")
+    def or_spare(self, address: Value, is_valid: Value, is_store: bool) -> Value:
+        """Otherwise a vector's worth of zeros to load, or of room to store in. That is quicker than a mask."""
+        if is_store:  # on the stack, as threads would fight over one bin
+            self.stack.add("%bin = alloca [16 x i64], align 64")
+        else:
+            self.declarations.add("@zeros = private constant [16 x i64] zeroinitializer, align 64")
+        return self.emit(f"select {is_valid}, ptr {address.name}, ptr {'%bin' if is_store else '@zeros'}")
 
     def _masked(
         self, address: Value, dtype: np.dtype, lanes: int, mask: Value | None, adjacent: str, apart: str
