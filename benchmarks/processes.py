@@ -49,7 +49,8 @@ def convbn_memory():
 
 def start_up():
     with tempfile.TemporaryDirectory() as cache:
-        cold, *warm = (apart(first_step, time.time(), NETTK_CACHE=cache)[0] for _ in range(6))
+        env = {"NETTK_CACHE": cache, "PYTHONDONTWRITEBYTECODE": ""}  # an installed copy has its bytecode
+        cold, *warm = (apart(first_step, time.time(), **env)[0] for _ in range(6))
         print(f"to the end of lenet's first step: {cold:.2f} s cold, {min(warm):.2f} s warm")
         print(
             f"an epoch of convbn peaks {apart(convbn_memory, NETTK_CACHE=cache)[0]:.0f} MB beyond its data, cold"
