@@ -13,6 +13,7 @@ from support import PROCESSORS, ROOT, run_python, snapshot, use_processor
 
 import nettk as nt
 import solvers
+from solvers.kernels import Plan, backend_for
 from solvers.kernels.cpu import Cpu, compiler, pool
 from solvers.kernels.cpu.host import Host, this_host
 
@@ -208,3 +209,20 @@ def test_a_large_batch_gives_its_own_outputs_whether_it_is_copied_or_read_in_pla
         before = x.copy()
         np.testing.assert_allclose(net(x), reference(x), atol=1e-5)
         np.testing.assert_array_equal(x, before)
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+@pytest.mark.parametrize("size", [7, 84, 1001])
+def test_an_expression_rounds_the_same_whatever_shares_its_kernel(name, size, monkeypatch):
+    """Or else keeping the report's figures would change the weights."""
+    use_processor(name, monkeypatch)
+    backend, arrays = backend_for("cpu"), RNG.standard_normal((4, size), np.float32)
+
+    def result(has_company):
+        plan, y, other = Plan(backend, np.float32), *np.zeros((2, size), np.float32)
+        a, b, c, d = (plan.array(x.copy()) for x in arrays)
+        plan.assign((plan.array(y), a * b - c * d), *[(plan.array(other), a * b)] * has_company)
+        backend.program(plan.compile())(1)
+        return y
+
+    np.testing.assert_array_equal(result(False), result(True))

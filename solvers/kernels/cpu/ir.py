@@ -18,9 +18,9 @@ INT32, UINT8 = np.dtype("int32"), np.dtype("uint8")
 
 # By kind: floats, signed integers, and unsigned ones. No flag assumes that values are finite.
 _INSTRUCTIONS = {
-    "add": ("fadd contract", "add", "add"),
-    "subtract": ("fsub contract", "sub", "sub"),
-    "multiply": ("fmul contract", "mul", "mul"),
+    "add": ("fadd", "add", "add"),
+    "subtract": ("fsub", "sub", "sub"),
+    "multiply": ("fmul", "mul", "mul"),
     "divide": ("fdiv", None, None),
     "bitwise_and": (None, "and", "and"),
     "bitwise_or": (None, "or", "or"),
@@ -73,6 +73,7 @@ class Writer:
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.stack: set[str] = set()
+        self.factors: dict[Value, Sequence[Value]] = {}  # of each float product
         self.declarations: set[str] = set()
         self.block = "start"
 
@@ -234,13 +235,15 @@ class Writer:
         dtype = args[-1].dtype
         if op == "where":
             return self.emit(f"select {args[0]}, {args[1]}, {args[2]}", dtype, lanes)
+        if op in ("add", "subtract") and any(x in self.factors for x in operands):
+            return self._multiply_add(op, operands[0], operands[1], lanes)
         if op in _INSTRUCTIONS:
             instruction = _INSTRUCTIONS[op][{"f": 0, "i": 1}.get(dtype.kind, 2)]
-            return self.emit(
-                f"{instruction} {args[0]}, {args[1].name}",
-                BOOL if "cmp" in str(instruction) else dtype,
-                lanes,
-            )
+            kind = BOOL if "cmp" in str(instruction) else dtype
+            result = self.emit(f"{instruction} {args[0]}, {args[1].name}", kind, lanes)
+            if instruction == "fmul":
+                self.factors[result] = args
+            return result
         if dtype.kind != "f":  # negative, absolute or a rounding
             negated = self.apply("subtract", constant(dtype, 0), *args)
             if op == "absolute":
@@ -256,6 +259,15 @@ class Writer:
                 values[node] = values.get(node) or self.evaluate(node, [values[arg] for arg in node.args])
             return values[formula(op)]
         return self._lane_by_lane(_C_NAMES.get(op, op) + ("f" if dtype == FLOAT32 else ""), args)
+
+    def _multiply_add(self, op: str, x: Value, y: Value, lanes: int) -> Value:
+        """x ± y, fused with the later product. LLVM's own choice, and so the rounding, varies with nearby code."""
+        terms = (*self.factors[y], x) if y in self.factors else (*self.factors[x], y)
+        args = [self.widened(term, lanes) for term in terms]
+        if op == "subtract":
+            place = 0 if y in self.factors else 2
+            args[place] = self.apply("negative", args[place])
+        return self.call(f"llvm.fmuladd.{_suffix(x.dtype, lanes)}", args, x.dtype, lanes)
 
     def _lane_by_lane(self, function: str, args: Sequence[Value]) -> Value:
         result = Value("poison", args[0].dtype, args[0].lanes)
