@@ -21,6 +21,7 @@ WAKING = 16_000  # cycles that sharing a kernel costs, mostly in moving its data
 NEARBY = 16 * 1024  # elements that a kernel finds in the first cache
 FETCH = 2  # cycles to bring each further one, often from another core
 CALL = 300  # cycles that a further call must save
+MOST_CALLS = 2**14  # each has a record, and a wide window would ask for millions
 MOST_CHUNKS = 64
 CACHE = 128 * 1024  # elements that a product's chunk may touch, to stay in any second-level cache
 
@@ -51,7 +52,8 @@ def jobs_for(kernel: Kernel, host: Host) -> list[Job]:
     for overhang in overhangs(kernel):
         boxes = bands(overhang, choice.tiling.steps, counts)
         saved = choice.cycles * (1 - overhang.share(steps[overhang.kept]))
-        if saved > CALL * prod(low.shape[:2]) * len(boxes):
+        calls = prod(low.shape[:2]) * len(boxes)
+        if calls <= MOST_CALLS and saved > CALL * calls:
             low, high = np.maximum(low[:, :, None], boxes[:, 0]), np.minimum(high[:, :, None], boxes[:, 1])
             low, high = (x.reshape(len(index), -1, len(shape)) for x in (np.minimum(low, high), high))
     whole = np.minimum(high, shape // steps) - np.minimum(low, shape // steps)
