@@ -1,0 +1,87 @@
+"""What release 0.1.0 wrote and offered still works."""
+
+import json
+import pickle
+import shutil
+from pathlib import Path
+
+import first_release
+import numpy as np
+import pytest
+from first_release import FOLDER, STOPS, X, Y
+from support import run_python
+
+import nettk as nt
+
+EXPECTED = np.load(FOLDER / "results.npz")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:fit took no step")
+
+
+def assert_as_released(found, name):
+    np.testing.assert_allclose(found, EXPECTED[name], rtol=1e-6, atol=1e-9, err_msg=name)
+
+
+@pytest.mark.parametrize("stop", STOPS)
+def test_its_script_run_again_resumes_its_checkpoint(stop, tmp_path, capsys):
+    path = shutil.copy(FOLDER / f"stopped-{stop}.h5", tmp_path)
+    for _ in range(2):  # the second time, it has finished
+        assert_as_released(first_release.two_stages(path).net(X), "ending")
+    assert f"at step {stop}," in capsys.readouterr().err
+
+
+@pytest.mark.xfail(strict=True, reason="a new built-in class captures the name")
+def test_a_later_release_with_more_options_and_classes_resumes_it_too(tmp_path):
+    later = """
+import sys, numpy as np, nettk as nt, solvers
+for cls in (nt.Dense, nt.SoftmaxCrossEntropy, nt.schedules.Cosine, solvers.Adam, solvers.SGD, solvers.L2):
+    cls.__annotations__["novelty"], cls.novelty = int, 3
+for name, base in (("GRU", nt.Layer), ("Muon", solvers.Solver)):
+    type(name, (base,), {"__module__": base.__module__})
+import first_release
+np.save("ending.npy", first_release.two_stages(sys.argv[1]).net(first_release.X))
+"""
+    path = shutil.copy(FOLDER / f"stopped-{STOPS[-1]}.h5", tmp_path)
+    shutil.copy(Path(first_release.__file__), tmp_path)
+    run_python("-c", later, path, cwd=tmp_path)
+    assert_as_released(np.load(tmp_path / "ending.npy"), "ending")
+
+
+def test_a_users_classes_keep_their_names():
+    net = nt.load(FOLDER / "own-classes.h5", "numpy")
+    assert type(net["gru1"]) is first_release.GRU and type(net["body.plain1"]) is first_release.Plain
+    assert_as_released(net(X), "ending")
+
+
+def test_its_pickles_load_and_carry_on():
+    things = pickle.loads((FOLDER / "things.pickle").read_bytes())
+    assert things["trainer"].net is things["net"] and things["accumulating"].schedule is first_release.halving
+    assert things["callbacks"][0].patience == 2 and "head.weight" in things["loaded"].loaded
+    results = first_release.uses_of(things)
+    assert {*results, "ending"} == set(EXPECTED)
+    for name, found in results.items():
+        assert_as_released(found, name)
+    things["trainer"].fit(X, Y, epochs=4, validation=(X, Y), callbacks=things["callbacks"][0], progress=False)
+    assert things["trainer"].epochs == 4
+
+
+def test_a_subclass_keeps_the_attributes_that_it_assigns():
+    trainer = first_release.trainer(first_release.OwnTrainer)
+    trainer.fit(X, Y, epochs=1, progress=False)
+    assert {trainer.loss, trainer.stage, trainer.finished, trainer.lr_factor, trainer.averaged} == {"mine"}
+
+
+def test_its_names_and_arguments_are_all_still_there():
+    now = first_release.surface()
+    for name, released in json.loads((FOLDER / "surface.json").read_text()).items():
+        assert name in now
+        if released is None:
+            continue
+        positional = [argument for argument, kind, _ in released if kind.startswith("POSITIONAL")]
+        assert [argument for argument, *_ in now[name]][: len(positional)] == positional, name
+        defaults = {argument: default for argument, _, default in now[name]}
+        for argument, kind, default in released:
+            if not kind.startswith("VAR"):
+                assert argument in defaults, name
+                assert default == defaults.pop(argument) or "_empty" in default, (name, argument)
+        required = [x for x, kind, _ in now[name] if "_empty" in defaults.get(x, "") and "VAR" not in kind]
+        assert not required, name
