@@ -20,8 +20,8 @@ from gpu import UPDATES, adam_update  # noqa: E402
 from host_runner import HostKernel  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
 
-from nettk.training import fitting  # noqa: E402
-from solvers.kernels.cuda import backend, launch  # noqa: E402
+from nettk.run import loop  # noqa: E402
+from solvers.compiler.cuda import backend, launch  # noqa: E402
 
 SAMPLES = 60_000
 
@@ -30,7 +30,7 @@ def pretend_to_be_fast():
     """Only scalar kernels, which keep the counters, really run, and `fit` pays no heed to the clock."""
     bound = HostKernel.bound
     HostKernel.bound = lambda self, *args: bound(self, *args) if "scalar" in self.name else lambda: None
-    fitting.ATTENTION = 1e9
+    loop.ATTENTION = 1e9
 
 
 def counted(action):

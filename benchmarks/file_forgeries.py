@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from solvers.options import _classes
+from solvers.registry import CLASSES
 
 NUMBERS = [0, 1, -1, 2, 7, 4096, 2**20, 2**31, 2**40, 2**62, 2**63, 10**400, 0.5, -0.0, 1e300, np.nan, np.inf]
 OTHERS = [None, True, "", "*", "a.b", "\x1b[2J", "\ud800", "x" * 100_000, [], {}, [[]], [None], [2**30] * 3]
@@ -45,9 +45,9 @@ def change_settings(settings: dict, arrays: dict, rng: random.Random) -> str:
     elif roll < 0.6 and isinstance(value, int | float):
         value = rng.choice(NUMBERS)
     elif roll < 0.7 and key == "class":
-        value = rng.choice(sorted(_classes))
+        value = rng.choice(sorted(CLASSES))
     elif roll < 0.4 and isinstance(value, dict) and "class" in value:
-        value = {"class": rng.choice(sorted(_classes)), "version": 1} | {
+        value = {"class": rng.choice(sorted(CLASSES)), "version": 1} | {
             k: "new" for k in value if k == "name"
         }
     elif roll < 0.5 and isinstance(value, list):

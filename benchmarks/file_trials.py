@@ -28,13 +28,14 @@ from storage_trials import Outcomes, flips, median_seconds, outcome, truncations
 
 import nettk as nt
 import solvers
-from nettk import info, storage
+from nettk import storage
+from nettk.tools import info
 
 ROOT = Path(__file__).parent.parent
 sys.path += [str(ROOT / "tests"), str(ROOT / "examples")]
 
 from fashion_mnist import read_idx  # noqa: E402
-from released_files import BATCH, RUNS, begun  # noqa: E402
+from support.released_files import BATCH, RUNS, begun  # noqa: E402
 
 
 def kills(path: Path, rng: random.Random) -> Outcomes:

@@ -16,9 +16,10 @@ import numpy as np
 from workloads import WORKLOADS, torch_model, torch_solver
 
 import solvers
-from solvers.kernels import backend_for
-from solvers.kernels.cuda import describe_cards
-from solvers.update import Stepper, Trainee
+from solvers.compiler import backend_for
+from solvers.compiler.cuda import describe_cards
+from solvers.rule import Trainee
+from solvers.update import Stepper
 
 ROOT = Path(__file__).parents[1]
 UPDATES = {"many": (100, 1000), "large": (1, 2**24)}  # the Adam update alone: tensors, and their size

@@ -15,7 +15,7 @@ from timing import header, race, restart_fairly, row, seconds
 from workloads import WORKLOADS
 
 import nettk as nt
-from solvers.kernels.cpu import compiler, host
+from solvers.compiler.cpu import host, jit
 
 EPOCH = 0.1  # seconds of nettk's time, roughly, in each turn; but no more than 60,000 samples
 
@@ -46,9 +46,7 @@ def fma_peak():
             "ret void }",
         ]
     )
-    loop = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(
-        compiler.compiled(source, lambda: source, host.this_host())
-    )
+    loop = ctypes.CFUNCTYPE(None, ctypes.c_char_p)(jit.compiled(source, lambda: source, host.this_host()))
     with ThreadPoolExecutor(cores := nt.get_threads()) as pool:
         best = race(
             {0: lambda: list(pool.map(loop, [ctypes.create_string_buffer(64) for _ in range(cores)]))}

@@ -23,9 +23,9 @@ from workloads import WORKLOADS
 
 import nettk as nt
 import solvers
+from nettk.run import engine
+from nettk.run.log import Log
 from nettk.tables import Table
-from nettk.training import engine
-from nettk.training.log import Log
 from solvers.update import Update
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))

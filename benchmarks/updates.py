@@ -5,7 +5,7 @@ import torch
 from timing import header, race, restart_fairly, row
 
 import solvers
-from solvers.kernels import Plan, backend_for
+from solvers.compiler import Plan, backend_for
 
 
 def contenders(count, size, repeats):

@@ -3,98 +3,20 @@
 from . import _solvers_check  # noqa: F401, I001  (first: the rest import `solvers`)
 from solvers import NonFiniteError
 
-from . import schedules
-from .layer_check import check_layer
+from . import _old_modules, layers, losses, schedules  # noqa: F401
+from ._version import __version__ as __version__
 from .interop import export_onnx, import_dlib
-from .layers import (
-    ELU,
-    GELU,
-    Activation,
-    AvgPool,
-    BatchNorm,
-    Concat,
-    Conv,
-    ConvTranspose,
-    Dense,
-    Dropout,
-    Embedding,
-    Flatten,
-    GlobalAvgPool,
-    Layer,
-    LayerNorm,
-    LeakyReLU,
-    MaxPool,
-    Normalize,
-    PReLU,
-    RMSNorm,
-    ReLU,
-    Reshape,
-    Residual,
-    Sequential,
-    SiLU,
-    Sigmoid,
-    Softmax,
-    Tanh,
-    Transpose,
-    Upsample,
-)
-from .losses import BinaryCrossEntropy, Hinge, Huber, Loss, MeanSquaredError, SoftmaxCrossEntropy
+from .layers import *  # noqa: F403
+from .losses import *  # noqa: F403
 from .net import Net, load
 from .storage import FileFormatError
+from .threads import get_threads, set_threads
+from .tools.layer_check import check_layer
 from .training.callbacks import Callback, EarlyStopping, KeepBest
 from .training.trainer import Trainer
-from .threads import get_threads, set_threads
 
-__version__ = "0.1.0"
-__all__ = [
-    "Activation",
-    "AvgPool",
-    "BatchNorm",
-    "BinaryCrossEntropy",
-    "Callback",
-    "Concat",
-    "Conv",
-    "ConvTranspose",
-    "Dense",
-    "Dropout",
-    "ELU",
-    "EarlyStopping",
-    "Embedding",
-    "FileFormatError",
-    "Flatten",
-    "GELU",
-    "GlobalAvgPool",
-    "Hinge",
-    "Huber",
-    "KeepBest",
-    "Layer",
-    "LayerNorm",
-    "LeakyReLU",
-    "Loss",
-    "MaxPool",
-    "MeanSquaredError",
-    "Net",
-    "NonFiniteError",
-    "Normalize",
-    "PReLU",
-    "RMSNorm",
-    "ReLU",
-    "Reshape",
-    "Residual",
-    "Sequential",
-    "SiLU",
-    "Sigmoid",
-    "Softmax",
-    "SoftmaxCrossEntropy",
-    "Tanh",
-    "Trainer",
-    "Transpose",
-    "Upsample",
-    "check_layer",
-    "export_onnx",
-    "get_threads",
-    "import_dlib",
-    "load",
-    "schedules",
-    "set_threads",
-]
+__all__ = ["Net", "Trainer", "Callback", "EarlyStopping", "KeepBest", "schedules"]
+__all__ += ["load", "export_onnx", "import_dlib", "check_layer", "get_threads", "set_threads"]
+__all__ += ["FileFormatError", "NonFiniteError"]
+__all__ += layers.__all__
+__all__ += losses.__all__

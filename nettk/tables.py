@@ -5,10 +5,6 @@ from __future__ import annotations
 import html
 import unicodedata
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from .net import Net
 
 
 def printable(text: str) -> str:
@@ -59,37 +55,3 @@ class Table(str):
 
     def _repr_html_(self) -> str:
         return self._html
-
-
-def summary(net: Net) -> Table:
-    rows, seen = [], set()
-    for layer, path, _, _, shape in net._wiring.places:
-        count, multipliers, notes = sum(p.value.size for p in layer.params.values()), ["", "", "", ""], []
-        if layer.params and layer not in seen:
-            multipliers[:2] = f"{layer.lr_mult:g}", f"{layer.wd_mult:g}"
-            if any(parameter._is_bias for parameter in layer.params.values()):
-                multipliers[2:] = f"{layer.bias_lr_mult:g}", f"{layer.bias_wd_mult:g}"
-            notes = ["frozen"] * layer.frozen + [type(prior).__name__ for prior in layer.regularizers]
-        elif layer in seen:
-            count, notes = 0, ["shared"]
-        rows.append(
-            [
-                path,
-                type(layer).__name__,
-                str(tuple(shape)),
-                f"{count:,}" * bool(count),
-                *multipliers,
-                ", ".join(notes),
-            ]
-        )
-        seen.add(layer)
-    total, trained = (
-        sum(p.value.size for p in net.params.values() if every or p._is_trained) for every in (True, False)
-    )
-    header = ["layer", "class", "output", "parameters", "lr_mult", "wd_mult", "bias_lr", "bias_wd", ""]
-    return Table(
-        header,
-        rows,
-        "<<<>>>>><",
-        [f"{total:,} parameters, {trained:,} being trained; input {net.input_shape}"],
-    )

@@ -6,6 +6,7 @@ from .adagrad import Adagrad
 from .adam import Adam, AdamW
 from .lamb import Lamb
 from .lbfgs import LBFGS
+from .options import options_of
 from .parameter import Parameter
 from .regularizers import L1, L2, LowerBound, Orthogonal
 from .rmsprop import RMSprop
@@ -39,6 +40,6 @@ def table() -> str:
     rows = ["| Solver | Options and their defaults |", "|---|---|"]
     for name, cls in sorted(globals().items()):
         if name in __all__ and isinstance(cls, type) and issubclass(cls, Solver) and cls is not Solver:
-            options = ", ".join(f"`{key}={option.default!r}`" for key, option in cls._options().items())
+            options = ", ".join(f"`{key}={option.default!r}`" for key, option in options_of(cls).items())
             rows.append(f"| `{name}` | {options} |")
     return "\n".join(rows)

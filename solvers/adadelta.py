@@ -1,16 +1,18 @@
+from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
 
-from .options import Fraction, NonNegative
+from .checks import Fraction, NonNegative
 from .parts import WithMomentum, average
-from .solver import State
+from .rule import State
 
 
 class Adadelta(WithMomentum):
     """v ← ρv + (1 − ρ)g²;  d = g·√(u + ε)/√(v + ε);  u ← ρu + (1 − ρ)d². Zeiler, 2012."""
 
     lr: NonNegative = 1.0
+    _: KW_ONLY
     rho: Fraction = 0.9
     eps: NonNegative = 1e-6
 

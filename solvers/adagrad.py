@@ -1,14 +1,16 @@
+from dataclasses import KW_ONLY
 from typing import Any
 
-from .options import NonNegative
+from .checks import NonNegative
 from .parts import EpsMode, WithMomentum, denominator
-from .solver import State
+from .rule import State
 
 
 class Adagrad(WithMomentum):
     """v ← v + g²;  d = g/((√(v + initial_accumulator) + ε)·(1 + (t − 1)·lr_decay)). Duchi et al., 2011."""
 
     lr: NonNegative = 0.01
+    _: KW_ONLY
     lr_decay: NonNegative = 0.0
     initial_accumulator: NonNegative = 0.0
     eps: NonNegative = 1e-10

@@ -1,10 +1,12 @@
+from dataclasses import KW_ONLY
 from typing import Any, Literal
 
 import numpy as np
 
-from .options import BelowOne, NonNegative
+from .checks import BelowOne, NonNegative
 from .parts import average, denominator
-from .solver import Solver, State
+from .rule import State
+from .solver import Solver
 
 
 class Adam(Solver):
@@ -13,6 +15,7 @@ class Adam(Solver):
     Kingma and Ba, 2015. `amsgrad` uses the largest v so far. dlib's ε sits as in `eps_mode="uncorrected"`.
     """
 
+    _: KW_ONLY
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     eps: NonNegative = 1e-8
     amsgrad: bool = False
@@ -33,5 +36,6 @@ class Adam(Solver):
 class AdamW(Adam):
     """Adam with decoupled decay, w ← w·(1 − lr·weight_decay). Loshchilov and Hutter, 2019."""
 
+    _: KW_ONLY
     weight_decay: NonNegative = 0.01
     decoupled: bool = True

@@ -1,10 +1,12 @@
-from typing import Any
+from dataclasses import KW_ONLY
+from typing import Any, ClassVar
 
 import numpy as np
 
-from .options import BelowOne, NonNegative
+from .checks import BelowOne, NonNegative
 from .parts import average, denominator
-from .solver import Solver, State
+from .rule import State
+from .solver import Solver
 
 
 class Lamb(Solver):
@@ -15,6 +17,7 @@ class Lamb(Solver):
     Without `unbiased` the moments are not corrected.
     """
 
+    _: KW_ONLY
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.999)
     eps: NonNegative = 1e-8
     unbiased: bool = True
@@ -24,7 +27,8 @@ class Lamb(Solver):
     trust_max: NonNegative = 1.0
 
     buffers = ("m", "v")
-    _without = ("decoupled", "decay_times_lr")
+    decoupled: ClassVar[bool]  # type: ignore[misc]
+    decay_times_lr: ClassVar[bool]  # type: ignore[misc]
     _shares_norm = property(lambda self: self.global_norm)
 
     def direction(self, w: Any, g: Any, state: State) -> Any:

@@ -1,15 +1,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import KW_ONLY, dataclass, field
+from typing import Any, ClassVar, Literal
 
 import numpy as np
 
+from .checks import Count, NonNegative, checked
+from .compiler.backend import to_host
 from .line_search import Point, strong_wolfe
-from .options import Count, NonNegative, checked
 from .parameter import Parameter
-from .regularizers import Penalty
+from .regularizers import Penalty, penalized, penalty
 from .solver import Solver
 from .state import Buffers
 from .update import trained
@@ -58,6 +59,7 @@ class LBFGS(Solver):
     """
 
     lr: NonNegative = 1.0
+    _: KW_ONLY
     max_iter: Count = 20
     max_eval: Count | None = None
     tolerance_grad: NonNegative = 1e-7
@@ -66,7 +68,10 @@ class LBFGS(Solver):
     line_search_fn: Literal["strong_wolfe"] | None = None
 
     buffers = ("move", "gradient", "s", "y", "iterations", "evaluations")
-    _without = ("weight_decay", "decoupled", "decay_times_lr", "state_dtype")
+    weight_decay: ClassVar[float]  # type: ignore[misc]
+    decoupled: ClassVar[bool]  # type: ignore[misc]
+    decay_times_lr: ClassVar[bool]  # type: ignore[misc]
+    state_dtype: ClassVar[None]  # type: ignore[misc]
 
     def step(self, params: Mapping[str, Parameter], lr_scale: float = 1.0, grad_scale: float = 1.0) -> None:
         raise TypeError("LBFGS evaluates the loss several times in a step; use minimize(params, closure)")
@@ -76,10 +81,10 @@ class LBFGS(Solver):
     ) -> float:
         """One step. On any error the parameters are put back, and the state is as it was."""
         active, rate = trained(params), self.lr * checked("lr_scale", NonNegative, lr_scale)
-        self._check_parameters(active)
+        self.check_parameters(active)
         if not active:
             return self._evaluate(params, closure)
-        start = _flat([p._backend.read(p.value) for p in active.values()])
+        start = _flat([to_host(p.value) for p in active.values()])
         memory, losses = self._recall(active, start), []
 
         def place(w: np.ndarray) -> None:
@@ -92,11 +97,8 @@ class LBFGS(Solver):
             memory.evaluations += 1
             gradients = []
             for p, values in zip(active.values(), _split(w, active), strict=True):
-                penalties = [prior for prior in p.regularizers if isinstance(prior, Penalty)]
-                loss += float(sum(prior._value(values) for prior in penalties))
-                gradients.append(
-                    p._backend.read(p.grad) + sum(prior._gradient(values) for prior in penalties)
-                )
+                loss += float(penalty(p.regularizers, values))
+                gradients.append(penalized(p.regularizers, values, to_host(p.grad)))
             return loss, _flat(gradients).astype(w.dtype)
 
         try:
@@ -145,7 +147,8 @@ class LBFGS(Solver):
                 break
         return w
 
-    def _check_parameters(self, params: Mapping[str, Parameter]) -> None:
+    def check_parameters(self, params: Mapping[str, Parameter]) -> None:
+        """Raise unless it can train these, and its state fits them."""
         for name, parameter in params.items():
             if parameter.lr_mult != 1:
                 raise ValueError(

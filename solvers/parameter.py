@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from .kernels import Array, Backend, backend_for, backend_of
-from .kernels.backend import is_on_gpu
-from .options import Edits, NonNegative, checked
-from .regularizers import Regularizer, Regularizers
+from .checks import NonNegative, checked
+from .compiler import Array, Backend, backend_for, backend_of
+from .compiler.backend import is_on_gpu
+from .options import Edits
+from .regularizers import Regularizer, Regularizers, check_fit
 
 
 class Parameter:
@@ -50,16 +51,19 @@ class Parameter:
         self._hold(value, backend_of(value))
         self.lr_mult, self.wd_mult, self.regularizers = lr_mult, wd_mult, regularizers  # type: ignore[assignment]
 
-    def _hold(self, value: Array, backend: Backend) -> None:
-        self._value, self._grad, self._device = value, backend.zeros_like(value), backend.name
+    def _hold(self, value: Array, backend: Backend, grad: Array = None) -> None:
+        self._value, self._device = value, backend.name
+        self._grad = backend.zeros_like(value) if grad is None else grad
         Edits.count += 1
 
     @property
-    def _backend(self) -> Backend:
-        return backend_for(self._device)
+    def device(self) -> str:
+        """Where its updates run, such as "cpu" or "cuda:0"."""
+        return self._device
 
     @property
-    def _is_trained(self) -> bool:
+    def is_trained(self) -> bool:
+        """Whether solvers update it."""
         return self.lr_mult != 0
 
     @property
@@ -88,15 +92,16 @@ class Parameter:
             raise TypeError(f"a {what} must be real numbers, not {values.dtype}")
         if values.shape != target.shape and values.ndim:
             raise ValueError(f"the {what} has shape {values.shape}, but the parameter has {target.shape}")
-        self._backend.write(target, values if values.ndim else np.broadcast_to(values.item(), target.shape))
+        backend_for(self._device).write(
+            target, values if values.ndim else np.broadcast_to(values.item(), target.shape)
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("lr_mult", "wd_mult"):
             value = checked(name, NonNegative, value)
         elif name == "regularizers":
             value = checked(name, Regularizers, value)
-            for regularizer in value:
-                regularizer._check_fits(self._value.shape)
+            check_fit(value, self._value.shape)
         elif not (name.startswith("_") or name in ("value", "grad")):
             raise AttributeError(
                 f"a Parameter has value, grad, lr_mult, wd_mult and regularizers, but no {name!r}"

@@ -1,11 +1,13 @@
 """Pieces that several rules are built from."""
 
+from dataclasses import KW_ONLY
 from typing import Any, Literal
 
 import numpy as np
 
-from .options import NonNegative
-from .solver import Solver, State
+from .checks import NonNegative
+from .rule import State
+from .solver import Solver
 
 EpsMode = Literal["outside", "inside"]
 
@@ -30,6 +32,7 @@ class WithMomentum(Solver):
     the buffer collects lr·d instead, so that a change of rate takes hold gradually.
     """
 
+    _: KW_ONLY
     momentum: NonNegative = 0.0
     dampening = 0.0  # these three are options only where a subclass declares them
     nesterov = False

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from .adadelta import Adadelta
 from .adagrad import Adagrad
 from .adam import Adam
-from .options import checked
+from .checks import checked
 from .rmsprop import RMSprop
 from .sgd import SGD
 from .solver import Solver

@@ -8,16 +8,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
-from .options import Configurable, NonNegative, must_be
+from .checks import MustBe, NonNegative
+from .options import Configurable, values_of
 
-Strength = NonNegative | Annotated[np.ndarray, must_be("0 or more", lambda x: x >= 0)]
+Strength = NonNegative | Annotated[np.ndarray, MustBe("0 or more", lambda x: x >= 0)]
 
 
 class Regularizer(Configurable):
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, type(self)):
             return False
-        return all(map(np.array_equal, self._values().values(), other._values().values()))
+        return all(map(np.array_equal, values_of(self).values(), values_of(other).values()))
 
     def __hash__(self) -> int:
         return hash(type(self))
@@ -106,11 +107,40 @@ class LowerBound(Proximal):
         return np.maximum(w, self.bound)
 
 
-def _listed(value: Any) -> Any:
-    return (value,) if isinstance(value, Regularizer) else value
+def check_fit(priors: Sequence[Regularizer], shape: tuple[int, ...]) -> None:
+    """Raise unless each can act on a parameter of this shape."""
+    for prior in priors:
+        prior._check_fits(shape)
+
+
+def penalty(priors: Sequence[Regularizer], w: Any) -> Any:
+    """What they add to the loss."""
+    return sum(prior._value(w) for prior in priors if isinstance(prior, Penalty))
+
+
+def penalized(priors: Sequence[Regularizer], w: Any, g: Any) -> Any:
+    """The gradient g, plus that of `penalty`."""
+    return sum((prior._gradient(w) for prior in priors if isinstance(prior, Penalty)), g)
+
+
+def moved(priors: Sequence[Regularizer], w: Any, rate: Any) -> Any:
+    """w after each proximal move. Bounds come last, so that they always hold."""
+    for prior in sorted(priors, key=lambda prior: isinstance(prior, LowerBound)):
+        w = prior._moved(w, rate) if isinstance(prior, Proximal) else w
+    return w
+
+
+class _Listed:
+    """Takes one regularizer for a list of one."""
+
+    def __call__(self, value: Any) -> Any:
+        return (value,) if isinstance(value, Regularizer) else value
+
+    def __repr__(self) -> str:
+        return "one or several"
 
 
 if TYPE_CHECKING:
     Regularizers = Sequence[Regularizer]
-else:  # one alone is taken for a list of one
-    Regularizers = Annotated[Sequence[Regularizer] | Regularizer, _listed]
+else:
+    Regularizers = Annotated[Sequence[Regularizer] | Regularizer, _Listed()]

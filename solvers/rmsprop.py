@@ -1,10 +1,11 @@
+from dataclasses import KW_ONLY
 from typing import Any
 
 import numpy as np
 
-from .options import Fraction, NonNegative
+from .checks import Fraction, NonNegative
 from .parts import EpsMode, WithMomentum, average, denominator
-from .solver import State
+from .rule import State
 
 
 class RMSprop(WithMomentum):
@@ -14,6 +15,7 @@ class RMSprop(WithMomentum):
     """
 
     lr: NonNegative = 0.01
+    _: KW_ONLY
     alpha: Fraction = 0.99
     eps: NonNegative = 1e-8
     centered: bool = False

@@ -1,14 +1,16 @@
+from dataclasses import KW_ONLY
 from typing import Any
 
-from .options import Fraction, NonNegative
+from .checks import Fraction, NonNegative
 from .parts import WithMomentum
-from .solver import State
+from .rule import State
 
 
 class SGD(WithMomentum):
     """d = g, with optional momentum: b ← momentum·b + (1 − dampening)·g and w ← w − lr·b."""
 
     lr: NonNegative = 0.01
+    _: KW_ONLY
     dampening: Fraction = 0.0
     nesterov: bool = False
     lr_in_momentum: bool = False

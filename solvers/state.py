@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from .kernels import Array, Tensor, scramble
-from .kernels.backend import is_on_gpu, to_host
+from .compiler import Array, Tensor, scramble
+from .compiler.backend import is_on_gpu, to_host
 
 BFLOAT16 = np.dtype(np.uint16)  # NumPy lacks the type, so we hold the upper halves of float32s
 STORAGE = {"bfloat16": BFLOAT16, "float32": np.dtype(np.float32), "float64": np.dtype(np.float64)}
@@ -14,17 +14,22 @@ STORAGE = {"bfloat16": BFLOAT16, "float32": np.dtype(np.float32), "float64": np.
 Buffers = dict[str, Array]
 
 
-def _storage_name(value: Any) -> str:
-    name = getattr(value, "__name__", str(value))
-    if name not in STORAGE:
-        raise ValueError(
-            '"bfloat16", "float32" or "float64" (other types lack the range: '
-            "float16 rounds the square of a gradient of 1e-4 to zero, and that of 300 to infinity)"
-        )
-    return name
+class _StorageName:
+    """Takes a type or its name, and gives the name."""
+
+    def __call__(self, value: Any) -> str:
+        if (name := getattr(value, "__name__", str(value))) not in STORAGE:
+            raise ValueError(
+                f"{self} (other types lack the range: "
+                "float16 rounds the square of a gradient of 1e-4 to zero, and that of 300 to infinity)"
+            )
+        return name
+
+    def __repr__(self) -> str:
+        return '"bfloat16", "float32" or "float64"'
 
 
-StorageName = Annotated[str | np.dtype | type, _storage_name]
+StorageName = Annotated[str | np.dtype | type, _StorageName()]
 StateDtype = StorageName | Mapping[str, StorageName] | None
 
 

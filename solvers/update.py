@@ -9,27 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from itertools import combinations, count
 from types import SimpleNamespace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .kernels import Array, Plan, Tensor, TraceError, backend_for
-from .kernels.kernel import Kernel
-from .options import Configurable, Edits, NonNegative, checked
+from .checks import NonNegative, checked
+from .compiler import Array, Plan, Tensor, TraceError, backend_for
+from .compiler.kernel import Kernel
+from .options import Configurable, Edits, values_of
 from .parameter import Parameter
-from .regularizers import LowerBound, Penalty, Proximal, Regularizer
+from .registry import is_built_in
+from .regularizers import Regularizer
+from .rule import Rule, Trainee
 from .state import narrowed, rounding_noise, widened
 
-if TYPE_CHECKING:
-    from .solver import Solver
-
 T = TypeVar("T", bound=Configurable)
-
-
-class Trainee(NamedTuple):
-    solver: Solver
-    name: str
-    parameter: Parameter
 
 
 class Rows(NamedTuple):
@@ -64,7 +58,7 @@ def _options(trainee: Trainee, change: Callable[[float], Any]) -> dict[str, Any]
     """The solver's options as they apply to this parameter, with each float changed."""
     solver, _, parameter = trainee
     scaled = {"lr": solver.lr * parameter.lr_mult, "weight_decay": solver.weight_decay * parameter.wd_mult}
-    return {name: _with_floats(change, value) for name, value in (solver._values() | scaled).items()}
+    return {name: _with_floats(change, value) for name, value in (values_of(solver) | scaled).items()}
 
 
 def _stand_in(original: T, options: Mapping[str, Any]) -> T:
@@ -77,12 +71,12 @@ class Update:
     """One update of several parameters, all on one device, each by its own solver."""
 
     def __init__(self, trainees: Sequence[Trainee]) -> None:
-        self.trainees, self.backend = trainees, trainees[0].parameter._backend
-        for solver, name, parameter in trainees:  # all of them, before any is changed
-            solver._check_shapes(name, solver._state.get(name, {}), parameter.value.shape)
-        for trainee in {type(x.solver): x for x in trainees if not x.solver._is_built_in()}.values():
+        self.trainees, self.backend = trainees, backend_for(trainees[0].parameter.device)
+        for trainee in trainees:  # all of them, before any is changed
+            trainee.check_shapes()
+        for trainee in {type(x.solver): x for x in trainees if not is_built_in(type(x.solver))}.values():
             _require_repeatable(trainee)
-        self._buffers = [solver._buffers_for(name, parameter) for solver, name, parameter in trainees]
+        self._buffers = [trainee.buffers() for trainee in trainees]
         self._held = [(p.value, p.regularizers) for _, _, p in trainees]  # so that their ids stay theirs
         self._structure, numbers = self._describe(trainees)
         self._numbers = self.backend.copy_of(numbers)
@@ -96,7 +90,7 @@ class Update:
 
         for trainee in trainees:
             solver, name, parameter = trainee
-            things = (parameter.value, *parameter.regularizers, *solver._state.get(name, {}).values())
+            things = (parameter.value, *parameter.regularizers, *trainee.held.values())
             structure.append((id(solver), name, list(map(id, things)), repr(_options(trainee, noted))))
         return structure, np.array(numbers)
 
@@ -127,16 +121,18 @@ class Update:
             plan.fence()
             plan.dtype = trainee.parameter.value.dtype
             options = _options(trainee, lambda value: _Number(numbers[next(places)], value))
-            rule = _stand_in(trainee.solver, options | {"lr": options["lr"] * lr_scale})
+            traced = trainee._replace(
+                solver=_stand_in(trainee.solver, options | {"lr": options["lr"] * lr_scale})
+            )
             step = plan.array(buffers["step"])
             plan.assign((step, step + 1))
             rows = given if isinstance(given := gradients[k], Rows) else None
             part = rows.of if rows else lambda whole: whole
             w = part(plan.array(trainee.parameter.value))
-            held = {name: part(plan.array(buffers[name])) for name in trainee.solver._buffers}
+            held = {name: part(plan.array(buffers[name])) for name in trainee.buffer_names}
             state = SimpleNamespace(**{name: widened(x).astype(w.dtype).copy() for name, x in held.items()})
             state.step = step.astype(np.float64)
-            new = _stepped(rule, _priors(trainee, plan, rows), w.copy(), values[k] * scales[k], state)
+            new = traced.stepped(_priors(trainee, plan, rows), w.copy(), values[k] * scales[k], state)
             # An empty slot's gradient is 0. Using that as the filler lets both sums join the update's kernel.
             terms: Any = [
                 np.where(rows.slots[:, None] >= 0, x, values[k]) if rows else x for x in (w, new - w)
@@ -158,8 +154,7 @@ class Update:
         self, plan: Plan, gradients: Sequence[Tensor], scales: Sequence[Tensor]
     ) -> list[Tensor]:
         sharing = {
-            k: place
-            for place, k in enumerate(k for k, t in enumerate(self.trainees) if t.solver._shares_norm)
+            k: place for place, k in enumerate(k for k, t in enumerate(self.trainees) if t.shares_norm)
         }
         if not sharing:
             return list(scales)
@@ -179,18 +174,20 @@ def _priors(trainee: Trainee, plan: Plan, rows: Rows | None = None) -> list[Regu
         tensor = plan.constant(np.asarray(value))
         return rows.of(tensor.broadcast_to(trainee.parameter.value.shape)) if rows and tensor.ndim else tensor
 
-    priors = sorted(trainee.parameter.regularizers, key=lambda prior: isinstance(prior, LowerBound))
-    return [_stand_in(p, {name: traced(x) for name, x in p._values().items()}) for p in priors]
+    priors = trainee.parameter.regularizers
+    return [_stand_in(p, {name: traced(x) for name, x in values_of(p).items()}) for p in priors]
 
 
 def _sketch(trainee: Trainee) -> tuple[Plan, list[Tensor]]:
     """One update, on arrays that are never made; and those arrays."""
-    solver, _, parameter = trainee
+    parameter = trainee.parameter
     plan = Plan(backend_for("numpy"), parameter.value.dtype)
-    w, g, *buffers = arrays = [plan.empty(parameter.value.shape) for _ in range(2 + len(solver._buffers))]
-    held = dict(zip(solver._buffers, buffers, strict=True))
+    w, g, *buffers = arrays = [
+        plan.empty(parameter.value.shape) for _ in range(2 + len(trainee.buffer_names))
+    ]
+    held = dict(zip(trainee.buffer_names, buffers, strict=True))
     state = SimpleNamespace(**{name: x.copy() for name, x in held.items()}, step=plan.full((), 1, np.float64))
-    new = _stepped(solver, _priors(trainee, plan), w.copy(), g.copy(), state)
+    new = trainee.stepped(_priors(trainee, plan), w.copy(), g.copy(), state)
     plan.assign((w, new), *((x, getattr(state, name)) for name, x in held.items()))
     return plan, arrays
 
@@ -199,8 +196,8 @@ def _require_repeatable(trainee: Trainee) -> None:
     """A rule is run only to trace it, so what it draws or counts for itself would stand still."""
     trainee = trainee._replace(solver=_stand_in(trainee.solver, {"_is_copied": False}))
     first, second = (
-        [x.code for x in plan._steps if isinstance(x, Kernel)]
-        + [x.array.tobytes() for x in plan._buffers.values()]
+        [x.code for x in plan.instructions if isinstance(x, Kernel)]
+        + [x.array.tobytes() for x in plan.buffers.values()]
         for plan, _ in (_sketch(trainee), _sketch(trainee))
     )
     if first != second:
@@ -214,38 +211,11 @@ def is_elementwise(trainee: Trainee) -> bool:
     """Whether each weight's step depends on no other weight, so that any rows can be updated alone."""
     plan, arrays = _sketch(trainee)
     views = {x.layout.buffer: x.layout for x in arrays}
-    return not trainee.solver._shares_norm and all(
-        not step.reduced and all(views.get(view.buffer, view).count == view.count for view in step.views)
-        for step in plan._steps
-        if isinstance(step, Kernel)
+    return not trainee.shares_norm and all(
+        not kernel.reduced and all(views.get(view.buffer, view).count == view.count for view in kernel.views)
+        for kernel in plan.instructions
+        if isinstance(kernel, Kernel)
     )
-
-
-def _stepped(rule: Solver, priors: list[Regularizer], w: Tensor, g: Tensor, state: SimpleNamespace) -> Tensor:
-    """The pipeline that every rule shares: penalties, decay, direction, momentum, proximal moves."""
-    names = set(vars(state))
-    for prior in priors:
-        if isinstance(prior, Penalty):
-            g = g + prior._gradient(w)
-    w, g = rule._decayed(w, g)
-    w, where = w.copy(), f"{type(rule).__name__}.direction"
-    for array in (w, g, *(x for name, x in vars(state).items() if name != "step")):
-        array.is_array = True
-    try:
-        d = rule.direction(w, g, state)
-    except (TraceError, AttributeError) as error:
-        hint = f"; list it in {type(rule).__name__}.buffers" if getattr(error, "obj", None) is state else ""
-        raise TraceError(f"in {where}: {error}{hint}") from error
-    if d is None:
-        raise TypeError(f"{where} must return the direction")
-    if unknown := set(vars(state)) - names:
-        raise TypeError(f"{where} sets state.{min(unknown)}; list it in {type(rule).__name__}.buffers")
-    numerator, denominator = d if isinstance(d, tuple) else (d, None)
-    w = w - rule._move(numerator if denominator is None else numerator / denominator, state)
-    for prior in priors:
-        if isinstance(prior, Proximal):
-            w = prior._moved(w, rule.lr if denominator is None else rule.lr / denominator)
-    return w
 
 
 def trained(params: Mapping[str, Parameter]) -> dict[str, Parameter]:
@@ -255,15 +225,15 @@ def trained(params: Mapping[str, Parameter]) -> dict[str, Parameter]:
             f'params must map names to Parameters, like {{"w": Parameter(w)}}, not {params!r:.200}'
         )
     for (first, a), (second, b) in combinations(params.items(), 2):
-        if a._device != b._device:
+        if a.device != b.device:
             raise ValueError(
-                f"{first!r} is on {a._device} and {second!r} on {b._device}; use a solver for each"
+                f"{first!r} is on {a.device} and {second!r} on {b.device}; use a solver for each"
             )
         if np.may_share_memory(a.value, b.value) and np.shares_memory(a.value, b.value):
             raise ValueError(
                 f"{first!r} and {second!r} share their memory, and would be updated twice; give one"
             )
-    return {name: parameter for name, parameter in params.items() if parameter._is_trained}
+    return {name: parameter for name, parameter in params.items() if parameter.is_trained}
 
 
 class Stepper:
@@ -282,9 +252,9 @@ class Stepper:
             self.run = backend.program(plan.compile())
 
     @staticmethod
-    def fitting(solver: Solver, params: Mapping[str, Parameter], old: Stepper | None) -> Stepper:
+    def fitting(solver: Rule, params: Mapping[str, Parameter], old: Stepper | None) -> Stepper:
         is_checked = old and params == old.params
-        active = {name: p for name, p in params.items() if p._is_trained} if is_checked else trained(params)
+        active = {name: p for name, p in params.items() if p.is_trained} if is_checked else trained(params)
         trainees = [Trainee(solver, name, parameter) for name, parameter in active.items()]
         stepper = old if old and old.update and old.update.adapt(trainees) else Stepper(trainees)
         stepper.params, stepper.edits = dict(params), Edits.count

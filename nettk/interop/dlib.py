@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from solvers.kernels import backend_for
-from solvers.options import Count, Positive, checked
+from solvers.checks import Count, Positive, checked
+from solvers.compiler import backend_for
 
 from .. import layers, losses
 from ..layers import Layer
 from ..layers.layer import Shape
-from ..net import AnyPath, Net
+from ..net import Net, model_of
+from ..storage import AnyPath
 from ..storage.errors import FileFormatError, quoted
 from .dlib_xml import Record, records
 
@@ -81,9 +82,9 @@ def import_dlib(path: AnyPath, input_shape: int | Sequence[int], *, device: str 
         net = Net(_between(builder.start, builder.top), shape, builder.loss, device=device)
     except ValueError as error:
         raise FileFormatError(f"{path} cannot be imported: {error}") from None
-    for (where, name), array in net._arrays().items():
+    for (where, name), array in model_of(net).arrays().items():
         if name in (given := builder.arrays[net[where]]):
-            net._backend.write(array, given[name])
+            model_of(net).backend.write(array, given[name])
     if builder.record.kind.startswith("loss_") and not net.loss:
         warnings.warn(f"nettk has no {quoted(builder.record.kind)}; to train, set net.loss", stacklevel=2)
     return net
@@ -229,7 +230,7 @@ class _Builder:
     def _read_affine_con(self, record: Record) -> None:
         """A frozen batch norm whose statistics change nothing."""
         layer, count = layers.BatchNorm(), self.top.shape[0]
-        layer._frozen = True
+        layer._freeze(True)
         weight, bias = record.take(2, count)
         self._add(layer, weight=weight, bias=bias, running_var=np.full(count, 1 - layer.eps))
 
@@ -323,7 +324,8 @@ class _Builder:
         layer = (
             layers.ConvTranspose(shape[0], tuple(taps), bias=False) if taps else layers.Dense(shape[0], False)
         )
-        self.top, layer._frozen = end, True
+        self.top = end
+        layer._freeze(True)
         self._add_helper(layer, weight=weight if taps else weight.T)
         return self.top
 

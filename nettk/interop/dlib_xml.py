@@ -11,8 +11,8 @@ from xml.etree import ElementTree
 
 import numpy as np
 
+from ..model.wiring import MOST_LAYERS
 from ..storage.errors import quoted
-from ..wiring import MOST_LAYERS
 
 # dlib 19.24 writes these three layers as ill-formed XML.
 _REPAIRS = {

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from solvers.options import checked
+from solvers.checks import checked
 
 from .. import layers
 from ..extras import require
 from ..layers import Layer
-from ..layers.containers import Container
-from ..layers.layer import has_channels
+from ..layers.containers import Container, chains_of
+from ..layers.layer import arrays_of, has_channels
 from ..layers.windows import Windows, per_axis
-from ..net import AnyPath, Net
-from ..storage import replacing
-from ..wiring import Place
+from ..model.wiring import Place
+from ..net import Net, model_of
+from ..storage import AnyPath, replacing
 
 OPSET, IR_VERSION = 17, 8  # the oldest with LayerNormalization, so that the most runtimes read it
 LARGEST_MODEL = 2**31 - 2**24  # bytes of weights that leave room for the rest in one protobuf message
@@ -32,7 +32,7 @@ def export_onnx(net: Net, path: AnyPath) -> None:
     graph.nodes.append(helper.make_node("Identity", [graph.chain(net.layers, "input")], ["output"]))
     if (size := sum(array.nbytes for array in graph.constants.values())) > LARGEST_MODEL:
         raise ValueError(f"{size:,} bytes of weights do not fit in an ONNX file; use net.save_weights")
-    input_type = onnx.TensorProto.INT64 if net._wiring.index_count else onnx.TensorProto.FLOAT
+    input_type = onnx.TensorProto.INT64 if model_of(net).wiring.index_count else onnx.TensorProto.FLOAT
     model = helper.make_model(
         helper.make_graph(
             graph.nodes,
@@ -59,13 +59,14 @@ class _Graph:
     def __init__(self, net: Net, onnx: Any) -> None:
         self.nodes: list[Any] = []
         self.constants: dict[str, np.ndarray] = {}
-        self._net, self._onnx, self._places = net, onnx, iter(net._wiring.places)
+        self._model, self._onnx = model_of(net), onnx
+        self._places = iter(self._model.wiring.places)
 
     def chain(self, chain: Sequence[Layer], x: str) -> str:
         for layer in chain:
             self.place = place = next(self._places)
             if isinstance(layer, Container):
-                parts = [self.chain(inner, x) for inner in layer._chains]
+                parts = [self.chain(inner, x) for inner in chains_of(layer)]
                 self.place, x = place, parts[0]
                 if isinstance(layer, layers.Residual):
                     x = self.op("Add", *map(self.floats, parts))
@@ -82,7 +83,7 @@ class _Graph:
 
     def floats(self, x: str) -> str:
         """A net of indices may also give them to other layers, beside its Embedding."""
-        is_indices = x == "input" and self._net._wiring.index_count
+        is_indices = x == "input" and self._model.wiring.index_count
         return self.op("Cast", x, to=self._onnx.TensorProto.FLOAT) if is_indices else x
 
     def op(self, kind: str, *inputs: Any, **attributes: Any) -> str:
@@ -95,8 +96,8 @@ class _Graph:
     def arrays(self, *names: str) -> list[str]:
         """Those of these parameters and buffers that the layer has, under their `state_dict` names."""
         layer, path = self.place.layer, self.place.path
-        held = {name: parameter.value for name, parameter in layer.params.items()} | dict(layer.buffers)
-        read = self._net._backend.read
+        held = arrays_of(layer)
+        read = self._model.backend.read
         return [self._constant(f"{path}.{name}", read(held[name])) for name in names if name in held]
 
     def _constant(self, name: str, value: Any) -> str:

@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from solvers.kernels import Tensor, TraceError, erf
+from solvers.compiler import Tensor, TraceError, erf
 
 from .layer import Layer, Plain, Shape, Traced, has_channels
 from .passes import Pass
@@ -140,7 +140,7 @@ def log_softmax(x: Any, axis: int) -> Any:
 class Softmax(Plain):
     """eˣ/Σeˣ, over the channels of an image or a convolution's output, and otherwise over the last axis."""
 
-    _axes: dict[Shape, int] = {}  # by input shape, as one layer may be used in two places
+    _axes = dict[Shape, int]()  # by input shape, as one layer may be used in two places
 
     def build(self, shape: Shape) -> Shape:
         self._axes = self._axes | {shape: 1 if has_channels(shape) else -1}

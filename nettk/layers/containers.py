@@ -1,14 +1,15 @@
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import reduce
 from itertools import accumulate
 from operator import add
 from typing import Any, Self
 
-from solvers.kernels import Tensor
+from solvers.compiler import Backend, Tensor
+from solvers.options import values_of
 
-from .layer import Layer, Plain, Shape, Traced
+from .layer import Layer, Plain, Shape, Traced, inside, trace_chain
 from .passes import Pass
 
 
@@ -24,21 +25,30 @@ class Container(Plain):
     def _inside(self) -> Iterator[Layer]:
         yield self
         for chain in self._chains:
-            for layer in chain:
-                yield from layer._inside()
+            yield from inside(*chain)
 
     def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
         return shapes[0]
 
+    def _trace_branches(self, x: Tensor, run: Pass) -> list[Traced]:
+        before, traced, needs = run.needs_gradient, [], []
+        for layers in self._chains:
+            run.needs_gradient = before
+            traced.append(trace_chain(layers, x, run))
+            needs.append(run.needs_gradient)
+        run.needs_gradient = any(needs)
+        return traced
+
+    def _can_stand_for(self, other: Layer) -> bool:
+        return type(self) is type(other)
+
+    def _follow(self, other: Layer, backend: Backend) -> None:
+        vars(self).update(values_of(other))
+
     def _mapped(self, change: Callable[[Layer], Any]) -> dict[str, Any]:
         """The options, with each layer directly inside changed."""
 
-        def visit(value: Any) -> Any:
-            if isinstance(value, tuple):
-                return tuple(map(visit, value))
-            return change(value) if isinstance(value, Layer) else value
-
-        return {name: visit(value) for name, value in self._values().items()}
+        return {name: _changed(value, change) for name, value in self._values().items()}
 
     def clone(self, **changes: Any) -> Self:
         """Fresh copies of all the layers inside too. One that is used twice still is."""
@@ -54,6 +64,23 @@ class Container(Plain):
         return type(self)(**(self._mapped(copy) | changes))
 
 
+def _changed(value: Any, change: Callable[[Layer], Any]) -> Any:
+    if isinstance(value, tuple):
+        return tuple(_changed(item, change) for item in value)
+    return change(value) if isinstance(value, Layer) else value
+
+
+def chains_of(layer: Layer) -> Sequence[Sequence[Layer]]:
+    """The lists of layers directly inside it: none, unless it is a container."""
+    return layer._chains if isinstance(layer, Container) else ()
+
+
+def swap_inside(layer: Layer, swaps: Mapping[Layer, Layer]) -> None:
+    """Put other layers in the place of some of those directly inside it."""
+    if isinstance(layer, Container):
+        vars(layer).update(layer._mapped(lambda inner: swaps.get(inner, inner)))
+
+
 class Sequential(Container):
     """Its layers, one after another."""
 
@@ -64,7 +91,7 @@ class Sequential(Container):
         return [self.layers]
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
-        return run.chain(self.layers, x)
+        return trace_chain(self.layers, x, run)
 
 
 class Residual(Container):
@@ -85,7 +112,7 @@ class Residual(Container):
         return shapes[0]
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
-        (y, main), (bypass, shortcut) = run.branches(self._chains, x)
+        (y, main), (bypass, shortcut) = self._trace_branches(x, run)
         return y + bypass, lambda dy: main(dy.stored()) + shortcut(dy)
 
 
@@ -104,7 +131,7 @@ class Concat(Container):
         return type(shapes[0])((sum(shape[0] for shape in shapes), *shapes[0][1:]))
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
-        parts, backwards = zip(*run.branches(self.branches, x), strict=True)
+        parts, backwards = zip(*self._trace_branches(x, run), strict=True)
         ends = list(accumulate((part.shape[1] for part in parts), initial=0))
         places = list(map(slice, ends, ends[1:]))
         y = run.plan.empty((len(x), ends[-1], *parts[0].shape[2:]), like=parts[0])

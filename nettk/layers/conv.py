@@ -1,11 +1,11 @@
-import warnings
+from collections.abc import Sequence
 from math import prod
 from typing import Any, Literal
 
-from solvers.kernels import Tensor
-from solvers.options import Count
+from solvers.checks import Count, warn
+from solvers.compiler import Tensor
 
-from .dense import Linear
+from .dense import Affine
 from .layer import Channels, Shape, Traced
 from .passes import Pass
 from .windows import Margins, Sizes, Slide, Windows, per_axis
@@ -71,19 +71,18 @@ def _fill(width: int, lanes: int) -> float:
     return width / (width + -width % lanes)
 
 
-class _Convolution(Linear):
-    def __init__(self, *args: Any, **options: Any) -> None:
-        super().__init__(*args, **options)
+class _Convolution(Affine):
+    def _begin(self, args: Sequence[Any]) -> None:
+        super()._begin(args)
         self._leading = args[:3]
 
     def _warn_if_pytorchs(self, channels: int) -> None:
         """PyTorch's (1, 16, 3) is valid here too, as one filter of 16x16 at a stride of 3."""
         match self._leading:
             case (int(filters), int(size), int(stride)) if filters == channels and size > max(filters, 5):
-                warnings.warn(
+                warn(
                     f"{self!r} is what {self._leading} means, as the input's channels are not an argument; "
                     f"write {type(self).__name__}({size}, {stride}), or if it is meant, name the stride",
-                    stacklevel=2,
                 )
         self._leading = ()
 
@@ -115,7 +114,7 @@ class Conv(_Convolution):
                 f"its {self.groups} groups must divide the {shape[0]} channels and {self.filters} filters"
             )
         weight = (self.filters, shape[0] // self.groups, *windows.sizes)
-        self._declare(weight, (*range(2, len(weight)), 1, 0), self.filters * self.bias)
+        self._declare_weight(weight, (*range(2, len(weight)), 1, 0), self.filters * self.bias, unit_axis=0)
         return Channels((self.filters, *windows.outputs))
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
@@ -167,7 +166,7 @@ class ConvTranspose(_Convolution):
         if min(windows.inputs) < 1:
             raise ValueError("its padding leaves no output; use less")
         weight = (shape[0], self.filters, *windows.sizes)
-        self._declare(weight, (*range(2, len(weight)), 0, 1), self.filters * self.bias)
+        self._declare_weight(weight, (*range(2, len(weight)), 0, 1), self.filters * self.bias, unit_axis=1)
         return Channels((self.filters, *windows.inputs))
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:

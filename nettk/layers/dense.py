@@ -6,24 +6,24 @@ from typing import Any
 
 import numpy as np
 
-from solvers.kernels import Tensor, matmul
-from solvers.options import Count
+from solvers.checks import Count
+from solvers.compiler import Tensor, matmul
 
-from ..sparse import SparseTensor
+from ..data.sparse import SparseTensor
 from .initializers import fan_in, uniform
 from .layer import Backward, Declaration, Layer, Shape, Traced, has_channels
 from .passes import Pass
 
 
-class Linear(Layer):
+class Affine(Layer):
     """What Dense and the convolutions share: a weight, and perhaps a bias for each output."""
 
-    def _declare(self, shape: Shape, order: Sequence[int], biases: int) -> None:
-        self._declared["weight"] = Declaration(shape, "pytorch", tuple(order))
+    def _declare_weight(self, shape: Shape, order: Sequence[int], biases: int, **axes: Any) -> None:
+        self._declared["weight"] = Declaration(shape, "pytorch", tuple(order), **axes)
         if biases:
             is_pytorch = not isinstance(self.init, str) or self.init == "pytorch"
             init = partial(uniform, 1 / sqrt(fan_in(shape))) if is_pytorch else 0.0
-            self._declared["bias"] = Declaration((biases,), init, None)
+            self._declared["bias"] = Declaration((biases,), init)
 
     def _biased(self, y: Tensor, run: Pass) -> tuple[Tensor, Backward]:
         """y plus the bias along axis 1."""
@@ -37,7 +37,7 @@ class Linear(Layer):
         return y + run.read(self.params["bias"]).reshape(-1, *[1] * (y.ndim - 2)), backward
 
 
-class Dense(Linear):
+class Dense(Affine):
     """y = x·Wᵀ + b on the last axis, with W of shape (outputs, inputs).
 
     As a net's first layer it also takes a sparse x. With `lazy`, a trainer then updates only the weights of
@@ -49,14 +49,15 @@ class Dense(Linear):
     _: KW_ONLY
     lazy: bool = False
 
-    _feature_axis = 1
-
     def build(self, shape: Shape) -> Shape:
         if has_channels(shape) or not shape:
             raise ValueError(
                 "Dense acts on the last axis alone, which holds no features here; add Flatten() before it"
             )
-        self._declare((self.outputs, shape[-1]), (1, 0), self.outputs * self.bias)
+        axes = (
+            {"lazy_axis": 1} if self.lazy else {"unit_axis": 0}
+        )  # a lazy weight never has its whole gradient
+        self._declare_weight((self.outputs, shape[-1]), (1, 0), self.outputs * self.bias, **axes)
         return (*shape[:-1], self.outputs)
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
@@ -70,7 +71,7 @@ class Dense(Linear):
             gradient = matmul(dy.T, rows, like=weight)
             if run.is_lazy(self.params["weight"]):
                 used: Any = np.where(abs(rows).max(0) > 0, run.plan.positions(rows.shape[1:]), -1)
-                run.add_to_rows(self.params["weight"], used, gradient.T, self._feature_axis)
+                run.add_to_rows(self.params["weight"], used, gradient.T, axis=1)
             else:
                 run.add_gradient(self.params["weight"], gradient)
             return matmul(dy, weight, like=rows).reshape(x.shape)
@@ -82,7 +83,7 @@ class Dense(Linear):
 
         def backward(dy: Tensor) -> Tensor:
             terms = x.outer(bias_backward(dy.stored()))
-            run.add_to_rows(self.params["weight"], x.columns, terms, self._feature_axis)
+            run.add_to_rows(self.params["weight"], x.columns, terms, axis=1)
             return run.plan.full(x.shape, 0)
 
         return y, backward

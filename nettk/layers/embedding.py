@@ -1,9 +1,9 @@
 from dataclasses import KW_ONLY
 
-from solvers.kernels import Tensor
-from solvers.options import Count
+from solvers.checks import Count
+from solvers.compiler import Tensor
 
-from .layer import Layer, Shape, Traced
+from .layer import Declaration, Layer, Shape, Traced
 from .passes import Pass
 
 
@@ -19,15 +19,15 @@ class Embedding(Layer):
     lazy: bool = False
 
     _takes_indices = True
-    _feature_axis = 0
 
     def build(self, shape: Shape) -> Shape:
-        self.add_param("weight", (self.count, self.size), "normal")
+        lazy_axis = 0 if self.lazy else None
+        self._declared["weight"] = Declaration((self.count, self.size), "normal", lazy_axis=lazy_axis)
         return (*shape, self.size)
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         def backward(dy: Tensor) -> Tensor:
-            run.add_to_rows(self.params["weight"], x, dy.stored(), self._feature_axis)
+            run.add_to_rows(self.params["weight"], x, dy.stored(), axis=0)
             return run.plan.full(x.shape, 0)
 
         return run.read(self.params["weight"]).rows(x).stored(), backward

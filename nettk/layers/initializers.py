@@ -7,9 +7,9 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from solvers.kernels.backend import to_host
-from solvers.kernels.view import Shape
-from solvers.options import must_be
+from solvers.checks import MustBe
+from solvers.compiler.backend import to_host
+from solvers.compiler.view import Shape
 
 Scheme = Callable[[Shape, np.random.Generator], Any]
 
@@ -59,7 +59,7 @@ _ALIASES |= {"kaiming": "he", "kaiming_normal": "he", "he_normal": "he", "kaimin
 _NAMED = SCHEMES | {alias: SCHEMES[name] for alias, name in _ALIASES.items()} | {"given": _not_kept}
 
 Init = (
-    Annotated[str, must_be(f"one of {', '.join(map(repr, SCHEMES))}", _NAMED.__contains__)]
+    Annotated[str, MustBe(f"one of {', '.join(map(repr, SCHEMES))}", _NAMED.__contains__)]
     | Callable[..., Any]
     | np.ndarray
 )

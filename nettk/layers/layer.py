@@ -3,25 +3,23 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
-from itertools import product
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from solvers import Parameter
-from solvers.kernels import Array, Backend, Tensor
-from solvers.kernels.backend import is_on_gpu
-from solvers.kernels.view import Shape
-from solvers.options import Configurable, NonNegative, checked, must_be
-from solvers.regularizers import Regularizer, Regularizers
+from solvers.checks import MustBe, NonNegative, checked
+from solvers.compiler import Array, Backend, Tensor
+from solvers.compiler.backend import is_on_gpu
+from solvers.compiler.view import Shape
+from solvers.options import Configurable, Edits, encoded
+from solvers.regularizers import Regularizers, check_fit
 
 from .initializers import Init
-
-if TYPE_CHECKING:
-    from .passes import Pass
+from .passes import Pass
 
 Backward = Callable[[Tensor], Tensor]
 Traced = tuple[Tensor, Backward]
@@ -29,7 +27,7 @@ Traced = tuple[Tensor, Backward]
 TUNABLE = ("lr_mult", "wd_mult", "bias_lr_mult", "bias_wd_mult", "regularizers")
 Name = Annotated[
     str,
-    must_be(
+    MustBe(
         "printable text without any of . / * ? [ ]",
         lambda name: bool(name) and name.isprintable() and not set(name) & set("./*?[]"),
     ),
@@ -49,39 +47,51 @@ def is_bias(name: str) -> bool:
 
 
 class Declaration(NamedTuple):
+    """A parameter or a statistic that a layer asks for, before it has any memory."""
+
     shape: Shape
     init: Any
-    order: tuple[int, ...] | None  # of the axes in memory, outermost first
+    order: tuple[int, ...] | None = None  # of the axes in memory, outermost first
     statistic: bool = False
+    unit_axis: int | None = None  # along which a weight's output units lie, for counting the dead ones
+    lazy_axis: int | None = None  # along which a lazy weight has the features that a batch may leave out
 
 
 class LayerParameter(Parameter):
-    """A parameter that shows its layer's multipliers."""
+    """A parameter whose multipliers its layer sets. It holds no layer, so that a dropped net is freed at once."""
 
-    def __init__(self, layer: Layer, is_bias: bool, value: Array, backend: Backend) -> None:
-        self._layer, self._is_bias = layer, is_bias
+    def __init__(self, name: str, declared: Declaration, value: Array, backend: Backend) -> None:
+        self._is_bias, self._frozen = is_bias(name), False
+        self._axes = declared.unit_axis, declared.lazy_axis
         self._hold(value, backend)
 
-    @property
-    def lr_mult(self) -> float:  # type: ignore[override]
-        return self._layer.lr_mult * (self._layer.bias_lr_mult if self._is_bias else 1)
+    def _follow(self, layer: Layer) -> None:
+        lr_mult, wd_mult = (layer.bias_lr_mult, layer.bias_wd_mult) if self._is_bias else (1, 1)
+        vars(self).update(lr_mult=layer.lr_mult * lr_mult, wd_mult=layer.wd_mult * wd_mult)
+        vars(self).update(regularizers=() if self._is_bias else layer.regularizers, _frozen=layer._frozen)
+
+    def __getattr__(self, name: str) -> Any:
+        if layer := vars(self).pop("_layer", None):  # as 0.1.0 pickled it
+            self._follow(layer)
+        return object.__getattribute__(self, name)
 
     @property
-    def wd_mult(self) -> float:  # type: ignore[override]
-        return self._layer.wd_mult * (self._layer.bias_wd_mult if self._is_bias else 1)
-
-    @property
-    def regularizers(self) -> tuple[Regularizer, ...]:  # type: ignore[override]
-        return () if self._is_bias else self._layer.regularizers  # type: ignore[return-value]
-
-    @property
-    def _is_trained(self) -> bool:
-        return self.lr_mult != 0 and not self._layer._frozen
+    def is_trained(self) -> bool:
+        return self.lr_mult != 0 and not self._frozen
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in TUNABLE:
             raise AttributeError(f"a layer's parameter only shows its {name}; set it on the layer")
         super().__setattr__(name, value)
+
+
+def unit_axis(parameter: LayerParameter) -> int | None:
+    return parameter._axes[0]
+
+
+def lazy_axis(parameter: Parameter) -> int | None:
+    """None unless a trainer is to update only the features that a batch touches."""
+    return parameter._axes[1] if isinstance(parameter, LayerParameter) else None
 
 
 class Layer(Configurable):
@@ -106,12 +116,10 @@ class Layer(Configurable):
     _path = ""  # set once it belongs to a net
     _frozen = False
 
-    def __init__(self, *args: Any, **options: Any) -> None:
+    def _begin(self, args: Sequence[Any]) -> None:
         self._declared: dict[str, Declaration] = {}
         self._params: dict[str, LayerParameter] = {}
         self._buffers: dict[str, Array] = {}
-        self._staged: dict[str, Array] = {}  # the buffers as they will be if the step is found to be finite
-        super().__init__(*args, **options)
 
     @property
     def params(self) -> MappingProxyType[str, LayerParameter]:
@@ -133,10 +141,6 @@ class Layer(Configurable):
     def frozen(self, value: bool) -> None:
         raise AttributeError("use net.freeze(selector) and net.unfreeze(selector)")
 
-    def _inside(self) -> Iterator[Layer]:
-        """The layer, and all that it holds."""
-        yield self
-
     def build(self, shape: Shape) -> Shape:
         """Given the shape of one sample, declare any parameters with `add_param`, and return the output's."""
         return shape
@@ -150,7 +154,7 @@ class Layer(Configurable):
         shape = checked(
             f"the shape of {name}", tuple[int, ...], (shape,) if isinstance(shape, int) else shape
         )
-        self._declared[name] = Declaration(shape, checked("init", float | Init, init), None)
+        self._declared[name] = Declaration(shape, checked("init", float | Init, init))
 
     def forward(self, x: Array, **params: Any) -> tuple[Array, Callable[[Array], Any]]:
         """Return the batch's outputs, and a function from their gradient to the gradients of the inputs.
@@ -188,7 +192,7 @@ class Layer(Configurable):
                 fill(target, result, f"{where}: the gradient of {name}", run.plan.backend)
 
         kept = x.copy().moved_to(run.plan.empty(x.shape))  # its own, to change or to look at again
-        (y,) = run.plan.call(forward, [kept, run.key(self)], [output_shape])
+        (y,) = run.plan.call(forward, [kept, run.key(self._path)], [output_shape])
 
         def trace_backward(dy: Tensor) -> Tensor:
             shapes = [x.shape, *(p.value.shape for p in self._params.values())]
@@ -202,13 +206,16 @@ class Layer(Configurable):
             run.read(parameter)
         return y, trace_backward
 
+    # Options
+
     def _is_editable(self, name: str) -> bool:
         return name in TUNABLE or name in self._adjustable or not self._path
 
     def _check(self) -> None:
-        weights = [parameter for parameter in self._params.values() if not parameter._is_bias]
-        for weight, regularizer in product(weights, self.regularizers):
-            regularizer._check_fits(weight.value.shape)
+        for name, parameter in self._params.items():
+            check_fit(() if is_bias(name) else self.regularizers, parameter.value.shape)
+        for parameter in self._params.values():
+            parameter._follow(self)
 
     def _values(self) -> dict[str, Any]:
         values = super()._values()
@@ -225,11 +232,114 @@ class Layer(Configurable):
         """A fresh layer with the same options, but for those changed."""
         return type(self)(**(super()._values() | changes))
 
+    # What its net does to it
+
+    def _inside(self) -> Iterator[Layer]:
+        """The layer, and all that it holds."""
+        yield self
+
+    def _declare(self, shape: Shape) -> tuple[Shape, dict[str, Declaration]]:
+        """The shape of its output for such a sample, and the arrays that it would need."""
+        self._declared = {}
+        output = self.build(shape)
+        declared, self._declared = self._declared, {}
+        return output, declared
+
+    def _attach(
+        self, path: str, declared: Mapping[str, Declaration], arrays: Mapping[str, Array], backend: Backend
+    ) -> None:
+        """Join a net at this path, with an array for each declaration."""
+        for name, array in arrays.items():
+            if declared[name].statistic:
+                self._buffers[name] = array
+            else:
+                self._params[name] = LayerParameter(name, declared[name], array, backend)
+        self.name = path.rpartition(".")[2]  # fixed, so that replacing a layer renames no other
+        self._path = path
+
+    def _freeze(self, frozen: bool) -> None:
+        self._frozen = frozen
+        self._check()
+        Edits.count += 1
+
+    def _can_stand_for(self, other: Layer) -> bool:
+        """Whether it differs from the other only in what `_follow` copies."""
+
+        def outline(layer: Layer) -> object:
+            fixed = {name: x for name, x in layer._values().items() if not layer._is_editable(name)}
+            return type(layer), encoded(fixed), {name: x.shape for name, x in arrays_of(layer).items()}
+
+        return outline(self) == outline(other)
+
+    def _follow(self, other: Layer, backend: Backend) -> None:
+        """Take the values and the editable options of a layer that it can stand for."""
+        for name, array in arrays_of(self).items():
+            backend.write(array, arrays_of(other)[name])
+        vars(self).update({name: x for name, x in other._values().items() if self._is_editable(name)})
+        self._freeze(other._frozen)
+
 
 class Plain(Layer):
     """A layer without parameters."""
 
-    _without = (*TUNABLE, "init")
+    lr_mult: ClassVar[float]  # type: ignore[misc]
+    wd_mult: ClassVar[float]  # type: ignore[misc]
+    bias_lr_mult: ClassVar[float]  # type: ignore[misc]
+    bias_wd_mult: ClassVar[float]  # type: ignore[misc]
+    regularizers: ClassVar[tuple[()]]  # type: ignore[misc]
+    init: ClassVar[None]  # type: ignore[misc]
+
+
+def path_of(layer: Layer) -> str:
+    """Empty until it belongs to a net."""
+    return layer._path
+
+
+def inside(*layers: Layer) -> list[Layer]:
+    """These layers, and all that they hold."""
+    return [each for layer in layers for each in layer._inside()]
+
+
+def arrays_of(layer: Layer) -> dict[str, Array]:
+    """Its parameters' values and its statistics, on the device."""
+    return {name: parameter.value for name, parameter in layer._params.items()} | layer._buffers
+
+
+def move(layers: Sequence[Layer], backend: Backend) -> None:
+    """Take the layers to another device. All is copied before anything is changed, in case memory runs out."""
+    parameters = [parameter for layer in layers for parameter in layer._params.values()]
+    copies = [(backend.copy_of(parameter.value), backend.copy_of(parameter.grad)) for parameter in parameters]
+    buffers = [{name: backend.copy_of(x) for name, x in layer._buffers.items()} for layer in layers]
+    for parameter, (value, grad) in zip(parameters, copies, strict=True):
+        parameter._hold(value, backend, grad)
+    for layer, moved in zip(layers, buffers, strict=True):
+        layer._buffers.update(moved)
+
+
+def trace_chain(layers: Sequence[Layer], x: Tensor, run: Pass) -> Traced:
+    """Add the layers to the plan, one after another. The backward pass stops where no gradient is wanted."""
+    backwards, shape = [], x.shape
+    for layer in layers:
+        x, backward = layer._trace(x if layer._takes_indices else x.astype(run.plan.dtype, copy=False), run)
+        run.watch(layer._path, "output", x)
+        if run.needs_gradient:
+            backwards.append((layer._path, backward))
+
+    def chained(gradient: Tensor) -> Tensor:
+        for path, backward in reversed(backwards):
+            gradient = backward(gradient)
+            run.watch(path, "backward pass", gradient)
+        return gradient if len(backwards) == len(layers) else run.plan.full(shape, 0)
+
+    return x, chained
+
+
+def trace_output(layers: Sequence[Layer], x: Tensor, run: Pass, of: str | None) -> Tensor:
+    """The output of the chain, or of the first use of the layer at that path."""
+    seen: list[Tensor] = []
+    run.watch = lambda path, stage, y: seen.append(y) if path == of else None
+    y, _ = trace_chain(layers, x, run)
+    return seen[0] if seen else y
 
 
 class _Uploading:

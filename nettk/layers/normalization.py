@@ -3,13 +3,14 @@ from typing import Annotated, Any, ClassVar
 
 import numpy as np
 
-from solvers.kernels import Array, Tensor
-from solvers.options import Count, Fraction, NonNegative, Positive, must_be
+from solvers.checks import Count, Fraction, MustBe, NonNegative, Positive
+from solvers.compiler import Array, Tensor
 
 from .layer import Declaration, Layer, Plain, Shape, Traced
 from .passes import Pass
+from .windows import CHANNELS_LAST
 
-Eps = Annotated[Positive, must_be("at most 1 (the number of channels is not an argument)", lambda x: x <= 1)]
+Eps = Annotated[Positive, MustBe("at most 1 (the number of channels is not an argument)", lambda x: x <= 1)]
 
 
 class _Norm(Layer):
@@ -43,11 +44,11 @@ class BatchNorm(_Norm):
     def build(self, shape: Shape) -> Shape:
         if not shape:
             raise ValueError("it needs channels or features")
-        self.add_param("weight", shape[:1], 1.0)
+        self._declared["weight"] = Declaration(shape[:1], 1.0, unit_axis=0)
         self.add_param("bias", shape[:1], 0.0)
-        self._declared["running_mean"] = Declaration(shape[:1], 0.0, None, statistic=True)
-        self._declared["running_var"] = Declaration(shape[:1], 1.0, None, statistic=True)
-        self._declared["num_batches_tracked"] = Declaration((), 0, None, statistic=True)
+        self._declared["running_mean"] = Declaration(shape[:1], 0.0, statistic=True)
+        self._declared["running_var"] = Declaration(shape[:1], 1.0, statistic=True)
+        self._declared["num_batches_tracked"] = Declaration((), 0, statistic=True)
         return shape
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
@@ -83,10 +84,10 @@ class BatchNorm(_Norm):
         return (x - mean) * scale + bias, backward
 
     def _track(self, run: Pass, **batch: Any) -> None:
-        tracked, seen = run.statistic(self, "num_batches_tracked")
+        tracked, seen = run.statistic(self._path, "num_batches_tracked")
         rate = 1 / (np.minimum(seen, self.window) + 1) if self.window else self.momentum
         for name in ("running_mean", "running_var"):
-            staged, old = run.statistic(self, name)
+            staged, old = run.statistic(self._path, name)
             run.plan.assign((staged, (1 - rate) * old + rate * batch[name].reshape(-1) if batch else old))
         run.plan.assign((tracked, seen + int(bool(batch))))
 
@@ -137,7 +138,7 @@ class Normalize(Plain):
     """y = (x − mean)/std, fixed. Each is a number, one for each channel or feature, or a whole sample."""
 
     mean: float | np.ndarray
-    std: Positive | Annotated[np.ndarray, must_be("above 0 (give a constant feature 1)", lambda x: x > 0)]
+    std: Positive | Annotated[np.ndarray, MustBe("above 0 (give a constant feature 1)", lambda x: x > 0)]
 
     def build(self, shape: Shape) -> Shape:
         self._fitted(shape)
@@ -156,9 +157,7 @@ class Normalize(Plain):
                 or values.ndim > len(shape)
                 or any(size not in (1, wanted) for size, wanted in sizes)
             ):
-                hint = "; if samples are (height, width, channels), transpose them" * (
-                    values.shape == shape[-1:]
-                )
+                hint = CHANNELS_LAST if values.shape == shape[-1:] else ""
                 raise ValueError(f"its {name} has shape {values.shape}, not one value for each channel{hint}")
             fitted.append(values)
         return fitted

@@ -4,105 +4,80 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 from zlib import crc32
 
 import numpy as np
 
 from solvers import Parameter
-from solvers.kernels import Array, Plan, Tensor, scramble
+from solvers.compiler import Array, Plan, Tensor, scramble
 
-from ..lazy import Touched
-from .layer import Layer, Traced
+from .row_gradient import RowGradient
+
+Watch = Callable[
+    [str, str, Tensor], None
+]  # given a layer's path, "output" or "backward pass", and the values
 
 
+class Statistic(NamedTuple):
+    """A layer's buffer, and where its next value waits until the step is found to be finite."""
+
+    committed: Array
+    staged: Array
+
+
+@dataclass
 class Pass:
     """Layers ask it for their parameters and randomness, and hand it their gradients and statistics.
 
     `wanted` says where each parameter's gradient goes. Within a pass they add up. They replace those of
     earlier passes unless `pending`, a run-time count, says that some belong to the same update.
-    `watch` is shown each layer's output, and then the gradient of its input.
     """
 
-    def __init__(
-        self,
-        plan: Plan,
-        training: bool = False,
-        wanted: Mapping[Parameter, Array | Touched] | None = None,
-        entropy: Sequence[Any] = (),
-        first_sample: Tensor | int = 0,
-        pending: Tensor | None = None,
-        watch: Callable[[Layer, str, Tensor], None] | None = None,
-    ) -> None:
-        self.plan, self.training = plan, training
-        self.needs_gradient = False  # whether anything traced so far wants one
-        self._wanted, self._entropy, self._first_sample = wanted or {}, entropy, first_sample
-        self._pending, self._watch = pending, watch or (lambda *args: None)
-        # A lazy layer takes the net's input, so each use has the same.
-        self._slots: dict[Parameter, Tensor] = {}
+    plan: Plan
+    training: bool = False
+    wanted: Mapping[Parameter, Array | RowGradient] = field(default_factory=dict)
+    statistics: Mapping[tuple[str, str], Statistic] = field(default_factory=dict)  # by path and name
+    entropy: Sequence[Any] = ()  # what random numbers depend on, besides the layer and the position
+    first_sample: Tensor | int = 0  # this batch's place in the one that all replicas share
+    pending: Tensor | None = None
+    watch: Watch = lambda path, stage, values: None
+    needs_gradient: bool = False  # whether anything traced so far wants one
+
+    def __post_init__(self) -> None:
+        self._slots: dict[
+            Parameter, Tensor
+        ] = {}  # a lazy layer takes the net's input, so each use has the same
         self._uses: Counter[object] = Counter()
 
-    def chain(self, layers: Sequence[Layer], x: Tensor) -> Traced:
-        backwards, shape = [], x.shape
-        for layer in layers:
-            x, backward = layer._trace(
-                x if layer._takes_indices else x.astype(self.plan.dtype, copy=False), self
-            )
-            self._watch(layer, "output", x)
-            if self.needs_gradient:
-                backwards.append((layer, backward))
-
-        def chained(gradient: Tensor) -> Tensor:
-            for layer, backward in reversed(backwards):
-                gradient = backward(gradient)
-                self._watch(layer, "backward pass", gradient)
-            return gradient if len(backwards) == len(layers) else self.plan.full(shape, 0)
-
-        return x, chained
-
-    def output(self, layers: Sequence[Layer], x: Tensor, of: Layer | None) -> Tensor:
-        """That of the chain, or of the first use of one layer in it."""
-        seen: list[Tensor] = []
-        self._watch = lambda layer, stage, y: seen.append(y) if layer is of else None
-        y, _ = self.chain(layers, x)
-        return seen[0] if seen else y
-
-    def branches(self, chains: Sequence[Sequence[Layer]], x: Tensor) -> list[Traced]:
-        before, traced, needs = self.needs_gradient, [], []
-        for layers in chains:
-            self.needs_gradient = before
-            traced.append(self.chain(layers, x))
-            needs.append(self.needs_gradient)
-        self.needs_gradient = any(needs)
-        return traced
-
     def read(self, parameter: Parameter) -> Tensor:
-        self.needs_gradient |= parameter in self._wanted
+        self.needs_gradient |= parameter in self.wanted
         return self.plan.array(parameter.value)
 
     def carried(self, earlier: Tensor, otherwise: Any = 0) -> Any:
         """`earlier` if this batch continues an update."""
-        return otherwise if self._pending is None else np.where(self._pending > 0, earlier, otherwise)
+        return otherwise if self.pending is None else np.where(self.pending > 0, earlier, otherwise)
 
     def add_gradient(self, parameter: Parameter, gradient: Tensor) -> None:
-        if parameter in self._wanted:
-            total = self.plan.array(self._wanted[parameter])
+        if parameter in self.wanted:
+            total = self.plan.array(self.wanted[parameter])
             gradient = gradient.reshape(total.shape)
             if self._count(parameter):
                 gradient = gradient + total
-            elif self._pending is not None:
+            elif self.pending is not None:
                 gradient = gradient + self.carried(total)
             self.plan.assign((total, gradient))
 
     def is_lazy(self, parameter: Parameter) -> bool:
-        return isinstance(self._wanted.get(parameter), Touched)
+        return isinstance(self.wanted.get(parameter), RowGradient)
 
     def add_to_rows(self, parameter: Parameter, rows: Tensor, gradient: Tensor, axis: int) -> None:
         """The gradient of only these indices along an axis of a matrix. They may repeat, and -1 is none."""
-        target = self._wanted.get(parameter)
-        if isinstance(target, Touched):
+        target = self.wanted.get(parameter)
+        if isinstance(target, RowGradient):
             if parameter not in self._slots:
-                self._slots[parameter] = target.claim(rows.reshape(-1).stored(), self._pending)
+                self._slots[parameter] = target.claim(rows.reshape(-1).stored(), self.pending)
             slots = self._slots[parameter].reshape(rows.shape)
             self.plan.scatter(self.plan.array(target.gradient), slots, gradient, add=True)
         elif target is not None:
@@ -110,21 +85,21 @@ class Pass:
             table = self.plan.array(target)
             self.plan.scatter(table.T if axis else table, rows, gradient, add=True)
 
-    def statistic(self, layer: Layer, name: str) -> tuple[Tensor, Tensor]:
+    def statistic(self, path: str, name: str) -> tuple[Tensor, Tensor]:
         """Where a buffer's next value is staged, and its value so far."""
-        staged, committed = self.plan.array(layer._staged[name]), self.plan.array(layer._buffers[name])
-        return staged, staged if self._count((layer, name)) else self.carried(staged, committed)
+        committed, staged = map(self.plan.array, self.statistics[path, name])
+        return staged, staged if self._count((path, name)) else self.carried(staged, committed)
 
-    def key(self, layer: Layer) -> Tensor:
-        """32 random bits for this use of the layer in this batch."""
-        words = (crc32(layer._path.encode()), self._count(layer), *self._entropy)
+    def key(self, path: str) -> Tensor:
+        """32 random bits for this use of the layer at that path in this batch."""
+        words = (crc32(path.encode()), self._count(path), *self.entropy)
         return scramble(self.plan.full((), 0, np.uint32), *words)
 
-    def random_bits(self, layer: Layer, shape: tuple[int, ...]) -> Tensor:
-        """32 for each element, by its place in the global batch."""
-        start = self._first_sample * int(np.prod(shape[1:]))
+    def random_bits(self, path: str, shape: tuple[int, ...]) -> Tensor:
+        """32 random bits for each element, by its place in the batch that all replicas share."""
+        start = self.first_sample * int(np.prod(shape[1:]))
         start = start.astype(np.uint32) if isinstance(start, Tensor) else start
-        return scramble(self.key(layer), self.plan.positions(shape, np.uint32) + start)
+        return scramble(self.key(path), self.plan.positions(shape, np.uint32) + start)
 
     def _count(self, thing: object) -> int:
         """How often this has been asked before."""

@@ -3,8 +3,8 @@ from typing import Any
 
 import numpy as np
 
-from solvers.kernels import Tensor
-from solvers.kernels.tensor import UNROLLED
+from solvers.compiler import Tensor
+from solvers.compiler.tracer import UNROLLED
 
 from .layer import Channels, Plain, Shape, Traced
 from .passes import Pass

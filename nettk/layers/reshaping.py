@@ -3,13 +3,13 @@ from typing import Annotated
 
 import numpy as np
 
-from solvers.kernels import Tensor
-from solvers.options import Whole, must_be
+from solvers.checks import MustBe, Whole
+from solvers.compiler import Tensor
 
 from .layer import Plain, Shape, Traced
 from .passes import Pass
 
-Extent = Annotated[int, must_be("1 or more, or -1", lambda size: size >= 1 or size == -1)]
+Extent = Annotated[int, MustBe("1 or more, or -1", lambda size: size >= 1 or size == -1)]
 
 
 class _Reshaping(Plain):

@@ -6,13 +6,15 @@ from collections.abc import Callable, Sequence
 from itertools import product
 from typing import NamedTuple
 
-from solvers.kernels import Tensor
-from solvers.options import Count, Whole
+from solvers.checks import Count, Whole
+from solvers.compiler import Tensor
 
 from .layer import Shape
 
 Sizes = Count | tuple[Count, ...]
 Margins = Whole | tuple[Whole, ...]
+
+CHANNELS_LAST = "; if samples are (height, width, channels), transpose them"
 
 
 def per_axis(name: str, value: int | Sequence[int], shape: Shape) -> tuple[int, ...]:
@@ -84,9 +86,7 @@ class Windows(tuple[Slide, ...]):
         axes = zip(shape[1:], sizes, strides, dilations, totals, strict=True)
         windows = Windows(Slide(n, k, s, d, total // 2, total - total // 2) for n, k, s, d, total in axes)
         if min(windows.outputs) < 1:
-            hint = "; if samples are (height, width, channels), transpose them" * (
-                len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] > 4
-            )
+            hint = CHANNELS_LAST if len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] > 4 else ""
             raise ValueError(
                 f"its window of {sizes} does not fit in {shape[1:]}; add padding or use a smaller one{hint}"
             )

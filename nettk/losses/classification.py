@@ -5,17 +5,15 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from solvers.kernels import Array, Tensor
-from solvers.kernels.backend import to_host
-from solvers.options import Fraction, NonNegative, must_be, nearest
+from solvers.checks import Fraction, MustBe, NonNegative, nearest
+from solvers.compiler import Array, Tensor
+from solvers.compiler.backend import to_host
 
-from ..data import Column, Shape, as_array, indices, numbers, refuse_rows
+from ..data.columns import Column, Shape, as_array, indices, numbers, refuse_rows
 from ..layers.activations import log_softmax, sigmoid
 from .loss import Classes, Loss, Terms
 
-ClassWeights = Annotated[
-    np.ndarray, must_be("a list of numbers, 0 or more", lambda w: w.ndim == 1 and w >= 0)
-]
+ClassWeights = Annotated[np.ndarray, MustBe("a list of numbers, 0 or more", lambda w: w.ndim == 1 and w >= 0)]
 
 
 class _Classifier(Loss):

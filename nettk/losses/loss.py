@@ -6,10 +6,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from solvers.kernels import Array, Tensor
+from solvers.compiler import Array, Tensor
 from solvers.options import Configurable
 
-from ..data import Column, Shape, numbers
+from ..data.columns import Column, Shape, numbers
 from ..layers.layer import fill
 
 Classes = tuple[Any, ...] | None  # the labels that a classifier's outputs stand for, if not 0, 1, 2, ...
@@ -70,12 +70,10 @@ class Loss(Configurable):
         wanted = tuple(self.target_shape(shape))
         if [size for size in y.shape[1:] if size != 1] != [size for size in wanted if size != 1]:
             is_distribution = self._is_classifier and y.shape[1:] == shape
-            hint = (
-                "; give class numbers, as with y.argmax(1), or set the loss's soft_labels" * is_distribution
-            )
+            advice = "; give class numbers, as with y.argmax(1), or set the loss's soft_labels"
             raise ValueError(
                 f"y has shape {y.shape}, but {type(self).__name__} on outputs of shape {(len(y), *shape)} "
-                f"needs {(len(y), *wanted)}{hint}"
+                f"needs {(len(y), *wanted)}{advice if is_distribution else ''}"
             )
         return wanted
 

@@ -1,7 +1,7 @@
 import numpy as np
 
-from solvers.kernels import Tensor
-from solvers.options import Positive
+from solvers.checks import Positive
+from solvers.compiler import Tensor
 
 from .loss import Loss, Terms
 

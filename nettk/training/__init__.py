@@ -1,0 +1,1 @@
+"""`Trainer`, and the loop of `fit`."""

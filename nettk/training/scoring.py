@@ -2,15 +2,15 @@
 
 import inspect
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
-from ..data import Column, as_array
-from ..losses.loss import Classes, Loss
-from ..net import Net
-from ..sparse import SparseColumn
+from ..data.columns import Column, as_array
+from ..losses import Loss
+from ..model.samples import Samples, held_out
+from ..net.net import Net, model_of, scores_of
 
 Metric = Callable[[Any, Any], float]
 
@@ -19,38 +19,26 @@ class Scorer:
     """Metrics are taken on the validation data, or without any, on the training data."""
 
     def __init__(
-        self, net: Net, training: tuple[Any, Any], validation: Any, metrics: Any, classes: Classes
+        self, net: Net, training: tuple[Any, Any], validation: Any, metrics: Any, seen: Samples
     ) -> None:
-        self.net, self.data, self.classes = net, training, classes
+        """`seen` is the training data, and becomes what the net will have seen with the validation data too."""
+        self.net, self.model, self.data, self.validation, self.seen = net, model_of(net), training, None, seen
         self.held_out: list[Column] = []
         if validation is not None:
-            if _is_loader(validation):
-                validation = _joined(validation)
-            if not (isinstance(validation, tuple | list) and len(validation) in (2, 3)):
-                raise TypeError(
-                    "validation must be (x, y) or (x, y, sample_weight), or a loader of such batches"
-                )
-            x, y, weights = [*validation, None][:3]
-            try:
-                self.held_out, self.classes = net._columns(x, y, weights, classes)
-                _refuse_non_finite(self.held_out)
-            except ValueError as error:
-                raise ValueError(f"validation: {error}") from None
-            self.data = x, y
-        self.validation = validation
-        self.metrics = {
-            "val_" * bool(self.held_out) + name: metric for name, metric in _named(metrics).items()
-        }
+            self.validation, self.seen = held_out(self.model, validation, seen)
+            self.held_out, self.data = self.seen.columns, (self.validation[0], self.validation[1])
+        prefix = "val_" if self.held_out else ""
+        self.metrics = {prefix + name: metric for name, metric in _named(metrics).items()}
         if self.metrics and self.data[1] is None:
             raise ValueError("with an iterable of batches, metrics need validation=(x, y)")
 
     @property
     def names(self) -> list[str]:
-        own = ["val_loss", "val_accuracy"][: 1 + self.net._require_loss()._is_classifier]
-        return [*own * bool(self.held_out), *self.metrics]
+        own = ["val_loss", "val_accuracy"] if self.model.class_count else ["val_loss"]
+        return [*(own if self.held_out else ()), *self.metrics]
 
     def scores(self) -> dict[str, float]:
-        own = self.net._scores(self.held_out) if self.held_out else {}
+        own = scores_of(self.net, self.held_out) if self.held_out else {}
         scores = {f"val_{name}": value for name, value in own.items()}
         predicted = self.net.predict(self.data[0]) if self.metrics else None
         for name, metric in self.metrics.items():
@@ -67,7 +55,7 @@ class Scorer:
         if not re.search("score|prob|decision", wanted):
             return predicted
         net, x = self.net, self.data[0]
-        has_probabilities = type(net._require_loss()).predict_proba is not Loss.predict_proba
+        has_probabilities = type(self.model.require_loss()).predict_proba is not Loss.predict_proba
         scores = net.predict_proba(x) if has_probabilities and "decision" not in wanted else net(x)
         if predicted.ndim == 1 and scores.shape[1:] == (2,) and "decision" in wanted:
             return scores[:, 1] - scores[:, 0]
@@ -81,22 +69,6 @@ class Scorer:
         if truth.size > predicted.size and getattr(self.net.loss, "soft_labels", False):
             truth = truth.argmax(1)
         return truth.reshape(predicted.shape) if truth.size == predicted.size else truth
-
-
-def _joined(batches: Iterable[Sequence[Any]]) -> list[Any]:
-    """Each is copied as it comes, since a loader may use its buffers again."""
-    parts = [[as_array(part, "validation")[:].copy() for part in batch] for batch in batches]
-    return [np.concatenate(column) for column in zip(*parts, strict=True)]
-
-
-def _is_loader(validation: Any) -> bool:
-    if isinstance(validation, list):
-        return all(
-            isinstance(batch, tuple) and batch and getattr(batch[0], "shape", ()) for batch in validation
-        )
-    return isinstance(validation, Iterable) and not (
-        isinstance(validation, Sequence | Mapping) or hasattr(validation, "shape")
-    )
 
 
 def _second_argument(metric: Metric) -> str:
@@ -125,15 +97,3 @@ def _named(metrics: Any) -> dict[str, Metric]:
             )
         taken.add(name)
     return dict(pairs)
-
-
-def _refuse_non_finite(columns: list[Column]) -> None:
-    """One NaN would make every epoch's score NaN, and early stopping blind."""
-    for name, column in zip("xy", columns, strict=False):
-        start = 0
-        for rows in column.pieces() if not isinstance(column, SparseColumn) else ():
-            if not (finite := np.isfinite(rows).reshape(len(rows), -1).all(1)).all():
-                raise ValueError(
-                    f"{name} is not finite in row {start + int(finite.argmin())}; drop or fill it"
-                )
-            start += len(rows)

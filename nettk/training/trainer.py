@@ -1,47 +1,63 @@
-"""Trains a net with a solver for each layer, and never loses the run."""
+"""A trainer as its users see it: a front over a run, its engine and its checkpoint."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
-from math import nan
-from typing import Any, Literal
-
-import numpy as np
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from solvers import Solver
-from solvers.kernels import backend_for
-from solvers.options import Count, Edits, NonNegative, Positive, UnknownOptionError, Whole, checked, nearest
+from solvers.checks import Whole, checked, nearest
+from solvers.compiler import backend_for
+from solvers.options import UnknownOptionError
 
 from .. import storage
-from ..model_file import blaming
-from ..net import AnyPath, Net
-from ..wiring import Selector
-from . import plots, range_test, resuming, run_file, tuning
-from .assignment import Assignment, plain, selector_from
-from .engine import Engine
-from .feed import ArrayFeed, IterableFeed, Source
-from .fitting import Fit, end_epoch, reached
-from .interrupts import uninterrupted
-from .log import Log
-from .progress import Progress, Stage
-from .replicas import Alone, joined
-from .report import report
-from .rollback import Snapshots
-from .saver import Saver
-from .schedules import Function, Schedule
+from ..checkpoint import outline
+from ..checkpoint.saver import Saver
+from ..checkpoint.stages import Stages
+from ..data.batch import Source
+from ..model.samples import labelled
+from ..model.selectors import Selector
+from ..net.model_file import as_file_errors
+from ..net.net import Net, model_of, restored
+from ..parallel.replicas import joined
+from ..run import records
+from ..run.assignment import Solvers
+from ..run.engine import Engine
+from ..run.methods import method_for
+from ..run.options import OPTIONS, ClipNorm, OnNonFinite, Options
+from ..run.processes import SingleProcess
+from ..run.scheduler import AnySchedule
+from ..run.state import Outcome, Run
+from ..storage import AnyPath, Record
+from ..tuning import multipliers, plots, range_test
+from ..tuning.multipliers import Tuning
+from ..tuning.range_test import RangeTest, TrialSteps
+from ..tuning.report import Report, report
+from ..tuning.trials import Trials
+from .callbacks import Callbacks
+from .fit import Fit
+from .request import Feeds, Request
 from .scoring import Metric
-from .stages import Stages
 
-OPTIONS = {
-    "batch_size": Count,
-    "accumulate": Count,
-    "loss_scale": Positive | None,
-    "on_nonfinite": Literal["raise", "skip", "rollback"],
-    "checkpoint_every": Count | None,
-    "seed": Whole,
-    "lr_scale": NonNegative,
-}
+T = TypeVar("T")
+
+OVERRIDES = (*OPTIONS, "schedule", "clip_norm", "checkpoint", "comm")  # what `load` may change
+
+
+class _Option(Generic[T]):
+    """An attribute of a trainer that is the field of that name in its run's `Options`."""
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self.name = name
+
+    def __get__(self, trainer: Trainer | None, owner: type) -> T:
+        return self if trainer is None else getattr(trainer._run_options, self.name)  # type: ignore[return-value]
+
+    def __set__(self, trainer: Trainer, value: T) -> None:
+        setattr(trainer._run_options, self.name, value)
 
 
 class Trainer:
@@ -52,13 +68,13 @@ class Trainer:
     With `comm`, an mpi4py communicator, its ranks share each batch; docs/scaling.md has the rules.
     """
 
-    batch_size: int
-    accumulate: int
-    loss_scale: float | None
-    on_nonfinite: str
-    checkpoint_every: int | None
-    seed: int
-    lr_scale: float
+    batch_size = _Option[int]()
+    accumulate = _Option[int]()
+    loss_scale = _Option[float | None]()
+    on_nonfinite = _Option[OnNonFinite]()
+    checkpoint_every = _Option[int | None]()
+    seed = _Option[int]()
+    lr_scale = _Option[float]()
 
     def __init__(
         self,
@@ -67,146 +83,145 @@ class Trainer:
         *,
         per_layer: Mapping[Any, Solver] | None = None,
         batch_size: int = 128,
-        schedule: Schedule | Callable[[int], float] | None = None,
+        schedule: AnySchedule = None,
         accumulate: int = 1,
-        clip_norm: float | Mapping[Any, float] | None = None,
+        clip_norm: ClipNorm = None,
         loss_scale: float | None = None,
-        on_nonfinite: Literal["raise", "skip", "rollback"] = "raise",
+        on_nonfinite: OnNonFinite = "raise",
         checkpoint: AnyPath | None = None,
         checkpoint_every: int | None = None,
         seed: int = 0,
         comm: Any = None,
     ) -> None:
-        replicas = joined(comm)
-        self._start(checked("net", Net, net), replicas)
-        net._require_loss()
-        self.batch_size, self.accumulate = batch_size, accumulate
-        self.loss_scale, self.seed = loss_scale, seed
-        self.on_nonfinite, self.checkpoint_every = on_nonfinite, checkpoint_every
+        self._start(checked("net", Net, net), joined(comm))
+        run, processes = self._run_state, self._engine.processes
+        run.model.require_loss()
+        self.batch_size, self.accumulate, self.loss_scale, self.seed = (
+            batch_size,
+            accumulate,
+            loss_scale,
+            seed,
+        )
+        self.on_nonfinite, self.checkpoint_every, self.lr_scale = on_nonfinite, checkpoint_every, 1.0
         self.schedule, self.clip_norm = schedule, clip_norm
         if checkpoint_every and checkpoint is None:
             raise ValueError("checkpoint_every needs a file to save to; give checkpoint= too")
-        self._solvers._assign(None, solver)
+        run.solvers.assign(None, solver)
         for selector, own in checked("per_layer", Mapping | None, per_layer or {}).items():
-            self._solvers._assign(selector, own)
-        self._engine.check_combinations(self._solvers._trainees())
-        if self._solvers._whole_net:
-            self._engine.refresh()
-        self._began = resuming.settings_of(self)
+            run.solvers.assign(selector, own)
+        method_for(run, processes).check(run.solvers.trainees())
+        run.provenance.began = outline.settings_of(run)
         if checkpoint is not None:
-            self._began[resuming.START] = resuming.weights_checksum(net)
-        self._saver = Saver(self, checkpoint)
-        replicas.require_same(lambda: resuming.state_of(self))
-        self._stages.mark(has_resumed=self._saver.resume())
+            run.provenance.began[outline.START] = outline.weights_checksum(run.model)
+        self._stages = Stages(Saver(self._engine, checkpoint))
+        processes.require_same(lambda: outline.state_of(run))
+        self._stages.mark(has_resumed=self._stages.saver.resume())
 
-    def _start(self, net: Net, replicas: Alone) -> None:
-        """A trainer with no solvers or options yet."""
-        self._replicas = replicas
-        replicas.place(net)
-        self._net, self._solvers, self._progress = net, Assignment(net), Progress()
-        self._log, self._snapshots, self._engine = Log(), Snapshots(), Engine(self)
-        self._stages = Stages(self)
-        self._stage: Stage | None = None
-        self._history: dict[str, list[float]] = {"loss": []}
-        self._iterable: IterableFeed | None = None
-        self._spare_feed: ArrayFeed | None = None
-        self._is_stopping = self._is_resumed = False
-        self.lr_scale = 1.0
+    @cached_property
+    def _run_options(self) -> Options:
+        """They are there from the first, since a subclass may set one before it calls `__init__`."""
+        return Options()
+
+    def _start(self, net: Net, processes: SingleProcess) -> None:
+        """Make the parts of a trainer that has no solvers and no checkpoint yet."""
+        processes.place(model := model_of(net))
+        self._net, self._run_state = net, Run(model, self._run_options)
+        self._engine = Engine(self._run_state, processes)
+        self._stages, self._feeds = Stages(Saver(self._engine, None)), Feeds(self._run_state, processes)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in OPTIONS:
-            value = checked(name, OPTIONS[name], value)
-            Edits.count += name != "lr_scale"
-        elif type(self) is Trainer and not (name.startswith("_") or hasattr(Trainer, name)):
-            raise UnknownOptionError(f"a Trainer has no option {name!r}; {nearest(name, run_file.OVERRIDES)}")
+        if type(self) is Trainer and not (name.startswith("_") or hasattr(Trainer, name)):
+            raise UnknownOptionError(f"a Trainer has no option {name!r}; {nearest(name, OVERRIDES)}")
         super().__setattr__(name, value)
 
-    net = property(lambda self: self._net)
-    steps = property(lambda self: self._progress.steps, doc="The updates taken, in all.")
-    epochs = property(lambda self: self._progress.epochs, doc="The epochs finished, in all.")
-    skipped = property(lambda self: self._progress.skipped, doc="The updates lost to non-finite values.")
-    history = property(lambda self: self._history, doc="{name: its value at the end of each epoch}")
-    checkpoint = property(lambda self: self._saver.path)
+    def __repr__(self) -> str:
+        return f"<Trainer at step {self.steps}, epoch {self.epochs}, of {self._net!r}>"
 
-    report = report
-    plot = plots.plot
-    find_lr = range_test.find_lr
-    tune_multipliers = tuning.tune_multipliers
+    # Where it stands
 
     @property
-    def solvers(self) -> Assignment:
+    def net(self) -> Net:
+        return self._net
+
+    @property
+    def steps(self) -> int:
+        """The updates taken, in all."""
+        return self._run_state.progress.steps
+
+    @property
+    def epochs(self) -> int:
+        """The epochs finished, in all."""
+        return self._run_state.progress.epochs
+
+    @property
+    def skipped(self) -> int:
+        """The updates lost to non-finite values."""
+        return self._run_state.progress.skipped
+
+    @property
+    def history(self) -> dict[str, list[float]]:
+        """{name: its value at the end of each epoch}"""
+        return self._run_state.history.columns
+
+    @property
+    def checkpoint(self) -> Path | None:
+        return self._run_state.checkpoint
+
+    # Its settings
+
+    @property
+    def solvers(self) -> Mapping[str, Solver]:
         """{path: that layer's own solver}, which may be edited at any time."""
-        return self._solvers
+        return Solvers(self._run_state.solvers)
 
     def set_solver(self, selector: Selector, solver: Solver, keep_state: bool = False) -> list[str]:
         """Give each selected layer a clone of this solver; returns their paths.
 
         `keep_state` carries the buffers over, and is refused unless they mean the same to both.
         """
-        paths = self._solvers._assign(selector, solver, keep_state)
-        self._stages.resets += not keep_state
-        self._snapshots = Snapshots()
-        Edits.count += 1
+        paths = self._run_state.solvers.assign(selector, solver, keep_state)
+        self._run_state.snapshots.clear()
         return paths
 
     @property
-    def schedule(self) -> Schedule | Callable[[int], float] | None:
-        return self._schedule.function if isinstance(self._schedule, Function) else self._schedule
+    def schedule(self) -> AnySchedule:
+        return self._run_state.scheduler.given
 
     @schedule.setter
-    def schedule(self, schedule: Schedule | Callable[[int], float] | None) -> None:
-        if isinstance(schedule, type) or not (schedule is None or callable(schedule)):
-            raise TypeError(
-                f"schedule must be like nt.schedules.Cosine(), or a function of the step, not {schedule!r:.80}"
-            )
-        if schedule is not None:
-            schedule = schedule.clone() if isinstance(schedule, Schedule) else Function(schedule)
-        self._schedule: Schedule | None = schedule
-        self._stages.resets += 1
+    def schedule(self, schedule: AnySchedule) -> None:
+        self._run_state.scheduler.set(schedule)
 
     @property
-    def clip_norm(self) -> float | dict[Any, float] | None:
-        if [selector for selector, _ in self._clip_rules] in ([], ["*"]):
-            return self._clip_rules[0][1] if self._clip_rules else None
-        return {selector_from(selector): bound for selector, bound in self._clip_rules}
+    def clip_norm(self) -> ClipNorm:
+        return self._run_state.clipping.bounds
 
     @clip_norm.setter
-    def clip_norm(self, bounds: float | Mapping[Any, float] | None) -> None:
-        for selector in bounds if isinstance(bounds, Mapping) else ():
-            self._net._with_params(selector)
-        rules = bounds.items() if isinstance(bounds, Mapping) else [] if bounds is None else [("*", bounds)]
-        self._clip_rules = [
-            (plain(selector), checked("clip_norm", Positive, bound)) for selector, bound in rules
-        ]
-        Edits.count += 1
+    def clip_norm(self, bounds: ClipNorm) -> None:
+        self._run_state.clipping.set(bounds, self._run_state.model.layers)
 
-    def _factors(self, first: int, count: int) -> np.ndarray:
-        """On every rate, at each of so many steps."""
-        if self._schedule is None:
-            return np.full(count, self.lr_scale)
-        factors = self._schedule.at(np.arange(first, first + count))
-        if np.shape(factors) != (count,) or not np.all((factors >= 0) & (factors < np.inf)):
-            raise ValueError(
-                f"{self._schedule!r} must give a finite factor, 0 or more, for each step from {first} on"
-            )
-        return factors * self.lr_scale
+    # Training
 
     def step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
         """Train on one batch, and return its loss: NaN if it was skipped. Every `accumulate` batches make an update."""
-        columns, classes = self._net._columns(x, y, sample_weight)
-        self._replicas.require_same(
-            lambda: {"the size of the batch": len(columns[0]), "the step": self.steps}
+        run, engine, saver = self._run_state, self._engine, self._stages.saver
+        samples = labelled(run.model, x, y, sample_weight)
+        source = Source.of(samples.columns)
+        engine.processes.require_same(
+            lambda: {"the size of the batch": source.shape.size, "the step": self.steps}
         )
         self._stages.enter_step()
-        self._engine.refresh()
-        self._saver.claim()
-        with uninterrupted():
-            commit = self._progress.pending + 1 >= self.accumulate
-            if self._engine.update([Source.of(columns)], commit) is None:
-                return nan
-            self._net._classes = classes
-        self._saver.save_if_due()
-        return self._engine.batch_loss
+        engine.refresh()
+        saver.claim()
+
+        def take() -> Outcome:
+            outcome = engine.update([source], commit=run.progress.pending + 1 >= run.options.accumulate)
+            if not outcome.is_skipped:
+                samples.teach(run.model)
+            return outcome
+
+        loss = run.book(take).loss
+        saver.save_if_due()
+        return loss
 
     def fit(
         self,
@@ -231,67 +246,150 @@ class Trainer:
         is given probabilities. augment(x, y, rng) returns a batch's new x, or (x, y).
         With `hogwild`, so many threads update the parameters without locks, and results do not repeat.
         """
+        run, processes = self._run_state, self._engine.processes
         epochs, steps = checked("epochs", Whole | None, epochs), checked("steps", Whole | None, steps)
         if self._stages.enter(epochs, steps):
-            options = validation, sample_weight, metrics, shuffle, callbacks, augment, hogwild
-            Fit(self, x, y, epochs, steps, *options).run(progress)
+            request = Request(
+                x, y, epochs, steps, validation, sample_weight, metrics, shuffle, progress, augment, hogwild
+            )
+            hooks = Callbacks(callbacks, self, run, processes)
+            Fit(request, hooks, self._net, self._engine, self._stages, self._feeds).train()
         else:
-            self._engine.warn(f"fit took no step: {reached(self._progress, epochs, steps)}", UserWarning, 2)
-        return {name: list(values) for name, values in self._history.items()}
+            processes.warn(f"fit took no step: {run.progress.reached(epochs, steps)}")
+        return run.history.copied()
 
     def stop(self) -> None:
         """From a callback or another thread: end the fit under way, at the step that it has reached."""
-        self._is_stopping = True
+        self._run_state.stop()
 
     def end_epoch(self) -> None:
         """Count a part-done epoch as finished, so that the next fit may have other data."""
-        if self._progress.position:
-            end_epoch(self, {})
+        if self._run_state.progress.position:
+            self._run_state.end_epoch({})
+
+    # Tuning
+
+    def report(self) -> Report:
+        """Each layer's rates, norms, update ratio, dead units and solver memory at the latest update. Print it.
+
+        `report()[path]` is a dict. Its "lr" includes the schedule and the multipliers, "grad_norm" is taken before
+        clipping, and "update_ratio" is the norm of the weight's change over that of the weight before it.
+        """
+        return report(
+            self._run_state, self._engine.step.parameters if hasattr(self._engine, "step") else None
+        )
+
+    def plot(self, path: AnyPath | None = None) -> Any:
+        """Draw the loss, the rate and each layer's update ratio through the run.
+
+        Returns the matplotlib figure, and saves it if given a path, in the format that its suffix names.
+        """
+        return plots.plot(self._run_state, Trainer.report(self), path)
+
+    def find_lr(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        low: float = 1e-6,
+        high: float = 10.0,
+        steps: int = 200,
+        sample_weight: Any = None,
+        augment: Any = None,
+    ) -> RangeTest:
+        """Suggest a rate, from one trial in which it climbs from `low` to `high`. The trainer is left as it was.
+
+        The rate is the solver's `lr`, before multipliers and without the schedule. Among mixed solvers it is the
+        one that most layers have, and the others keep their proportions to it.
+        """
+        trials = partial(Trials, self._net, self._run_state, x, y, sample_weight, augment)
+        return range_test.find_lr(self._run_state, trials, low, high, steps)
+
+    def tune_multipliers(
+        self,
+        x: Any,
+        y: Any,
+        *,
+        steps: int = 800,
+        validation: Sequence[Any] | None = None,
+        sample_weight: Any = None,
+        augment: Any = None,
+        apply: bool = False,
+        progress: bool = True,
+    ) -> Tuning:
+        """Propose `lr_mult` and `bias_lr_mult` for each layer being trained. Only `apply` changes anything.
+
+        Trials of `steps` steps decide, so make that near the length of the run to come. With the shorter ones that
+        search, the cost is 15 to 20 times `steps`. All start from where the trainer stands, and are judged by the
+        loss on `validation`, or else by the training loss over their last third.
+        """
+        steps, apply = checked("steps", TrialSteps, steps), checked("apply", bool, apply)
+        trials = Trials(self._net, self._run_state, x, y, sample_weight, augment)
+        tuning = multipliers.tune_multipliers(self._net, self._run_state, trials, steps, validation, progress)
+        if apply:
+            tuning.apply()
+        return tuning
+
+    # Files and copies
 
     def save(self, path: AnyPath) -> None:
         """Write everything that `Trainer.load` needs to carry on."""
-        self._saver.save_as(path)
+        saver = self._stages.saver
+        if not (self._stages.is_repeating and saver.is_ours(path)):  # which has nothing new to save
+            saver.save_as(path)
 
     @classmethod
-    def load(cls, path: AnyPath, device: str = "auto", **overrides: Any) -> Trainer:
+    def load(cls, path: AnyPath, device: str = "auto", **overrides: Any) -> Self:
         """The trainer in a checkpoint, with any of its options changed."""
         backend_for(device)
         for name in overrides:
-            if name not in run_file.OVERRIDES:
-                raise UnknownOptionError(f"load cannot change {name!r}; {nearest(name, run_file.OVERRIDES)}")
-        replicas = joined(overrides.pop("comm", None))
-        # This also waits until rank 0 has saved.
-        replicas.require_same(lambda: {"the set of options changed": sorted(overrides)})
-        with storage.read(path) as file:
-            with blaming(path):
-                trainer = run_file.rebuilt(cls, file.settings, file.arrays, device, replicas)
-                saved = file.settings["trainer"]
-                function, had_checkpoint = saved["schedule_function"], saved["has_checkpoint"]
-            if function and "schedule" not in overrides:
-                raise ValueError(
-                    f"{path} was trained with the function {function!r}, which cannot be saved; pass schedule="
-                )
-        trainer._saver = Saver(
-            trainer, overrides.pop("checkpoint", path if had_checkpoint else None), loaded_from=path
-        )
+            if name not in OVERRIDES:
+                raise UnknownOptionError(f"load cannot change {name!r}; {nearest(name, OVERRIDES)}")
+        processes = joined(overrides.pop("comm", None))
+        processes.require_same(
+            lambda: {"the set of options changed": sorted(overrides)}
+        )  # and rank 0 has saved
+        with storage.read(path) as file, as_file_errors(path):
+            net, record = records.halves(file.settings, file.arrays)
+            trainer = cls._restored(restored(*net, device), record, processes)
+            checkpoint = overrides.pop("checkpoint", path if record.settings["has_checkpoint"] else None)
+        if (function := trainer._run_state.scheduler.function_name) and "schedule" not in overrides:
+            raise ValueError(
+                f"{path} was trained with the function {function!r}, which cannot be saved; pass schedule="
+            )
+        trainer._stages = Stages(Saver(trainer._engine, checkpoint, loaded_from=path))
         trainer._stages.mark()
         for name, value in overrides.items():
             setattr(trainer, name, value)
-        replicas.require_same(lambda: resuming.state_of(trainer))
+        processes.require_same(lambda: outline.state_of(trainer._run_state))
         return trainer
 
-    def __reduce__(self) -> Any:
-        """A copy or pickle is an independent trainer and net in the same state, which save nowhere."""
-        settings, arrays = run_file.described(self)
-        arrays = {name: array for name, array in arrays.items() if not name.startswith("layers/")}
-        function = {"_schedule": self._schedule} if isinstance(self._schedule, Function) else None
-        return run_file.rebuilt, (type(self), settings, arrays, self._net), function
+    @classmethod
+    def _restored(cls, net: Net, record: Record, processes: SingleProcess) -> Self:
+        trainer = cls.__new__(cls)
+        trainer._start(net, processes)
+        records.restore(trainer._engine, record)
+        return trainer
 
-    def __copy__(self) -> Trainer:
-        rebuild, (cls, settings, arrays, net), function = self.__reduce__()
-        twin = rebuild(cls, settings, arrays, copy.copy(net))
-        vars(twin).update(function or {})
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy or pickle is an independent trainer and net in the same state, which save nowhere."""
+        settings, arrays = records.described(self._engine)
+        arrays = {name: array for name, array in arrays.items() if not name.startswith("layers/")}
+        scheduler = self._run_state.scheduler
+        function = {"_schedule": scheduler.schedule} if scheduler.function_name else None
+        return rebuilt, (type(self), settings, arrays, self._net), function
+
+    def __setstate__(self, function: Mapping[str, Any]) -> None:
+        self._run_state.scheduler.schedule = function["_schedule"]
+
+    def __copy__(self) -> Self:
+        _, (cls, settings, arrays, net), function = self.__reduce__()
+        twin: Any = rebuilt(cls, settings, arrays, copy.copy(net))
+        if function:
+            twin.__setstate__(function)
         return twin
 
-    def __repr__(self) -> str:
-        return f"<Trainer at step {self.steps}, epoch {self.epochs}, of {self._net!r}>"
+
+def rebuilt(cls: type[Trainer], settings: Mapping[str, Any], arrays: Mapping[str, Any], net: Net) -> Trainer:
+    """The trainer in a pickle."""
+    return cls._restored(net, records.halves(settings, arrays)[1], SingleProcess())

@@ -7,7 +7,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from solvers.kernels import cuda
+from solvers.compiler import cuda
 
 HERE = Path(__file__).parent
 DOUBLE_PATH = [str(HERE / "double"), str(HERE)]

@@ -29,12 +29,12 @@ def test_its_script_run_again_resumes_its_checkpoint(stop, tmp_path, capsys):
     assert f"at step {stop}," in capsys.readouterr().err
 
 
-@pytest.mark.xfail(strict=True, reason="a new built-in class captures the name")
 def test_a_later_release_with_more_options_and_classes_resumes_it_too(tmp_path):
     later = """
-import sys, numpy as np, nettk as nt, solvers
+import dataclasses, sys, numpy as np, nettk as nt, solvers
 for cls in (nt.Dense, nt.SoftmaxCrossEntropy, nt.schedules.Cosine, solvers.Adam, solvers.SGD, solvers.L2):
-    cls.__annotations__["novelty"], cls.novelty = int, 3
+    cls.__annotations__.update(_=dataclasses.KW_ONLY, novelty=int)
+    cls.novelty = 3
 for name, base in (("GRU", nt.Layer), ("Muon", solvers.Solver)):
     type(name, (base,), {"__module__": base.__module__})
 import first_release
@@ -76,6 +76,8 @@ def test_its_names_and_arguments_are_all_still_there():
         assert name in now
         if released is None:
             continue
+        if released and released[0][0] == "trainer":  # a function that served as a method
+            released[0][0] = "self"
         positional = [argument for argument, kind, _ in released if kind.startswith("POSITIONAL")]
         assert [argument for argument, *_ in now[name]][: len(positional)] == positional, name
         defaults = {argument: default for argument, _, default in now[name]}

@@ -1,0 +1,1 @@
+"""Saving a run, and carrying on from the file in a script that is run again."""

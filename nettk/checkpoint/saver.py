@@ -1,0 +1,139 @@
+"""Keeps a run's checkpoint: when to write it, and carrying on from it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from functools import partial
+from pathlib import Path
+from time import monotonic
+
+import numpy as np
+
+from solvers import NonFiniteError
+
+from .. import storage
+from ..run import records
+from ..run.engine import Engine
+from ..run.interrupts import uninterrupted
+from ..storage import AnyPath, Record
+from ..tables import printable
+from . import resuming
+
+PERIOD = 60.0  # seconds between saves, by default
+SHARE = 0.05  # of the time, at most, that such saves take
+
+
+class Saver:
+    def __init__(self, engine: Engine, path: AnyPath | None, loaded_from: AnyPath | None = None) -> None:
+        self.engine, self.processes, self.progress = engine, engine.processes, engine.run.progress
+        self.file = None if path is None else storage.Checkpoint(path)
+        self.path = engine.run.checkpoint = self.file.path if self.file else None
+        self._due, self._saved_step, self._is_claimed = monotonic() + PERIOD, self.progress.steps, False
+        self._known = self._identity() if loaded_from and self.is_ours(loaded_from) else None
+        if self.path and not self.path.parent.is_dir():
+            raise FileNotFoundError(
+                f"the checkpoint's folder {self.path.parent} does not exist; make it first"
+            )
+        if self.path:
+            engine.run.model.checkpoints.add(os.path.realpath(self.path))
+        if loaded_from and self._known != self._identity():
+            raise FileExistsError(f"{self.path} already holds a run; delete it, or choose another checkpoint")
+
+    def is_ours(self, path: AnyPath) -> bool:
+        return self.path is not None and Path(path).resolve() == self.path.resolve()
+
+    def _identity(self) -> object:
+        """Something that changes whenever the file is written."""
+        if self.path and self.path.exists():
+            return (status := os.stat(self.path)).st_ino, status.st_mtime_ns
+        return None
+
+    def resume(self, is_again: bool = False) -> bool:
+        """Put the run in the checkpoint's state. False if there is none."""
+        if self.file and (path := self.processes.on_first(self.file.newest)):
+            self._known = self._identity()
+            resuming.resume(self.engine, path, is_again)
+            self._saved_step = self.progress.steps
+            if is_again:
+                self._say(f"{path} was changed before this fit the first time, so that is not done twice")
+            else:
+                self._say(
+                    f"carrying on from {path} at step {self.progress.steps}, epoch {self.progress.epochs}"
+                )
+            return True
+        return False
+
+    def _say(self, message: str) -> None:
+        if not self.processes.rank:
+            print(printable(f"nettk: {message}"), file=sys.stderr)
+
+    def claim(self) -> None:
+        """Keep other processes from training with this file, until `release`."""
+        if self.file and not self._is_claimed:
+            self.processes.on_first(partial(self._claim, self.file))
+            self._is_claimed = True
+
+    def _claim(self, file: storage.Checkpoint) -> None:
+        file.claim()
+        self._refuse_if_stale(file)
+
+    def _write(self, file: storage.Checkpoint) -> None:
+        with file.claimed():
+            self._refuse_if_stale(file)
+            file.write(*self._contents(file.path))
+
+    def _refuse_if_stale(self, file: storage.Checkpoint) -> None:
+        if self._identity() not in (None, self._known):
+            file.release()
+            raise RuntimeError(
+                f"another trainer has written {self.path} since this one read it; make a new Trainer"
+            )
+
+    def release(self) -> None:
+        if self.file:
+            self.file.release()
+        self._is_claimed = False
+
+    def save_if_due(self) -> None:
+        every, steps = self.engine.run.options.checkpoint_every, self.progress.steps
+        is_due = steps // every > self._saved_step // every if every else monotonic() > self._due
+        if self.file and not self._is_split and self.processes.any(is_due):
+            self.save()
+
+    @property
+    def _is_split(self) -> bool:
+        """Whether each rank holds a part of the gradients that no other has."""
+        return self.processes.size > 1 and self.progress.pending > 0
+
+    def save(self) -> None:
+        if file := self.file:
+            start = monotonic()
+            with uninterrupted():
+                self.processes.on_first(partial(self._write, file))
+                self._known, self._saved_step = self._identity(), self.progress.steps
+            self._due = start + max(PERIOD, (monotonic() - start) / SHARE)
+
+    def save_as(self, path: AnyPath) -> None:
+        if not self.is_ours(path):
+            self.processes.on_first(lambda: storage.write(path, *self._contents(path)))
+        else:
+            self.save()
+
+    def _contents(self, path: AnyPath) -> Record:
+        if self._is_split:
+            raise ValueError(
+                "replicas cannot save in the middle of an accumulated update, as each holds only its own "
+                "gradients; save after the step that completes it"
+            )
+        record = records.described(self.engine)
+        for name, array in record.arrays.items():
+            if (
+                name.startswith(("layers/", "solvers/"))
+                and array.size
+                and not np.isfinite([array.min(), array.max()]).all()
+            ):
+                raise NonFiniteError(
+                    f"the run has diverged ({name} is not finite), so {path} was left as it was; lower the rate"
+                )
+        return record

@@ -1,0 +1,1 @@
+"""Samples as users hold them, and their way onto the device as batches."""

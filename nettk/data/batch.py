@@ -1,0 +1,83 @@
+"""One batch: its description, which is the key of every plan, and its memory on the device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from solvers.compiler import Array, Backend, Plan, Tensor
+
+from .columns import Capacity, Column, Shape
+from .sparse import Entries, SparseTensor
+
+
+class Field(NamedTuple):
+    """One of a batch's arrays, by the shape and type of a sample. It is sparse if it has a capacity."""
+
+    shape: Shape
+    dtype: np.dtype
+    capacity: Capacity | None = None
+
+
+class BatchShape(NamedTuple):
+    """All that a plan needs to know of a batch. Its inputs come first, and then any targets and weights."""
+
+    size: int
+    fields: tuple[Field, ...]
+
+    @staticmethod
+    def of(columns: Sequence[Column], start: int, stop: int) -> BatchShape:
+        """The description of these rows of the columns."""
+        return BatchShape(
+            stop - start, tuple(Field(x.shape, x.dtype, x.capacity(start, stop)) for x in columns)
+        )
+
+    def resized(self, size: int) -> BatchShape:
+        return BatchShape(size, self.fields)
+
+
+class Batch:
+    """An array on the device for each field."""
+
+    def __init__(self, backend: Backend, shape: BatchShape) -> None:
+        self.backend, self.shape, self.size = backend, shape, shape.size
+        self.arrays: list[Any] = [
+            Entries.zeros(backend, x.capacity, x.dtype)
+            if x.capacity
+            else backend.zeros((self.size, *x.shape), x.dtype)
+            for x in shape.fields
+        ]
+
+    def load(self, parts: Sequence[Array]) -> None:
+        """Any rows left over repeat the first, so that they hold nothing that the real ones do not."""
+        for array, part in zip(self.arrays, parts, strict=True):
+            if isinstance(array, Entries):
+                array.load(self.backend, part)
+            elif len(part) == self.size:
+                self.backend.write(array, part)
+            else:
+                self.backend.write(array[: len(part)], part)
+                self.backend.write(array[len(part) :], part[:1].repeat(self.size - len(part), 0))
+
+    def tensors(self, plan: Plan) -> list[Tensor]:
+        return [
+            SparseTensor(plan, array, (self.size, *field.shape)) if field.capacity else plan.array(array)
+            for array, field in zip(self.arrays, self.shape.fields, strict=True)
+        ]
+
+
+class Source(NamedTuple):
+    """One batch that is not yet in the device's memory."""
+
+    shape: BatchShape
+    fill: Callable[[Batch, int], None]  # fills a batch from this row on
+    row: Callable[[int], str] = "row {} of the batch".format  # how the user would find one of its rows
+
+    @staticmethod
+    def of(columns: Sequence[Column]) -> Source:
+        def fill(batch: Batch, first: int) -> None:
+            batch.load([column.read(first, first + batch.size) for column in columns])
+
+        return Source(BatchShape.of(columns, 0, len(columns[0])), fill)

@@ -1,0 +1,24 @@
+"""The order of an epoch's samples, as a function of the seed and the epoch."""
+
+import numpy as np
+
+_GOLDEN = 0x9E3779B97F4A7C15
+
+
+def _mixed(x: np.ndarray) -> np.ndarray:
+    """SplitMix64's output function."""
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x ^= x >> np.uint64(shift)
+        x *= np.uint64(factor)
+    return x ^ (x >> np.uint64(31))
+
+
+def permutation(count: int, *words: int) -> np.ndarray:
+    """A shuffle of `count` places that depends on the words alone, whatever NumPy's generators come to do."""
+    key = np.zeros(1, np.uint64)
+    for word in words:
+        key = _mixed((key ^ np.uint64(word)) + np.uint64(_GOLDEN))
+    places, low = np.arange(count, dtype=np.uint64), np.uint64(2 ** count.bit_length() - 1)
+    ranks = _mixed(places * np.uint64(_GOLDEN) + key) & ~low | places  # sorting is far quicker than argsort
+    ranks.sort()
+    return (ranks & low).view(np.int64)

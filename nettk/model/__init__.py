@@ -1,0 +1,1 @@
+"""What a net is, apart from any plan for running it."""

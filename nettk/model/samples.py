@@ -1,0 +1,70 @@
+"""Checks a user's data against a model, before anything is changed."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..data import columns, sparse
+from ..data.columns import Column
+from ..data.loaders import is_loader, joined
+from ..losses.loss import Classes
+from .model import Model
+
+
+class Samples(NamedTuple):
+    """Checked data, and what a model that trains on it learns of its labels and columns."""
+
+    columns: list[Column]  # x, y and any weights
+    classes: Classes
+    features: tuple[str, ...] | None
+
+    def teach(self, model: Model) -> list[Column]:
+        model.classes, model.features = self.classes, self.features
+        return self.columns
+
+
+def inputs(model: Model, x: Any) -> Column:
+    if sparse.is_sparse(x):
+        model.wiring.require_sparse_readers()
+        return sparse.samples(x, model.input_shape, model.dtype)
+    columns.warn_if_reordered(model.features and columns.column_names(x), model.features)
+    return columns.samples(x, model.input_shape, model.dtype, model.wiring.index_count)
+
+
+def labelled(
+    model: Model, x: Any, y: Any, sample_weight: Any = None, after: Samples | None = None
+) -> Samples:
+    """Inputs with their targets, for the model as it is, or as it will be `after` training on other samples."""
+    loss, found = model.require_loss(), {"x": inputs(model, x)}
+    found["y"], classes = loss._targets(y, model.output_shape, model.dtype, (after or model).classes)
+    if sample_weight is not None:
+        found["sample_weight"] = columns.sample_weights(sample_weight, model.dtype)
+    columns.same_lengths(**found)
+    return Samples(list(found.values()), classes, columns.column_names(x) or (after or model).features)
+
+
+def held_out(model: Model, validation: Any, after: Samples | None = None) -> tuple[list[Any], Samples]:
+    """The x, y and sample weights of `validation`, as the user gave them and as checked samples."""
+    if is_loader(validation):
+        validation = joined(validation)
+    if not (isinstance(validation, tuple | list) and len(validation) in (2, 3)):
+        raise TypeError("validation must be (x, y) or (x, y, sample_weight), or a loader of such batches")
+    x, y, weights = [*validation, None][:3]
+    try:
+        samples = labelled(model, x, y, weights, after)
+        _refuse_non_finite(samples.columns)
+    except ValueError as error:
+        raise ValueError(f"validation: {error}") from None
+    return list(validation), samples
+
+
+def _refuse_non_finite(data: list[Column]) -> None:
+    """One NaN would make every epoch's score NaN, and early stopping blind."""
+    for name, column in zip("xy", data, strict=False):
+        start = 0
+        for rows in column.pieces() if not isinstance(column, sparse.SparseColumn) else ():
+            if not (finite := np.isfinite(rows).reshape(len(rows), -1).all(1)).all():
+                raise ValueError(
+                    f"{name} is not finite in row {start + int(finite.argmin())}; drop or fill it"
+                )
+            start += len(rows)

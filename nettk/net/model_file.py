@@ -1,0 +1,168 @@
+"""A net as JSON settings and named arrays, and back. docs/file-format.md describes the result."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, Literal
+
+import numpy as np
+
+from solvers.checks import Whole, checked
+from solvers.compiler import Array
+from solvers.options import decoded, encoded, values_of
+from solvers.registry import class_named, saved_name
+
+from ..layers.containers import Container
+from ..layers.layer import Declaration, Layer, path_of
+from ..model.model import Model
+from ..model.wiring import MOST_LAYERS, MOST_TEXT
+from ..storage import FileFormatError, Record, StoredArray
+from ..storage.errors import quoted
+from ..tables import printable
+
+
+def described(model: Model) -> Record:
+    """The model's settings and arrays. Those that are on the host are not copied."""
+    arrays = {f"layers/{path}/{name}": model.backend.read(x) for (path, name), x in model.arrays().items()}
+    settings = {
+        "layers": _described(model.chain, arrays, set()),
+        "input_shape": list(model.input_shape),
+        "loss": encoded(model.loss, arrays),
+        "dtype": model.dtype.name,
+        "seed": model.seed,
+        "frozen": [path for path, layer in model.layers.items() if layer.params and layer.frozen],
+        "classes": model.classes and list(model.classes),
+        "features": model.features and list(model.features),
+        "draws": model.draws,
+    }
+    return Record(settings, arrays)
+
+
+def _described(value: Any, arrays: dict[str, np.ndarray], seen: set[Layer]) -> Any:
+    """Like `encoded`, but a layer that has been seen already is only named."""
+    if isinstance(value, tuple):
+        return [_described(item, arrays, seen) for item in value]
+    if not isinstance(value, Layer):
+        return encoded(value, arrays)
+    if value in seen:
+        return {"same_as": path_of(value)}
+    seen.add(value)
+    options = {name: _described(item, arrays, seen) for name, item in values_of(value).items()}
+    return {"class": saved_name(type(value)), "version": value.version, **options}
+
+
+def outline(layers: Any) -> dict[str, dict[str, Any]]:
+    """{path: that layer's settings}, with a container before what it holds. No class need be defined.
+
+    Long prefixes, and `same_as` within `same_as`, could make a few bytes stand for a vast net. So the
+    uses of layers, and the text that paths and repeats add, are counted here before anything is built.
+    """
+    found: dict[str, dict[str, Any]] = {}
+    costs: dict[str, tuple[int, int]] = {}
+    uses = text = 0
+
+    def visit(value: Any, prefix: str) -> None:
+        nonlocal uses, text
+        if isinstance(value, list):
+            for item in value:
+                visit(item, prefix)
+        elif isinstance(value, dict) and "same_as" in value:
+            more_uses, more_text = costs[value["same_as"]]
+            uses, text = uses + more_uses, text + more_text
+        elif isinstance(value, dict) and "class" in value and isinstance(value.get("name"), str):
+            if (path := prefix + value["name"]) in found:
+                raise ValueError(f"two layers have the path {quoted(path)}")
+            found[path], before = value, (uses, text)
+            uses, text = uses + 1, text + len(path)
+            visit([item for item in value.values() if isinstance(item, list | dict)], f"{path}.")
+            costs[path] = uses - before[0], text - before[1] + len(str(value))
+        if uses > MOST_LAYERS or text > MOST_TEXT:
+            raise ValueError(
+                f"a net may have {MOST_LAYERS:,} layers, and {MOST_TEXT:,} characters of paths and repeats"
+            )
+
+    visit(layers, "")
+    return found
+
+
+def rebuilt(record: Record, device: str) -> Model:
+    """The inverse of `described`. Every shape is held against the record's arrays before memory is taken."""
+    settings, arrays = record
+    built: dict[str, Layer] = {}
+    unused = {key for key in arrays if key.startswith("options/")}
+
+    def option_array(name: str) -> np.ndarray:
+        if name not in unused:
+            raise ValueError(f"the array {quoted(name)} is missing, or belongs to something else")
+        unused.remove(name)
+        return record.array(name)
+
+    def build(value: Any, prefix: str) -> Any:
+        if isinstance(value, list):
+            return [build(item, prefix) for item in value]
+        if not isinstance(value, dict):
+            return value
+        if "same_as" in value:
+            return built[value["same_as"]]
+        cls, path = class_named(value["class"], value["version"]), prefix + value["name"]
+        if issubclass(cls, Container):
+            options = {name: item for name, item in value.items() if name not in ("class", "version")}
+            built[path] = cls(**{name: build(item, f"{path}.") for name, item in options.items()})
+        else:
+            built[path] = decoded(value, option_array)
+        return built[path]
+
+    outline(settings["layers"])
+    layers, loss = build(settings["layers"], ""), decoded(settings["loss"], option_array)
+    dtype = checked("dtype", Literal["float32", "float64"], settings["dtype"])
+    model = Model(layers, settings["input_shape"], loss, settings["seed"], device, dtype)
+    shapes = {
+        f"layers/{path}/{name}": x.shape
+        for path, each in model.wiring.declared.items()
+        for name, x in each.items()
+    }
+    for key in {*shapes, *(key for key in arrays if key.startswith("layers/"))}:
+        found, wanted = arrays[key].shape if key in arrays else None, shapes.get(key)
+        if found != wanted:
+            has = "is missing" if found is None else f"has shape {found}"
+            needs = "no layer has such an array" if wanted is None else f"its layer needs {wanted}"
+            raise ValueError(f"{quoted(key)} {has}, but {needs}")
+
+    def fill(path: str, name: str, declared: Declaration, array: Array) -> None:
+        stored = arrays[f"layers/{path}/{name}"]
+        if stored.dtype.kind != array.dtype.kind:
+            raise ValueError(f"{path}.{name} is {stored.dtype}, but its layer needs {array.dtype}")
+        if isinstance(stored, StoredArray) and isinstance(array, np.ndarray):
+            stored.read_into(array)
+        else:
+            model.backend.write(array, stored.read() if isinstance(stored, StoredArray) else stored)
+
+    model.allocate(fill)
+    model.freeze(checked("frozen", Sequence[str], settings["frozen"]))
+    if settings["classes"] == [-1, 1] and model.class_count == 2:
+        model.classes = (-1, 1)
+    else:
+        model.name_classes(settings["classes"])
+    model.features = checked("features", Sequence[str] | None, settings["features"])
+    model.draws = checked("draws", Whole, settings["draws"])
+    return model
+
+
+@contextmanager
+def as_file_errors(path: object) -> Iterator[None]:
+    """Whatever is wrong with the settings in a well-formed file is the file's fault, and is reported so."""
+    try:
+        yield
+    except FileFormatError:
+        raise
+    except (
+        ValueError,
+        TypeError,
+        LookupError,
+        AttributeError,
+        ArithmeticError,
+        NotImplementedError,
+    ) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise FileFormatError(f"{path} cannot be loaded: {printable(reason[:1000])}") from error

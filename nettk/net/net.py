@@ -1,0 +1,285 @@
+"""A network as its users see it: a front over a model and its plans."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from solvers import NonFiniteError
+from solvers.checks import nearest
+from solvers.compiler import Array, backend_for
+from solvers.compiler.backend import to_host
+
+from .. import storage
+from ..data.columns import Column
+from ..layers.layer import TUNABLE, Layer, LayerParameter, Shape
+from ..losses import Loss
+from ..model import samples
+from ..model.model import Model
+from ..model.selectors import Selector, select, select_with_params
+from ..model.summary import summary
+from ..runtime.plans import Plans
+from ..storage import AnyPath, Record
+from ..tables import Table
+from . import model_file, weights
+
+
+class Net:
+    """Layers for samples of `input_shape` (without the batch; channels first), built and initialised at once.
+
+    A layer's path is its name after its containers' paths; an unnamed one is called like "dense2".
+    A *selector* is a path, a glob, a layer class, or a list of those.
+    """
+
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        input_shape: int | Sequence[int],
+        loss: Loss | None = None,
+        *,
+        seed: int = 0,
+        device: str = "auto",
+        dtype: Any = "float32",
+    ) -> None:
+        model = Model(layers, input_shape, loss, seed, device, dtype)
+        model.allocate()
+        self._hold(model)
+
+    def _hold(self, model: Model) -> Self:
+        self._model, self._plans = model, Plans(model)
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if type(self) is Net and not (name.startswith("_") or hasattr(Net, name)):
+            raise AttributeError(f"a Net has no {name!r} to set; see its freeze, configure and to")
+        super().__setattr__(name, value)
+
+    # What it is
+
+    @property
+    def layers(self) -> tuple[Layer, ...]:
+        """The top-level layers, in order."""
+        return self._model.chain
+
+    @property
+    def input_shape(self) -> Shape:
+        return self._model.input_shape
+
+    @property
+    def output_shape(self) -> Shape:
+        return self._model.output_shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._model.dtype
+
+    @property
+    def seed(self) -> int:
+        return self._model.seed
+
+    @property
+    def device(self) -> str:
+        return self._model.backend.name.removesuffix(":0")
+
+    @property
+    def params(self) -> dict[str, LayerParameter]:
+        """Every parameter, keyed like "body.conv1.weight"."""
+        return self._model.parameters
+
+    @property
+    def loss(self) -> Loss | None:
+        return self._model.loss
+
+    @loss.setter
+    def loss(self, loss: Loss | None) -> None:
+        self._model.set_loss(loss)
+
+    @property
+    def classes(self) -> list[Any] | None:
+        """The labels that `predict` gives, in the outputs' order. Training on strings sets them, sorted."""
+        return None if self._model.classes is None else list(self._model.classes)
+
+    @classes.setter
+    def classes(self, classes: Sequence[str] | None) -> None:
+        self._model.name_classes(classes)
+
+    def __getitem__(self, path: str) -> Layer:
+        return self._model.layer(path)
+
+    def __iter__(self) -> Iterator[str]:
+        """The layers' paths."""
+        return iter(self._model.layers)
+
+    def __contains__(self, path: object) -> bool:
+        return path in self._model.layers
+
+    def select(self, selector: Selector) -> dict[str, Layer]:
+        """{path: layer} for what the selector matches, and for all inside any container that it matches."""
+        return select(self._model.layers, selector)
+
+    def summary(self) -> Table:
+        """Each layer's output shape, parameter count and multipliers."""
+        return summary(self._model)
+
+    def __repr__(self) -> str:
+        count = sum(parameter.value.size for parameter in self.params.values())
+        return f"<Net {self.input_shape} -> {self.output_shape}, {count:,} parameters on {self.device}>"
+
+    # Changing it
+
+    def configure(self, selector: Selector, **settings: Any) -> list[str]:
+        """Set multipliers or regularizers on the selected layers that have parameters; returns their paths."""
+        for name in settings:
+            if name not in TUNABLE:
+                raise ValueError(f"configure cannot set {name!r}; {nearest(name, TUNABLE)}")
+        layers = select_with_params(self._model.layers, selector)
+        self._model.configure(list(layers), settings)
+        return list(layers)
+
+    def freeze(self, selector: Selector) -> list[str]:
+        """Hold the selected layers' parameters, statistics and solver state still; returns their paths."""
+        self._model.freeze(paths := list(select_with_params(self._model.layers, selector)))
+        return paths
+
+    def unfreeze(self, selector: Selector) -> list[str]:
+        """Let the selected layers train again; returns their paths."""
+        self._model.freeze(paths := list(select_with_params(self._model.layers, selector)), False)
+        return paths
+
+    def replace(self, path: str, layer: Layer) -> None:
+        """Put a fresh layer at this path. All the others keep their values and their solvers' state."""
+        self._model.replace(path, layer)
+
+    def to(self, device: str) -> Self:
+        """Move to another device. A trainer's solver state follows."""
+        self._model.move_to(backend_for(device))
+        return self
+
+    # Using it
+
+    def _current_plans(self) -> Plans:
+        if (plans := self._plans.current()) is not self._plans:
+            self._plans = plans
+        return plans
+
+    def __call__(self, x: Any, layer: str | None = None, *, training: bool = False) -> Array:
+        """The raw outputs in inference mode, or those of the layer at that path.
+
+        With `training`, they have the dropout and batch statistics that the next `backward` will have.
+        """
+        with (model := self._model).in_use:
+            plans = self._current_plans()
+            if layer is not None:
+                model.layer(layer)
+            elif (
+                type(x) is np.ndarray
+                and not training
+                and (run := plans.inference.shortcuts.get((x.shape, x.dtype)))
+            ):
+                return run(x)
+            return (plans.training.forward if training else plans.inference.outputs)(
+                samples.inputs(model, x), layer
+            )
+
+    def _finite_outputs(self, x: Any) -> Array:
+        outputs = self(x)
+        if not np.isfinite(outputs).all():
+            row = np.argwhere(~np.isfinite(to_host(outputs)))[0][0]
+            raise NonFiniteError(
+                f"the output for row {row} is not finite; look for NaN in that row or in the weights"
+            )
+        return outputs
+
+    def predict(self, x: Any) -> Array:
+        """A classifier's labels, or else the outputs."""
+        loss, classes, outputs = self._model.loss, self._model.classes, self._finite_outputs(x)
+        predicted = loss.predict(outputs) if loss else outputs
+        return predicted if classes is None else np.array(classes)[to_host(predicted)]
+
+    def predict_proba(self, x: Any) -> Array:
+        """A classifier's probabilities, in the outputs' shape."""
+        return self._model.require_loss().predict_proba(self._finite_outputs(x))
+
+    def evaluate(self, x: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
+        """The "loss" in inference mode, and for a classifier the "accuracy"."""
+        scores = scores_of(self, samples.labelled(self._model, x, y, sample_weight).columns)
+        if not np.isfinite(scores["loss"]):
+            self._finite_outputs(x)  # which names the row
+            raise NonFiniteError("the loss is not finite; look for NaN in y")
+        return scores
+
+    def compute_gradients(self, x: Any, y: Any) -> float:
+        """A forward and backward pass in training mode. Overwrites each `.grad`, and returns the loss."""
+        data = samples.labelled(self._model, x, y)
+        with self._model.in_use:
+            loss = self._current_plans().training.of_loss(data.columns)
+            data.teach(self._model)
+        return loss
+
+    def backward(self, x: Any, output_grad: Any) -> Array:
+        """The same from your own gradient of the outputs. Returns the gradient of x."""
+        with self._model.in_use:
+            return self._current_plans().training.of_outputs(samples.inputs(self._model, x), output_grad)
+
+    # Weights and files
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Host copies of all parameters and buffers, keyed like "body.conv1.weight"."""
+        with (model := self._model).updating:
+            return {
+                ".".join(key): np.array(model.backend.read(x), order="C") for key, x in model.arrays().items()
+            }
+
+    def load_state_dict(self, arrays: Mapping[str, Any], strict: bool = True) -> weights.Loaded:
+        """Load all or nothing. With `strict=False`, what does not fit is skipped, and the result lists it."""
+        return weights.load_state_dict(self._model, arrays, strict)
+
+    def save_weights(self, path: AnyPath) -> None:
+        """Write a .safetensors or .npz file, in PyTorch's names and shapes."""
+        weights.save(self.state_dict(), path)
+
+    def load_weights(
+        self, path: AnyPath, rename: weights.Rename = None, strict: bool = True
+    ) -> weights.Loaded:
+        """Read a .safetensors or .npz file. `rename` maps its names, or their beginnings, to ours."""
+        return weights.load(self._model, path, rename, strict)
+
+    def save(self, path: AnyPath) -> None:
+        """Write a model file, from which `nt.load` rebuilds the net."""
+        if os.path.realpath(path) in self._model.checkpoints and os.path.exists(path):
+            raise ValueError(
+                f"{path} is the checkpoint of this net's trainer, whose state a model file would replace; "
+                "save to another path, or leave it, as nt.load reads a checkpoint too"
+            )
+        with self._model.updating:
+            settings, arrays = model_file.described(self._model)
+            storage.write(path, {"net": settings}, arrays)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        with self._model.updating:
+            return restored, (*model_file.described(self._model).copied(), self.device)
+
+
+def model_of(net: Net) -> Model:
+    """The rest of nettk works on a net's model, which users never see."""
+    return net._model
+
+
+def scores_of(net: Net, columns: Sequence[Column]) -> dict[str, float]:
+    """What `evaluate` gives, for data that has been checked already."""
+    with net._model.in_use:
+        return net._current_plans().inference.scores(*columns)
+
+
+def restored(settings: dict[str, Any], arrays: dict[str, Any], device: str) -> Net:
+    return Net.__new__(Net)._hold(model_file.rebuilt(Record(settings, arrays), device))
+
+
+def load(path: AnyPath, device: str = "auto", verify: bool = True) -> Net:
+    """The net in a model file or a checkpoint."""
+    backend_for(device)
+    with storage.read(path, verify) as file, model_file.as_file_errors(path):
+        return restored(file.settings["net"], dict(file.arrays), device)

@@ -1,0 +1,147 @@
+"""Weights alone, by name: to and from dictionaries, .safetensors and .npz files."""
+
+from __future__ import annotations
+
+import io
+import zipfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from solvers.checks import checked, nearest
+from solvers.compiler.backend import to_host
+from solvers.state import widened
+
+from ..extras import require
+from ..model.model import Model
+from ..storage import AnyPath, FileFormatError, replacing
+
+Rename = Mapping[str, str | None] | Callable[[str], str | None] | None
+
+_SAFETENSORS_TYPES = {"BOOL": "?", "BF16": "<u2", "F16": "<f2", "F32": "<f4", "F64": "<f8"} | {
+    f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "iu" for size in (1, 2, 4, 8)
+}
+
+
+class Loaded(NamedTuple):
+    """The names that were loaded, and those of the net or the source that were not."""
+
+    loaded: list[str]
+    skipped: list[str]
+
+
+def _is_counter(name: str) -> bool:
+    return name.endswith("num_batches_tracked")
+
+
+def load_state_dict(model: Model, arrays: Mapping[str, Any], strict: bool) -> Loaded:
+    if not isinstance(arrays, Mapping):
+        raise TypeError(f"expected a mapping from names to arrays, like net.state_dict(), not {arrays!r:.80}")
+    own = {".".join(key): array for key, array in model.arrays().items()}
+    values, problems = {}, {}
+    for name in own:
+        if name in arrays:
+            value = to_host(arrays[name])
+            if value.shape != own[name].shape:
+                problems[name] = f"{name!r} has shape {value.shape} there, but {own[name].shape} in this net"
+                continue
+            if value.dtype.kind not in "biuf":
+                raise TypeError(f"{name!r} must hold real numbers, not {value.dtype}")
+            with np.errstate(all="ignore"):
+                values[name] = value.astype(own[name].dtype)  # a copy, as it may be one of our own arrays
+            if not (np.isfinite(value).all() and np.isfinite(values[name]).all()):
+                raise ValueError(
+                    f"{name!r} holds a value that is not finite in {model.dtype}; nothing was loaded"
+                )
+        elif not _is_counter(name):
+            problems[name] = f"{name!r} is missing"
+    strangers = [name for name in arrays if name not in own and not _is_counter(str(name))]
+    for rank, name in enumerate(strangers):
+        problems[name] = f"{name!r} is not in this net" + (f" ({nearest(name, own)})" if rank == 0 else "")
+    fits = not all(map(_is_counter, values))
+    if problems and (strict or not fits):
+        listed = "; ".join(list(problems.values())[:8])
+        listed += f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
+        advice = "pass strict=False to load what fits" if fits else "no name and shape match, so rename them"
+        raise ValueError(f"nothing was loaded: {listed}. To go on, {advice}")
+    for name, value in values.items():
+        model.backend.write(own[name], value)
+    model.loads += 1
+    return Loaded(list(values), list(problems))
+
+
+def _is_safetensors(path: AnyPath) -> bool:
+    if (suffix := Path(path).suffix.lower()) not in (".safetensors", ".npz"):
+        raise ValueError(
+            f"{path}: a weights file ends in .safetensors or .npz; for a model file use save and nt.load"
+        )
+    return suffix == ".safetensors"
+
+
+def save(arrays: Mapping[str, np.ndarray], path: AnyPath) -> None:
+    is_safetensors = _is_safetensors(path)
+    with replacing(path) as file:
+        if is_safetensors:
+            file.write(require("safetensors.numpy", "weights").save(arrays))
+        else:
+            np.savez(file, **arrays)  # type: ignore[arg-type]
+
+
+def load(model: Model, path: AnyPath, rename: Rename, strict: bool) -> Loaded:
+    if not (rename is None or callable(rename)):
+        rename = checked("rename", Mapping[str, str | None], rename)
+    arrays: dict[str, np.ndarray] = {}
+    origins: dict[str, str] = {}
+    for name, array in (_read_safetensors if _is_safetensors(path) else _read_npz)(path).items():
+        if (new := _renamed(name, rename)) in arrays:
+            raise ValueError(f"rename turns both {origins[new]!r} and {name!r} into {new!r}")
+        if new is not None:
+            arrays[new], origins[new] = array, name
+    try:
+        return load_state_dict(model, arrays, strict)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _renamed(name: str, rename: Rename) -> str | None:
+    """A mapping's longest key that is the name, or its first dotted parts, applies. None drops the entry.
+
+    The key "" begins every name, so it adds a prefix.
+    """
+    if callable(rename):
+        return rename(name)
+    parts, new_names = name.split("."), {old.rstrip("."): new for old, new in (rename or {}).items()}
+    for length in range(len(parts), -1, -1):
+        if (start := ".".join(parts[:length])) in new_names:
+            new = new_names[start]
+            return None if new is None else ".".join(filter(None, [new.rstrip("."), *parts[length:]]))
+    return name
+
+
+def _read_safetensors(path: AnyPath) -> dict[str, np.ndarray]:
+    safetensors, arrays = require("safetensors", "weights"), {}
+    try:
+        tensors = safetensors.deserialize(Path(path).read_bytes())
+    except safetensors.SafetensorError as error:
+        raise FileFormatError(f"{path} is damaged, or is no safetensors file: {error}") from None
+    for name, tensor in tensors:
+        if tensor["dtype"] not in _SAFETENSORS_TYPES:
+            raise FileFormatError(f"{path}: {name!r} has the type {tensor['dtype']}; save it as float32")
+        values = np.frombuffer(tensor["data"], _SAFETENSORS_TYPES[tensor["dtype"]])
+        arrays[name] = (widened(values) if tensor["dtype"] == "BF16" else values).reshape(tensor["shape"])
+    return dict(sorted(arrays.items()))
+
+
+def _read_npz(path: AnyPath) -> dict[str, np.ndarray]:
+    """Each member is unpacked whole, as only that tests its checksum: np.load can stop short."""
+    with open(path, "rb") as file:
+        try:
+            with zipfile.ZipFile(file) as archive:
+                return {
+                    name.removesuffix(".npy"): np.lib.format.read_array(io.BytesIO(archive.read(name)))
+                    for name in archive.namelist()
+                }
+        except Exception as error:  # zipfile and its codecs raise a dozen kinds for a damaged archive
+            raise FileFormatError(f"{path} is damaged, or is no .npz file of plain arrays: {error}") from None

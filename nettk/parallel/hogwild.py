@@ -1,0 +1,101 @@
+"""Threads that update shared parameters without locks. Niu, Recht, Ré and Wright, 2011."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from ..data.batch import BatchShape
+from ..data.feed import ArrayFeed
+from ..run.engine import Engine
+from ..run.loop import Feed, Loop
+from ..run.state import Outcome
+from ..runtime.step import Counters, PlannedStep
+
+
+class Hogwild(Loop):
+    """Each thread replays a planned step of its own, with its own batch, gradients and counters.
+
+    They work in rounds. Between two, all are at rest, and that is when callbacks run and files are written.
+    """
+
+    def __init__(self, engine: Engine, threads: int, feed: Feed, augment: Any) -> None:
+        super().__init__(engine)
+        self.threads, self._steps, self._left_out = threads, list[PlannedStep](), list[int]()
+        if engine.processes.has_communicator:
+            _refuse("comm", "replicas must all take the same steps")
+        if augment or not isinstance(feed, ArrayFeed):
+            _refuse("augment or an iterable of batches", "Python would make the batches on one thread")
+        self._team()
+
+    def _team(self) -> list[PlannedStep]:
+        """A step for each thread. It is checked before each round, since a callback may have changed the net."""
+        first = self.engine.step
+        if self._steps and self._steps[0] is first and self._steps[-1].update is first.update:
+            return self._steps
+        if first.update is None:
+            _refuse("LBFGS", "its line search needs the parameters to stand still")
+        if first.backend.name.startswith("cuda"):
+            _refuse("a GPU", 'its threads are the processor\'s. Use net.to("cpu")')
+        for path, _ in first.statistics:
+            why = "threads would overwrite each other's running statistics. Freeze it, or use LayerNorm"
+            _refuse(f"the batch norm {path!r}", why)
+        self._steps = [first, *(replace(first, is_private=True) for _ in range(self.threads - 1))]
+        return self._steps
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Kernels are not shared out meanwhile, as their pool would compete for the same cores."""
+        from solvers.compiler.cpu import pool
+
+        before = pool.chosen_threads()
+        pool.set_threads(1)
+        try:
+            with ThreadPoolExecutor(self.threads - 1, "nettk-hogwild") as self._executor:
+                yield
+        finally:
+            pool.set_threads(before)
+
+    def left_out(self) -> Sequence[int]:
+        """A thread that meets a failure leaves the rest of its share."""
+        return self._left_out
+
+    def take_many(self, feed: ArrayFeed, start: int, shape: BatchShape, count: int) -> Outcome:
+        options, drawn, steps = self.run.options, self.run.progress.drawn, self._team()[:count]
+        factors = self.run.factors(count)
+        shares = np.array_split(np.arange(count), len(steps))
+        programs = []
+        for k, (step, share) in enumerate(zip(steps, shares, strict=True)):
+            first = int(share[0])
+            programs.append(self.engine.replayer(step, feed, start + first * options.update_size, shape))
+            step.factors[: len(share)] = factors[k :: len(steps)]
+            step.set_counters(Counters(drawn=drawn + first * options.accumulate))
+        assert steps[0].update
+        counts = [(array, int(array)) for array in steps[0].update.step_counts]
+
+        helpers = [
+            self._executor.submit(run, len(x)) for run, x in zip(programs[1:], shares[1:], strict=True)
+        ]
+        programs[0](len(shares[0]))
+        for helper in helpers:
+            helper.result()
+
+        done = [step.get_counters().done for step in steps]
+        for array, before in counts:  # threads that count at the same moment lose a step
+            array[...] = before + sum(done)
+        turns = np.concatenate([np.arange(n) for n in done]).argsort(kind="stable")
+        sums = np.concatenate([step.losses[:n] for step, n in zip(steps, done, strict=True)])[turns]
+        self._left_out = [
+            number for share, n in zip(shares, done, strict=True) for number in share[n:].tolist()
+        ]
+        witness, factor = steps[int(np.argmax(done))], float(factors[sum(done) - 1])
+        return Outcome(sums.astype(float), count * options.accumulate, witness, self.engine.rates, factor)
+
+
+def _refuse(what: str, why: str) -> None:
+    raise ValueError(f"hogwild does not combine with {what}: {why}; or leave out hogwild")

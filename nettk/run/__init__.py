@@ -1,0 +1,1 @@
+"""A training run: its state, and the engine that takes its updates."""

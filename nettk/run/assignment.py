@@ -1,0 +1,197 @@
+"""Which solver each layer has."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from solvers import LBFGS, Solver
+from solvers.checks import checked, warn
+from solvers.compiler import Array
+from solvers.compiler.backend import is_on_gpu
+from solvers.options import Edits, decoded
+from solvers.rule import Trainee, follow, take_over
+
+from ..layers.layer import Layer, path_of
+from ..model.model import Model
+from ..model.selectors import Selector, decode_selector, encode_selector, matching, select_with_params
+from ..storage import Record
+
+
+class Assignment:
+    """Each layer with parameters has a solver of its own. A new one gets a clone from the last rule that matches it.
+
+    LBFGS is the exception: all layers share the one object, whose state is keyed like `net.params`.
+    """
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._rules: list[tuple[Any, Solver]] = []  # by encoded selector
+        self._owned: dict[Layer, Solver] = {}
+        self._originals: list[tuple[Solver, Solver]] = []  # what the user gave, and what it was then
+        self.resets = 0  # how often solvers have started afresh
+
+    @property
+    def whole_net(self) -> LBFGS | None:
+        solver = self._rules[0][1]
+        return solver if isinstance(solver, LBFGS) else None
+
+    def by_path(self) -> dict[str, Solver]:
+        layers = {path: layer for path, layer in self._model.layers.items() if layer.params}
+        if fresh := {path for path, layer in layers.items() if layer not in self._owned}:
+            for selector, solver in self._rules:
+                for path in fresh & matching(self._model.layers, selector):
+                    self._owned[layers[path]] = solver if solver is self.whole_net else solver.clone()
+            self.forget_curvature()
+            self._owned = {layer: self._owned[layer] for layer in layers.values()}
+        return {path: self._owned[layer] for path, layer in layers.items()}
+
+    def of(self, path: str) -> Solver:
+        """That layer's solver, with its state on the layer's device and in line with its options."""
+        layer = self._model.layer(path)
+        if not layer.params:
+            raise KeyError(f"layer {path!r} has no parameters of its own, and so no solver")
+        solver = self._owned[layer] if layer in self._owned else self.by_path()[path]
+        if solver is not self.whole_net:
+            follow(solver, layer.params)
+        return solver
+
+    def members(self) -> dict[str, Trainee]:
+        """Every parameter with its solver, keyed like `net.params`, whether or not it is being trained."""
+        return {
+            f"{path}.{name}": Trainee(
+                solver, f"{path}.{name}" if solver is self.whole_net else name, parameter
+            )
+            for path, solver in self.by_path().items()
+            for name, parameter in self._model.layers[path].params.items()
+        }
+
+    def trainees(self) -> dict[str, Trainee]:
+        return {name: member for name, member in self.members().items() if member.parameter.is_trained}
+
+    def buffers(self) -> dict[str, Array]:
+        """The arrays that the next update will change in place, keyed like "head/weight.m"."""
+        trainees = {} if self.whole_net else self.trainees()
+        return {
+            f"{_folder(name)}.{key}": x for name, each in trainees.items() for key, x in each.held.items()
+        }
+
+    def forget_curvature(self) -> None:
+        """What LBFGS has learnt says nothing of other weights, or of other parameters."""
+        if self.whole_net:
+            self.whole_net.state = {}
+
+    def assign(self, selector: Selector | None, solver: Solver, keep_state: bool = False) -> list[str]:
+        """Give a clone to each selected layer, or with no selector to all. Returns their paths."""
+        is_shared = isinstance(checked("a solver", Solver, solver), LBFGS)
+        before = self.by_path() if self._rules else {}
+        paths = list(before if selector is None else select_with_params(self._model.layers, selector))
+        replaces_all = selector is None or is_shared or self.whole_net
+        if replaces_all and len(paths) != len(before):
+            raise ValueError(
+                "LBFGS searches along one direction through all the parameters at once, so it is the solver "
+                "of the whole net or of no layer; freeze the layers that it should leave alone"
+            )
+        rule = solver.clone()
+        new = {path: rule if is_shared else solver.clone() for path in paths}
+        for path in paths if keep_state else ():
+            try:
+                new[path].state = before[path]
+            except ValueError as error:
+                raise ValueError(
+                    f"layer {path!r}: {error}; leave out keep_state to start them afresh"
+                ) from None
+        encoded = "*" if selector is None or replaces_all else encode_selector(selector)
+        self._rules = [old for old in self._rules if not replaces_all and old[0] != encoded] + [
+            (encoded, rule)
+        ]
+        self._owned.update({self._model.layers[path]: own for path, own in new.items()})
+        self._originals = [*self._originals[-15:], (solver, solver.clone())]
+        self.resets += not keep_state
+        Edits.count += 1
+        return paths
+
+    def warn_of_edits(self) -> None:
+        for place, (original, then) in enumerate(self._originals):
+            if original != then:
+                self._originals[place] = original, original.clone()
+                warn(
+                    f"{then!r} was edited after the trainer gave each layer its own copy, so the edit does "
+                    "nothing; edit trainer.solvers[path], or set trainer.lr_scale"
+                )
+
+    def save(self, record: Record) -> None:
+        solvers = {path: self.of(path) for path in self.by_path()}
+        record.settings["rules"] = [[selector, solver.config()] for selector, solver in self._rules]
+        record.settings["solvers"] = (
+            {} if self.whole_net else {path: x.config() for path, x in solvers.items()}
+        )
+        states = {id(solver): solver.state for solver in solvers.values()}
+        for name, member in self.members().items():
+            for key, array in states[id(member.solver)].get(member.name, {}).items():
+                on_host = self._model.backend.read(array) if is_on_gpu(array) else array
+                record.arrays[f"solvers/{_folder(name)}/{key}"] = on_host
+
+    def restore(self, record: Record) -> None:
+        """A solver that the script may be holding on to stays in use, if it is of the saved class."""
+        held = {
+            path_of(layer): solver for layer, solver in self._owned.items() if solver is not self.whole_net
+        }
+        self._rules, self._owned = [(x, _solver(config)) for x, config in record.settings["rules"]], {}
+        for selector, _ in self._rules:
+            decode_selector(selector)
+        states: dict[str, dict[str, dict[str, Array]]] = {}
+        for key, array in record.folder("solvers/").items():
+            path, name, buffer = key.split("/")
+            states.setdefault(path, {}).setdefault(name, {})[buffer] = array
+        if self.whole_net:
+            return self._restore_shared(self.whole_net, states)
+        for path in {path for path, layer in self._model.layers.items() if layer.params} | set(states):
+            solver = _solver(record.settings["solvers"][path])
+            if isinstance(solver, LBFGS):
+                raise ValueError(f"layer {path!r} has an LBFGS of its own")
+            solver.state, layer = states.pop(path, {}), self._model.layer(path)
+            follow(solver, layer.params)
+            if type(held.get(path)) is type(solver):
+                take_over(held[path], solver)
+                solver = held[path]
+            self._owned[layer] = solver
+
+    def _restore_shared(self, solver: LBFGS, states: Mapping[str, Mapping[str, Any]]) -> None:
+        if [selector for selector, _ in self._rules] != ["*"]:
+            raise ValueError("its LBFGS is not the one solver of the whole net")
+        members = self.members()
+        solver.state = {f"{path}.{name}": x for path, state in states.items() for name, x in state.items()}
+        for name in solver.state:
+            members[name].check_shapes()
+
+
+class Solvers(Mapping[str, Solver]):
+    """{path: that layer's own solver}, which may be edited at any time."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        self._assignment = assignment
+
+    def __getitem__(self, path: str) -> Solver:
+        return self._assignment.of(path)
+
+    def __setitem__(self, path: str, solver: Solver) -> None:
+        raise TypeError(f"use trainer.set_solver({path!r}, solver)")
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._assignment.by_path())
+
+    def __len__(self) -> int:
+        return len(self._assignment.by_path())
+
+    def __repr__(self) -> str:
+        return repr(self._assignment.by_path())
+
+
+def _folder(name: str) -> str:
+    """A parameter's name as a file has it: "body.conv1/weight"."""
+    return "/".join(name.rsplit(".", 1))
+
+
+def _solver(config: Any) -> Solver:
+    return checked("a solver", Solver, decoded(config))

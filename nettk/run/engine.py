@@ -1,0 +1,253 @@
+"""Takes a run's updates on the device, and keeps the planned step in line with the run's settings."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from math import isfinite, prod
+from typing import Any
+
+import numpy as np
+
+from solvers import NonFiniteError
+from solvers.compiler import Array, Program
+from solvers.options import Edits
+from solvers.rule import Trainee
+
+from ..data.batch import Batch, BatchShape, Source
+from ..data.feed import ArrayFeed
+from ..layers.row_gradient import RowGradient
+from ..runtime.diagnosis import diagnose
+from ..runtime.step import LONGEST_REPLAY, Counters, PlannedStep
+from ..runtime.sums import mean
+from ..storage import Record
+from . import rollback
+from .log import next_point
+from .methods import method_for
+from .processes import SingleProcess
+from .state import Outcome, Run
+
+MOST_SKIPS = 50  # in a row, before the run is given up
+
+
+class Divergence(NonFiniteError):
+    """The run itself, not its data, is at fault; so it must not take the place of the last good file."""
+
+
+class Engine:
+    """It counts nothing itself: `replay` and `update` return an `Outcome`, for `Run.book`.
+
+    Its only state worth saving is the gradients of an update whose batches are still being accumulated.
+    """
+
+    step: PlannedStep
+
+    def __init__(self, run: Run, processes: SingleProcess) -> None:
+        self.run, self.processes = run, processes
+        self._token = object()  # not the engine itself, which the model would then keep alive
+        self.pace = 1  # updates that may run on before the host looks in
+        self.error: Exception | None = None  # from a user's layer, held until the steps before it are booked
+        self._forget_plans()
+
+    def _forget_plans(self) -> None:
+        self._edits, self._loads = -1, self.run.model.loads
+        self._structure: object = None
+        self.run.model.claim_gradients(self._token)
+
+    # Planning
+
+    def refresh(self) -> None:
+        """Take up any edit: new numbers are written to the device, and a new structure is planned again."""
+        run, model = self.run, self.run.model
+        if not model.claim_gradients(self._token):
+            self._drop_pending("compute_gradients, backward or another trainer overwrote their gradients")
+        if self._loads != model.loads:
+            self._loads, self._edits = model.loads, -1
+            run.snapshots.clear()  # a rollback must not undo that
+            self._drop_pending("weights were loaded, or a layer replaced")
+        if self._edits == Edits.count:
+            return
+        trainees = run.solvers.trainees()
+        run.solvers.warn_of_edits()
+        self._plan_for(trainees)
+        self.rates = [(s.lr * p.lr_mult, s.weight_decay * p.wd_mult) for s, _, p in trainees.values()]
+        if run.options.on_nonfinite == "rollback" and not run.snapshots.match(arrays := run.moving_arrays()):
+            run.snapshots.take(arrays, model.backend)
+        self._edits = Edits.count
+
+    def _plan_for(self, trainees: Mapping[str, Trainee]) -> None:
+        """Keep as much as still fits: the whole step, or else its gradients, or else nothing."""
+        run, options, method = self.run, self.run.options, method_for(self.run, self.processes)
+        parameters: dict[str, Any] = {name: trainee.parameter for name, trainee in trainees.items()}
+        if not parameters:
+            raise ValueError("there is nothing to train: every parameter is frozen or has lr_mult 0")
+        is_split = options.accumulate > 1 or self.processes.size > 1
+        scaling = (options.loss_scale or 1.0, options.update_size if is_split else None, options.accumulate)
+        structure = (run.model.structure, parameters, options.seed, type(method), scaling)
+        is_same, clips = structure == self._structure, run.clipping.groups(run.model.layers, list(parameters))
+        self.method = method
+        if is_same and clips == self.step.clips and method.adapt(self.step, trainees):
+            return
+        method.check(trainees)
+        run.log.read()  # the old step's figures, while they can be
+        if is_same:
+            return self.step.set_update(method.traced(trainees), clips)
+        step = PlannedStep(run.model, parameters, options.seed, method.traced(trainees), clips, *scaling)
+        self._drop_pending("the net or the trainer changed")
+        self._summing = self.processes.summing(step)
+        self.step, self._structure, self.pace = step, structure, 1
+
+    def _drop_pending(self, why: str) -> None:
+        if (progress := self.run.progress).pending and self._structure:
+            self.processes.warn(f"{progress.pending} accumulated batches were dropped: {why}")
+            progress.pending = 0
+
+    # Updating
+
+    @property
+    def can_replay(self) -> bool:
+        return self.step.update is not None and not self.run.progress.pending
+
+    def horizon(self) -> int:
+        """How many updates may be taken before the host must look."""
+        steps = self.run.progress.steps
+        limits = [self.pace, LONGEST_REPLAY, next_point(steps) - steps, self.run.scheduler.horizon(steps)]
+        if self.run.options.on_nonfinite == "rollback":
+            limits.append(rollback.INTERVAL - steps % rollback.INTERVAL)
+        return min(limits)
+
+    def replayer(self, step: PlannedStep, feed: ArrayFeed, start: int, shape: BatchShape) -> Program:
+        """A program that takes one update from the feed each time that it runs, going on from `start`."""
+        share = self.processes.share(shape.size)
+        batch, gradients = step.gradients(shape.resized(len(share)))
+        earlier = [[gradients]] * (step.batches - 1)
+        return feed.program(
+            batch, start + share.start, shape.size, *earlier, [gradients, *self._summing, step.commit]
+        )
+
+    def replay(self, feed: ArrayFeed, start: int, shape: BatchShape, count: int) -> Outcome:
+        """Take up to `count` updates, with no Python between them.
+
+        It stops short of one that fails, which `update` can then take again and explain.
+        """
+        run, step = self.run, self.step
+        program, factors = self.replayer(step, feed, start, shape), self._set_factors(count)
+        step.set_counters(
+            Counters(drawn=run.progress.drawn, first_sample=self.processes.share(shape.size).start)
+        )
+        try:
+            program(count)
+        except Exception as error:
+            self.error = error
+        reader, end = run.log.reader(step), run.progress.steps + count
+        if end == next_point(end - 1):
+            reader.start()
+        done = step.get_counters().done
+        reader.has_run &= done == count
+        return Outcome(self._sums(done), done * step.batches, step, self.rates, float(factors[done - 1]))
+
+    def update(self, sources: Sequence[Source], commit: bool = True) -> Outcome:
+        """Add these batches to the update under way, and take it if told to."""
+        step, progress, (factor,) = self.step, self.run.progress, self._set_factors(1).tolist()
+        for number, source in enumerate(sources):
+            pending, drawn, share = (
+                progress.pending + number,
+                progress.drawn + number,
+                self.processes.share(source.shape.size),
+            )
+            batch, gradients = step.gradients(source.shape.resized(len(share)), continues=pending > 0)
+            if share:
+                source.fill(batch, share.start)
+            step.set_counters(Counters(0, 0, pending, drawn, share.start))
+            if commit and number + 1 == len(sources):
+                is_finite = self.method.apply(step, [gradients, *self._summing], factor, drawn)
+                totals: Sequence[float] = step.get_totals()
+            else:
+                step.program(gradients)(1)
+                totals = self.processes.total(*step.get_totals())
+                is_finite = isfinite(sum(totals))
+            if not is_finite:
+                self._recover(batch, source, drawn, share.start)
+                return Outcome(self._sums(0), len(sources), step, self.rates, is_skipped=True)
+        pending = 0 if commit else pending + 1
+        return Outcome(
+            self._sums(int(commit)), len(sources), step, self.rates, factor, pending, loss=mean(*totals[-2:])
+        )
+
+    def _set_factors(self, count: int) -> np.ndarray:
+        self.step.backend.write(self.step.factors[:count], factors := self.run.factors(count))
+        return factors
+
+    def _sums(self, count: int) -> np.ndarray:
+        return self.step.backend.read(self.step.losses[:count]).astype(float) if count else np.zeros((0, 2))
+
+    # Values that are not finite
+
+    def _recover(self, batch: Batch, source: Source, drawn: int, first_sample: int) -> None:
+        """Raise, or else do what `on_nonfinite` says of an update that failed at this batch."""
+        run, progress, policy = self.run, self.run.progress, self.run.options.on_nonfinite
+        progress.pending = 0
+        findings = self.processes.gathered(diagnose(self.step, batch, drawn, first_sample))
+        where, row = min(findings, key=lambda finding: finding.vagueness)
+        what = f"step {progress.steps + 1}: {where}" + ("" if row is None else f" in {source.row(row)}")
+        if policy == "raise" or progress.skipped_in_a_row >= MOST_SKIPS:
+            kind = Divergence if row is None else NonFiniteError
+            raise kind(f"{what}. The step was not taken. {self._advice(is_in_data=row is not None)}")
+        if policy == "rollback" and row is None:
+            run.snapshots.roll_back(run.moving_arrays(), run.model.backend)
+            run.solvers.forget_curvature()
+            run.options.lr_scale *= rollback.SLOWING
+            self.processes.warn(
+                f"{what}. Rolled back, with lr_scale now {run.options.lr_scale:g}", RuntimeWarning
+            )
+        elif not progress.skipped:
+            self.processes.warn(f"{what}. It was skipped; trainer.skipped counts such steps", RuntimeWarning)
+
+    def _advice(self, is_in_data: bool) -> str:
+        if self.run.options.on_nonfinite != "raise":
+            return f"So were the {MOST_SKIPS} batches before it; mend the data, or go back to a checkpoint"
+        if is_in_data:
+            advice = 'Mend the data, or use on_nonfinite="skip"'
+        else:
+            advice = 'Lower the rate, set clip_norm, or use on_nonfinite="rollback"'
+        if self.run.checkpoint:
+            advice += "; to change a checkpoint's settings, open it with nt.Trainer.load"
+        return advice
+
+    def refuse_overflow(self) -> None:
+        """A step's check comes before its update, so only the next step would notice that one's overflow."""
+        changes = self.step.backend.read(self.step.figures)[2].tolist()
+        for name, change in zip(self.step.parameters, changes, strict=True):
+            if not isfinite(change):
+                raise Divergence(f"step {self.run.progress.steps} made {name!r} overflow; lower the rate")
+
+    # Files
+
+    def save(self, record: Record) -> None:
+        record.arrays.update({name: self.step.backend.read(x) for name, x in self._pending_arrays().items()})
+
+    def restore(self, record: Record) -> None:
+        """The run has been restored already."""
+        self._forget_plans()
+        if self.run.progress.pending:
+            self.refresh()
+            for name in (name for name in record.arrays if name.startswith("pending/rows/")):
+                self.step.store.reserve(prod(record.arrays[name].shape) // self.step.batches)
+        for name, target in self._pending_arrays().items():
+            if (shape := record.arrays[name].shape) != target.shape:
+                raise ValueError(f"{name!r} has shape {shape}, not {target.shape}")
+            is_summed = self.processes.rank and not name.startswith(
+                "pending/statistics/"
+            )  # so rank 0 has it all
+            self.step.backend.write(target, np.zeros(shape) if is_summed else record.array(name))
+
+    def _pending_arrays(self) -> dict[str, Array]:
+        if not self.run.progress.pending:
+            return {}
+        arrays = {"pending/totals": self.step.totals}
+        for name, target in zip(self.step.parameters, self.step.store.targets.values(), strict=True):
+            if isinstance(target, RowGradient):
+                arrays[f"pending/rows/{name}"], target = target.index, target.gradient
+            arrays[f"pending/gradients/{name}"] = target
+        return arrays | {
+            f"pending/statistics/{k}": x.staged for k, x in enumerate(self.step.statistics.values())
+        }

@@ -1,0 +1,177 @@
+"""Each layer's figures: at the latest update, and at ever wider intervals through the run."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from math import hypot, nan, sqrt
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..layers.layer import unit_axis
+from ..runtime.step import PlannedStep
+from ..storage import Record
+
+Rates = Sequence[tuple[float, float]]  # each trained parameter's rate and decay, without the schedule
+
+
+class Figures(NamedTuple):
+    """One parameter at one update."""
+
+    step: float
+    lr: float  # with the schedule and the multipliers
+    weight_decay: float
+    weight_norm: float  # before the update
+    grad_norm: float  # before clipping
+    update_norm: float
+    dead: float  # the share of output units whose weights all had a gradient of exactly 0; NaN if it has none
+
+    @property
+    def update_ratio(self) -> float:
+        """NaN for a change to weights that were all zero."""
+        return self.update_norm and (self.update_norm / self.weight_norm if self.weight_norm else nan)
+
+    @staticmethod
+    def joined(parts: Sequence[Figures]) -> Figures:
+        """Several parameters of one layer, taken as one."""
+        norms = ("weight_norm", "grad_norm", "update_norm")
+        return parts[0]._replace(**{name: hypot(*(getattr(x, name) for x in parts)) for name in norms})
+
+
+class Point(NamedTuple):
+    step: float
+    loss: float  # the mean since the point before
+    factor: float  # the schedule's, times lr_scale
+
+
+def next_point(step: int) -> int:
+    """The step of the next log point.
+
+    They are step 1, every 8th, and from step 512 on 32 to each doubling: a million steps make 400 points.
+    """
+    interval = max(8, 1 << max(0, step.bit_length() - 6))
+    return (step // interval + 1) * interval if step else 1
+
+
+class Log:
+    def __init__(self) -> None:
+        self._reader: FigureReader | None = None
+        self.clear()
+
+    def clear(self) -> None:
+        self.points: list[Point] = []
+        self.series: dict[str, list[Figures]] = {}  # keyed like `net.params`
+        self.loss, self.weight = 0.0, 0.0  # since the last point
+        self.factor = nan  # on the rates, at the latest update
+        self._latest: dict[str, Figures] = {}
+        self._unread: tuple[PlannedStep, int, float, Rates, int] | None = None
+
+    def note(self, step: PlannedStep, count: int, sums: np.ndarray, factor: float, rates: Rates) -> None:
+        """The updates up to number `count` are done. The last one's figures stay on the device until asked for."""
+        self.loss, self.weight = added(sums, self.loss, self.weight)
+        self._unread, self.factor = (step, count, factor, rates, step.model.draws), factor
+        if count == next_point(count - 1):
+            self.points.append(self._point(count))
+            self.loss = self.weight = 0.0
+            for name, figures in self.latest.items():
+                self.series.setdefault(name, []).append(figures)
+
+    def _point(self, step: int) -> Point:
+        return Point(step, self.loss / self.weight if self.weight else nan, self.factor)
+
+    def points_so_far(self, step: int) -> list[Point]:
+        """The log's points, and one more for any updates since the last of them."""
+        return (
+            self.points if self.points and self.points[-1].step == step else [*self.points, self._point(step)]
+        )
+
+    def series_of(self, path: str, names: Iterable[str]) -> list[Figures]:
+        """These parameters of one layer, taken as one, up to the latest update."""
+        by_step: dict[float, dict[str, Figures]] = {}
+        for key in (f"{path}.{name}" for name in names):
+            for figures in [*self.series.get(key, ()), *filter(None, [self.latest.get(key)])]:
+                by_step.setdefault(figures.step, {})[key] = figures
+        return [Figures.joined(list(parts.values())) for parts in by_step.values()]
+
+    @property
+    def latest(self) -> dict[str, Figures]:
+        """The figures of each parameter that the latest update trained."""
+        self.read()
+        return self._latest
+
+    def reader(self, step: PlannedStep) -> FigureReader:
+        if not (self._reader and self._reader.step is step):
+            self._reader = FigureReader(step)
+        return self._reader
+
+    def read(self) -> None:
+        """Fetch the latest update's figures from the device, if they are still there."""
+        if self._unread:
+            (step, count, factor, rates, draws), self._unread = self._unread, None
+            rows = zip(step.parameters, rates, self.reader(step).read(), strict=False)
+            is_intact = draws == step.model.draws  # compute_gradients overwrites the update's gradients
+            self._latest = {
+                name: Figures(
+                    count, lr * factor, decay, sqrt(w), sqrt(g), sqrt(change), dead if is_intact else nan
+                )
+                for name, (lr, decay), (g, w, change, dead) in rows
+            }
+
+    def save(self, record: Record) -> None:
+        record.settings["log"] = [self.loss, self.weight, self.factor]
+        record.arrays["log/points"] = np.array(self.points, float).reshape(-1, len(Point._fields))
+        for folder, tables in (("series", self.series), ("latest", self.latest)):
+            record.arrays.update({f"log/{folder}/{name}": np.array(x, float) for name, x in tables.items()})
+
+    def restore(self, record: Record) -> None:
+        self.clear()
+        self.loss, self.weight, self.factor = map(float, record.settings["log"])
+        self.points = _rows(Point, record.array("log/points"))
+        self.series = {name: _rows(Figures, rows) for name, rows in record.folder("log/series/").items()}
+        self._latest = {
+            name: _rows(Figures, row[None])[0] for name, row in record.folder("log/latest/").items()
+        }
+
+
+class FigureReader:
+    """Counts the dead units on the device, so that all the figures reach the host in one small read."""
+
+    def __init__(self, step: PlannedStep) -> None:
+        self.step, (plan, counters, _) = step, step.new_plan()
+        self.result = step.backend.zeros((4, step.figures.shape[1]), step.model.dtype)
+        result = plan.array(self.result)
+        plan.assign((result[:3], plan.array(step.figures)))
+        plan.fence()
+        plan.assign((result[3], nan))
+        with plan.unless(counters.pending):  # a later batch has overwritten the update's gradients
+            for k, parameter in enumerate(step.parameters.values()):
+                if (unit := unit_axis(parameter)) is not None:
+                    plan.fence()
+                    grad = plan.array(step.store.targets[parameter])
+                    sizes = abs(grad).sum(tuple(axis for axis in range(grad.ndim) if axis != unit))
+                    plan.assign((result[3, k], (sizes == 0).mean()))
+        self._run, self.has_run = step.backend.program(plan.compile()), False
+
+    def start(self) -> None:
+        """Called straight behind the update, it lets the host wait once for both."""
+        self._run(1)
+        self.has_run = True
+
+    def read(self) -> list[list[float]]:
+        """For each parameter Σg², Σw², Σ(change)² and the dead share."""
+        if not self.has_run:
+            self.start()
+        self.has_run = False
+        return self.step.backend.read(self.result).T.tolist()
+
+
+def added(sums: np.ndarray, loss: float, weight: float) -> list[float]:
+    """Running totals, added one by one so that they do not depend on where a run was stopped."""
+    return np.add.accumulate(np.concatenate([[[loss, weight]], sums]))[-1].tolist()
+
+
+def _rows(kind: Any, table: np.ndarray) -> list[Any]:
+    """The shape is checked first, since an empty array may declare any number of rows."""
+    if table.shape[1:] != (len(kind._fields),):
+        raise ValueError(f"its log has a table of shape {table.shape}, not of {len(kind._fields)} columns")
+    return [kind(*row) for row in table.astype(float).tolist()]

@@ -1,0 +1,88 @@
+"""dlib's statistical test for a loss that has stopped falling."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY
+from statistics import NormalDist
+from typing import Annotated, Any, Literal
+
+import numpy as np
+
+from solvers.checks import MustBe, Positive, Whole, checked
+
+from ..storage import Record
+from .schedules import Schedule
+
+SURE = NormalDist().inv_cdf(0.51)  # standard errors of descent beyond which the loss counts as falling
+
+
+def descents(losses: np.ndarray) -> np.ndarray:
+    """For the newest 1, 2, 3, ... losses: how fast a line through them falls, in standard errors of its slope."""
+    y = losses[::-1] - losses[-1]
+    j = np.arange(1.0, len(y) + 1)
+    spread = (j**3 - j) / 12
+    with np.errstate(all="ignore"):
+        covariance = np.cumsum((j - 1) * y) - (j - 1) / 2 * np.cumsum(y)
+        residual = np.maximum(np.cumsum(y * y) - np.cumsum(y) ** 2 / j - covariance**2 / spread, 0)
+        return np.where((covariance == 0) | (j < 3), 0, covariance / np.sqrt(residual / (j - 2) * spread))
+
+
+def ordinary(losses: np.ndarray) -> np.ndarray:
+    """Which losses are not among the largest tenth."""
+    return losses <= np.sort(losses)[int(0.9 * (len(losses) - 1) + 0.5)]
+
+
+def steps_without_decrease(losses: np.ndarray, robust: bool = False) -> int:
+    """The longest run of the newest losses that is not surely falling. `robust` passes over the outliers."""
+    kept = ordinary(losses) if robust else np.ones(len(losses), bool)
+    fitted = np.cumsum(kept[::-1])
+    is_flat = (fitted >= 3) & (descents(losses[kept])[fitted - 1] < SURE)
+    return int(np.flatnonzero(is_flat)[-1]) + 1 if is_flat.any() else 0
+
+
+class Plateau(Schedule):
+    """Multiplies by `factor` whenever the loss has not surely fallen over the last `patience` steps.
+
+    When that would take it below `floor`, `fit` ends instead. With `monitor="val_loss"` it looks at the
+    validation losses of the epochs within its patience, and at least 3 of them.
+    """
+
+    patience: Annotated[int, MustBe("3 or more", lambda n: n >= 3)] = 2000
+    factor: Annotated[float, MustBe("above 0 and below 1", lambda x: 0 < x < 1)] = 0.1
+    floor: Positive = 1e-3
+    _: KW_ONLY
+    monitor: Literal["loss", "val_loss"] = "loss"
+
+    def _begin(self, args: Sequence[Any]) -> None:
+        self._losses, self._cuts, self._finished = np.zeros(0), 0, False
+
+    def at(self, steps: np.ndarray) -> np.ndarray:
+        return np.full(len(steps), self.factor**self._cuts)
+
+    def _horizon(self, step: int) -> int:
+        """The steps until the next test, which needs a full window and a multiple of dlib's interval."""
+        if self.monitor != "loss":
+            return 2**62
+        earliest = step + max(1, self.patience - len(self._losses))
+        return earliest + -earliest % (self.patience // 200 + 1) - step
+
+    def _observe_steps(self, losses: np.ndarray, step: int) -> None:
+        if self.monitor == "loss":
+            self._observe(losses, self.patience, 400, is_due=step % (self.patience // 200 + 1) == 0)
+
+    def _observe_epoch(self, validation_loss: float, steps: int) -> None:
+        if self.monitor == "val_loss":
+            self._observe(np.array([validation_loss]), max(3, -(-self.patience // max(steps, 1))), 100, True)
+
+    def _save(self, record: Record) -> None:
+        record.settings["plateau"], record.arrays["plateau"] = [self._cuts, self._finished], self._losses
+
+    def _restore(self, record: Record) -> None:
+        self._cuts, self._finished = checked("plateau", tuple[Whole, bool], record.settings["plateau"])
+        self._losses = record.array("plateau").astype(float).ravel()
+
+    def _observe(self, losses: np.ndarray, window: int, forgotten: int, is_due: bool) -> None:
+        self._losses = np.concatenate([self._losses, losses])[-window:]
+        if is_due and all(steps_without_decrease(self._losses, robust) >= window for robust in (False, True)):
+            self._losses = self._losses[forgotten + window // 10 :]
+            self._finished = self.factor ** (self._cuts + 1) < self.floor * (1 - 1e-9)
+            self._cuts += not self._finished

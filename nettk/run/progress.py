@@ -1,0 +1,108 @@
+"""Where a run stands, and how it got there."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from math import nan
+from typing import Any, get_type_hints
+
+from solvers.checks import Whole, checked
+
+from ..storage import Record
+
+
+@dataclass
+class Progress:
+    steps: int = 0
+    epochs: int = 0
+    drawn: int = 0  # batches, skipped ones included
+    pending: int = 0  # batches accumulated towards the next update
+    skipped: int = 0  # updates lost to non-finite values, in all
+    skipped_in_a_row: int = 0
+    data: str | None = None  # the latest fit's fingerprint
+
+    # The epoch under way
+    position: int = 0  # samples done, or batches of an iterable
+    signature: Any = None  # of the data and its order
+    epoch_steps: int = 0
+    epoch_loss: float = 0.0
+    epoch_weight: float = 0.0
+    augmented: bool = False
+
+    def next_epoch(self) -> None:
+        self.epochs += 1
+        self.position, self.signature = 0, None
+        self.epoch_steps, self.epoch_loss, self.epoch_weight = 0, 0.0, 0.0
+
+    def reached(self, epochs: int | None, steps: int | None) -> str | None:
+        """How the run has already reached this target, if it has."""
+        for unit, target, done in (("epochs", epochs, self.epochs), ("steps", steps, self.steps)):
+            if target is not None and done >= target:
+                return f"this trainer has already done {done} {unit}; to train further, pass {unit}=trainer.{unit} + n"
+        return None
+
+    def save(self, record: Record) -> None:
+        record.settings["progress"] = asdict(self)
+
+    def restore(self, record: Record) -> None:
+        vars(self).update(_fields(Progress, record.settings["progress"]))
+        if self.position and not checked("signature", list, self.signature):
+            raise ValueError("it stands inside an epoch, but does not say over what data")
+
+
+class History:
+    def __init__(self) -> None:
+        self.columns: dict[str, list[float]] = {"loss": []}  # each has an entry for every epoch
+
+    def add(self, epoch: int, row: Mapping[str, float]) -> None:
+        """What was not measured, in this epoch or in earlier ones, is NaN."""
+        for name in self.columns | dict(row):
+            self.columns.setdefault(name, [nan] * epoch).append(row.get(name, nan))
+
+    def copied(self) -> dict[str, list[float]]:
+        return {name: list(values) for name, values in self.columns.items()}
+
+    def save(self, record: Record) -> None:
+        record.settings["history"] = self.copied()
+
+    def restore(self, record: Record) -> None:
+        self.columns = {
+            name: [x if type(x) is int else float(x) for x in values]
+            for name, values in record.settings["history"].items()
+        }
+
+
+@dataclass
+class LatestFit:
+    epochs: int  # done when it began
+    steps: int
+    target: tuple[int | None, int | None]  # its `epochs` and `steps`
+    settings: Mapping[str, str]  # those changed between fits, then or earlier, as they were last set
+
+    def is_after(self, epochs: int | None, steps: int | None) -> bool:
+        return (epochs is not None and epochs <= self.epochs) or (steps is not None and steps <= self.steps)
+
+
+class Provenance:
+    """What a run remembers of the script that made it, to be held against that script when it is run again."""
+
+    def __init__(self) -> None:
+        self.began: dict[str, str] = {}  # its settings at the start
+        self.latest_fit: LatestFit | None = None
+
+    def save(self, record: Record) -> None:
+        record.settings.update(began=self.began, stage=self.latest_fit and asdict(self.latest_fit))
+
+    def restore(self, record: Record) -> None:
+        fit, self.began = (
+            record.settings["stage"],
+            checked("began", Mapping[str, str], record.settings["began"]),
+        )
+        self.latest_fit = None if fit is None else LatestFit(**_fields(LatestFit, fit))
+
+
+def _fields(kind: type, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A dataclass's fields from a file, each checked against its annotation."""
+    hints = get_type_hints(kind)
+    return {name: checked(name, Whole if hint is int else hint, saved[name]) for name, hint in hints.items()}

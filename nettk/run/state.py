@@ -1,0 +1,146 @@
+"""All that a run is, as one object whose parts each save and restore themselves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from math import nan
+from pathlib import Path
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from solvers.compiler import Array
+
+from ..model.model import Model
+from ..runtime.step import PlannedStep
+from ..runtime.sums import mean
+from ..storage import Record
+from . import rollback
+from .assignment import Assignment
+from .interrupts import uninterrupted
+from .log import Log, Rates, added
+from .options import Clipping, Options
+from .progress import History, Progress, Provenance
+from .scheduler import Scheduler
+
+
+class Part(Protocol):
+    def save(self, record: Record) -> None:
+        """Add its settings and arrays to the record. The arrays need not be copies."""
+
+    def restore(self, record: Record) -> None:
+        """Become what the record says, or raise if that makes no sense."""
+
+
+class Outcome(NamedTuple):
+    """What came of some batches on the device, for the run to book."""
+
+    sums: np.ndarray  # each update's summed loss and summed weight
+    batches: int  # that were drawn
+    step: PlannedStep  # which still has the last update's figures
+    rates: Rates
+    factor: float = nan  # on those rates, at the last update
+    pending: int = 0  # batches that are left accumulated
+    is_skipped: bool = False
+    loss: float = nan  # of the last batch
+
+
+class Stride(NamedTuple):
+    """How some batches move a run through its epoch."""
+
+    distance: int | None  # None is one `update_size` for each update that is taken
+    signature: object  # of the data and its order
+
+
+class Run:
+    def __init__(self, model: Model, options: Options | None = None) -> None:
+        self.model, self.options = model, options or Options()
+        self.clipping = Clipping()
+        self.scheduler = Scheduler()
+        self.solvers = Assignment(model)
+        self.progress = Progress()
+        self.history = History()
+        self.log = Log()
+        self.snapshots = rollback.Snapshots()
+        self.provenance = Provenance()
+        self.checkpoint: Path | None = None  # the file that it is kept in
+        self.is_resumed = False  # from a file, and not fitted since
+        self.is_stopping = False  # at a user's request
+
+    @property
+    def parts(self) -> list[Part]:
+        """In the order in which they are saved and restored."""
+        settings: list[Part] = [self.options, self.clipping, self.scheduler, self.solvers]
+        return [*settings, self.progress, self.history, self.log, self.snapshots, self.provenance]
+
+    def save(self, record: Record) -> None:
+        for part in self.parts:
+            part.save(record)
+        record.settings["has_checkpoint"] = self.checkpoint is not None
+
+    def restore(self, record: Record) -> None:
+        for part in self.parts:
+            part.restore(record)
+        self.is_resumed = True
+
+    def stop(self) -> None:
+        self.is_stopping = True
+
+    def factors(self, count: int) -> np.ndarray:
+        """The factor on every rate, for each of the next `count` updates."""
+        return self.scheduler.factors(self.progress.steps, count) * self.options.lr_scale
+
+    def moving_arrays(self) -> dict[str, Array]:
+        """Every array that an update changes in place."""
+        layers, arrays = self.model.layers, self.model.arrays()
+        return {
+            "/".join(key): x for key, x in arrays.items() if not layers[key[0]].frozen
+        } | self.solvers.buffers()
+
+    def book(
+        self,
+        take: Callable[[], Outcome],
+        stride: Stride | None = None,
+        then: Callable[[Outcome], object] | None = None,
+    ) -> Outcome:
+        """Take some updates and count them, as one operation: nobody sees the weights ahead of the counters.
+
+        `then` belongs to the same operation. It is for callbacks, which a resumed run would not repeat.
+        """
+        with uninterrupted():
+            with self.model.updating:
+                self._count(outcome := take(), stride)
+            if then:
+                then(outcome)
+        return outcome
+
+    def _count(self, outcome: Outcome, stride: Stride | None) -> None:
+        progress, sums = self.progress, outcome.sums
+        progress.drawn, progress.pending = progress.drawn + outcome.batches, outcome.pending
+        if outcome.is_skipped:
+            progress.skipped, progress.skipped_in_a_row = progress.skipped + 1, progress.skipped_in_a_row + 1
+        if stride:
+            progress.position += stride.distance or len(sums) * self.options.update_size
+            progress.signature, progress.epoch_steps = stride.signature, progress.epoch_steps + len(sums)
+            progress.epoch_loss, progress.epoch_weight = added(
+                sums, progress.epoch_loss, progress.epoch_weight
+            )
+        if len(sums):
+            progress.steps, progress.skipped_in_a_row = progress.steps + len(sums), 0
+            self.log.note(outcome.step, progress.steps, sums, outcome.factor, outcome.rates)
+            self.scheduler.observe_steps(sums, progress.steps)
+            if self.options.on_nonfinite == "rollback" and progress.steps % rollback.INTERVAL == 0:
+                self.snapshots.take(self.moving_arrays(), self.model.backend)
+
+    def end_epoch(self, scores: Mapping[str, float], then: Callable[[], object] | None = None) -> None:
+        """Close the epoch under way with these scores, as one operation like `book`."""
+        progress = self.progress
+        with uninterrupted():
+            with self.model.updating:
+                self.scheduler.observe_epoch(scores.get("val_loss", nan), progress.epoch_steps)
+                loss = mean(progress.epoch_loss, progress.epoch_weight) if progress.epoch_steps else nan
+                counts = {"steps": progress.steps, "lr_factor": self.log.factor, "skipped": progress.skipped}
+                self.history.add(progress.epochs, {"loss": loss, **scores, **counts})
+                progress.next_epoch()
+            if then:
+                then()

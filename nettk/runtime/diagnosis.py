@@ -1,0 +1,65 @@
+"""Finds out, once a step's check has failed, where a value first stopped being finite."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from solvers.compiler import Program, Tensor
+
+from ..data.batch import Batch
+from ..data.sparse import Entries
+from ..layers.row_gradient import RowGradient
+from .step import Counters, PlannedStep
+
+OVERFLOW = "a sum of squares overflowed"
+
+
+class Finding(NamedTuple):
+    where: str
+    row: int | None = None  # of the batch, if the data itself is at fault
+
+    @property
+    def vagueness(self) -> tuple[bool, bool]:
+        """Of several replicas' findings, the least vague is reported."""
+        return self.row is None, self.where.startswith(OVERFLOW)
+
+
+def diagnose(step: PlannedStep, batch: Batch, drawn: int, first_sample: int = 0) -> Finding:
+    """Go over the batch again, looking at the data, each layer's results and each gradient in turn."""
+    read = step.backend.read
+    if not batch.size:
+        return Finding(OVERFLOW)
+    for name, array in zip(("input", "target"), batch.arrays, strict=False):
+        if not isinstance(array, Entries) and (bad := ~np.isfinite(read(array))).any():
+            return Finding(f"the {name} is not finite", first_sample + int(np.argwhere(bad)[0][0]))
+    program, probes = step.plans.get_or_make(("watched", batch), lambda: _watched(step, batch))
+    step.set_counters(Counters(drawn=drawn, first_sample=first_sample))
+    program(1)
+    stages = [(where, read(probe)) for where, probe in probes]
+    stages.insert(
+        sum(where.startswith("the output") for where, _ in stages), ("the loss", read(step.totals)[0])
+    )
+    gradients = {
+        name: read(target.gradient if isinstance(target, RowGradient) else target)
+        for name, target in zip(step.parameters, step.store.targets.values(), strict=True)
+    }
+    stages += [(f"the gradient of {name!r}", gradients[name]) for name in reversed(gradients)]
+    for where, values in stages:
+        if not np.isfinite(values).all():
+            return Finding(f"{where} is the first value that is not finite")
+    largest = max(gradients, key=lambda name: abs(gradients[name]).max(), default=None)
+    return Finding(f"{OVERFLOW}; the largest gradient is that of {largest!r}")
+
+
+def _watched(step: PlannedStep, batch: Batch) -> tuple[Program, list[tuple[str, Any]]]:
+    """The gradients' pass, and for each stage of it a number that will be finite if its values are."""
+    probes = []
+
+    def watch(path: str, stage: str, values: Tensor) -> None:
+        if values.layout.buffer is not None:  # else zeros, which for a sparse input would be vast
+            probes.append(
+                (f"the {stage} of layer {path!r}", probe := step.backend.zeros((), step.model.dtype))
+            )
+            values.plan.assign((values.plan.array(probe), (values.stored() * 0).sum()))
+
+    return step.backend.program(step.trace_gradients(batch, watch).compile()), probes

@@ -1,0 +1,235 @@
+"""A training step, planned once: it computes, checks, then commits.
+
+Its `gradients` and its `commit` are separate segments, so that accumulation, replicas and L-BFGS fit
+between them. Nothing that lasts is written before the check. A failed check sets a sticky flag in device
+memory, behind which every later kernel does nothing, so the host need not wait to see it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from solvers.compiler import Plan, Program, Segment, Tensor
+from solvers.update import Rows, Update
+
+from ..data.batch import Batch, BatchShape
+from ..data.recent import Recent
+from ..data.sparse import SparseTensor
+from ..layers.layer import LayerParameter, trace_chain
+from ..layers.passes import Pass, Statistic, Watch
+from ..layers.row_gradient import RowGradient
+from ..model.model import Model
+from .gradient_store import GradientStore
+from .sums import total, weighted
+
+LONGEST_REPLAY = 1024  # updates between two looks from the host
+
+Clips = Sequence[tuple[Sequence[int], float]]  # parameters' numbers, and the bound on their norm
+
+
+class Counters(NamedTuple):
+    """A step's counts. They are kept on the device, where kernels advance them."""
+
+    failed: Any = 0
+    done: Any = 0  # updates since the host last set these
+    pending: Any = 0  # batches in the update under way
+    drawn: Any = 0  # batches ever, which seeds dropout
+    first_sample: Any = 0  # this batch's place in the one that all replicas share
+
+
+class Totals(NamedTuple):
+    """Sums over the batches of one update."""
+
+    loss: Any
+    weight: Any
+    probe: Any  # 0 times every input, which is NaN if any of them is not finite
+    last_loss: Any  # of the latest batch alone
+    last_weight: Any
+
+
+@dataclass
+class PlannedStep:
+    """The plans of one training step, for batches of any shape, and the device memory that they share."""
+
+    model: Model
+    parameters: Mapping[str, LayerParameter]  # those whose gradients are wanted, by full name
+    seed: int
+    update: Update | None = None  # of the same parameters, in the same order
+    clips: Clips = ()
+    loss_scale: float = 1.0
+    # If an update spans several batches its weight is not known in time, so gradients are divided by this.
+    nominal_weight: float | None = None
+    batches: int = 1  # to an update, at most
+    is_private: bool = False  # whether it has gradients of its own, in place of each `.grad`
+
+    def __post_init__(self) -> None:
+        backend = self.backend = self.model.backend
+        dtype, count = self.model.dtype, max(1, len(self.parameters))
+        self.counters = backend.zeros((len(Counters._fields),), np.int64)
+        self.totals = backend.zeros((len(Totals._fields),), dtype)
+        self.samples = backend.zeros((), dtype)  # in the update under way
+        self.factors = backend.zeros(
+            (LONGEST_REPLAY,), np.float64
+        )  # on the rates, for each update of a replay
+        self.losses = backend.zeros((LONGEST_REPLAY, 2), dtype)  # each one's loss and weight
+        self.figures = backend.zeros((3, count), dtype)  # each parameter's Σg², Σw² and Σ(change)²
+        self.statistics = {
+            (path, name): Statistic(buffer, backend.zeros_like(buffer))
+            for path, layer in self.model.layers.items()
+            for name, buffer in layer.buffers.items()
+            if not layer.frozen
+        }
+        wanted = list(self.parameters.values())
+        self.store = GradientStore(backend, wanted, self.batches, bool(self.update), self.is_private)
+        self.plans = Recent()
+        self._commits: dict[int, Segment] = {}  # by the store's capacity
+
+    def set_update(self, update: Update | None, clips: Clips) -> None:
+        """Give the same parameters other solvers or bounds. The gradients and their plans stay."""
+        self.update, self.clips = update, clips
+        self._commits.clear()
+
+    def set_counters(self, counters: Counters) -> None:
+        self.backend.write(self.counters, np.array(counters, np.int64))
+
+    def get_counters(self) -> Counters:
+        """This waits for the device."""
+        return Counters(*self.backend.read(self.counters).tolist())
+
+    def new_plan(self) -> tuple[Plan, Counters, Totals]:
+        """An empty plan, with the step's counters and totals as its tensors."""
+        plan = Plan(self.backend, self.model.dtype)
+        counters, totals = plan.array(self.counters), plan.array(self.totals)
+        return (
+            plan,
+            Counters(*map(counters.__getitem__, range(len(counters)))),
+            Totals(*map(totals.__getitem__, range(len(totals)))),
+        )
+
+    def get_totals(self) -> Totals:
+        return Totals(*self.backend.read(self.totals).tolist())
+
+    def program(self, *segments: Segment) -> Program:
+        return self.plans.program(self.backend, segments)
+
+    def gradients(self, shape: BatchShape, continues: bool = False) -> tuple[Batch, Segment]:
+        """A batch of this shape, and the segment that adds its gradients and totals to the update's."""
+
+        def make() -> tuple[Batch, Segment]:
+            batch = Batch(self.backend, shape)
+            return batch, (self.trace_gradients(batch) if shape.size else self._trace_nothing()).compile()
+
+        if self.store.reserve(self.store.capacity_for(shape), continues):
+            self.plans.clear()
+            self._commits.clear()
+        return self.plans.get_or_make(
+            (shape, self.store.capacity), make, 12 if shape.fields[0].capacity else 6
+        )
+
+    def new_pass(self, plan: Plan, counters: Counters) -> Pass:
+        entropy = (self.seed, self.seed >> 32, counters.drawn)
+        pending = counters.pending if self.batches > 1 else None
+        return Pass(plan, True, self.store.targets, self.statistics, entropy, counters.first_sample, pending)
+
+    def trace_gradients(self, batch: Batch, watch: Watch | None = None) -> Plan:
+        plan, counters, totals = self.new_plan()
+        x, targets, weights = [*batch.tensors(plan), None][:3]
+        assert x is not None and targets is not None
+        with plan.unless(counters.failed):
+            probe = (x * 0).sum() if x.dtype.kind == "f" and not isinstance(x, SparseTensor) else 0
+            run = self.new_pass(plan, counters)
+            run.watch = watch or run.watch
+            outputs, backward = trace_chain(self.model.chain, x, run)
+            terms = self.model.require_loss()._trace(outputs, targets)
+            loss, weight = total(terms.losses, weights), total(terms.weights, weights)
+            divisor = self.nominal_weight or _nonzero(weight)
+            backward(weighted(terms.gradient, weights) * (self.loss_scale / divisor))
+            self._tally(run, counters, totals, batch.size, loss, weight, probe)
+        return plan
+
+    def _trace_nothing(self) -> Plan:
+        """The share of a replica for which no sample of a batch is left."""
+        plan, counters, totals = self.new_plan()
+        with plan.unless(counters.failed):
+            run = self.new_pass(plan, counters)
+            for parameter in self.parameters.values():
+                run.add_gradient(parameter, plan.full(parameter.value.shape, 0))
+            for committed, staged in (map(plan.array, pair) for pair in self.statistics.values()):
+                plan.assign((staged, run.carried(staged, committed)))
+            self._tally(run, counters, totals, 0, 0, 0, 0)
+        return plan
+
+    def _tally(self, run: Pass, counters: Counters, totals: Totals, size: int, *terms: Any) -> None:
+        plan, sums = run.plan, (run.plan.array(self.samples), *totals[:3])
+        plan.fence()
+        added = [run.carried(old) + new for old, new in zip(sums, (size, *terms), strict=True)]
+        plan.assign(*zip((*sums, *totals[3:]), [*added, *terms[:2]], strict=True))
+        plan.assign((counters.drawn, counters.drawn + 1), (counters.pending, counters.pending + 1))
+
+    @property
+    def commit(self) -> Segment:
+        """Checks the update's gradients and, if all is finite, applies it."""
+        if self.store.capacity not in self._commits:
+            self._commits[self.store.capacity] = self._trace_commit().compile()
+        return self._commits[self.store.capacity]
+
+    def _trace_commit(self) -> Plan:
+        plan, counters, totals = self.new_plan()
+        figures, squares = plan.array(self.figures), plan.empty(self.figures.shape[1:])
+        probes = plan.empty((1 + len(self.statistics),))
+        gradients = [
+            x.rows(plan) if isinstance(x, RowGradient) else plan.array(x) for x in self.store.targets.values()
+        ]
+        with plan.unless(counters.failed):
+            weights = (
+                self.nominal_weight / _nonzero(totals.weight) if self.nominal_weight else plan.full((), 1)
+            )
+            scale = (weights / self.loss_scale).stored()
+            plan.assign((probes[-1], totals.probe + totals.loss))
+            for k, gradient in enumerate(gradients):
+                plan.fence()
+                values = gradient.gradient if isinstance(gradient, Rows) else gradient
+                plan.assign((squares[k], ((values * scale) ** 2).sum()))
+            for k, (_, staged) in enumerate(self.statistics.values()):
+                plan.fence()
+                plan.assign((probes[k], (plan.array(staged).astype(plan.dtype) * 0).sum()))
+            plan.fence()
+            if not self.parameters:
+                plan.assign((squares, 0))
+            plan.assign((counters.failed, ~np.isfinite(squares.sum() + probes.sum())))
+
+            plan.assign((figures[0], squares))
+            if self.update:
+                factor = plan.array(self.factors).rows(counters.done).stored()
+                self.update.trace(
+                    plan,
+                    factor,
+                    gradients,
+                    self._clipped(scale, squares),
+                    lambda k, *sums: plan.assign(*zip((figures[1, k], figures[2, k]), sums, strict=True)),
+                )
+            for committed, staged in self.statistics.values():
+                plan.assign((plan.array(committed), plan.array(staged)))
+                plan.fence()
+            plan.assign((plan.array(self.losses).rows(counters.done), plan.array(self.totals)[:2]))
+            plan.assign((counters.done, counters.done + 1), (counters.pending, 0))
+        return plan
+
+    def _clipped(self, scale: Tensor, squares: Tensor) -> list[Tensor]:
+        """The factor on each parameter's gradient: `scale`, and less where a norm is over its bound."""
+        scales = [scale] * len(self.parameters)
+        for members, bound in self.clips:
+            norm = np.sqrt((squares * np.isin(np.arange(len(squares)), members).astype(float)).sum())
+            clipped = (scale * np.minimum(bound / norm, 1)).stored()
+            for k in members:
+                scales[k] = clipped
+        return scales
+
+
+def _nonzero(weight: Any) -> Any:
+    """With no weight at all, as when every label is ignored, the loss and its gradient are 0."""
+    return np.where(weight > 0, weight, 1)

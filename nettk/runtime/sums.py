@@ -1,0 +1,24 @@
+"""A batch's loss as a weighted sum and a sum of weights, which are divided only once for each update."""
+
+from math import prod
+from typing import Any
+
+from solvers.compiler import Tensor
+
+
+def weighted(terms: Tensor, weights: Tensor | None) -> Tensor:
+    """weights[sample]·terms[sample, ...]"""
+    return terms if weights is None else terms * weights.reshape(-1, *[1] * (terms.ndim - 1))
+
+
+def total(terms: Tensor, weights: Tensor | None) -> Any:
+    """Σ weights[sample]·terms[sample, ...]"""
+    if terms.node.op == "const":
+        each = terms.node.value * prod(terms.shape[1:])
+        return terms.plan.full((), each * len(terms)) if weights is None else each * weights.sum()
+    return weighted(terms, weights).sum()
+
+
+def mean(loss: float, weight: float) -> float:
+    """With no weight at all, as when every label is ignored, the loss is 0."""
+    return loss / weight if weight else 0.0

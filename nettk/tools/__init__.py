@@ -1,0 +1,1 @@
+"""The command line, and checks that users run."""

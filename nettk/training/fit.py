@@ -1,0 +1,212 @@
+"""One call of `Trainer.fit`: all its checks, and then its epochs."""
+
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
+from typing import Any
+
+from solvers import NonFiniteError
+from solvers.checks import Count, checked
+
+from ..checkpoint.outline import state_of
+from ..checkpoint.stages import Stages
+from ..data.feed import ArrayFeed
+from ..data.sparse import is_sparse
+from ..net import Net
+from ..parallel.hogwild import Hogwild
+from ..run.engine import Divergence, Engine
+from ..run.interrupts import Abandoned, terminating_late
+from ..run.loop import Loop
+from ..run.state import Outcome
+from .callbacks import Callbacks
+from .display import Display
+from .request import Feeds, Request
+from .scoring import Scorer
+
+SPENT = 1e-5  # a schedule's factor below which nothing is learnt
+
+
+class Fit:
+    def __init__(
+        self, request: Request, callbacks: Callbacks, net: Net, engine: Engine, stages: Stages, feeds: Feeds
+    ) -> None:
+        """Everything is checked here, before anything is trained."""
+        self.request, self.callbacks, self.net, self.engine = request, callbacks, net, engine
+        self.stages, self.saver, self.feeds = stages, stages.saver, feeds
+        self.run, self.progress, self.processes = engine.run, engine.run.progress, engine.processes
+        self._read_data()
+        self.processes.require_same(self._description)
+        self._check()
+        engine.refresh()
+        threads, augment = checked("hogwild", Count | None, request.hogwild) or 1, request.augment or None
+        self.loop = Hogwild(engine, threads, self.feed, augment) if threads > 1 else Loop(engine, augment)
+        self.total = self._total()
+        self.run.scheduler.fit_to(self.total)
+        self.scorer.seen.teach(self.run.model)
+
+    # Before the first step
+
+    def _read_data(self) -> None:
+        request, model = self.request, self.run.model
+        self.feed, samples = self.feeds.open(request)
+        self.scorer = Scorer(self.net, (request.x, request.y), request.validation, request.metrics, samples)
+        request.validation = self.scorer.validation  # a loader's batches, which may come only once
+        self._read_for = model.wiring, model.loss
+
+    def _description(self) -> dict[str, object]:
+        """All that replicas must have in common."""
+        found = state_of(self.run) | {
+            name: getattr(self.request, name) for name in ("epochs", "steps", "shuffle")
+        }
+        return found | {
+            "the size of the data": self.feed.length,
+            "the size of the validation data": len(self.scorer.held_out[0]) if self.scorer.held_out else None,
+            "the callbacks' periods": self.callbacks.periods,
+            "the data": self.feed.fingerprint() if isinstance(self.feed, ArrayFeed) else None,
+        }
+
+    def _check(self) -> None:
+        request, progress, plateau = self.request, self.progress, self.run.scheduler.plateau
+        if request.epochs is None and request.steps is None and not (plateau or self.callbacks.can_stop):
+            raise ValueError(
+                "say how long to train: give epochs= or steps=, a Plateau schedule, or EarlyStopping"
+            )
+        if progress.position and progress.signature != self.feed.signature:
+            raise ValueError(
+                f"the run stopped inside an epoch over {progress.signature[0]} rows, and must finish it with the "
+                f"same size of data (now {self.feed.length}) and shuffle; or call trainer.end_epoch()"
+            )
+        if progress.augmented and request.augment is None and (progress.position or self.run.is_resumed):
+            raise ValueError(
+                "this run used a function that cannot be saved: pass augment= again, or augment=False"
+            )
+        checked("augment", Callable[..., Any] | None, request.augment or None)
+        if request.augment and is_sparse(request.x):
+            raise ValueError("augment takes dense batches; for sparse ones, give fit an iterable of batches")
+        if plateau and plateau.monitor == "val_loss" and not self.scorer.held_out:
+            raise ValueError("this Plateau watches the validation loss; pass validation=(x, y)")
+        self.callbacks.require(["loss", *self.scorer.names])
+
+    def _total(self) -> int | None:
+        """The step at which this fit will end, if that can be known."""
+        epochs, steps, progress, length = (
+            self.request.epochs,
+            self.request.steps,
+            self.progress,
+            self.feed.length,
+        )
+        ends = [] if steps is None else [steps]
+        if epochs is not None and length is not None:
+            options = self.run.options
+            stride = options.update_size if isinstance(self.feed, ArrayFeed) else options.accumulate
+            this, whole = (-(-(length - done) // stride) for done in (progress.position, 0))
+            ends.append(progress.steps + this + (epochs - progress.epochs - 1) * whole)
+        return max(0, min(ends)) if ends else None
+
+    def _warn_of_spent_schedule(self) -> None:
+        scheduler, length = self.run.scheduler, self.run.scheduler.length
+        if length and (self.total or 0) > length and (factor := scheduler.factors(length, 1)[0]) < SPENT:
+            self.processes.warn(
+                f"the schedule is {factor:.1g} from step {length} on, so nothing is learnt there; "
+                "set trainer.schedule, whose steps count from the run's start"
+            )
+
+    # The epochs
+
+    def train(self) -> None:
+        run, request, progress = self.run, self.request, self.progress
+        self.stages.check_data(self.feed)
+        if (reason := self._why_over()) and not self.loop.is_at_end_of_epoch(self.feed):
+            return self.processes.warn(f"fit took no step: {reason}")
+        self._warn_of_spent_schedule()
+        self.saver.claim()
+        progress.augmented, run.is_stopping, run.is_resumed = bool(request.augment), False, False
+        self.display = Display(progress.steps, self.total, request.progress and not self.processes.rank)
+        with terminating_late(run.stop) if run.checkpoint else nullcontext():
+            self._train_and_save()
+        if self.display.is_on and not progress.reached(request.epochs, request.steps):
+            print(
+                f"nettk: ended early, at step {progress.steps}, after {progress.epochs} epochs",
+                file=sys.stderr,
+            )
+
+    def _train_and_save(self) -> None:
+        """However it ends, the run is saved if it is sound."""
+        try:
+            with self.processes.holding_interrupts(), self.loop.running():
+                while self._goes_on():
+                    if self.loop.is_at_end_of_epoch(self.feed) or not self._advance():
+                        self._end_epoch()
+                    self.saver.save_if_due()
+                if self.progress.steps > self.display.first:
+                    self.engine.refuse_overflow()
+                self.saver.save()
+        except (Divergence, Abandoned):
+            raise
+        except (Exception, KeyboardInterrupt) as error:
+            # Replicas save together, which they can only if all of them have stopped.
+            if self.processes.size == 1 or isinstance(error, KeyboardInterrupt | NonFiniteError):
+                with suppress(NonFiniteError, OSError, RuntimeError):
+                    self.saver.save()
+                    if self.saver.path:
+                        error.add_note(
+                            f"The run is saved in {self.saver.path}, at step {self.progress.steps}."
+                        )
+            raise
+        finally:
+            self.feeds.close(self.feed)
+            self.display.close()
+            self.saver.release()
+            self.stages.mark()
+
+    def _why_over(self) -> str | None:
+        """Why no further step is to be taken, if none is."""
+        if reason := self.progress.reached(self.request.epochs, self.request.steps):
+            return reason
+        if self.run.scheduler.has_reached_floor:
+            return "its Plateau schedule has reached its floor; to train further, set trainer.schedule"
+        if not self.progress.position and self.callbacks.have_stopped:
+            return "it has already stopped early; to train further, give EarlyStopping start_epoch=trainer.epochs"
+        return None
+
+    def _goes_on(self) -> bool:
+        if self.loop.is_at_end_of_epoch(self.feed):
+            return True
+        is_stopping, self.engine.pace = self.processes.vote(self.run.is_stopping, self.engine.pace)
+        return not (is_stopping or self._why_over())
+
+    def _advance(self) -> bool:
+        """Take some updates. False if the epoch had no more batches."""
+        self._follow_edits()
+        steps, target = self.progress.steps, self.request.steps
+        periods = filter(None, [self.run.options.checkpoint_every, *self.callbacks.periods])
+        most = min([sys.maxsize if target is None else target - steps, *(n - steps % n for n in periods)])
+        return self.loop.advance(self.feed, most, self._after_updates)
+
+    def _follow_edits(self) -> None:
+        """Take up what callbacks have changed. A new seed or batch size has no say in an epoch under way."""
+        model, options = self.run.model, self.run.options
+        is_reordered = isinstance(self.feed, ArrayFeed) and self.feed.is_outdated(
+            options.seed, options.update_size
+        )
+        if (is_reordered and not self.progress.position) or self._read_for != (model.wiring, model.loss):
+            self._read_data()
+            self.scorer.seen.teach(model)
+        self.run.scheduler.fit_to(self.total)
+
+    def _after_updates(self, outcome: Outcome, samples: int) -> None:
+        if len(outcome.sums):
+            if self.display.is_on:
+                rate, (loss, weight) = (
+                    outcome.factor * max(lr for lr, _ in outcome.rates),
+                    outcome.sums.sum(0),
+                )
+                self.display.advance(
+                    self.progress.steps, self.progress.epochs + 1, samples, loss, weight, rate
+                )
+            self.callbacks.after_step()
+
+    def _end_epoch(self) -> None:
+        scores = self.processes.gathered(self.scorer.scores())[0]  # a metric need not repeat on each rank
+        self.display.scored(scores)
+        self.run.end_epoch(scores, self.callbacks.after_epoch)

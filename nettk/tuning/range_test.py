@@ -1,0 +1,90 @@
+"""The range test of Smith (2017): train while the rate climbs, and see where the loss falls and where it breaks."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from statistics import mode
+from typing import Annotated, Any
+
+import numpy as np
+
+from solvers.checks import MustBe, Positive, checked
+
+from ..run.state import Run
+from ..runtime.sums import mean
+from ..storage import AnyPath
+from . import plots
+from .trials import Trials
+
+TrialSteps = Annotated[int, MustBe("10 or more", lambda steps: steps >= 10)]
+
+BLOWN_UP = 4  # times the first loss, at which the test ends
+MARGIN = 5  # between the rate with the lowest loss, which is already at the brink, and the one suggested
+FALL = 0.1  # of the loss, below which it may be no more than the noise between batches
+
+
+@dataclass(repr=False, eq=False)
+class RangeTest:
+    """The loss at each rate, and the rate that it suggests: None if the loss never clearly fell."""
+
+    rates: np.ndarray
+    losses: np.ndarray
+    smoothed: np.ndarray
+    lr: float | None
+    lr_scale: float | None  # the value of `trainer.lr_scale` that gives that rate
+
+    def plot(self, path: AnyPath | None = None) -> Any:
+        """Draw the loss against the rate. Returns the matplotlib figure, and saves it if given a path."""
+        return plots.range_test(self.rates, self.losses, self.smoothed, self.lr, path)
+
+    def __repr__(self) -> str:
+        tried = f"{len(self.rates)} steps at rates from {self.rates[0]:.2g} to {self.rates[-1]:.2g}"
+        if self.lr is None:
+            return f"The loss never clearly fell in {tried}.\nTry more steps, or read trainer.report()."
+        lowest = self.smoothed.argmin()
+        return (
+            f"Try lr={self.lr:g}, or set trainer.lr_scale = {self.lr_scale:.3g}.\nIn {tried}, the loss fell "
+            f"from {self.smoothed[0]:.3g} to {self.smoothed[lowest]:.3g} at {self.rates[lowest]:.2g}"
+            + (
+                ", and might fall further: raise high=."
+                if self.smoothed[-1] == self.smoothed[lowest]
+                else "."
+            )
+        )
+
+
+def find_lr(run: Run, make_trials: Callable[[], Trials], low: float, high: float, steps: int) -> RangeTest:
+    """See `Trainer.find_lr`."""
+    if checked("low", Positive, low) >= checked("high", Positive, high):
+        raise ValueError(f"low must be below high, but they are {low:g} and {high:g}")
+    rates = np.geomspace(low, high, checked("steps", TrialSteps, steps))
+    trials, solvers = make_trials(), run.solvers.by_path()
+    base = mode([solvers[path].lr for path in trials.paths if solvers[path].lr] or [0])
+    if not base:
+        raise ValueError("every solver's lr is 0, so no factor can raise it; give them a rate to start from")
+    losses: list[float] = []
+    weights: list[float] = []
+    window = 2 * (steps // 40) + 1
+
+    def watch(sums: np.ndarray) -> bool:
+        done = trials.twin.progress.steps
+        del losses[done - 1 :], weights[done - 1 :]  # the trial starts again if it meets a bad row
+        losses.append(mean(*sums.tolist()))
+        weights.append(sums[1])
+        return not (len(losses) > 2 * window and min(losses[-3:]) > BLOWN_UP * abs(np.mean(losses[:window])))
+
+    trials.twin.options.lr_scale = 1
+    trials.run(rates / base, watch)
+    rates, smoothed = rates[: len(losses)], _smoothed(np.array(losses), np.array(weights), window)
+    lowest, start = smoothed.argmin(), np.median(smoothed[: 2 * window])
+    if smoothed[lowest] >= start - FALL * abs(start):
+        return RangeTest(rates, np.array(losses), smoothed, None, None)
+    lr = float(f"{rates[lowest] / MARGIN:.2g}")
+    return RangeTest(rates, np.array(losses), smoothed, lr, lr / base)
+
+
+def _smoothed(losses: np.ndarray, weights: np.ndarray, window: int) -> np.ndarray:
+    """A centred mean, which does not lag; weighted, so that an epoch's short last batch makes no dip."""
+    spans = [slice(max(0, k - window // 2), k + window // 2 + 1) for k in range(len(losses))]
+    return np.array([mean(losses[span] @ weights[span], weights[span].sum()) for span in spans])

@@ -1,0 +1,201 @@
+"""What each layer did at the latest update, with a remark on any that is far out of line."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from math import isnan, nan
+from typing import Any
+
+import numpy as np
+
+from solvers.compiler.backend import to_host
+from solvers.rule import Trainee
+
+from ..layers import Embedding, Layer
+from ..layers.layer import LayerParameter, is_bias
+from ..run.log import Figures, Point
+from ..run.state import Run
+from ..tables import Table
+
+Row = dict[str, Any]
+
+RACING, STALLED = 30, 100  # times faster, and slower, than the usual layer
+SLOW_BY_NATURE = 100  # more slack for gains and embeddings, which are near 1 and so move by a small share
+BRISK = 1e-4  # an update ratio that is no cause for alarm, however slow the other layers are
+WILD = 0.5  # one that is, however fast they are
+RUN_OUT = 20  # the fall of the schedule, within the last tenth of the run, that shows it to be ending
+DEAD = 0.75  # of the units; healthy ReLU layers reach half
+
+ADVICE = {
+    "racing": f"over {RACING} times the usual update ratio, or above {WILD}; lower its lr_mult, or the rate",
+    "stalled": f"under 1/{STALLED} of the usual update ratio; raise its lr_mult, or try trainer.tune_multipliers",
+    "dead": f"{DEAD:.0%} or more of its units get no gradient; lower the rate, or try another init or LeakyReLU",
+    "no gradient": "nothing reaches it; look for dead units or zero weights next to it, or a loss that is already 0",
+}
+COLUMNS = {
+    "lr": "lr",
+    "bias_lr": "bias lr",
+    "weight_decay": "decay",
+    "bias_weight_decay": "bias dec",
+    "weight_norm": "|w|",
+    "grad_norm": "|grad|",
+    "update_ratio": "|dw|/|w|",
+}
+
+
+class Report(Mapping[str, Row]):
+    """{path: that layer's figures}, which prints as a table. A figure that does not exist is NaN.
+
+    `ranking` lists the layers being trained, from the highest update ratio to the lowest.
+    """
+
+    def __init__(self, rows: dict[str, Row], ranking: list[str], step: int, judged_at: int) -> None:
+        self._rows, self.ranking, self.step, self._judged_at = rows, ranking, step, judged_at
+
+    def __getitem__(self, path: str) -> Row:
+        if path not in self._rows:
+            raise KeyError(f"no layer with parameters is at {path!r}; there are {', '.join(self._rows):.300}")
+        return self._rows[path]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._rows)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def _table(self) -> Table:
+        rows = [
+            [
+                path,
+                row["solver"],
+                *(_short(row[key]) for key in COLUMNS),
+                "-" if isnan(row["dead"]) else f"{row['dead']:.0%}",
+                _size(row["state_bytes"]),
+                row["remark"],
+            ]
+            for path, row in self.items()
+        ]
+        notes = [f"At step {self.step:,}." if self.step else "No step has been taken yet."]
+        if len(self.ranking) > 1:
+            notes[0] += f" Fastest: {self.ranking[0]}. Slowest: {self.ranking[-1]}."
+        if self._judged_at != self.step:
+            notes.append(f"The rate has all but run out, so layers are compared at step {self._judged_at:,}.")
+        notes += [f"{remark}: {ADVICE[remark]}" for remark in ADVICE if any(x[-1] == remark for x in rows)]
+        return Table(["layer", "solver", *COLUMNS.values(), "dead", "state", ""], rows, "<<>>>>>>>>><", notes)
+
+    def __repr__(self) -> str:
+        return str(self._table())
+
+    def _repr_html_(self) -> str:
+        return self._table()._repr_html_()
+
+
+def report(run: Run, planned: Mapping[str, LayerParameter] | None) -> Report:
+    """See `Trainer.report`. `planned` has the parameters of the latest planned step, if there has been one."""
+    members, layers = run.solvers.members(), run.model.layers
+    rows, point = (
+        {path: _row(run, path, members, planned) for path in run.solvers.by_path()},
+        _telling_point(run),
+    )
+    series = {}
+    for path in (path for path, row in rows.items() if not (row["remark"] or isnan(row["grad_norm"]))):
+        figures = [x for x in run.log.series_of(path, weights_of(layers[path])) if x.step <= point.step]
+        if figures and figures[-1].step == point.step and figures[-1].lr:
+            series[path] = figures
+    if not run.solvers.whole_net:  # LBFGS has no rates to put right
+        for path, remark in _remarks(layers, series, point.factor).items():
+            rows[path]["remark"] = remark
+    ratios = {path: x[-1].update_ratio for path, x in series.items() if not isnan(x[-1].update_ratio)}
+    return Report(rows, sorted(ratios, key=lambda path: -ratios[path]), run.progress.steps, int(point.step))
+
+
+def weights_of(layer: Layer) -> dict[str, LayerParameter]:
+    """What counts as a layer's weight: all but its biases, unless it has nothing else."""
+    return {name: p for name, p in layer.params.items() if not is_bias(name)} or dict(layer.params)
+
+
+def _row(
+    run: Run, path: str, members: Mapping[str, Trainee], planned: Mapping[str, LayerParameter] | None
+) -> Row:
+    layer, solver = run.model.layers[path], run.solvers.of(path)
+    own = {name: members[f"{path}.{name}"] for name in layer.params}
+    figures = {name: _figures(run, f"{path}.{name}", member, planned) for name, member in own.items()}
+    weight = Figures.joined([figures[name] for name in weights_of(layer)])
+    bias = next((figures[name] for name in layer.params if is_bias(name)), None)
+    state = [array for member in own.values() for array in member.held.values()]
+    return {
+        "solver": type(solver).__name__,
+        "lr": weight.lr,
+        "bias_lr": bias.lr if bias else nan,
+        "weight_decay": weight.weight_decay,
+        "bias_weight_decay": bias.weight_decay if bias else nan,
+        "weight_norm": weight.weight_norm,
+        "grad_norm": weight.grad_norm,
+        "update_ratio": weight.update_ratio,
+        "dead": weight.dead,
+        "state_bytes": sum(x.nbytes for x in state),
+        "remark": "frozen" if layer.frozen else "" if layer.lr_mult else "lr_mult 0",
+    }
+
+
+def _figures(run: Run, name: str, member: Trainee, planned: Mapping[str, LayerParameter] | None) -> Figures:
+    """A parameter's figures from the latest update; or, if it took no part in that, from its settings."""
+    solver, _, parameter = member
+    is_replaced = planned is not None and planned.get(name) is not parameter
+    if parameter.is_trained and name in run.log.latest and not is_replaced:
+        return run.log.latest[name]
+    norm = float(np.linalg.norm(to_host(parameter.value).astype(float)))
+    if not parameter.is_trained:
+        return Figures(nan, 0.0, 0.0, norm, 0.0, 0.0, nan)
+    factor = run.log.factor if run.progress.steps else run.options.lr_scale
+    lr, decay = solver.lr * parameter.lr_mult * factor, solver.weight_decay * parameter.wd_mult
+    return Figures(nan, lr, decay, norm, nan, nan, nan)
+
+
+def _telling_point(run: Run) -> Point:
+    """The latest update; but as a decay runs out, updates sink into rounding error, and an earlier one must do."""
+    points = run.log.points_so_far(run.progress.steps)
+    recent = [point for point in points if point.step >= 0.9 * run.progress.steps]
+    highest = max(point.factor for point in recent)
+    return next((point for point in reversed(recent) if point.factor >= highest / RUN_OUT), points[-1])
+
+
+def _remarks(
+    layers: Mapping[str, Layer], series: Mapping[str, list[Figures]], factor: float
+) -> dict[str, str]:
+    remarks, ratios = {}, {}
+    for path, figures in series.items():
+        if not figures[-1].grad_norm:
+            remarks[path] = "no gradient"
+        elif all(x.dead >= DEAD for x in figures[-4:]):  # and not just for one small batch
+            remarks[path] = "dead"
+        elif all(x.weight_norm for x in figures):  # weights that began at zero rightly move by a large share
+            ratios[path] = figures[-1].update_ratio
+    slack = {path: SLOW_BY_NATURE if _is_slow_by_nature(layers[path]) else 1 for path in ratios}
+    moving = {path: ratio for path, ratio in ratios.items() if ratio}
+    if peers := [ratio for path, ratio in moving.items() if slack[path] == 1] or list(moving.values()):
+        usual = max(np.exp(np.median(np.log(peers))), min(max(peers), BRISK * factor))
+        remarks |= {path: "stalled" for path, x in ratios.items() if x < usual / STALLED / slack[path]}
+        remarks |= {path: "racing" for path, x in ratios.items() if x > min(RACING * usual, WILD)}
+    return remarks
+
+
+def _is_slow_by_nature(layer: Layer) -> bool:
+    return isinstance(layer, Embedding) or all(p.value.ndim < 2 for p in weights_of(layer).values())
+
+
+def _short(number: float) -> str:
+    if isnan(number):
+        return "-"
+    if not number or 0.01 <= number < 999:
+        return f"{number:.{3 if number >= 1 else 2}g}"
+    digits, exponent = f"{number:.1e}".split("e")
+    return f"{digits}e{int(exponent)}"
+
+
+def _size(count: float) -> str:
+    for unit in ("B", "kB", "MB"):
+        if count < 999.5:
+            return f"{count:.3g} {unit}"
+        count /= 1000
+    return f"{count:.3g} GB"

@@ -1,0 +1,104 @@
+"""What a device must offer, and what all of them share."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from .kernel import Instruction
+from .view import Buffer, Shape, View
+
+Array = Any  # of NumPy or CuPy
+Segment = Sequence[Any]  # a compiled plan: launches that only their back end understands
+Program = Callable[[int], None]  # replays so many times, perhaps without waiting for the device
+
+
+class Backend:
+    """Memory is the host's unless a subclass says otherwise."""
+
+    name: str
+    lanes = 1  # how many float32 neighbours in memory a kernel handles as one
+
+    def compile(self, instructions: Sequence[Instruction]) -> Segment:
+        raise NotImplementedError
+
+    def program(self, *segments: Segment) -> Program:
+        """The segments one after another. It keeps alive all the memory that they use."""
+        raise NotImplementedError
+
+    def borrowing(self, segment: Segment, array: Array) -> Callable[[np.ndarray], None] | None:
+        """If it pays, a function that runs the segment once on a row-major stand-in for an array that it reads."""
+        return None
+
+    def zeros(self, shape: Shape, dtype: Any) -> Array:
+        """A row-major array that starts on a cache line."""
+        size = prod(shape) * np.dtype(dtype).itemsize
+        raw = np.zeros(size + 64, np.uint8)
+        return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+
+    def write(self, target: Array, values: Array) -> None:
+        """target[...] = values, which have its shape but may lie on any device."""
+        np.copyto(target, to_host(values), casting="unsafe")
+
+    def read(self, array: Array) -> np.ndarray:
+        """The array on the host, once all work on it is done. It may or may not be a copy."""
+        return array
+
+    def upload(self, values: Array) -> Array:
+        """A row-major array on the device, not to be written: it may be `values` itself."""
+        return np.require(to_host(values), requirements=["C", "A"])
+
+    def window(self, view: View) -> Array:
+        """An array that shows a view of one mode to each axis."""
+        assert view.buffer
+        array, size = view.buffer.array, view.buffer.dtype.itemsize
+        first = np.lib.stride_tricks.as_strided(array, (2,), (view.offset * size,))[1:]
+        return np.lib.stride_tricks.as_strided(first, view.shape, [stride * size for stride in view.strides])
+
+    def fits(self, size: int) -> bool:
+        """Whether data of so many bytes should be kept on the device whole."""
+        return True
+
+    def zeros_in_order(self, shape: Shape, dtype: Any, order: Sequence[int]) -> Array:
+        """Zeros whose axes lie in memory in this order, outermost first."""
+        return self.zeros(tuple(shape[axis] for axis in order), dtype).transpose(np.argsort(order).tolist())
+
+    def zeros_like(self, array: Array, dtype: Any = None) -> Array:
+        order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+        return self.zeros_in_order(array.shape, dtype or array.dtype, order)
+
+    def copy_of(self, array: Array) -> Array:
+        """A copy on this device, laid out the same."""
+        copy = self.zeros_like(array)
+        self.write(copy, array)
+        return copy
+
+    def allocate(self, stages: Sequence[Sequence[Instruction]]) -> None:
+        """Give memory to the scratch buffers of stages that run in turn, reusing what is no longer needed."""
+        used = [dict.fromkeys(x.value.buffer for s in stage for x in s.reads + s.writes) for stage in stages]
+        last_use = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
+        free: dict[object, list[Array]] = defaultdict(list)
+
+        def pool(buffer: Buffer) -> list[Array]:
+            return free[buffer.dtype, buffer.padding, buffer.size.bit_length()]
+
+        for index, buffers in enumerate(used):
+            for buffer in buffers:
+                if buffer.array is None:
+                    spare = [k for k, array in enumerate(pool(buffer)) if array.size >= buffer.size]
+                    buffer.array = (
+                        pool(buffer).pop(spare[-1]) if spare else self.zeros((buffer.size,), buffer.dtype)
+                    )
+            for buffer in buffers:
+                if buffer.scratch and last_use[buffer] == index:
+                    pool(buffer).append(buffer.array)
+
+
+def is_on_gpu(array: object) -> bool:
+    return type(array).__module__.partition(".")[0] == "cupy"
+
+
+def to_host(values: Any) -> np.ndarray:
+    return values.get() if is_on_gpu(values) else np.asarray(values)

@@ -1,0 +1,73 @@
+"""exp, log, tanh and erf in plain float32 arithmetic, so that they run on whole vectors.
+
+The C library takes one number at a time. Each of these is within a few units in the last place.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from ..kernel import FLOAT32, UINT32, Node
+from ..reference import Reference
+from ..tracer import Plan, Tensor
+
+ARGUMENT = Node("argument", FLOAT32)
+LN2_HIGH = 0.693359375  # so few bits that its whole multiples are exact
+LN2_LOW = math.log(2) - LN2_HIGH
+
+
+def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
+    total = coefficients[-1]
+    for coefficient in reversed(coefficients[:-1]):
+        total = total * x + coefficient
+    return total
+
+
+def _exp(x: Any) -> Any:
+    """2ⁿ·exp(r), where x = n·ln 2 + r."""
+    rounder = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
+    shifted = x * (1 / math.log(2)) + rounder
+    n = shifted - rounder
+    series = _polynomial(x - n * LN2_HIGH - n * LN2_LOW, [1 / math.factorial(k) for k in range(8)])
+    scaled = (series.view(UINT32) + (shifted.view(UINT32) << 23)).view(FLOAT32)
+    return np.where(x < -87.33, 0, np.where(x < 88.72283, scaled, x * np.inf))
+
+
+def _log(x: Any) -> Any:
+    """n·ln 2 + 2·artanh((m − 1)/(m + 1)), where x = 2ⁿ·m and m is within a factor √2 of 1."""
+    one, root_half = 0x3F800000, 0x3F3504F3
+    bits = x.view(UINT32) + (one - root_half)
+    n = ((bits >> 23) | 0x4B000000).view(FLOAT32) - (2**23 + 127)
+    m = ((bits & 0x7FFFFF) + root_half).view(FLOAT32)
+    s = (m - 1) / (m + 1)
+    value = n * LN2_HIGH + (n * LN2_LOW + s * _polynomial(s * s, [2 / k for k in (1, 3, 5, 7, 9)]))
+    return np.where(x > 0, np.where(x < np.inf, value, x), np.where(x == 0, -np.inf, np.nan))
+
+
+def _odd(x: Any, limit: float, series: Sequence[float], far: Any) -> Any:
+    return np.where(abs(x) < limit, x * _polynomial(x * x, series), np.where(x < 0, -far, far))
+
+
+def _tanh(x: Any) -> Any:
+    series = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925]
+    return _odd(x, 0.4, series, 1 - 2 / (np.exp(2 * abs(x)) + 1))
+
+
+def _erf(x: Any) -> Any:
+    """Taylor's series near 0, and formula 7.1.26 of Abramowitz and Stegun beyond."""
+    series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(11)]
+    t = 1 / (1 + 0.3275911 * abs(x))
+    tail = t * _polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
+    return _odd(x, 1, series, 1 - tail * np.exp(-x * x))
+
+
+FORMULAS: dict[str, Callable[[Any], Any]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}
+
+
+@cache
+def formula(name: str) -> Node:
+    """The function as an expression of ARGUMENT."""
+    return FORMULAS[name](Tensor(Plan(Reference(), FLOAT32), ARGUMENT, ())).node

@@ -1,0 +1,100 @@
+"""From LLVM's text to a callable address, by way of object code cached on disk."""
+
+import ctypes
+import hashlib
+import os
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from itertools import count
+from pathlib import Path
+
+import llvmlite
+import llvmlite.binding as llvm
+
+from .host import Host, this_host
+
+WORTH_MENTIONING = 12  # kernels compiled before the wait is noticeable
+
+_addresses: dict[object, int] = {}
+_compilations = count(1)
+_lock = threading.Lock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
+
+
+def compiled(signature: object, source: Callable[[], str], host: Host) -> int:
+    """The address of the function @main in source(), which `signature` must determine."""
+    with _lock:
+        if (signature, host) not in _addresses:
+            name = "k" + hashlib.sha256(repr((signature, host, _generator())).encode()).hexdigest()[:32]
+            code = _cached(name) or _compile(name, source(), host)
+            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+            _engine().finalize_object()
+            _addresses[signature, host] = _engine().get_function_address(name)
+        return _addresses[signature, host]
+
+
+def cache_folder() -> Path:
+    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    return Path(os.environ.get("NETTK_CACHE") or Path(caches, "nettk"))
+
+
+def _seal(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def _cached(name: str) -> bytes | None:
+    """Damaged object code would crash the process, so it counts as missing."""
+    with suppress(OSError):
+        entry = (cache_folder() / name).read_bytes()
+        if entry[:32] == _seal(name, entry[32:]):
+            return entry[32:]
+    return None
+
+
+def _compile(name: str, source: str, host: Host) -> bytes:
+    if next(_compilations) == WORTH_MENTIONING:
+        from tqdm import tqdm  # which keeps the line clear of any progress bar
+
+        tqdm.write(
+            f"nettk: compiling kernels for this processor; they are kept in {cache_folder()}", sys.stderr
+        )
+    module = llvm.parse_assembly(source.replace("@main", f"@{name}"))
+    module.triple = host.triple
+    module.verify()
+    code = _machine(host).emit_object(module)
+    with suppress(OSError):  # without a cache, the next process compiles again
+        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        draft = cache_folder() / f"{name}.{os.getpid()}"
+        draft.write_bytes(_seal(name, code) + code)
+        draft.replace(cache_folder() / name)
+    return code
+
+
+@cache
+def _generator() -> str:
+    """Changes whenever the code that writes or compiles kernels does."""
+    here = Path(__file__).parent
+    sources = sorted([*here.glob("*.py"), *here.parent.glob("*.py")])
+    return llvmlite.__version__ + hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _new_machine(host: Host) -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    target = llvm.Target.from_triple(host.triple)
+    return target.create_target_machine(cpu=host.name, features=host.features, opt=2, jit=True)
+
+
+_machine = cache(_new_machine)
+
+
+@cache
+def _engine() -> llvm.ExecutionEngine:
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(this_host()))
+    # It is never freed, since a worker may still be running its code while Python exits.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
+    return engine

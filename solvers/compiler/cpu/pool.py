@@ -1,0 +1,145 @@
+"""Replays a list of kernels natively, sharing their chunks among a pool of threads.
+
+Each thread starts on its own share of a kernel's chunks, which keeps its data in its own cache, and then
+takes what is left of the others'. The caller is one of the threads and never waits for an idle one, so a
+busy machine slows a step but cannot stall it. A caller that finds the pool taken runs alone.
+"""
+
+from __future__ import annotations
+
+import atexit
+import ctypes
+import math
+import os
+import threading
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..backend import Backend, Program
+from .host import Host, this_host
+from .jit import compiled
+
+CGROUP = Path("/sys/fs/cgroup")
+LINE = 16  # int64s between words that different threads write
+THREADS, ACTIVE = 0, 1  # places in the shared state; pool.ll describes the rest
+
+
+class Entry(NamedTuple):
+    function: int
+    records: int
+    chunks: int
+    chunk_size: int  # in bytes: one record for each of its calls
+    record_size: int
+    guard: int
+
+
+def source(host: Host) -> str:
+    files = ("pool.ll", "x86.ll" if host.is_x86 else "generic.ll")
+    return "".join(Path(__file__).with_name(file).read_text() for file in files)
+
+
+@cache
+def _native(name: str) -> Any:
+    """A function of pool.ll, which releases the GIL."""
+    text = source(this_host()).replace(f"internal void @{name}(", "void @main(")
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(compiled(text, lambda: text, this_host()))
+
+
+def available_cores() -> int:
+    """The cores that this process may use, within its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with suppress(OSError, ValueError):  # no such file, or "max"
+            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in files).split())
+            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
+    return cores
+
+
+class _Pool:
+    def __init__(self, threads: int) -> None:
+        self.threads, self.lock = threads, threading.Lock()
+        self.state = Backend().zeros((LINE * (3 + threads),), np.int64)
+        self.state[THREADS] = threads
+        self.address = self.state.ctypes.data
+        self.alarms: list[threading.Event] = []
+        self.closed = False
+
+    def wake(self) -> None:
+        self.state[ACTIVE] = 1
+        while len(self.alarms) < self.threads - 1:
+            self.alarms.append(threading.Event())
+            args = (_native("work"), len(self.alarms), self.alarms[-1])
+            threading.Thread(target=self._work, args=args, name="nettk-worker", daemon=True).start()
+        for alarm in self.alarms:
+            if not alarm.is_set():
+                alarm.set()
+
+    def _work(self, work: Any, index: int, alarm: threading.Event) -> None:
+        while not self.closed and (self.state[ACTIVE] or alarm.wait()):
+            work(self.address, index)
+            alarm.clear()
+
+    def close(self) -> None:
+        self.closed = True
+        for alarm in self.alarms:
+            alarm.set()
+
+
+_pool: _Pool | None = None
+_wanted: int | None = None
+
+
+def set_threads(count: int | None) -> None:
+    global _wanted
+    _wanted = count
+    if _pool:
+        _pool.close()
+    _forget_pool()
+
+
+def chosen_threads() -> int | None:
+    """What `set_threads` was last given."""
+    return _wanted
+
+
+def threads() -> int:
+    return _wanted or min(available_cores(), 16)  # a small net's kernels cannot keep more busy
+
+
+def _forget_pool() -> None:
+    global _pool
+    _pool = None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_pool)  # its threads do not exist there
+atexit.register(set_threads, 1)
+
+
+def replayer(entries: Sequence[Entry], keep: object) -> Program:
+    """A function that runs the entries so many times. It holds on to `keep`."""
+    table = np.array([0, len(entries), *(field for entry in entries for field in entry)], np.int64)
+    replay = partial(_native("replay"), table.ctypes.data)
+    replay.keep = table, keep  # type: ignore[attr-defined]
+    if all(entry.chunks == 1 for entry in entries):
+        return replay
+
+    def replay_in_parallel(times: int) -> None:
+        global _pool
+        pool = _pool = _pool or _Pool(threads())
+        if pool.threads == 1 or not pool.lock.acquire(blocking=False):
+            return replay(times)
+        try:
+            pool.wake()
+            table[0] = pool.address
+            replay(times)
+        finally:
+            table[0] = pool.state[ACTIVE] = 0
+            pool.lock.release()
+
+    return replay_in_parallel

@@ -1,0 +1,245 @@
+"""Memory, streams and graphs: every call that is made to CuPy."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from itertools import groupby
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from ..backend import Array, Program, Segment, is_on_gpu
+from ..kernel import Call, Instruction
+from ..view import Shape, View
+from . import driver
+from .launch import Card, Launch
+from .loops import loop_jobs
+from .product import product_jobs
+from .schedule import grouped
+from .source import Job
+
+# Left alone, the compiler fuses a * b + c in one kernel and not in the next. Then a value that the backward
+# pass recomputes could differ from the forward one, and max pooling would not find its maximum again.
+OPTIONS = ("--fmad=false",)
+STAGED_BYTES = 2**26  # an upload up to this size is copied on the host rather than waited for
+
+_INSTALL = 'in nettk\'s folder, run pip install ".[cuda13]", or ".[cuda12]" if nvidia-smi shows CUDA 12'
+
+
+def is_usable() -> bool:
+    """Whether "cuda" works. Where there is a GPU and it does not, a warning says why."""
+    if not driver.probe()[0]:
+        return False
+    try:
+        Cuda(0)
+    except (ImportError, RuntimeError, MemoryError) as error:
+        warnings.warn(f'{error}. Using the CPU instead; device="cpu" says so without a warning', stacklevel=2)
+        return False
+    return True
+
+
+def describe_cards() -> dict[str, str]:
+    """Each card's device name, with its model and the software that drives it."""
+    cupy = _working_cupy()
+    major, minor = divmod(cupy.cuda.runtime.driverGetVersion() // 10, 100)
+    software = f"CuPy {cupy.__version__}, driver for CUDA {major}.{minor}"
+    return {
+        f"cuda:{index}": f"{cupy.cuda.runtime.getDeviceProperties(index)['name'].decode()}, {software}"
+        for index in range(cupy.cuda.runtime.getDeviceCount())
+    }
+
+
+class Cuda(Card):
+    """All work goes on the caller's current stream, so it is ordered with the caller's own."""
+
+    def __init__(self, index: int) -> None:
+        self.index, self.name = index, f"cuda:{index}"
+        self._cupy = cupy = _working_cupy()
+        if index >= (count := cupy.cuda.runtime.getDeviceCount()):
+            raise ValueError(f'there is no "{self.name}": this machine\'s GPUs are numbered 0 to {count - 1}')
+        self._stream: Any = None
+        self._kernels: dict[str, Any] = {}
+        self._can_capture, self._process = True, os.getpid()
+        try:
+            self.kernel('extern "C" __global__ void nettk_probe() {}', "nettk_probe")
+        except Exception as error:  # a missing NVRTC, a card too old for it and a busy one share no class
+            raise RuntimeError(
+                f"CuPy cannot load a kernel on {self.name} ({error}). If a library is missing: {_INSTALL}"
+            ) from error
+
+    @contextmanager
+    def _current(self) -> Iterator[Any]:
+        """Select the card, and put the caller's stream behind whatever we left running on another."""
+        if os.getpid() != self._process:
+            raise RuntimeError(
+                f"{self.name} was in use before this process was forked, and CUDA does not survive that; start "
+                'workers with multiprocessing.get_context("spawn"), or give their nets device="cpu"'
+            )
+        cuda = self._cupy.cuda
+        with cuda.Device(self.index):
+            stream = cuda.get_current_stream()
+            if self._stream is not None and stream.ptr != self._stream.ptr:
+                stream.wait_event(self._stream.record())
+            self._stream = stream
+            try:
+                yield stream
+            except cuda.memory.OutOfMemoryError as error:
+                raise MemoryError(f"{self.name}: {error} Use a smaller batch, or free some memory") from None
+
+    # Memory
+
+    def zeros(self, shape: Shape, dtype: Any) -> Array:
+        with self._current():
+            return self._cupy.zeros(shape, dtype)
+
+    def _empty(self, shape: Shape, dtype: Any) -> Array:
+        with self._current():
+            return self._cupy.empty(shape, np.dtype(dtype).newbyteorder("="))
+
+    def write(self, target: Array, values: Array) -> None:
+        with self._current() as stream:
+            if not is_on_gpu(values):
+                self._send(target, np.broadcast_to(values, target.shape), stream)
+            elif values.device.id == self.index:
+                self._cupy.copyto(target, values, casting="unsafe")
+            else:  # streams of different cards know nothing of each other
+                values.device.synchronize()
+                self._cupy.copyto(target, values.copy(), casting="unsafe")
+                stream.synchronize()
+
+    def _send(self, target: Array, values: np.ndarray, stream: Any) -> None:
+        order = sorted(range(target.ndim), key=lambda axis: -abs(target.strides[axis]))
+        if not target.flags.c_contiguous:
+            target, values = target.transpose(order), values.transpose(order)
+        landing = target if target.flags.c_contiguous else self._empty(target.shape, target.dtype)
+        # The caller's array may be pinned, and would then be read only after the caller has moved on.
+        is_staged = target.nbytes <= STAGED_BYTES
+        if target.size:
+            landing.set(values.astype(target.dtype, order="C", copy=is_staged))
+        if not is_staged:
+            stream.synchronize()
+        if landing is not target:
+            self._cupy.copyto(target, landing)
+
+    def read(self, array: Array) -> np.ndarray:
+        with self._current():
+            return array.get()
+
+    def upload(self, values: Array) -> Array:
+        if not is_on_gpu(values):
+            values = np.asarray(values)
+        elif values.device.id == self.index and values.flags.c_contiguous:
+            return values
+        array = self._empty(values.shape, values.dtype)
+        self.write(array, values)
+        return array
+
+    def window(self, view: View) -> Array:
+        assert view.buffer
+        array = view.buffer.array
+        size = array.itemsize
+        low, high = View.strided(None, array.shape, array.strides).span
+        if view.span[0] * size < low or view.span[1] * size > high:
+            raise IndexError(f"elements {view.span} are not all within an array of shape {array.shape}")
+        strides = tuple(stride * size for stride in view.strides)
+        return self._cupy.ndarray(view.shape, array.dtype, array.data + view.offset * size, strides)
+
+    def fits(self, size: int) -> bool:
+        with self._current():
+            free, _ = self._cupy.cuda.runtime.memGetInfo()
+            return 2 * size <= free + self._cupy.get_default_memory_pool().free_bytes()
+
+    # Compiling
+
+    def kernel(self, source: str, name: str) -> Any:
+        """Each source is its own module, so CuPy's cache on disk serves every net that needs it."""
+        if source not in self._kernels:
+            with self._current():
+                self._kernels[source] = self._cupy.RawModule(code=source, options=OPTIONS).get_function(name)
+        return self._kernels[source]
+
+    def compile(self, instructions: Sequence[Instruction]) -> Segment:
+        stages = grouped([work for instruction in instructions for work in self._lowered(instruction)])
+        self.allocate([[x] if isinstance(x, Call) else [job.kernel for job in x] for x in stages])
+        return [
+            partial(x.function, *map(self.window, x.inputs + x.outputs))
+            if isinstance(x, Call)
+            else Launch(self, x)
+            for x in stages
+        ]
+
+    def _lowered(self, instruction: Instruction) -> Sequence[Job | Call]:
+        if isinstance(instruction, Call):
+            return [instruction]
+        if not prod(instruction.shape):
+            return []
+        kernel = instruction.flattened()
+        return product_jobs(kernel, self._matmul) if kernel.factors else loop_jobs(kernel)
+
+    def _matmul(self, a: Array, b: Array, out: Array) -> None:
+        self._cupy.matmul(a, b, out=out)
+
+    # Replaying
+
+    def program(self, *segments: Segment) -> Program:
+        pieces: list[Callable[[], None]] = []
+        with self._current():
+            for kind, run in groupby((entry for segment in segments for entry in segment), type):
+                entries = list(run)
+                pieces += self._captured(entries) if kind is Launch else entries
+
+        def replay(times: int) -> None:
+            with self._current():
+                for _ in range(times):
+                    for piece in pieces:
+                        piece()
+
+        return replay
+
+    def _captured(self, launches: Sequence[Launch]) -> Sequence[Callable[[], None]]:
+        if self._can_capture:
+            try:
+                return [_Graph(self._cupy.cuda.Stream(non_blocking=True), launches)]
+            except RuntimeError as error:
+                self._can_capture = False
+                warnings.warn(
+                    f"{self.name} could not capture a CUDA graph ({error}). The same kernels will be "
+                    "launched one at a time, which is slower and gives the same results",
+                    stacklevel=2,
+                )
+        return launches
+
+
+class _Graph:
+    def __init__(self, stream: Any, launches: Sequence[Launch]) -> None:
+        self._launches = launches  # CuPy's graph does not keep their arrays alive
+        with stream:  # nothing runs on it, but the default stream cannot capture
+            stream.begin_capture()
+            try:
+                for launch in launches:
+                    launch()
+            finally:
+                self._graph = stream.end_capture()
+
+    def __call__(self) -> None:
+        self._graph.launch()
+
+
+def _working_cupy() -> Any:
+    try:
+        import cupy
+    except ImportError as error:
+        fault = driver.probe()[1]
+        also = f". Also, {fault}" if fault else ""
+        raise ImportError(f'"cuda" needs CuPy, which did not import ({error}): {_INSTALL}{also}') from error
+    try:
+        cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        fault = (
+            driver.probe()[1] or f"CuPy cannot use this driver ({error}). Update the driver, or {_INSTALL}"
+        )
+        raise RuntimeError(f'"cuda" cannot run: {fault}') from error
+    return cupy

@@ -1,0 +1,295 @@
+"""The one primitive that a back end implements: expressions stored over a nest of loops.
+
+A map, a reduction, a matrix product, a convolution and a gather differ only in their views.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from math import prod
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+import numpy as np
+
+from .view import Buffer, Shape, View, common_modes
+
+BOOL, UINT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "uint32", "int64", "float32", "float64"))
+
+REDUCTIONS = ("sum", "max")
+COMPARISONS = ("less", "less_equal", "equal", "not_equal")
+ARITHMETIC = ("add", "subtract", "multiply", "divide", "negative", "absolute", "sqrt", "floor", "rint")
+BITWISE = ("bitwise_and", "bitwise_or", "bitwise_xor", "left_shift", "right_shift")
+TRANSCENDENTAL = ("exp", "log", "tanh", "erf", "expm1", "log1p", "sin", "cos", "arctan", "power")
+
+
+class Node:
+    """One operation. Equal nodes are the same object, so shared work is done once.
+
+    `op` is a name from the tuples above, with NumPy's meaning, or one of:
+    - "const": the number `value`
+    - "position": where the view `value` puts this element
+    - "load": the element of the view `value`. An argument is a further offset; a negative one gives 0
+    - "where", "cast" (by value) and "bitcast"
+    Operands have the result's type, but for conditions, offsets and the operands of casts and comparisons.
+    """
+
+    __slots__ = ("op", "dtype", "args", "value", "depth", "__weakref__")
+    op: str
+    dtype: np.dtype
+    args: tuple[Node, ...]
+    value: Any
+    depth: int
+
+    def __new__(cls, op: str, dtype: np.dtype, args: tuple[Node, ...] = (), value: Any = None) -> Node:
+        key = (op, dtype, args, repr(value) if op == "const" else value)  # repr tells -0.0 from 0.0
+        if (node := _existing.nodes.get(key)) is None:
+            node = _existing.nodes[key] = super().__new__(cls)
+            node.op, node.dtype, node.args, node.value = op, dtype, args, value
+            node.depth = 1 + max((arg.depth for arg in args), default=-1)
+        return node
+
+    @property
+    def has_view(self) -> bool:
+        return self.op in ("load", "position")
+
+    @property
+    def is_plain_load(self) -> bool:
+        return self.op == "load" and not self.args
+
+
+class _Existing(threading.local):
+    """Each thread traces its own plans, so it keeps its own nodes and needs no lock."""
+
+    def __init__(self) -> None:
+        self.nodes: WeakValueDictionary[object, Node] = WeakValueDictionary()
+
+
+_existing = _Existing()
+
+
+def load(view: View) -> Node:
+    assert view.buffer
+    return Node("load", view.buffer.dtype, (), view)
+
+
+def walk(roots: Iterable[Node], stop: Sequence[str] = ()) -> list[Node]:
+    """Every node under the roots, each after its arguments, not looking beneath the `stop` operations."""
+    seen: dict[Node, None] = {}
+
+    def visit(node: Node) -> None:
+        if node not in seen:
+            if node.op not in stop:
+                for arg in node.args:
+                    visit(arg)
+            seen[node] = None
+
+    for root in roots:
+        visit(root)
+    return list(seen)
+
+
+def rewritten(
+    roots: Sequence[Node],
+    views: Callable[[View], View] | None = None,
+    swaps: dict[Node, Node] | None = None,
+) -> list[Node]:
+    """The roots with every view changed, and some nodes swapped for others."""
+    new = dict(swaps or {})
+    for node in walk(roots):
+        if node not in new:
+            value = views(node.value) if views and node.has_view else node.value
+            new[node] = Node(node.op, node.dtype, tuple(new[arg] for arg in node.args), value)
+    return [new[root] for root in roots]
+
+
+class Store(NamedTuple):
+    target: Node  # the load that would read it back; a negative offset stores nothing
+    value: Node
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """At each index of `shape`, all values are computed and then stored.
+
+    Reductions run over the `reduced` axes. A store that does not vary along those is *late*: it is made
+    once, after them, and only it may use their results. An `ordered` kernel has no reductions: it visits
+    its `reduced` axes one index at a time, in order, since later ones may load what earlier ones stored.
+    Nothing at all happens while the int64 at `guard` is not zero.
+    """
+
+    shape: Shape
+    stores: tuple[Store, ...]
+    reduced: frozenset[int] = frozenset()
+    ordered: bool = False
+    guard: View | None = None
+
+    @property
+    def kept(self) -> list[int]:
+        return [axis for axis in range(len(self.shape)) if axis not in self.reduced]
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return walk(node for store in self.stores for node in store)
+
+    @cached_property
+    def views(self) -> list[View]:
+        return list(dict.fromkeys(node.value for node in self.nodes if node.has_view))
+
+    @cached_property
+    def reductions(self) -> list[Node]:
+        return [node for node in self.nodes if node.op in REDUCTIONS]
+
+    @cached_property
+    def late(self) -> list[Store]:
+        if not self.reduced or self.ordered:
+            return []
+        return [
+            s for s in self.stores if not s.target.args and not any(map(s.target.value.varies, self.reduced))
+        ]
+
+    @property
+    def early(self) -> list[Store]:
+        return [store for store in self.stores if store not in self.late]
+
+    @cached_property
+    def body(self) -> list[Node]:
+        """What is computed at every index, as opposed to once after the reductions."""
+        stored = [node for target, value in self.early for node in (*target.args, value)]
+        return walk(stored + [node.args[0] for node in self.reductions])
+
+    @cached_property
+    def reads(self) -> list[Node]:
+        used = walk(node for target, value in self.stores for node in (*target.args, value))
+        return [node for node in used if node.op == "load"] + ([load(self.guard)] if self.guard else [])
+
+    @property
+    def writes(self) -> list[Node]:
+        return [store.target for store in self.stores]
+
+    @cached_property
+    def factors(self) -> tuple[Node, Node] | None:
+        """For a matrix product or convolution, the two loads whose products are summed."""
+        if len(self.reductions) != 1 or self.early or self.reductions[0].op != "sum":
+            return None
+        term = self.reductions[0].args[0]
+        if term.op != "multiply" or not all(arg.is_plain_load for arg in term.args):
+            return None
+        a, b = term.args
+        shared = any(not (a.value.varies(axis) and b.value.varies(axis)) for axis in self.kept)
+        return (a, b) if shared else None
+
+    @cached_property
+    def code(self) -> tuple[object, ...]:
+        """What is computed, apart from where: views stand as their places in `views`."""
+        number = {node: place for place, node in enumerate(self.nodes)}
+        lines = tuple(
+            (
+                node.op,
+                node.dtype.str,
+                tuple(number[arg] for arg in node.args),
+                self.views.index(node.value) if node.has_view else repr(node.value),
+            )
+            for node in self.nodes
+        )
+        stores = tuple((number[target], number[value]) for target, value in self.stores)
+        return lines, stores, len(self.shape), tuple(sorted(self.reduced)), self.ordered
+
+    def rewritten(
+        self,
+        views: Callable[[View], View] | None = None,
+        swaps: dict[Node, Node] | None = None,
+        **changes: Any,
+    ) -> Kernel:
+        nodes = rewritten([node for store in self.stores for node in store], views, swaps)
+        return replace(self, stores=tuple(map(Store, nodes[::2], nodes[1::2])), **changes)
+
+    def flattened(self) -> Kernel:
+        """The same work in the fewest loops such that every view has one stride for each.
+
+        Loops are in the order of the largest view's memory, outermost first.
+        """
+        cuts = [common_modes(view.axes[axis] for view in self.views) for axis in range(len(self.shape))]
+        sizes = [size for cut in cuts for size in cut]
+        is_reduced = [axis in self.reduced for axis, cut in enumerate(cuts) for _ in cut]
+        strides = {view: view.reshaped(sizes).strides for view in self.views}
+        ranked = sorted(self.views, key=lambda view: (view.buffer is None, -view.count))
+        order = sorted(range(len(sizes)), key=lambda loop: [-abs(strides[view][loop]) for view in ranked])
+        if self.ordered:
+            order.sort(key=lambda loop: loop if is_reduced[loop] else len(sizes))
+        loops: list[int] = []
+        for loop in reversed(order):
+            for inner in loops[-1:] if self.ordered else loops:
+                follows = all(s[loop] == s[inner] * sizes[inner] for s in strides.values())
+                if follows and is_reduced[loop] == is_reduced[inner]:
+                    sizes[inner] *= sizes[loop]
+                    break
+            else:
+                loops.append(loop)
+        loops.reverse()
+        shape = tuple(sizes[loop] for loop in loops)
+        return self.rewritten(
+            lambda view: View.strided(view.buffer, shape, [strides[view][k] for k in loops], view.offset),
+            shape=shape,
+            reduced=frozenset(place for place, loop in enumerate(loops) if is_reduced[loop]),
+        )
+
+    def in_two_stages(self, parts: int, like: View) -> tuple[Kernel, Kernel]:
+        """Split the reductions, so that several workers can share each.
+
+        The first kernel is to be run once for each part of the reduced indices, with its late stores moved
+        on by one result's size each time. They are laid out as `like`. The second kernel finishes the work.
+        """
+        size = prod(self.shape[axis] for axis in self.kept)
+        result_shape = tuple(1 if axis in self.reduced else n for axis, n in enumerate(self.shape))
+        shape = (parts, *result_shape)
+        stores, finished = list(self.early), {}
+
+        def across_parts(view: View, stride: int = 0) -> View:
+            return View.strided(view.buffer, shape, (stride, *view.strides), view.offset)
+
+        for node in self.reductions:
+            partial = like.packed(Buffer(node.dtype, parts * size), result_shape)
+            stores.append(Store(load(partial.broadcast(self.shape)), node))
+            finished[node] = Node(node.op, node.dtype, (load(across_parts(partial, size)),))
+        second = replace(self, stores=tuple(self.late))
+        second = second.rewritten(across_parts, finished, shape=shape, reduced=frozenset({0}))
+        return replace(self, stores=tuple(stores)), second.flattened()
+
+
+@dataclass(frozen=True, eq=False)
+class Call:
+    """Python between kernels: `function` is given an array for each input, then for each output."""
+
+    function: Callable[..., None]
+    inputs: tuple[View, ...]
+    outputs: tuple[View, ...]
+
+    @property
+    def reads(self) -> list[Node]:
+        return [load(view) for view in self.inputs]
+
+    @property
+    def writes(self) -> list[Node]:
+        return [load(view) for view in self.outputs]
+
+
+Instruction = Kernel | Call
+
+
+def overlap(a: Node, b: Node) -> bool:
+    """Whether two loads may touch the same memory."""
+    if a.value.buffer is not b.value.buffer:
+        return False
+    (low, high), (other_low, other_high) = a.value.span, b.value.span
+    return bool(a.args or b.args) or (low <= other_high and other_low <= high)
+
+
+def clashes(first: Instruction, second: Instruction) -> list[tuple[Node, Node]]:
+    """The pairs of accesses that fix the order of two instructions."""
+    pairs = [(a, b) for a in first.writes for b in second.reads + second.writes]
+    pairs += [(a, b) for a in first.reads for b in second.writes]
+    return [(a, b) for a, b in pairs if overlap(a, b)]

@@ -1,0 +1,138 @@
+"""What NumPy's ufuncs and functions do to a traced tensor, and a few functions that NumPy lacks."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+import numpy as np
+
+from . import kernel
+from .kernel import BOOL, UINT32, Node
+from .tracer import OPERATIONS, Axes, Plan, Tensor, untraceable
+
+DEEPEST = 48  # a longer chain is stored rather than recomputed by each of its users
+
+
+def _common_type(op: str, operands: Sequence[Any], plan: Plan) -> np.dtype:
+    """Floats win over integers, and the narrowest float wins: float64 settings never widen an array."""
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    if floats := [x.dtype for x in tensors if x.dtype.kind == "f"]:
+        return min(floats)
+    fractional = any(isinstance(x, float | np.floating) for x in operands)
+    whole = tensors and (op in kernel.BITWISE or any(x.dtype != BOOL for x in tensors))
+    if whole and not (fractional or op in ("divide", "sqrt", *kernel.TRANSCENDENTAL)):
+        return np.result_type(*(x.dtype for x in tensors))
+    return plan.dtype
+
+
+def _apply(op: str, *inputs: Any) -> Tensor:
+    plan = next(x.plan for x in inputs if isinstance(x, Tensor))
+    operands = [plan.constant(x) if isinstance(x, np.ndarray) else x for x in inputs]
+    conditions = int(op == "where")
+    dtype = _common_type(op, operands[conditions:], plan)
+    shape = np.broadcast_shapes(*(x.shape for x in operands if isinstance(x, Tensor)))
+    args = []
+    for place, x in enumerate(operands):
+        wanted = BOOL if place < conditions else dtype
+        if isinstance(x, Tensor):
+            args.append(
+                (x.stored() if x.node.depth > DEEPEST else x)
+                .astype(wanted, copy=False)
+                .broadcast_to(shape)
+                .node
+            )
+        else:
+            args.append(Node("const", wanted, (), wanted.type(x).item()))
+    return Tensor(plan, Node(op, BOOL if op in kernel.COMPARISONS else dtype, tuple(args)), shape)
+
+
+def _extreme(a: Any, b: Any, loses: Callable[[Any, Any], Any]) -> Any:
+    """Maximum or minimum. As in NumPy a NaN wins, so that it reaches the check."""
+    if not isinstance(a, Tensor):
+        a, b = b, a
+    if isinstance(b, Tensor) and b.dtype.kind == "f":
+        return np.where(loses(a, b) | (b != b), b, a)
+    return np.where(loses(a, b), b, a)
+
+
+def _add(a: Any, b: Any) -> Any:
+    are_truths = all(isinstance(x, Tensor) and x.dtype == BOOL for x in (a, b))
+    return _apply("bitwise_or" if are_truths else "add", a, b)
+
+
+def _norm(x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Any:
+    is_vector = x.ndim == 1 or isinstance(axis, int)
+    if ord not in (None, 2 if is_vector else "fro"):
+        raise untraceable(f"np.linalg.norm with ord={ord!r}")
+    return np.sqrt((x * x).sum(axis, keepdims))
+
+
+def _divide(a: Any, b: Any) -> Any:
+    """Division is slow, so an array is multiplied by a float64 setting's reciprocal instead."""
+    is_setting = isinstance(b, Tensor) and b.ndim == 0 and b.dtype == kernel.FLOAT64
+    if is_setting and isinstance(a, Tensor) and a.dtype == kernel.FLOAT32:
+        return a * (1 / b)
+    return _apply("divide", a, b)
+
+
+def _power(base: Any, exponent: Any) -> Any:
+    if isinstance(exponent, int | float) and exponent in (0.5, 1, 2, 3, 4):
+        return np.sqrt(base) if exponent == 0.5 else reduce(np.multiply, [base] * int(exponent)).copy()
+    return _apply("power", base, exponent)
+
+
+def matmul(a: Tensor, b: Tensor, like: Tensor | None = None) -> Tensor:
+    """a @ b, laid out as `like`."""
+    if (a.ndim, b.ndim) != (2, 2):
+        raise untraceable("a matrix product of anything but two matrices")
+    if like is None:
+        like = a.plan.empty((len(a), b.shape[1]), a.dtype)
+    return (a.stored()[:, :, None] * b.stored()).sum(1, like=like)
+
+
+def erf(x: Any) -> Any:
+    """The error function, which NumPy lacks."""
+    return _apply("erf", x) if isinstance(x, Tensor) else np.vectorize(math.erf, otypes=[x.dtype])(x)
+
+
+def scramble(*words: Any) -> Any:
+    """32 well-mixed bits that depend on each word: randomness as a function, equal on all devices."""
+    bits: Any = 0x9E3779B9
+    for word in words:
+        bits = bits ^ (word.astype(UINT32) if hasattr(word, "astype") else word & 0xFFFFFFFF)
+        for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):  # MurmurHash3's final mix
+            bits = (bits ^ (bits >> shift)) * factor & 0xFFFFFFFF
+        bits = bits ^ (bits >> 16)
+    return bits
+
+
+_PRIMITIVES = {*kernel.ARITHMETIC, *kernel.BITWISE, *kernel.COMPARISONS, *kernel.TRANSCENDENTAL} - {"erf"}
+OPERATIONS |= {name: partial(_apply, name) for name in _PRIMITIVES}
+OPERATIONS |= {
+    "greater": lambda a, b: np.less(b, a),
+    "greater_equal": lambda a, b: np.less_equal(b, a),
+    "maximum": lambda a, b: _extreme(a, b, np.less),
+    "minimum": lambda a, b: _extreme(a, b, np.greater),
+    "divide": _divide,
+    "power": _power,
+    "square": lambda x: x * x,
+    "reciprocal": lambda x: 1 / x,
+    "positive": Tensor.copy,
+    "add": _add,
+    "fabs": abs,
+    "sign": lambda x: np.where(x > 0, 1, np.where(x < 0, -1, x)),
+    "ceil": lambda x: -np.floor(-x),
+    "isnan": lambda x: x != x,
+    "isfinite": lambda x: abs(x) < np.inf,
+    "invert": lambda x: x ^ (True if x.dtype == BOOL else ~x.dtype.type(0)),
+    "logical_not": lambda x: ~x.astype(BOOL),
+    "logical_and": lambda a, b: a.astype(BOOL) & b.astype(BOOL),
+    "logical_or": lambda a, b: a.astype(BOOL) | b.astype(BOOL),
+    "matmul": matmul,
+    "where": lambda condition, a, b: _apply("where", condition, a, b),
+    "norm": _norm,
+    "zeros_like": lambda x: x.plan.full(x.shape, 0, x.dtype),
+    "ones_like": lambda x: x.plan.full(x.shape, 1, x.dtype),
+    **{name: getattr(Tensor, name) for name in ("sum", "max", "min", "mean", "clip", "reshape", "transpose")},
+}

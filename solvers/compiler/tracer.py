@@ -1,0 +1,395 @@
+"""The tracer. A `Tensor` stands in for a NumPy array, and a `Plan` collects the kernels that it asks for.
+
+Elementwise work and views are lazy, which is what fuses them: a kernel is added to the plan only for a
+reduction or a store, and a lazy tensor reads its memory at that time.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import reduce
+from itertools import product
+from typing import Any
+from weakref import ref
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from .backend import Array, Backend, Segment
+from .fusion import fused, without_dead_work
+from .kernel import (
+    BOOL,
+    FLOAT32,
+    FLOAT64,
+    INT64,
+    Call,
+    Instruction,
+    Kernel,
+    Node,
+    Store,
+    load,
+    overlap,
+    rewritten,
+    walk,
+)
+from .view import Buffer, Irregular, Mode, Padding, Shape, View, common_modes
+
+Axes = int | Sequence[int] | None
+UNROLLED = 9  # a reduction this short, such as a pooling window, is written out and so fuses
+
+# NumPy's ufuncs and functions that can be traced, by name. `operations` fills it in.
+OPERATIONS: dict[str, Callable[..., Any]] = {}
+
+
+class TraceError(TypeError):
+    """The code does something that cannot be turned into a kernel."""
+
+
+class Tensor(NDArrayOperatorsMixin):
+    is_array = False  # even if it has no axes; otherwise that makes it a number, which `+=` does not change
+    _aliases: list[ref[Tensor]] | None = None  # all that NumPy would have share this one's memory
+
+    def __init__(self, plan: Plan, node: Node, shape: Shape) -> None:
+        self.plan, self.node, self.shape = plan, node, shape
+
+    dtype = property(lambda self: self.node.dtype)
+    ndim = property(lambda self: len(self.shape))
+    size = property(lambda self: math.prod(self.shape))
+    T = property(lambda self: self.transpose())
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    # Memory
+
+    @property
+    def layout(self) -> View:
+        """The view that decides how a copy is laid out: that of the largest thing read."""
+        views = [node.value for node in walk([self.node]) if node.op == "load"]
+        return max(views, key=lambda view: view.count, default=View.row_major(None, self.shape))
+
+    @property
+    def is_row_major(self) -> bool:
+        return self.node.is_plain_load and self.layout == View.row_major(self.layout.buffer, self.shape)
+
+    def stored(self, like: Tensor | None = None) -> Tensor:
+        """This tensor in memory, laid out as `like` if that is given. It is computed only once."""
+        if self.node.is_plain_load and (like is None or self.layout.innermost == like.layout.innermost):
+            return self
+        return self.moved_to(self.plan.empty(self.shape, self.dtype, like=self if like is None else like))
+
+    def moved_to(self, target: Tensor) -> Tensor:
+        self.plan.assign((target, self))
+        if not self.node.is_plain_load:
+            self.node = target.node
+        return target
+
+    def copy(self) -> Tensor:
+        return Tensor(self.plan, self.node, self.shape)
+
+    # Views
+
+    def _viewed(self, shape: Shape, change: Callable[[View], View]) -> Tensor:
+        try:
+            (node,) = rewritten([self.node], change)
+        except Irregular:
+            (node,) = rewritten([self.moved_to(self.plan.empty(self.shape, self.dtype)).node], change)
+        return Tensor(self.plan, node, shape)
+
+    def _aliased(self, shape: Shape, change: Callable[[View], View]) -> Tensor:
+        self._aliases = self._aliases or [ref(self)]
+        return self._viewed(shape, change)._among(self._aliases)
+
+    def _among(self, aliases: list[ref[Tensor]]) -> Tensor:
+        self._aliases = aliases
+        aliases.append(ref(self))
+        return self
+
+    def reshape(self, *shape: Any) -> Tensor:
+        wanted = np.broadcast_to(0, self.shape).reshape(*shape).shape  # NumPy's checks, and its -1
+        return self if wanted == self.shape else self._aliased(wanted, lambda view: view.reshaped(wanted))
+
+    def transpose(self, *axes: Any) -> Tensor:
+        order = normalize_axis_tuple(np.ravel(axes).tolist() or range(self.ndim)[::-1], self.ndim)
+        return self._aliased(tuple(self.shape[axis] for axis in order), lambda view: view.transposed(order))
+
+    def broadcast_to(self, shape: Shape) -> Tensor:
+        if shape == self.shape:
+            return self
+        if np.broadcast_shapes(shape, self.shape) != shape:
+            raise ValueError(f"cannot broadcast {self.shape} to {shape}")
+        repeats_work = math.prod(shape) > self.size and self.node.depth
+        if repeats_work and any(node.op == "load" for node in walk([self.node])):
+            self.stored()
+        return self._viewed(shape, lambda view: view.broadcast(shape))
+
+    def repeated(self, sizes: Shape) -> Tensor:
+        """With new last axes along which it is the same. Unlike broadcasting, this never stores it."""
+        shape, new = self.shape + sizes, View.strided(None, sizes, [0] * len(sizes)).axes
+        return self._viewed(shape, lambda view: view._replace(axes=view.axes + new))
+
+    def sampled(self, axis: int, start: int, *walks: Mode) -> Tensor:
+        """Replace an axis by one for each (count, step): index (i, j) reads start + i·step₁ + j·step₂."""
+        low, high = View(None, (walks,), start).span
+        if low < 0 or high >= self.shape[axis] or any(count < 1 for count, _ in walks):
+            raise IndexError(f"indices {low} to {high} are not within an axis of {self.shape[axis]}")
+        if walks == ((self.shape[axis], 1),):
+            return self
+        shape = (*self.shape[:axis], *(count for count, _ in walks), *self.shape[axis + 1 :])
+        return self._aliased(shape, lambda view: view.sampled(axis, start, walks))
+
+    def __getitem__(self, key: Any) -> Tensor:
+        keys = key if isinstance(key, tuple) else (key,)
+        result, axis = self, 0
+        for part in keys:
+            if part is ...:
+                axis += self.ndim - sum(k is not None and k is not ... for k in keys)
+            elif part is None:
+                result, axis = result.reshape(*result.shape[:axis], 1, *result.shape[axis:]), axis + 1
+            elif isinstance(part, slice):
+                indices = range(result.shape[axis])[part]
+                result, axis = result.sampled(axis, indices.start, (len(indices), indices.step)), axis + 1
+            elif isinstance(part, int):
+                result = result.sampled(axis, range(result.shape[axis])[part])
+            else:
+                raise untraceable("indexing by an array or mask")
+        return result
+
+    def rows(self, index: Tensor) -> Tensor:
+        """self[index]. An index out of range reads zeros, and assigning to it does nothing."""
+        table = self.stored()
+        if len(table.layout.axes[0]) > 1:
+            table = table.moved_to(self.plan.empty(self.shape, self.dtype))
+        shape = index.shape + self.shape[1:]
+        index = index.astype(INT64, copy=False).reshape(index.shape + (1,) * (self.ndim - 1))
+        offset: Any = np.where((index >= 0) & (index < len(self)), index * table.layout.strides[0], -1)
+        (spread,) = rewritten([offset.node], lambda view: view.broadcast(shape))
+        return Tensor(self.plan, Node("load", self.dtype, (spread,), table[0].layout.broadcast(shape)), shape)
+
+    # Arithmetic
+
+    def astype(self, dtype: Any, copy: bool = True) -> Tensor:
+        if (dtype := np.dtype(dtype)) == self.dtype:
+            return self.copy() if copy else self
+        if dtype.kind not in "biu" and dtype not in (FLOAT32, FLOAT64):
+            raise untraceable(f"the type {dtype}")
+        return Tensor(self.plan, Node("cast", dtype, (self.node,)), self.shape)
+
+    def view(self, dtype: Any) -> Tensor:
+        return Tensor(self.plan, Node("bitcast", np.dtype(dtype), (self.node,)), self.shape)
+
+    def _reduced(self, op: str, axis: Axes, keepdims: bool, like: Tensor | None = None) -> Tensor:
+        axes = sorted(normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim))
+        kept = tuple(1 if index in axes else size for index, size in enumerate(self.shape))
+        shape = kept if keepdims else tuple(size for index, size in enumerate(kept) if index not in axes)
+        terms = self.astype(self.plan.dtype) if self.dtype == BOOL else self
+        count = self.size // math.prod(kept)
+        if count > 1 and (like is not None or count > UNROLLED or count == self.size):
+            return self.plan.reduce(op, terms, axes, like).reshape(shape)
+        picks = [
+            map(slice, range(n), range(1, n + 1)) if i in axes else [slice(None)]
+            for i, n in enumerate(self.shape)
+        ]
+        combine: Any = np.add if op == "sum" else np.maximum
+        result = reduce(combine, [terms[key] for key in product(*picks)]).copy()
+        return (result if like is None else result.stored(like.reshape(kept))).reshape(shape)
+
+    def sum(self, axis: Axes = None, keepdims: bool = False, like: Tensor | None = None) -> Tensor:
+        return self._reduced("sum", axis, keepdims, like)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return self._reduced("max", axis, keepdims)
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        return -(-self).max(axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
+        total = self.sum(axis, keepdims)
+        return total * (total.size / self.size)
+
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        raised = self if min is None else np.maximum(self, min)
+        return raised if max is None else np.minimum(raised, max)
+
+    # NumPy's protocols
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+        name, (out,) = ufunc.__name__, options.pop("out", (None,))
+        if method != "__call__" or options or name not in OPERATIONS:
+            raise untraceable(f"np.{name}" + ("" if method == "__call__" else f".{method}"))
+        result = OPERATIONS[name](*inputs)
+        if out is None or (isinstance(out, Tensor) and not (out.ndim or out.is_array)):
+            return result
+        if not isinstance(out, Tensor) or sum(alias() is not None for alias in out._aliases or ()) > 1:
+            raise TraceError(
+                f"np.{name} cannot be traced in place on a NumPy array, a view or an array that has views; "
+                "write `x = x + y` for `x += y`"
+            )
+        out.node = result.astype(out.dtype).broadcast_to(out.shape).node
+        return out
+
+    def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> Any:
+        if function.__name__ not in OPERATIONS:
+            raise untraceable(f"np.{function.__name__}")
+        return OPERATIONS[function.__name__](*args, **options)
+
+    def __bool__(self) -> bool:
+        raise untraceable("`if`, `max` or `min` on a value that is known only at run time")
+
+    def __float__(self) -> float:
+        raise untraceable("float(), or a function of the math module,")
+
+    def __array__(self, *args: Any, **options: Any) -> np.ndarray:
+        raise untraceable("conversion to a NumPy array")
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        raise untraceable("assignment to part of an array")
+
+
+def untraceable(what: str) -> TraceError:
+    known = ", ".join(sorted(OPERATIONS))
+    return TraceError(f"{what} cannot be traced into a kernel; use operators and NumPy's {known}")
+
+
+class Plan:
+    """Kernels in order, to be compiled once and replayed.
+
+    `dtype` is the float type of results whose operands have none.
+    """
+
+    def __init__(self, backend: Backend, dtype: Any) -> None:
+        self.backend, self.dtype = backend, np.dtype(dtype)
+        self.instructions: list[Instruction | None] = []  # None is a fence
+        self.buffers: dict[int, Buffer] = {}
+        self._guard: View | None = None
+
+    def compile(self) -> Segment:
+        merged = fused(without_dead_work(self.instructions))
+        return self.backend.compile([each for each in without_dead_work(merged) if each])
+
+    # Tensors
+
+    def _tensor(self, view: View) -> Tensor:
+        return Tensor(self, load(view), view.shape)
+
+    def array(self, array: Array) -> Tensor:
+        """An array on the device, read at each replay. No other array in the plan may share its memory."""
+        buffer = self.buffers.setdefault(id(array), Buffer(array.dtype, array.size, array, scratch=False))
+        return self._tensor(View.strided(buffer, array.shape, [s // array.itemsize for s in array.strides]))
+
+    def constant(self, values: np.ndarray) -> Tensor:
+        dtype = self.dtype if values.dtype.kind == "f" else INT64
+        return self.array(self.backend.upload(values.astype(dtype, order="C")))
+
+    def full(self, shape: Shape, value: float, dtype: Any = None) -> Tensor:
+        dtype = np.dtype(dtype or self.dtype)
+        return Tensor(self, Node("const", dtype, (), dtype.type(value).item()), shape)
+
+    def positions(self, shape: Shape, dtype: Any = INT64, like: Tensor | None = None) -> Tensor:
+        """0, 1, 2, ... in row-major order, or in the memory order of `like`."""
+        view = View.row_major(None, shape) if like is None else like.layout.packed(None)
+        return Tensor(self, Node("position", np.dtype(dtype), (), view), shape)
+
+    def empty(self, shape: Shape, dtype: Any = None, like: Tensor | None = None) -> Tensor:
+        """Scratch memory, which costs nothing unless it is used."""
+        buffer = Buffer(np.dtype(dtype or self.dtype), math.prod(shape))
+        return self._tensor(
+            View.row_major(buffer, shape) if like is None else like.layout.packed(buffer, shape)
+        )
+
+    def padded(self, x: Tensor, margins: Sequence[tuple[int, int]], like: Tensor | None = None) -> Tensor:
+        """x in memory, with so many zeros before and after each of its last axes."""
+        if not np.any(margins):
+            return x.stored(like)
+        before, after = np.transpose([(0, 0)] * (x.ndim - len(margins)) + list(margins)).tolist()
+        shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
+        whole = self.empty(shape, x.dtype, x if like is None else like)
+        ends = [first + size for first, size in zip(before, x.shape, strict=True)]
+        x.moved_to(whole[tuple(map(slice, before, ends))])
+        assert whole.layout.buffer
+        axes = map(Padding, whole.layout.strides, shape, before, ends)
+        whole.layout.buffer.padding = tuple(axis for axis in axes if axis.end - axis.first < axis.length)
+        return whole
+
+    # Instructions
+
+    def assign(self, *pairs: tuple[Tensor, Any]) -> None:
+        """target[...] = value for each pair, all at once: every value sees the old targets."""
+        shape, targets = pairs[0][0].shape, [target.node for target, _ in pairs]
+        values = [self._fitted(value, target) for target, value in pairs]
+        for value in values:
+            loads = Kernel(shape, (Store(targets[0], value.node),)).reads
+            if any(overlap(read, target) and read is not target for read in loads for target in targets):
+                value.node = value.moved_to(self.empty(shape, value.dtype, value)).node
+        self._add(Kernel(shape, tuple(Store(t, v.node) for t, v in zip(targets, values, strict=True))))
+
+    def scatter(self, table: Tensor, index: Tensor, values: Any, add: bool) -> None:
+        """table[index] = values, or +=, one index after another, so that repeats are well defined."""
+        target = table.rows(index.stored())
+        value = self._fitted(values, target)
+        if any(overlap(node, target.node) for node in walk([value.node]) if node.op == "load"):
+            value = value.moved_to(self.empty(value.shape, value.dtype))
+        store = Store(target.node, (target + value if add else value).node)
+        self._add(Kernel(target.shape, (store,), frozenset(range(index.ndim)), ordered=True))
+
+    def reduce(self, op: str, x: Tensor, axes: Sequence[int], like: Tensor | None) -> Tensor:
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
+        result = self.empty(shape, x.dtype, x if like is None else like.reshape(shape))
+        store = Store(result.broadcast_to(x.shape).node, Node(op, x.dtype, (x.node,)))
+        self._add(Kernel(x.shape, (store,), frozenset(axes)))
+        return result
+
+    def call(
+        self, function: Callable[..., None], inputs: Sequence[Tensor], outputs: Sequence[Shape]
+    ) -> list[Tensor]:
+        """Run function(*inputs, *outputs) on real arrays at this point of each replay; it fills the outputs."""
+        plain = [x if x.is_row_major else x.moved_to(self.empty(x.shape, x.dtype)) for x in inputs]
+        results = [self.empty(shape) for shape in outputs]
+        self.instructions.append(
+            Call(function, tuple(x.layout for x in plain), tuple(y.layout for y in results))
+        )
+        return results
+
+    def fence(self) -> None:
+        """Fuse nothing across this point, so that like work on either side gets the same kernels."""
+        self.instructions.append(None)
+
+    @contextmanager
+    def unless(self, flag: Tensor) -> Iterator[None]:
+        """The kernels added inside do nothing while this int64 is not zero."""
+        outer, self._guard = self._guard, flag.layout
+        yield
+        self._guard = outer
+
+    def _fitted(self, value: Any, target: Tensor) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.astype(target.dtype, copy=False).broadcast_to(target.shape).copy()
+        return self.full(target.shape, value, target.dtype)
+
+    def _add(self, kernel: Kernel) -> None:
+        axes = [axis for axis, size in enumerate(kernel.shape) if size > 1]
+        kernel = kernel.rewritten(
+            lambda view: view.transposed(axes),
+            shape=tuple(kernel.shape[axis] for axis in axes),
+            reduced=frozenset(place for place, axis in enumerate(axes) if axis in kernel.reduced),
+        )
+        try:
+            for axis in range(len(axes)):
+                common_modes(view.axes[axis] for view in kernel.views)
+        except Irregular:  # one view cuts an axis as 2x3 and another as 3x2
+            kernel = kernel.rewritten(
+                swaps={x: self._plain(x) for x in kernel.reads if x not in kernel.writes}
+            )
+        self.instructions.append(replace(kernel, guard=self._guard))
+
+    def _plain(self, read: Node) -> Node:
+        view = read.value
+        if all(len(axis) <= 1 for axis in view.axes):
+            return read
+        key = tuple(slice(None if view.varies(axis) else 1) for axis in range(len(view.axes)))
+        distinct = self._tensor(view)[key]
+        return distinct.moved_to(self.empty(distinct.shape, read.dtype)).broadcast_to(view.shape).node

@@ -1,0 +1,159 @@
+"""Every layer beside its equal in PyTorch, and random nets."""
+
+import torch
+import torch.nn.functional as F
+
+import nettk as nt
+
+
+def batch_norm(x, weight, bias):
+    return F.batch_norm(x, None, None, weight, bias, training=True)
+
+
+def conv(dims, **options):
+    return lambda x, *params: getattr(F, f"conv{dims}d")(x, *params, **options)
+
+
+# name: (layers, the batch's shape, the same in PyTorch as a function of x and each parameter)
+CASES = {
+    "dense": (lambda: [nt.Dense(17)], (5, 23), F.linear),
+    "dense_of_ones": (lambda: [nt.Dense(1, bias=False)], (1, 1), F.linear),
+    "dense_on_sequences": (lambda: [nt.Dense(3)], (2, 7, 5), F.linear),
+    "conv": (lambda: [nt.Conv(16, 3, padding=1)], (2, 3, 7, 5), conv(2, padding=1)),
+    "conv_few_channels": (lambda: [nt.Conv(3, (2, 3))], (32, 2, 5, 6), conv(2)),
+    "conv_ragged_batch": (lambda: [nt.Conv(2, 3, 2, 1)], (19, 1, 6, 7), conv(2, stride=2, padding=1)),
+    "conv_strided": (
+        lambda: [nt.Conv(5, (3, 2), (2, 3), (2, 0), bias=False)],
+        (3, 4, 11, 13),
+        conv(2, stride=(2, 3), padding=(2, 0)),
+    ),
+    "conv_pointwise": (lambda: [nt.Conv(7, 1, 2)], (2, 5, 4, 5), conv(2, stride=2)),
+    "conv_wide_padding": (lambda: [nt.Conv(2, 2, padding=3)], (1, 1, 1, 2), conv(2, padding=3)),
+    "conv_dilated": (
+        lambda: [nt.Conv(4, 3, (2, 3), 1, (2, 2))],
+        (2, 2, 9, 11),
+        conv(2, stride=(2, 3), padding=1, dilation=2),
+    ),
+    "conv_groups": (lambda: [nt.Conv(6, 3, groups=2)], (3, 4, 5, 5), conv(2, groups=2)),
+    "conv_depthwise": (
+        lambda: [nt.Conv(19, 3, padding=1, groups=19)],
+        (2, 19, 4, 5),
+        conv(2, padding=1, groups=19),
+    ),
+    "conv_same": (
+        lambda: [nt.Conv(3, (4, 3), padding="same")],
+        (2, 2, 5, 6),
+        lambda x, *p: F.conv2d(F.pad(x, (1, 1, 1, 2)), *p),
+    ),
+    "conv_1d": (lambda: [nt.Conv(5, 4, 3, 2, 2)], (3, 2, 29), conv(1, stride=3, padding=2, dilation=2)),
+    "conv_transpose": (
+        lambda: [nt.ConvTranspose(3, (4, 3), 2, (1, 0), (0, 1))],
+        (2, 5, 3, 4),
+        lambda x, *p: F.conv_transpose2d(x, *p, 2, (1, 0), (0, 1)),
+    ),
+    "conv_transpose_1d": (
+        lambda: [nt.ConvTranspose(2, 2, 3)],
+        (16, 3, 5),
+        lambda x, *p: F.conv_transpose1d(x, *p, 3),
+    ),
+    "max_pool": (lambda: [nt.MaxPool(2)], (3, 5, 6, 4), lambda x: F.max_pool2d(x, 2)),
+    "max_pool_remainder": (lambda: [nt.MaxPool((2, 3))], (2, 3, 7, 7), lambda x: F.max_pool2d(x, (2, 3))),
+    "max_pool_overlapping": (lambda: [nt.MaxPool(3, 2, 1)], (2, 3, 7, 8), lambda x: F.max_pool2d(x, 3, 2, 1)),
+    "max_pool_large": (lambda: [nt.MaxPool(4, 1, 2)], (2, 2, 5, 6), lambda x: F.max_pool2d(x, 4, 1, 2)),
+    "max_pool_ties": (lambda: [nt.ReLU(), nt.MaxPool(2)], (4, 2, 10), lambda x: F.max_pool1d(F.relu(x), 2)),
+    "max_pool_of_all": (lambda: [nt.MaxPool(2)], (1, 1, 2, 2), lambda x: F.max_pool2d(x, 2)),
+    "avg_pool": (lambda: [nt.AvgPool(2)], (3, 5, 6, 4), lambda x: F.avg_pool2d(x, 2)),
+    "avg_pool_overlapping": (lambda: [nt.AvgPool(5, 2, 2)], (2, 3, 7, 8), lambda x: F.avg_pool2d(x, 5, 2, 2)),
+    "avg_pool_1d": (lambda: [nt.AvgPool(2, 3)], (2, 3, 13), lambda x: F.avg_pool1d(x, 2, 3)),
+    "global_avg_pool": (lambda: [nt.GlobalAvgPool()], (3, 5, 7, 3), lambda x: x.mean((2, 3))),
+    "upsample": (
+        lambda: [nt.Upsample((2, 3))],
+        (2, 3, 3, 5),
+        lambda x: F.interpolate(x, scale_factor=(2, 3)),
+    ),
+    "batch_norm": (lambda: [nt.BatchNorm()], (3, 5, 7, 3), batch_norm),
+    "batch_norm_features": (lambda: [nt.BatchNorm()], (5, 19), batch_norm),
+    "layer_norm": (lambda: [nt.LayerNorm()], (3, 5, 19), lambda x, *p: F.layer_norm(x, (19,), *p)),
+    "rms_norm": (lambda: [nt.RMSNorm()], (11, 7), lambda x, w: F.rms_norm(x, (7,), w, 1e-5)),
+    "normalize": (
+        lambda: [nt.Normalize([1, 2], [3, 0.5])],
+        (3, 2, 2, 2),
+        lambda x: (x - torch.tensor([[[1]], [[2]]])) / torch.tensor([[[3]], [[0.5]]]),
+    ),
+    "relu": (lambda: [nt.ReLU()], (3, 37), F.relu),
+    "leaky_relu": (lambda: [nt.LeakyReLU(0.2)], (3, 37), lambda x: F.leaky_relu(x, 0.2)),
+    "prelu": (lambda: [nt.PReLU()], (3, 37), F.prelu),
+    "elu": (lambda: [nt.ELU()], (3, 37), F.elu),
+    "gelu": (lambda: [nt.GELU()], (3, 37), F.gelu),
+    "silu": (lambda: [nt.SiLU()], (3, 37), F.silu),
+    "sigmoid": (lambda: [nt.Sigmoid()], (3, 37), torch.sigmoid),
+    "tanh": (lambda: [nt.Tanh()], (3, 37), torch.tanh),
+    "softmax": (lambda: [nt.Softmax()], (3, 2, 11), lambda x: x.softmax(-1)),
+    "softmax_per_pixel": (lambda: [nt.Softmax()], (2, 3, 4, 5), lambda x: x.softmax(1)),
+    "dropout_off": (lambda: [nt.Dropout(0)], (2, 3), lambda x: x * 1),
+    "embedding": (lambda: [nt.Embedding(5, 19)], (4, 3), F.embedding),
+    "reshape": (
+        lambda: [nt.Conv(6, 1), nt.Reshape((5, -1, 2)), nt.MaxPool(2), nt.Flatten()],
+        (2, 1, 5, 4),
+        lambda x, *p: F.max_pool2d(F.conv2d(x, *p).reshape(2, 5, 12, 2), 2).flatten(1),
+    ),
+    "transpose": (
+        lambda: [nt.Transpose((2, 0, 1)), nt.Conv(2, 3, padding="valid")],
+        (2, 4, 5, 3),
+        lambda x, *p: F.conv2d(x.permute(0, 3, 1, 2), *p),
+    ),
+    "residual": (
+        lambda: [
+            nt.Residual([nt.Conv(4, 3, 2, 1), nt.Sequential([nt.Tanh()])], [nt.Conv(4, 1, 2)]),
+            nt.Residual([nt.SiLU()]),
+        ],
+        (2, 3, 5, 5),
+        lambda x, a, b, c, d: (lambda y: F.silu(y) + y)(
+            F.conv2d(x, a, b, 2, 1).tanh() + F.conv2d(x, c, d, 2)
+        ),
+    ),
+    "concat": (
+        lambda: [nt.Concat([[nt.Conv(3, 3, padding=1)], [], [nt.Tanh()]]), nt.Flatten(), nt.Dense(2)],
+        (16, 2, 3, 3),
+        lambda x, a, b, *p: F.linear(torch.cat([F.conv2d(x, a, b, 1, 1), x, x.tanh()], 1).flatten(1), *p),
+    ),
+    "norm_then_mean": (
+        lambda: [nt.Conv(2, 1, bias=False), nt.LayerNorm(0.5), nt.GlobalAvgPool()],
+        (32, 3, 9, 2),
+        lambda x, w, *p: F.layer_norm(F.conv2d(x, w), (2,), *p, 0.5).mean((2, 3)),
+    ),
+    "fused_block": (
+        lambda: [
+            nt.Conv(16, 3, padding=1, bias=False),
+            nt.BatchNorm(),
+            nt.ReLU(),
+            nt.MaxPool(2),
+            nt.Flatten(),
+            nt.Dense(3),
+        ],
+        (5, 2, 6, 6),
+        lambda x, w, g, b, *p: F.linear(
+            F.max_pool2d(batch_norm(F.conv2d(x, w, None, 1, 1), g, b).relu(), 2).flatten(1), *p
+        ),
+    ),
+}
+
+
+def random_net(rng):
+    dims = int(rng.integers(1, 3))
+
+    def pick(*choices):
+        return tuple(rng.choice(choices, dims).tolist())
+
+    layers = [
+        nt.Conv(int(rng.choice([1, 3, 7, 17, 33])), pick(1, 2, 3, 5), pick(1, 2, 3), pick(1, 2)),
+        [nt.BatchNorm(), nt.Dropout(0.3), nt.PReLU()][rng.integers(3)],
+        nt.Tanh(),
+        nt.Conv(int(rng.choice([1, 5, 16])), pick(1, 3), pick(1, 2), "same", bias=bool(rng.integers(2))),
+        [nt.MaxPool, nt.AvgPool][rng.integers(2)](pick(2, 3), pick(1, 2), 1),
+        nt.Flatten(),
+        nt.Dense(int(rng.choice([2, 13, 67]))),
+    ]
+    return nt.Net(
+        layers, (int(rng.choice([1, 2, 5])), *pick(3, 7, 11)), nt.SoftmaxCrossEntropy(), device="numpy"
+    )

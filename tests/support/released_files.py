@@ -1,0 +1,131 @@
+"""Writes a numbered set of small files, which every later release must read and carry on from.
+
+    python tests/support/released_files.py 2
+
+Run it once for each release that changes a version. A set is never rewritten.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+
+import nettk as nt
+import solvers
+from nettk import schedules
+from nettk.run.progress import LatestFit
+
+RELEASED = Path(__file__).parents[1] / "data" / "released"
+SAMPLES, BATCH, STEPS = 10, 4, 4  # which stops inside the second epoch
+EPS = 1e-3  # a tiny one would magnify the differences between processors
+
+
+def images(**options):
+    priors = [solvers.L2(0.1, np.full((1, 3, 3), 0.2)), solvers.Orthogonal(0.1)]
+    body = [nt.Conv(2, 3, padding="same", groups=2, regularizers=priors), nt.PReLU()]
+    layers = [
+        nt.Normalize([0.1, 0.2], 2),
+        nt.Conv(2, (3, 2), 2, 1, bias=False, name="stem", lr_mult=0.5),
+        nt.BatchNorm(window=3),
+        nt.Residual(body, [nt.Conv(2, 1, name="still")], name="体"),
+        nt.Concat([[nt.MaxPool(2), nt.Upsample(2)], [nt.AvgPool(2), nt.ConvTranspose(1, 2, 2)]]),
+        nt.GlobalAvgPool(),
+        nt.Dense(3, name="head", bias_lr_mult=2, regularizers=[solvers.L1(0.01), solvers.LowerBound(-0.3)]),
+    ]
+    net = nt.Net(layers, (2, 7, 6), nt.SoftmaxCrossEntropy([1, 2, 3], 0.1), seed=1, device="numpy")
+    net.freeze("体.still")
+    per_layer = {
+        nt.BatchNorm: solvers.Adagrad(0.05, eps=EPS, momentum=0.5),
+        "体": solvers.RMSprop(0.01, eps=EPS, momentum=0.5, centered=True),
+        ("head", "stem"): solvers.SGD(0.1, momentum=0.9, nesterov=True),
+    }
+    solver, schedule = solvers.AdamW(0.02, eps=EPS, amsgrad=True), schedules.Cosine(20, 2)
+    return nt.Trainer(net, solver, per_layer=per_layer, schedule=schedule, clip_norm={"head": 0.1}, **options)
+
+
+def sequences(**options):
+    twice = nt.Dense(3, name="twice")
+    layers = [nt.Embedding(5, 3), nt.LayerNorm(), twice, nt.GELU(), nt.Sequential([twice, nt.RMSNorm()])]
+    layers += [
+        nt.Dropout(0.25),
+        nt.Reshape((2, -1)),
+        nt.Transpose(),
+        nt.Softmax(),
+        nt.Flatten(),
+        nt.BatchNorm(),
+        nt.Dense(2),
+    ]
+    net = nt.Net(layers, 4, nt.BinaryCrossEntropy(), device="numpy", dtype="float64")
+    per_layer = {"twice": solvers.Lamb(0.05, eps=EPS), "dense*": solvers.Adadelta(1, eps=EPS)}
+    options |= {"per_layer": per_layer, "schedule": schedules.Linear(20), "accumulate": 2, "seed": 5}
+    return nt.Trainer(net, solvers.Adam(0.02, eps=EPS), **options)
+
+
+def small(activations, loss, solver, schedule, **chosen):
+    def trainer(**options):
+        net = nt.Net([nt.Dense(3), *(cls() for cls in activations), nt.Dense(1)], 2, loss(), device="numpy")
+        return nt.Trainer(net, solver, schedule=schedule, **chosen, **options)
+
+    return trainer
+
+
+RUNS = {
+    "images": images,
+    "sequences": sequences,
+    "hinge": small([nt.ReLU], nt.Hinge, solvers.SGD(0.1), schedules.OneCycle(20), on_nonfinite="rollback"),
+    "huber": small([nt.LeakyReLU, nt.ELU], nt.Huber, solvers.SGD(0.1), schedules.Step(2, 0.5), loss_scale=8),
+    "plateau": small([nt.SiLU], nt.MeanSquaredError, solvers.SGD(0.1), schedules.Plateau(50), clip_norm=1),
+    "lbfgs": small([nt.Tanh], nt.MeanSquaredError, solvers.LBFGS(0.1, max_iter=1), schedules.Exponential(9)),
+    "bfloat16": small(
+        [nt.Sigmoid],
+        nt.Huber,
+        solvers.SGD(0.01, momentum=0.9, state_dtype="bfloat16"),
+        schedules.Table(np.linspace(1, 0.1, 20)),
+    ),
+}
+
+
+def data_for(net):
+    rng, shape = np.random.default_rng(0), (SAMPLES, *net.input_shape)
+    x = rng.integers(5, size=shape) if isinstance(net.layers[0], nt.Embedding) else rng.normal(size=shape)
+    if isinstance(net.loss, nt.SoftmaxCrossEntropy):
+        return np.float32(x), np.resize(["chat", "犬", "Vogel"], SAMPLES)
+    labels = [-1, 1] if isinstance(net.loss, nt.Hinge) else [0, 1]
+    return np.float32(x), rng.choice(labels, (SAMPLES, *net.output_shape))
+
+
+def begun(name):
+    """The run as it is saved, and its data."""
+    trainer = RUNS[name](batch_size=BATCH)
+    x, y = data_for(trainer.net)
+    trainer.fit(x, y, steps=STEPS, validation=(x, y), progress=False)
+    if trainer.accumulate > 1:
+        trainer.step(x[:BATCH], y[:BATCH])  # half of an update
+    return trainer, x, y
+
+
+def results(trainer, x, y):
+    """Its outputs, and then its weights after the next step."""
+    found = {"outputs": trainer.net(x), "predictions": trainer.net.predict(x)}
+    trainer.fit(x, y, steps=trainer.steps + 1, progress=False)
+    return found | trainer.net.state_dict()
+
+
+def write(folder):
+    folder.mkdir(parents=True)  # never over an existing set
+    for name in RUNS:
+        trainer, x, y = begun(name)
+        if name == "huber":  # as only a trainer with a checkpoint would record
+            trainer._run_state.provenance.latest_fit = LatestFit(0, 0, (None, STEPS), {"loss_scale": "8.0"})
+        trainer.save(folder / f"{name}.h5")
+        if name == "images":
+            trainer.net.save(folder / f"{name}.model.h5")
+        np.savez_compressed(folder / f"{name}.npz", x=x, y=y, **results(trainer, x, y))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) != 2 or not sys.argv[1].isdecimal():
+        sys.exit(__doc__)
+    if (target := RELEASED / sys.argv[1]).exists():
+        sys.exit(f"{target} exists, and released files are never rewritten; take the next number")
+    write(target)

@@ -1,0 +1,174 @@
+"""Whole nets on CUDA: one graph a step, few waits, and moving between devices."""
+
+import gc
+
+import numpy as np
+import pytest
+
+import nettk as nt
+import solvers
+from nettk.run import loop
+from nettk.tools import device_check as check
+from solvers.compiler.cuda import Cuda, driver, launch
+from solvers.rule import Trainee
+from solvers.update import Stepper
+
+pytestmark = pytest.mark.usefixtures("cupy")
+
+X = np.random.default_rng(0).normal(size=(64, 12)).astype(np.float32)
+Y = X[:, :3].argmax(1)
+
+
+def small_trainer(device="cuda", batch_size=16, **options):
+    net = nt.Net([nt.Dense(20), nt.Tanh(), nt.Dense(3)], (12,), nt.SoftmaxCrossEntropy(), device=device)
+    return nt.Trainer(net, solvers.Adam(lr=0.01), batch_size=batch_size, **options)
+
+
+def fitted(trainer, epochs, x=X, y=Y):
+    trainer.fit(x, y, epochs=epochs, progress=False)
+    return trainer
+
+
+def assert_same_weights(a, b, tolerance=0.0):
+    for name, expected in b.net.state_dict().items():
+        np.testing.assert_allclose(a.net.state_dict()[name], expected, rtol=0, atol=tolerance, err_msg=name)
+
+
+def test_a_step_is_one_graph_and_edits_need_no_new_capture(double):
+    trainers = [small_trainer(device, schedule=nt.schedules.Cosine(6)) for device in ("numpy", "cuda")]
+    for trainer in trainers:
+        trainer.step(X[:16], Y[:16])
+        double.cuda.counts.clear()
+        trainer.solvers["dense1"].lr = 0.03
+        trainer.step(X[16:32], Y[16:32])
+        trainer.net.configure("dense2", lr_mult=3, bias_lr_mult=0.5)
+        trainer.lr_scale = 0.7
+        trainer.step(X[32:48], Y[32:48])
+    assert (double.cuda.counts["graphs"], double.cuda.counts["captures"]) == (2, 0)
+    assert_same_weights(*trainers, tolerance=1e-5)
+
+
+def test_fit_keeps_the_data_on_the_device_and_seldom_waits(double, monkeypatch):
+    monkeypatch.setattr(loop, "ATTENTION", 1e9)  # the host runner is slow, which would make `fit` look in
+    trainer, waited_at, synchronize = small_trainer(batch_size=1), set(), double.cuda.Stream.synchronize
+
+    def noted(stream):
+        waited_at.add(double.cuda.counts["graphs"])
+        synchronize(stream)
+
+    monkeypatch.setattr(double.cuda.Stream, "synchronize", noted)
+    double.cuda.counts.clear()
+    fitted(trainer, 1)
+    assert trainer.steps == 64 == double.cuda.counts["graphs"] - len(trainer._run_state.log.points)
+    assert len(waited_at) <= 64 / 4
+
+
+def test_launches_do_not_grow_with_the_number_of_solvers(double):
+    def launches(count):
+        trainees = [
+            Trainee(solvers.Adam(lr=1 + k), "w", solvers.Parameter(double.zeros(10 + k, np.float32)))
+            for k in range(count)
+        ]
+        for trainee in trainees:
+            trainee.parameter.grad = 1
+        stepper = Stepper(trainees)
+        double.cuda.counts.clear()
+        stepper.run(1)
+        counts = double.cuda.counts.copy()
+        for solver, _, parameter in trainees:
+            np.testing.assert_allclose(parameter.value.get(), -solver.lr, rtol=1e-6)
+        return counts
+
+    assert launches(40) == launches(2) == {"graphs": 1, "kernels": 2}
+
+
+def test_only_scalar_kernels_of_a_float32_net_use_float64(monkeypatch):
+    sources, call = [], launch.Launch.__call__
+    monkeypatch.setattr(launch.Launch, "__call__", lambda self: sources.append(self.source) or call(self))
+    check._trained("cuda")
+    assert {"nettk_scalar" in source for source in sources if "double" in source} == {True}
+
+
+def test_replay_equals_uncaptured_launches_bit_for_bit(monkeypatch):
+    replayed = fitted(small_trainer(), 2)
+    monkeypatch.setattr(Cuda, "_captured", lambda self, launches: launches)
+    assert_same_weights(fitted(small_trainer(), 2), replayed)
+
+
+def test_cupy_arrays_go_in_and_come_out(cupy):
+    trainer = fitted(small_trainer(), 1, cupy.asarray(X), cupy.asarray(Y))
+    assert_same_weights(trainer, fitted(small_trainer(), 1))
+    for method in trainer.net, trainer.net.predict, trainer.net.predict_proba:
+        result = method(cupy.asarray(X[:21]))
+        assert isinstance(result, cupy.ndarray)
+        np.testing.assert_allclose(result.get(), method(X[:21]), atol=1e-6)
+
+
+def test_outputs_for_cupy_arrays_never_visit_the_host(double):
+    net, x = small_trainer().net, double.asarray(X[:21])
+    net(x)
+    double.cuda.counts.clear()
+    net(x)
+    assert set(double.cuda.counts) == {"graphs", "kernels"}
+
+
+def test_training_is_ordered_on_the_callers_stream(cupy):
+    trainer = fitted(small_trainer(), 1)
+    cupy.cuda.Device().synchronize()
+    with cupy.cuda.Stream(non_blocking=True):
+        fitted(trainer, 2, cupy.asarray(X / 2) * 2)
+    assert_same_weights(trainer, fitted(small_trainer(), 2))
+
+
+@pytest.mark.parametrize("route", [("numpy", "cuda", "numpy"), ("cuda", "cuda:1", "cuda")])
+def test_solver_state_follows_the_net_and_its_checkpoints(cupy, tmp_path, route):
+    if "cuda:1" in route and cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two cards")
+    moved = loaded = fitted(small_trainer(route[0]), 1)
+    for epoch, device in enumerate(route[1:], 2):
+        loaded.save(tmp_path / "run.h5")
+        loaded = fitted(nt.Trainer.load(tmp_path / "run.h5", device), epoch)
+        moved.net.to(device)
+        fitted(moved, epoch)
+        assert moved.net.device == loaded.net.device and moved.net.device.startswith(device)
+    assert_same_weights(moved, loaded)
+    assert_same_weights(moved, fitted(small_trainer("numpy"), 3), tolerance=1e-5)
+
+
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_trainer_survives_running_out_of_memory_at_any_point(double, monkeypatch, steps_before):
+    trainer, unbroken, refusals = small_trainer(), small_trainer(), 0
+    for each in [trainer, unbroken] * steps_before:
+        each.step(X[:16], Y[:16])
+    unbroken.step(X, Y)
+    gc.collect()
+    room = double.cuda.used[0]
+    while trainer.steps == steps_before:
+        monkeypatch.setattr(double.cuda, "capacity", room := room + 1500)
+        try:
+            trainer.step(X, Y)
+        except MemoryError as error:
+            assert "bytes" in str(error) and "smaller batch" in str(error)
+            refusals += 1
+    assert refusals > 5
+    assert_same_weights(trainer, unbroken)
+
+
+def test_check_passes_every_card(double, monkeypatch, capsys):
+    monkeypatch.setattr(driver, "probe", lambda: (True, None))
+    assert check.check()
+    assert capsys.readouterr().out.endswith("All passed: cpu, cuda:0, cuda:1.\n")
+
+
+def test_check_fails_a_card_that_computes_wrongly(double, monkeypatch, capsys):
+    write_source = launch._source
+    monkeypatch.setattr(driver, "probe", lambda: (True, None))
+    monkeypatch.setattr(launch, "_source", lambda *args: write_source(*args).replace("sqrtf(", "fabsf("))
+    assert not check.check()
+    assert capsys.readouterr().out.endswith("Failed: cuda:0, cuda:1.\n")
+
+
+def test_check_says_why_cuda_was_left_out(monkeypatch, capsys):
+    monkeypatch.setattr(driver, "probe", lambda: (False, "no NVIDIA driver was found"))
+    assert check.check()
+    assert "cuda: not checked: no NVIDIA driver was found" in capsys.readouterr().out

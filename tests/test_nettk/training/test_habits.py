@@ -1,0 +1,126 @@
+"""Habits from other toolkits either work, or are pointed out. None gives a wrong result in silence."""
+
+import copy
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn import metrics
+from support import snapshot
+from support.runs import X, Y, dense_net, fit
+
+import nettk as nt
+from solvers import SGD
+
+
+@pytest.mark.parametrize("norm", [nt.BatchNorm, nt.LayerNorm, nt.RMSNorm])
+def test_a_norm_takes_no_count_of_channels(norm):
+    with pytest.raises(ValueError, match="number of channels is not an argument"):
+        norm(32)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("conv", [nt.Conv, nt.ConvTranspose])
+def test_a_convolution_takes_no_count_of_input_channels(conv):
+    with pytest.warns(UserWarning, match=rf"write {conv.__name__}\(8, 3\)"):
+        nt.Net([conv(1, 8, 3)], (1, 28, 28))
+    nt.Net([conv(1, 8, stride=3), conv(4, 8, 3), conv(4, 3, 2)], (1, 99, 99))
+
+
+def test_a_net_has_no_switch_to_set():
+    with pytest.raises(AttributeError, match="'trainable'.*freeze"):
+        dense_net().trainable = False
+
+
+@pytest.mark.parametrize(
+    "outputs, loss, y, graded",
+    [
+        (3, nt.SoftmaxCrossEntropy(), Y, lambda net, x: net.predict_proba(x)),
+        (2, nt.SoftmaxCrossEntropy(), np.where(Y, "b", "a"), lambda net, x: net.predict_proba(x)[:, 1]),
+        (1, nt.BinaryCrossEntropy(), Y % 2, lambda net, x: net.predict_proba(x)[:, 0]),
+        (3, nt.BinaryCrossEntropy(), np.eye(3)[Y], lambda net, x: net.predict_proba(x)),
+        (1, nt.Hinge(), Y % 2, lambda net, x: net(x)[:, 0]),
+    ],
+)
+def test_ranking_metrics_are_given_scores_and_others_labels(outputs, loss, y, graded):
+    net = nt.Net([nt.Flatten(), nt.Dense(outputs)], (1, 6), loss)
+    ranking = metrics.log_loss if outputs == 3 and y.ndim == 1 else metrics.roc_auc_score
+    history = fit(nt.Trainer(net, SGD()), X, y, epochs=1, metrics=[ranking, metrics.accuracy_score]).history
+    assert history[ranking.__name__] == [ranking(y, graded(net, X))]
+    assert history["accuracy_score"] == [metrics.accuracy_score(y, net.predict(X))]
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_frames_columns_are_remembered_and_named():
+    frame, net = pd.DataFrame(X[:, 0, :3], columns=list("abc")), nt.Net([nt.Dense(1)], 3, nt.Huber())
+    fit(nt.Trainer(net, SGD()), frame, Y, epochs=1)
+    assert np.array_equal(net(frame), net(frame.set_axis(list("xyz"), axis=1)))
+    with pytest.warns(UserWarning, match="has 'c' where the net was trained on 'b'"):
+        copy.deepcopy(net).predict(frame[["a", "c", "b"]])
+    for column in ("text", pd.Timestamp(2020, 1, 1)):
+        with pytest.raises(TypeError, match="column 'b'"):
+            net(frame.assign(b=column))
+
+
+def test_backward_repeats_the_dropout_of_the_outputs_just_given(device):
+    net, x = nt.Net([nt.Dropout(0.5, name="drop"), nt.BatchNorm()], 6, device=device), X[:20, 0]
+    before = net.state_dict()
+    assert not np.array_equal(net(x, "drop", training=True), kept := net(x, "drop", training=True))
+    np.testing.assert_equal(net.state_dict(), before)
+    assert np.array_equal(net.backward(x, x**2) != 0, kept != 0)
+    assert not np.array_equal(net.backward(x, x**2) != 0, kept != 0)
+
+
+def test_soft_labels_must_be_probabilities():
+    net = nt.Net([nt.Dense(2)], 1, nt.SoftmaxCrossEntropy(soft_labels=True))
+    for second, words in ([0.5, 0.6], "sum 1.1 in row 1"), ([2, -1], "probability -1.0 in row 1"):
+        with pytest.raises(ValueError, match=words):
+            net.evaluate([[0], [0]], [[0.5, 0.5], second])
+    assert net.evaluate([[0], [0]], [[0.9, 0.1], [0.2, 0.8]])["accuracy"] == 0.5
+
+
+def test_a_second_fit_after_one_cycle_is_told_that_it_learns_nothing():
+    trainer = fit(nt.Trainer(dense_net(), SGD(), schedule=nt.schedules.OneCycle()), epochs=9)
+    with pytest.warns(UserWarning, match="4e-06 from step 9 on"):
+        fit(trainer, epochs=10)
+
+
+def test_early_stopping_can_start_afresh():
+    trainer, how = nt.Trainer(dense_net(), SGD(0)), {"validation": (X, Y)}
+    assert fit(trainer, callbacks=[nt.EarlyStopping(2)], **how).epochs == 3
+    assert fit(trainer, callbacks=[nt.EarlyStopping(2, start_epoch=3)], **how).epochs == 6
+
+
+def test_batches_beyond_an_iterables_length_are_not_dropped():
+    class Floored(list):
+        def __len__(self):
+            return 2
+
+    with pytest.raises(ValueError, match=r"len\(\) of the batches is 2, but there are more"):
+        fit(nt.Trainer(dense_net(), SGD()), Floored([(X, Y)] * 3), None, epochs=1)
+
+
+def test_a_metric_of_decisions_is_given_raw_outputs():
+    trainer = fit(nt.Trainer(dense_net(), SGD()), epochs=1, metrics=metrics.hinge_loss)
+    assert trainer.history["hinge_loss"] == [metrics.hinge_loss(Y, trainer.net(X))]
+
+
+@pytest.mark.parametrize("kind", [iter, list])
+def test_a_loader_serves_for_validation(kind):
+    loader = kind((X[k : k + 40], Y[k : k + 40]) for k in (0, 40, 80))
+    trainer = fit(nt.Trainer(dense_net(), SGD()), epochs=2, validation=loader)
+    assert trainer.history["val_loss"][-1] == trainer.net.evaluate(X, Y)["loss"]
+
+
+def test_nothing_to_score_is_no_perfect_score():
+    with pytest.raises(ValueError, match="nothing to score"):
+        dense_net().evaluate(X, Y, sample_weight=0 * Y)
+
+
+def test_a_new_bound_keeps_the_accumulated_batches():
+    late, early = (nt.Trainer(dense_net(), SGD(), accumulate=2, clip_norm=bound) for bound in (9, 0.01))
+    for trainer in (late, early):
+        trainer.step(X[:9], Y[:9])
+        trainer.clip_norm = 0.01
+        trainer.step(X[9:], Y[9:])
+    assert late.steps == 1 and snapshot(late) == snapshot(early)

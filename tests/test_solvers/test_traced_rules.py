@@ -1,0 +1,98 @@
+"""A user's rule means what it would in plain NumPy, or is refused."""
+
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import nettk as nt
+import solvers
+from solvers.compiler import TraceError
+
+
+def solver_of(body):
+    exec(f"def direction(self, w, g, state): {body}", scope := {"np": np})
+    members = {"__annotations__": {"b": float}, "b": 0.5, "buffers": ("m",), "direction": scope["direction"]}
+    return type("Rule", (solvers.Solver,), members)(0.1)
+
+
+ANY_SHAPE = [
+    "lr = self.lr; lr *= 0.5; return g",
+    "b = self.b; b **= state.step; return g * b + self.b",
+    "t = state.step; t -= 1; return g * t / state.step",
+    "n = np.linalg.norm(g); k = n; k += 1; return g * k / n",
+    "m = state.m; m *= self.b; m += g; return state.m",
+    "w *= 0.5; return g",
+    "h = g.astype(g.dtype); h *= 2; k = +g; k += 1; p = g**1; p -= 3; return g * h * k * p",
+    "return g * ((g > 0) + (w > 0))",
+]
+MATRICES = [
+    "s = g.sum(0); s += 1; return g * s",
+    "s = g[:1].sum(0, keepdims=True); s += 1; return g * s",
+    "n = (g @ g.T).sum(); g /= n; return g",
+    "return g / np.linalg.norm(g, 2, 1, True) / np.linalg.norm(g, 'fro')",
+]
+
+
+@pytest.mark.parametrize(
+    "body, shape", [(x, ()) for x in ANY_SHAPE] + [(x, (12, 3)) for x in ANY_SHAPE + MATRICES]
+)
+def test_it_gives_what_numpy_does(body, shape):
+    rng, solver = np.random.default_rng(0), solver_of(body)
+    w, state = np.array(rng.normal(size=shape)), SimpleNamespace(m=np.zeros(shape))
+    parameter = solvers.Parameter(w.copy())
+    for state.step in (1.0, 2.0, 3.0):
+        parameter.grad = g = np.array(rng.normal(size=shape))
+        solver.step({"w": parameter})
+        direction = solver.direction(w, g, state)
+        w -= 0.1 * direction
+    np.testing.assert_allclose(parameter.value, w, rtol=1e-12)
+
+
+@pytest.mark.parametrize(
+    "body, words",
+    [
+        ("f = state.m.reshape(-1); f += 1; return state.m", "in place"),
+        ("t = g.T; g *= 2; return t.T", "in place"),
+        ("e = np.zeros(g.shape); e += g; return e", "in place"),
+        ("return g + np.random.default_rng().normal(size=g.shape)", "from call to call"),
+        ("return g * np.random.default_rng().random()", "from call to call"),
+        ("self.t = getattr(self, 't', 0) + 1; return g / self.t", "from call to call"),
+        ("self.sum = getattr(self, 'sum', 0) + g; return self.sum", "from call to call"),
+        ("return g / np.linalg.norm(g, 1)", "ord=1"),
+        ("return g / np.linalg.norm(g, 2)", "ord=2"),
+        ("return g.astype(np.float16)", "float16"),
+    ],
+)
+def test_what_would_mean_something_else_is_refused(body, words):
+    parameter = solvers.Parameter(np.ones((2, 3)))
+    with pytest.raises(TraceError, match=words):
+        solver_of(body).step({"w": parameter})
+    assert (parameter.value == 1).all()
+
+
+@pytest.mark.parametrize("base", [solvers.Solver, nt.Layer, nt.Activation, nt.Loss, nt.schedules.Schedule])
+def test_an_argument_that_is_no_option_is_refused(base):
+    class Own(base):
+        def __init__(self, beta=0.9):
+            super().__init__()
+            self.beta = beta
+
+    with pytest.raises(TypeError, match="takes 'beta'.*beta: float"):
+        Own(0.5)
+
+
+def test_only_options_can_be_changed_and_any_of_them_takes_hold():
+    class Line(nt.Activation):
+        ends: tuple[float, float] = (1, 0)
+        bend = 1.0
+
+        def function(self, x):
+            return self.ends[0] * x + self.ends[1]
+
+    net = nt.Net([line := Line()], 1)
+    assert net([[2]]) == 2
+    line.ends = 3, 1
+    assert net([[2]]) == 7
+    with pytest.raises(AttributeError, match="Line.bend is no option"):
+        line.bend = 2.0
