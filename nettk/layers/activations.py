@@ -65,10 +65,10 @@ class ELU(Activation):
     """x where it is positive, and eˣ − 1 elsewhere."""
 
     def function(self, x: Any) -> Any:
-        return np.where(x > 0, x, np.exp(x) - 1)
+        return np.where(x > 0, x, np.expm1(x))
 
     def derivative(self, x: Any, y: Any) -> Any:
-        return np.where(y > 0, 1, y + 1)
+        return np.where(x > 0, 1, np.exp(x))
 
 
 def _normal_cdf(x: Any) -> Any:
@@ -92,7 +92,7 @@ class SiLU(Activation):
         return x * sigmoid(x)
 
     def derivative(self, x: Any, y: Any) -> Any:
-        return y + sigmoid(x) * (1 - y)
+        return sigmoid(x) * (1 + x * (1 - sigmoid(x)))
 
 
 class Sigmoid(Activation):

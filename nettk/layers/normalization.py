@@ -7,7 +7,7 @@ from solvers.checks import Count, Fraction, MustBe, NonNegative, Positive
 from solvers.compiler import Array, Tensor
 
 from .layer import Declaration, Layer, Plain, Shape, Traced
-from .passes import Pass
+from .passes import Pass, widened
 from .windows import CHANNELS_LAST
 
 Eps = Annotated[Positive, MustBe("at most 1 (the number of channels is not an argument)", lambda x: x <= 1)]
@@ -18,6 +18,18 @@ class _Norm(Layer):
     _: KW_ONLY
     wd_mult: NonNegative = 0.0
     bias_wd_mult: NonNegative = 1.0
+
+
+def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance, in one pass over all of x.
+
+    It measures from the mean of a quarter of x. Whatever the data, that is within √3 standard deviations of
+    the whole mean, so no offset can swamp the variance.
+    """
+    origin = widened((x[:, :, ::4] if x.ndim > 2 else x).mean(axes, keepdims=True)).stored()
+    deviation = widened(x) - origin
+    offset, square = deviation.mean(axes, keepdims=True), (deviation**2).mean(axes, keepdims=True)
+    return (origin + offset).astype(x.dtype).stored(), np.maximum(square - offset**2, 0).astype(x.dtype)
 
 
 class BatchNorm(_Norm):
@@ -56,11 +68,7 @@ class BatchNorm(_Norm):
         count = x.size // x.shape[1]
         from_batch = run.training and not self.frozen and count > 1
         if from_batch:
-            # One pass over x. Measuring from its first value keeps a large mean from swamping the variance.
-            origin = x[(slice(1), slice(None), *[slice(1)] * (x.ndim - 2))].stored()
-            offset = (x - origin).mean(axes, keepdims=True)
-            square = ((x - origin) ** 2).mean(axes, keepdims=True)
-            mean, variance = (origin + offset).stored(), np.maximum(square - offset**2, 0)
+            mean, variance = _moments(x, axes)
             self._track(run, running_mean=mean, running_var=variance * (count / (count - 1)))
         else:
             mean, variance = (

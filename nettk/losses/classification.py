@@ -120,7 +120,10 @@ class SoftmaxCrossEntropy(_Classifier):
             mass = (1 - smoothing) * weight + counted * (smoothing * float(np.mean(share)))
         log_p = log_softmax(outputs.stored(), 1)
         hits = counted * (likeliest(outputs) == label)
-        return Terms(-q * log_p, weight, np.exp(log_p) * mass - q, hits, counted)
+        losses: Any = np.where(
+            (q == 0) & (log_p == -np.inf), 0, -q * log_p
+        )  # a class that is ruled out costs nothing
+        return Terms(losses, weight, np.exp(log_p) * mass - q, hits, counted)
 
 
 def _distributions(rows: Array, start: int) -> np.ndarray:
@@ -181,8 +184,8 @@ class BinaryCrossEntropy(_Binary):
             weight = weight.reshape(-1, *[1] * (outputs.ndim - 2))
         positive = targets * weight
         mass = 1 + targets * (weight - 1)
-        straight = mass * np.maximum(outputs.stored(), 0) - outputs * positive  # first, as these may cancel
-        losses = straight + mass * np.log(1 + np.exp(-abs(outputs)))
+        straight = (1 - targets) * np.maximum(outputs.stored(), 0) + positive * np.maximum(-outputs, 0)
+        losses = straight + mass * np.log1p(np.exp(-abs(outputs)))
         return self._terms(outputs, targets, losses, mass * sigmoid(outputs) - positive)
 
 

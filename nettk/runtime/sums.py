@@ -5,6 +5,10 @@ from typing import Any
 
 from solvers.compiler import Tensor
 
+from ..layers.passes import widened
+
+SHORT = 1024  # terms whose sum is accurate as it is
+
 
 def weighted(terms: Tensor, weights: Tensor | None) -> Tensor:
     """weights[sample]·terms[sample, ...]"""
@@ -16,7 +20,8 @@ def total(terms: Tensor, weights: Tensor | None) -> Any:
     if terms.node.op == "const":
         each = terms.node.value * prod(terms.shape[1:])
         return terms.plan.full((), each * len(terms)) if weights is None else each * weights.sum()
-    return weighted(terms, weights).sum()
+    terms = weighted(terms, weights)
+    return terms.sum() if terms.size <= SHORT else widened(terms).sum().astype(terms.dtype)
 
 
 def mean(loss: float, weight: float) -> float:

@@ -20,6 +20,7 @@ class Backend:
 
     name: str
     lanes = 1  # how many float32 neighbours in memory a kernel handles as one
+    accumulator = np.dtype(np.float64)  # the least type in which a long sum keeps float32's accuracy
 
     def compile(self, instructions: Sequence[Instruction]) -> Segment:
         raise NotImplementedError

@@ -1,4 +1,4 @@
-"""exp, log, tanh and erf in plain float32 arithmetic, so that they run on whole vectors.
+"""exp, log, their variants near zero, tanh and erf in plain float32 arithmetic, so that they run on whole vectors.
 
 The C library takes one number at a time. Each of these is within a few units in the last place.
 """
@@ -47,6 +47,17 @@ def _log(x: Any) -> Any:
     return np.where(x > 0, np.where(x < np.inf, value, x), np.where(x == 0, -np.inf, np.nan))
 
 
+def _expm1(x: Any) -> Any:
+    series = [1 / math.factorial(k) for k in range(1, 9)]
+    return np.where(abs(x) < 0.5, x * _polynomial(x, series), np.exp(x) - 1)
+
+
+def _log1p(x: Any) -> Any:
+    """The logarithm of 1 + x as it is rounded, and a first-order term for what the rounding lost."""
+    rounded = 1 + x
+    return np.log(rounded) + np.where((rounded > 0) & (rounded < 2**24), (x - (rounded - 1)) / rounded, 0)
+
+
 def _odd(x: Any, limit: float, series: Sequence[float], far: Any) -> Any:
     return np.where(abs(x) < limit, x * _polynomial(x * x, series), np.where(x < 0, -far, far))
 
@@ -64,7 +75,14 @@ def _erf(x: Any) -> Any:
     return _odd(x, 1, series, 1 - tail * np.exp(-x * x))
 
 
-FORMULAS: dict[str, Callable[[Any], Any]] = {"exp": _exp, "log": _log, "tanh": _tanh, "erf": _erf}
+FORMULAS: dict[str, Callable[[Any], Any]] = {
+    "exp": _exp,
+    "log": _log,
+    "expm1": _expm1,
+    "log1p": _log1p,
+    "tanh": _tanh,
+    "erf": _erf,
+}
 
 
 @cache

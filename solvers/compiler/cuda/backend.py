@@ -55,6 +55,8 @@ def describe_cards() -> dict[str, str]:
 class Cuda(Card):
     """All work goes on the caller's current stream, so it is ordered with the caller's own."""
 
+    accumulator = np.dtype(np.float32)  # its sums are trees, and most cards are very slow in float64
+
     def __init__(self, index: int) -> None:
         self.index, self.name = index, f"cuda:{index}"
         self._cupy = cupy = _working_cupy()
