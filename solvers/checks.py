@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, get_args, get_origin
 
 import numpy as np
 
-from .compiler.backend import is_on_gpu, to_host
+from .compiler.backend import to_host
 
 PACKAGES = ("solvers", "nettk")
 
@@ -55,8 +55,9 @@ def checked(where: str, hint: Any, value: Any) -> Any:
 
 def _converted(hint: Any, value: Any) -> Any:
     origin, args = get_origin(hint), get_args(hint)
-    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and not value.ndim):
-        value = value.item()
+    shape = getattr(value, "shape", None) if hasattr(value, "item") and not inspect.isclass(value) else None
+    if shape == () or (shape == (1,) and hint in (int, float) and hasattr(value, "detach")):
+        value = value.item()  # a NumPy scalar, or a tensor of one number
     if origin is Annotated:
         value = _converted(args[0], value)
         for check in args[1:]:
@@ -87,19 +88,23 @@ def _converted(hint: Any, value: Any) -> Any:
 
 
 def _first_that_fits(hints: Sequence[Any], value: Any) -> Any:
-    errors = []
+    wrong_values, wrong_types = (
+        list[str](),
+        list[str](),
+    )  # an error itself would keep every caller's arrays alive
     for hint in hints:
         try:
             return _converted(hint, value)
         except (TypeError, ValueError) as error:
-            errors.append(error)
-    wrong_values = [error for error in errors if isinstance(error, ValueError)]
-    raise wrong_values[0] if wrong_values else TypeError(" or ".join(map(str, errors)))
+            (wrong_values if isinstance(error, ValueError) else wrong_types).append(str(error))
+    raise ValueError(wrong_values[0]) if wrong_values else TypeError(" or ".join(wrong_types))
 
 
 def _tuple(hints: Sequence[Any], value: Any) -> tuple[Any, ...]:
     if not isinstance(value, list | tuple | np.ndarray):
-        raise TypeError("a list")
+        if not hasattr(value, "__array__"):
+            raise TypeError("a list")
+        value = to_host(value)
     if hints[-1] is ...:
         hints = [hints[0]] * len(value)
     if len(hints) != len(value):
@@ -113,10 +118,10 @@ def _tuple(hints: Sequence[Any], value: Any) -> tuple[Any, ...]:
 def _frozen_array(value: Any) -> np.ndarray:
     """A copy that cannot be edited, since kernels would not see the edit."""
     try:
-        array = to_host(value) if is_on_gpu(value) or np.ndim(value) else None
+        array = to_host(value)
     except ValueError:  # ragged lists
         array = None
-    if array is None or array.dtype.kind not in "biuf":
+    if array is None or not array.ndim or array.dtype.kind not in "biuf":
         raise TypeError("an array of numbers")
     if not np.isfinite(array).all():
         raise ValueError("finite")

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import difflib
 import inspect
-import math
+import sys
+import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import cache
 from numbers import Real
 from types import SimpleNamespace
-from typing import Any, ClassVar, Self, dataclass_transform, get_origin, get_type_hints
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform, get_origin, get_type_hints
 
 import numpy as np
 
-from .checks import checked, nearest
-from .registry import class_named, is_built_in, register, saved_name
+from .checks import checked, nearest, warn
+from .registry import class_named, is_built_in, note_use, register, saved_name
+
+T = TypeVar("T", bound="Configurable")
+
+ATTRIBUTES = "other attributes"  # a key that no option can have
+_WORK = ("__init__", "build", "forward", "backward", "function", "derivative", "direction", "at")
 
 
 class UnknownOptionError(ValueError, TypeError, AttributeError):
@@ -49,12 +55,14 @@ class Configurable:
     __signature__ = _Signature()
     _most_positional: ClassVar[int] = 99
     _is_copied: ClassVar[bool] = False  # into kernels or clones, which see a change only to an option
+    _assigned = frozenset[str]()  # the attributes that `attributes_of` looks at
 
     def __init_subclass__(cls) -> None:
         register(cls)
 
     def __init__(self, *args: Any, **options: Any) -> None:
         _refuse_undeclared_arguments(cls := type(self))  # type: ignore[arg-type]
+        note_use(cls)
         for name in options:
             self._require_option(name)
         try:
@@ -88,7 +96,7 @@ class Configurable:
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in options_of(type(self)):
             if not name.startswith("_"):
-                self._check_attribute(name)
+                self._note_attribute(name, value)
             return super().__setattr__(name, value)
         if not self._is_editable(name):
             raise AttributeError(f"{type(self).__name__}'s {name} is fixed; make a new {type(self).__name__}")
@@ -100,8 +108,8 @@ class Configurable:
             raise
         Edits.count += 1
 
-    def _check_attribute(self, name: str) -> None:
-        """Refuse to set an attribute that is no option, if it is a typo or the change would be lost."""
+    def _note_attribute(self, name: str, value: Any) -> None:
+        """An attribute that is no option is refused if it is a typo, or if kernels would not see the change."""
         cls = type(self)
         is_withdrawn = any(name in options_of(base) for base in cls.__mro__ if issubclass(base, Configurable))
         is_typo = is_built_in(cls) or difflib.get_close_matches(name, options_of(cls), 1, 0.85)
@@ -112,13 +120,19 @@ class Configurable:
                 f"{cls.__name__}.{name} is no option, so a change would be neither used nor saved; "
                 f"annotate it in the class, as in `{name}: float = 1.0`"
             )
+        if not (is_built_in(cls) or _is_at_work(self)):
+            self._assigned |= {name}
+            if not _is_data(value) and not isinstance(getattr(cls, name, None), property | None):
+                warn(
+                    f"{cls.__name__}.{name} is no number, string or array, so copies and files will not have it"
+                )
 
     def _values(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in options_of(type(self))}
 
     def clone(self, **changes: Any) -> Self:
         """The same options, but for those changed, with no state."""
-        return type(self)(**(self._values() | changes))
+        return with_attributes(type(self)(**(self._values() | changes)), attributes_of(self))
 
     def config(self) -> dict[str, Any]:
         """The class, its version and its options, ready for JSON."""
@@ -143,6 +157,40 @@ def options_of(cls: type[Configurable]) -> Mapping[str, inspect.Parameter]:
 def values_of(thing: Configurable) -> dict[str, Any]:
     """The values of its options, by name, as a file holds them."""
     return thing._values()
+
+
+def is_alike(first: Configurable, second: Configurable) -> bool:
+    """Whether they have the same class and options."""
+    return type(first) is type(second) and encoded(first._values()) == encoded(second._values())
+
+
+def attributes_of(thing: Configurable) -> dict[str, Any]:
+    """The data that a program has set on one of its own objects beside the options. Copies and files keep it."""
+    return {name: value for name, value in vars(thing).items() if name in thing._assigned and _is_data(value)}
+
+
+def with_attributes(thing: T, attributes: Mapping[str, Any]) -> T:
+    for name, value in attributes.items():
+        if is_built_in(type(thing)) or name.startswith("_") or name in options_of(type(thing)):
+            raise ValueError(f"{type(thing).__name__} can have no attribute {name!r:.80}")
+        vars(thing).update({name: value, "_assigned": thing._assigned | {name}})
+    return thing
+
+
+def _is_at_work(thing: object) -> bool:
+    """Whether this is a call from one of the methods by which nettk runs the object, which may keep caches."""
+    frames = (
+        frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code.co_name in _WORK
+    )
+    return any(frame.f_locals.get("self") is thing for frame in frames)
+
+
+def _is_data(value: object) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_data, value))
+    if isinstance(value, np.ndarray | np.generic):
+        return value.dtype.kind in "biuf"
+    return value is None or isinstance(value, int | float | str)
 
 
 def _is_plain(value: object) -> bool:
@@ -198,20 +246,28 @@ def _annotations(cls: type) -> dict[str, Any]:
     try:
         return inspect.get_annotations(cls, eval_str=True)
     except NameError:  # a type that only the function around the class can see
+        if sys.version_info >= (3, 14):  # where even their names must be asked for with care
+            import annotationlib
+
+            return dict.fromkeys(annotationlib.get_annotations(cls, format=annotationlib.Format.STRING), Any)
         return dict.fromkeys(inspect.get_annotations(cls), Any)
 
 
 _signature: Callable[..., inspect.Signature] = cache(_declared_signature)
 
 
+def header_of(thing: Configurable, arrays: dict[str, np.ndarray] | None) -> dict[str, Any]:
+    """What a file says of an object apart from its options."""
+    header = {"class": saved_name(type(thing)), "version": thing.version}
+    return header | (
+        {ATTRIBUTES: encoded(attributes, arrays)} if (attributes := attributes_of(thing)) else {}
+    )
+
+
 def encoded(value: Any, arrays: dict[str, np.ndarray] | None = None) -> Any:
     """A value as JSON's types. Arrays go into `arrays`, and are named, if it is given."""
     if isinstance(value, Configurable):
-        return {
-            "class": saved_name(type(value)),
-            "version": value.version,
-            **encoded(value._values(), arrays),
-        }
+        return {**header_of(value, arrays), **encoded(value._values(), arrays)}
     if isinstance(value, Mapping):
         return {name: encoded(item, arrays) for name, item in value.items()}
     if isinstance(value, list | tuple):
@@ -221,7 +277,7 @@ def encoded(value: Any, arrays: dict[str, np.ndarray] | None = None) -> Any:
         return {"array": name}
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
-    if value is None or isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value)):
+    if value is None or isinstance(value, str | int | float):
         return value
     raise TypeError(
         f"{value!r:.200} cannot be saved: an option must be a number, a string, or a list of them"
@@ -239,6 +295,8 @@ def decoded(value: Any, array: Callable[[str], np.ndarray] | None = None) -> Any
     options = {name: decoded(item, array) for name, item in value.items()}
     if "class" not in options:
         return options
-    name = options.pop("class")
-    cls = class_named(name, options.pop("version", None))
-    return cls(**options)
+    cls, attributes = (
+        class_named(options.pop("class"), options.pop("version", None)),
+        options.pop(ATTRIBUTES, {}),
+    )
+    return with_attributes(cls(**options), attributes)

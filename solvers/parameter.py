@@ -7,7 +7,7 @@ import numpy as np
 
 from .checks import NonNegative, checked
 from .compiler import Array, Backend, backend_for, backend_of
-from .compiler.backend import is_on_gpu
+from .compiler.backend import is_on_gpu, to_host
 from .options import Edits
 from .regularizers import Regularizer, Regularizers, check_fit
 
@@ -87,7 +87,7 @@ class Parameter:
     def _copy_into(self, target: Array, values: Any, what: str) -> None:
         if values is target:  # as after `parameter.grad += g`
             return
-        values = values if is_on_gpu(values) else np.asarray(values)
+        values = values if is_on_gpu(values) else to_host(values)
         if values.dtype.kind not in "biuf":
             raise TypeError(f"a {what} must be real numbers, not {values.dtype}")
         if values.shape != target.shape and values.ndim:

@@ -4,7 +4,12 @@ Release 0.1.0 saved a class under its own name, but a user's as "user.<name>" if
 Any other bare name therefore means a user's class for ever, and nettk's later classes are "nettk.<name>".
 """
 
+import inspect
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
+from weakref import WeakSet
 
 from .checks import PACKAGES
 
@@ -18,6 +23,8 @@ FIRST_RELEASE = frozenset(
 )
 
 CLASSES: dict[str, Any] = {}  # by saved name
+_unpickled: WeakSet[type] = WeakSet()
+_preferred: ContextVar[dict[str, Any]] = ContextVar("preferred")
 
 
 def is_built_in(cls: type) -> bool:
@@ -30,18 +37,67 @@ def saved_name(cls: type) -> str:
     return f"user.{cls.__name__}" if cls.__name__ in FIRST_RELEASE else cls.__name__
 
 
+def overrides(cls: type, method: str) -> bool:
+    """Whether the class has this method from a user's code, and not from nettk's."""
+    return not all(is_built_in(base) for base in cls.__mro__ if method in vars(base))
+
+
 def register(cls: type) -> None:
-    """Of users' classes with one name, the latest counts, as when a notebook's cell is run again."""
-    CLASSES[saved_name(cls)] = cls
+    """Of users' classes with one name, the latest counts, as when a notebook's cell is run again.
+
+    cloudpickle makes an empty class for each that it loads, and drops that if the process has the class
+    already. So such a class takes the name from another only once it is used.
+    """
+    if "cloudpickle" in _caller():
+        _unpickled.add(cls)
+        CLASSES.setdefault(saved_name(cls), cls)
+    else:
+        CLASSES[saved_name(cls)] = cls
+
+
+def note_use(cls: type) -> None:
+    if cls in _unpickled:
+        CLASSES[saved_name(cls)] = cls
+
+
+def travelling(things: Iterable[object]) -> list[type]:
+    """For `__reduce__`: the users' classes among those of the things, if they can go along.
+
+    They can in a copy, and with cloudpickle, which takes them to joblib's workers. A plain pickle has only
+    their names, as a file does, so that it loads wherever classes of those names are defined.
+    """
+    can_travel = (caller := _caller()) == "copy" or "cloudpickle" in caller or caller.startswith("dill")
+    return [cls for cls in dict.fromkeys(map(type, things)) if can_travel and not is_built_in(cls)]
+
+
+@contextmanager
+def preferring(classes: Iterable[type]) -> Iterator[None]:
+    """Meanwhile, these classes are the ones that their names mean."""
+    token = _preferred.set(_preferred.get({}) | {saved_name(cls): cls for cls in classes})
+    try:
+        yield
+    finally:
+        _preferred.reset(token)
+
+
+def _caller() -> str:
+    """The module whose code has called into nettk's, other than by way of making a class."""
+    frame = inspect.currentframe()
+    while frame and (name := frame.f_globals.get("__name__", "")).partition(".")[0] in (
+        *PACKAGES,
+        "types",
+        "abc",
+    ):
+        frame = frame.f_back
+    return name
 
 
 def class_named(name: str, version: int | None) -> Any:
-    if name not in CLASSES:
+    if (cls := _preferred.get({}).get(name) or CLASSES.get(name)) is None:
         advice = (
             "upgrade nettk" if name.startswith("nettk.") else "if it is your own, define or import it first"
         )
         raise ValueError(f"no class {name!r} is defined; {advice}")
-    cls = CLASSES[name]
     if version not in (None, cls.version):
         advice = "upgrade nettk" if is_built_in(cls) else "use the code that saved it"
         raise ValueError(

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import numpy as np
 
 from .compiler import Array, Tensor, scramble
-from .compiler.backend import is_on_gpu, to_host
+from .compiler.backend import to_host
 
 BFLOAT16 = np.dtype(np.uint16)  # NumPy lacks the type, so we hold the upper halves of float32s
 STORAGE = {"bfloat16": BFLOAT16, "float32": np.dtype(np.float32), "float64": np.dtype(np.float64)}
@@ -65,7 +65,7 @@ def checked_buffers(where: str, given: Any, names: list[str]) -> Buffers:
     if not isinstance(given, Mapping) or set(given) != set(names):
         found = sorted(given) if isinstance(given, Mapping) else type(given).__name__
         raise ValueError(f"{where} must hold the buffers {names}, not {found}")
-    buffers = {name: np.array(given[name].get() if is_on_gpu(given[name]) else given[name]) for name in names}
+    buffers = {name: np.array(to_host(given[name])) for name in names}
     for name, array in buffers.items():
         if array.dtype.kind not in "iuf":
             raise TypeError(f"{where}: {name!r} must be real numbers, not {array.dtype}")

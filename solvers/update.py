@@ -250,6 +250,7 @@ class Stepper:
             scales, gradients = plan.array(self._scales), [plan.array(x.parameter.grad) for x in trainees]
             self.update.trace(plan, scales[0], gradients, [scales[1]] * len(trainees))
             self.run = backend.program(plan.compile())
+            self.update.trainees = ()  # which hold the solver, and the solver holds this
 
     @staticmethod
     def fitting(solver: Rule, params: Mapping[str, Parameter], old: Stepper | None) -> Stepper:

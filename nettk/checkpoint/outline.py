@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from solvers.options import Configurable, options_of, values_of
+from solvers.options import Configurable, attributes_of, options_of, values_of
 
 from ..data.columns import checksum
 from ..layers.containers import Container, chains_of
@@ -42,7 +42,10 @@ def settings_of(run: Run) -> dict[str, str]:
         )
         if thing and not isinstance(thing, Function | Container):
             settings.update(
-                {f"{what}: {name}": _text(value) for name, value in (values_of(thing) | more).items()}
+                {
+                    f"{what}: {name}": _text(value)
+                    for name, value in (values_of(thing) | attributes_of(thing) | more).items()
+                }
             )
 
     add("the loss", model.loss)
@@ -86,7 +89,7 @@ def _text(value: Any) -> str:
         }
         given = (x for name, x in values_of(value).items() if _text(x) != defaults.get(name))
         return type(value).__name__ + _text(tuple(given))
-    if isinstance(value, tuple):
+    if isinstance(value, tuple | list):
         return f"({', '.join(map(_text, value))})"
     if isinstance(value, np.ndarray):
         return repr(value.tolist()) if value.size <= 8 else _digest(value.tobytes())

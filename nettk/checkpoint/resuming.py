@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from solvers.registry import preferring
+
 from .. import storage
 from ..net import model_file
 from ..run import records
@@ -18,7 +20,7 @@ WAYS_ON = (
 def resume(engine: Engine, path: Path, is_again: bool) -> None:
     """Put a script's run and net in the state of a verified file, or else leave them as they are."""
     run = engine.run
-    with storage.read(path, verify=False) as file:
+    with storage.read(path, verify=False) as file, preferring(map(type, run.configured)):
         with model_file.as_file_errors(path):  # a run of its own first shows that the file makes sense
             net, record = records.halves(file.settings, file.arrays)
             model = model_file.rebuilt(net, run.model.backend.name)

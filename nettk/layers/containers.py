@@ -52,16 +52,15 @@ class Container(Plain):
 
     def clone(self, **changes: Any) -> Self:
         """Fresh copies of all the layers inside too. One that is used twice still is."""
-        copies: dict[Layer, Layer] = {}
+        return self._copy({}, changes)
 
+    def _copy(self, copies: dict[Layer, Layer], changes: Mapping[str, Any]) -> Self:
         def copy(layer: Layer) -> Layer:
             if layer not in copies:
-                copies[layer] = (
-                    type(layer)(**layer._mapped(copy)) if isinstance(layer, Container) else layer.clone()
-                )
+                copies[layer] = layer._copy(copies, {}) if isinstance(layer, Container) else layer.clone()
             return copies[layer]
 
-        return type(self)(**(self._mapped(copy) | changes))
+        return type(self)(**{**self._mapped(copy), **changes})
 
 
 def _changed(value: Any, change: Callable[[Layer], Any]) -> Any:

@@ -15,7 +15,8 @@ from solvers.checks import MustBe, NonNegative, checked
 from solvers.compiler import Array, Backend, Tensor
 from solvers.compiler.backend import is_on_gpu
 from solvers.compiler.view import Shape
-from solvers.options import Configurable, Edits, encoded
+from solvers.options import Configurable, Edits, attributes_of, encoded, with_attributes
+from solvers.registry import is_built_in, overrides
 from solvers.regularizers import Regularizers, check_fit
 
 from .initializers import Init
@@ -117,6 +118,13 @@ class Layer(Configurable):
     _frozen = False
 
     def _begin(self, args: Sequence[Any]) -> None:
+        cls = type(self)
+        if overrides(cls, "forward") and cls._trace is not Layer._trace and not overrides(cls, "function"):
+            base = next(base for base in cls.__mro__ if is_built_in(base))
+            raise TypeError(
+                f"{cls.__name__}.forward would never be called, since {base.__name__} runs as compiled kernels; "
+                "subclass nt.Layer instead"
+            )
         self._declared: dict[str, Declaration] = {}
         self._params: dict[str, LayerParameter] = {}
         self._buffers: dict[str, Array] = {}
@@ -163,22 +171,27 @@ class Layer(Configurable):
         then theirs, in the order declared. Name `training` (a bool) or `rng` (a seeded NumPy generator)
         as arguments to be given those too. The arrays are CuPy's on a GPU.
         """
+        if type(self)._trace is not Layer._trace:
+            raise TypeError(
+                f"{type(self).__name__} runs as compiled kernels, and has no forward; call a Net of it"
+            )
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, ...)")
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         """Add the layer to a plan. Built-in layers do so with kernels; this calls `forward` between them."""
         wanted, latest = inspect.signature(self.forward).parameters, {}
+        backend, training = run.plan.backend, run.training  # a plan must not hold its own pass, in a cycle
         where, output_shape = f"layer {self._path!r}", (len(x), *self.build(x.shape[1:]))
 
         def forward(x: Array, key: Array, y: Array) -> None:
-            extras: dict[str, Any] = {"training": run.training} if "training" in wanted else {}
+            extras: dict[str, Any] = {"training": training} if "training" in wanted else {}
             if "rng" in wanted:
                 rng = np.random.default_rng(int(key))
-                extras["rng"] = _Uploading(rng, run.plan.backend) if is_on_gpu(x) else rng
+                extras["rng"] = _Uploading(rng, backend) if is_on_gpu(x) else rng
             result = self.forward(x, **{name: p.value for name, p in self._params.items()}, **extras)
             if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
                 raise TypeError(f"{where}: forward must return the outputs and a backward function")
-            fill(y, result[0], f"{where}: the output", run.plan.backend)
+            fill(y, result[0], f"{where}: the output", backend)
             latest["backward"] = result[1]
 
         def backward(dy: Array, x: Array, y: Array, *gradients: Array) -> None:
@@ -189,7 +202,7 @@ class Layer(Configurable):
                     f"{where}: backward must return the gradients of {', '.join(['x', *self._params])}"
                 )
             for name, target, result in zip(["x", *self._params], gradients, results, strict=True):
-                fill(target, result, f"{where}: the gradient of {name}", run.plan.backend)
+                fill(target, result, f"{where}: the gradient of {name}", backend)
 
         kept = x.copy().moved_to(run.plan.empty(x.shape))  # its own, to change or to look at again
         (y,) = run.plan.call(forward, [kept, run.key(self._path)], [output_shape])
@@ -230,7 +243,7 @@ class Layer(Configurable):
 
     def clone(self, **changes: Any) -> Self:
         """A fresh layer with the same options, but for those changed."""
-        return type(self)(**(super()._values() | changes))
+        return with_attributes(type(self)(**(super()._values() | changes)), attributes_of(self))
 
     # What its net does to it
 
@@ -276,7 +289,7 @@ class Layer(Configurable):
         for name, array in arrays_of(self).items():
             backend.write(array, arrays_of(other)[name])
         vars(self).update({name: x for name, x in other._values().items() if self._is_editable(name)})
-        self._freeze(other._frozen)
+        with_attributes(self, attributes_of(other))._freeze(other._frozen)
 
 
 class Plain(Layer):

@@ -8,6 +8,7 @@ import numpy as np
 
 from solvers.compiler import Array, Tensor
 from solvers.options import Configurable
+from solvers.registry import is_built_in, overrides
 
 from ..data.columns import Column, Shape, numbers
 from ..layers.layer import fill
@@ -32,6 +33,12 @@ class Loss(Configurable):
 
     def forward(self, outputs: Array, targets: Array) -> tuple[Array, Array]:
         """Return each sample's loss, of shape (batch,), and the gradient of their sum by the outputs."""
+        if type(self)._trace is not Loss._trace:
+            base = next(base for base in type(self).__mro__ if is_built_in(base)).__name__
+            raise TypeError(
+                f"{base} runs as compiled kernels, and has no forward to call; for its value use net.evaluate, "
+                "and in a forward of your own write out the formula"
+            )
         raise NotImplementedError(f"{type(self).__name__} must define forward(self, outputs, targets)")
 
     def target_shape(self, shape: Shape) -> Shape:
@@ -48,17 +55,17 @@ class Loss(Configurable):
         )
 
     def _trace(self, outputs: Tensor, targets: Tensor) -> Terms:
-        plan, name = outputs.plan, type(self).__name__
+        backend, name = outputs.plan.backend, type(self).__name__
 
         def call(outputs: Array, targets: Array, losses: Array, gradient: Array) -> None:
             results = self.forward(outputs.copy(), targets.copy())
             if not (isinstance(results, tuple) and len(results) == 2):
                 raise TypeError(f"{name}.forward must return each sample's loss and the gradient")
-            fill(losses, results[0], f"the loss from {name}", plan.backend)
-            fill(gradient, results[1], f"the gradient from {name}", plan.backend)
+            fill(losses, results[0], f"the loss from {name}", backend)
+            fill(gradient, results[1], f"the gradient from {name}", backend)
 
-        losses, gradient = plan.call(call, [outputs, targets], [outputs.shape[:1], outputs.shape])
-        return Terms(losses, plan.full(losses.shape, 1), gradient)
+        losses, gradient = outputs.plan.call(call, [outputs, targets], [outputs.shape[:1], outputs.shape])
+        return Terms(losses, outputs.plan.full(losses.shape, 1), gradient)
 
     def _targets(self, y: Any, shape: Shape, dtype: np.dtype, classes: Classes) -> tuple[Column, Classes]:
         """The targets for outputs of this shape, and the classes as they stand having seen them."""
@@ -80,3 +87,11 @@ class Loss(Configurable):
     def _class_count(self, shape: Shape) -> int:
         """How many class names such outputs can take."""
         return 0
+
+
+def trace_loss(loss: Loss, outputs: Tensor, targets: Tensor) -> Terms:
+    """Add the loss to a plan. A user's `forward` takes the place of a built-in loss, but for its accuracy."""
+    terms = loss._trace(outputs, targets)
+    if overrides(type(loss), "forward") and type(loss)._trace is not Loss._trace:
+        return Loss._trace(loss, outputs, targets)._replace(hits=terms.hits, counted=terms.counted)
+    return terms

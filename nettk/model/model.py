@@ -12,7 +12,7 @@ import numpy as np
 
 from solvers.checks import Whole, checked, warn
 from solvers.compiler import Array, Backend, backend_for
-from solvers.options import Edits
+from solvers.options import Edits, attributes_of, is_alike, with_attributes
 
 from ..layers import Layer, Sigmoid, Softmax
 from ..layers.containers import swap_inside
@@ -57,6 +57,11 @@ class Model:
     def layers(self) -> dict[str, Layer]:
         """Every layer by its path, with a container before what it holds."""
         return self.wiring.layers
+
+    @property
+    def parts(self) -> list[Layer | Loss]:
+        """Its layers and its loss."""
+        return [*self.layers.values(), *filter(None, [self.loss])]
 
     def layer(self, path: str) -> Layer:
         if path not in self.layers:
@@ -217,7 +222,7 @@ class Model:
     def take_over(self, saved: Model) -> None:
         """Become like a saved model, which is used up.
 
-        The script's own layers and arrays stay in use, but for any that were replaced in mid-run.
+        The script's own layers, arrays and loss stay in use, but for any that were replaced in mid-run.
         """
         pairs = [(layer, self.layers.get(path)) for path, layer in saved.layers.items()]
         kept = {layer: own for layer, own in pairs if own and own._can_stand_for(layer)}
@@ -227,12 +232,11 @@ class Model:
             swap_inside(kept.get(layer, layer), kept)
         self.chain = tuple(kept.get(layer, layer) for layer in saved.chain)
         self.wiring = Wiring(self.chain, self.input_shape)
-        self.loss, self.classes, self.features, self.draws = (
-            saved.loss,
-            saved.classes,
-            saved.features,
-            saved.draws,
-        )
+        if self.loss and saved.loss and is_alike(self.loss, saved.loss):
+            with_attributes(self.loss, attributes_of(saved.loss))
+        else:
+            self.loss = saved.loss
+        self.classes, self.features, self.draws = saved.classes, saved.features, saved.draws
         Edits.count += 1
 
 

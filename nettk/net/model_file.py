@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -10,8 +10,8 @@ import numpy as np
 
 from solvers.checks import Whole, checked
 from solvers.compiler import Array
-from solvers.options import decoded, encoded, values_of
-from solvers.registry import class_named, saved_name
+from solvers.options import decoded, encoded, header_of, values_of
+from solvers.registry import class_named
 
 from ..layers.containers import Container
 from ..layers.layer import Declaration, Layer, path_of
@@ -49,7 +49,7 @@ def _described(value: Any, arrays: dict[str, np.ndarray], seen: set[Layer]) -> A
         return {"same_as": path_of(value)}
     seen.add(value)
     options = {name: _described(item, arrays, seen) for name, item in values_of(value).items()}
-    return {"class": saved_name(type(value)), "version": value.version, **options}
+    return header_of(value, arrays) | options
 
 
 def outline(layers: Any) -> dict[str, dict[str, Any]]:
@@ -89,7 +89,6 @@ def outline(layers: Any) -> dict[str, dict[str, Any]]:
 def rebuilt(record: Record, device: str) -> Model:
     """The inverse of `described`. Every shape is held against the record's arrays before memory is taken."""
     settings, arrays = record
-    built: dict[str, Layer] = {}
     unused = {key for key in arrays if key.startswith("options/")}
 
     def option_array(name: str) -> np.ndarray:
@@ -98,23 +97,8 @@ def rebuilt(record: Record, device: str) -> Model:
         unused.remove(name)
         return record.array(name)
 
-    def build(value: Any, prefix: str) -> Any:
-        if isinstance(value, list):
-            return [build(item, prefix) for item in value]
-        if not isinstance(value, dict):
-            return value
-        if "same_as" in value:
-            return built[value["same_as"]]
-        cls, path = class_named(value["class"], value["version"]), prefix + value["name"]
-        if issubclass(cls, Container):
-            options = {name: item for name, item in value.items() if name not in ("class", "version")}
-            built[path] = cls(**{name: build(item, f"{path}.") for name, item in options.items()})
-        else:
-            built[path] = decoded(value, option_array)
-        return built[path]
-
     outline(settings["layers"])
-    layers, loss = build(settings["layers"], ""), decoded(settings["loss"], option_array)
+    layers, loss = _built(settings["layers"], "", {}, option_array), decoded(settings["loss"], option_array)
     dtype = checked("dtype", Literal["float32", "float64"], settings["dtype"])
     model = Model(layers, settings["input_shape"], loss, settings["seed"], device, dtype)
     shapes = {
@@ -147,6 +131,23 @@ def rebuilt(record: Record, device: str) -> Model:
     model.features = checked("features", Sequence[str] | None, settings["features"])
     model.draws = checked("draws", Whole, settings["draws"])
     return model
+
+
+def _built(value: Any, prefix: str, built: dict[str, Layer], array: Callable[[str], np.ndarray]) -> Any:
+    """The inverse of `_described`. `built` has the layers so far, by path."""
+    if isinstance(value, list):
+        return [_built(item, prefix, built, array) for item in value]
+    if not isinstance(value, dict):
+        return value
+    if "same_as" in value:
+        return built[value["same_as"]]
+    path, inner = prefix + value["name"], {}
+    if issubclass(class_named(value["class"], value["version"]), Container):
+        inner = {
+            name: _built(x, f"{path}.", built, array) for name, x in value.items() if isinstance(x, list)
+        }
+    built[path] = decoded(value | inner, array)
+    return built[path]
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from solvers import NonFiniteError
 from solvers.checks import nearest
 from solvers.compiler import Array, backend_for
 from solvers.compiler.backend import to_host
+from solvers.registry import preferring, travelling
 
 from .. import storage
 from ..data.columns import Column
@@ -260,7 +261,11 @@ class Net:
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._model.updating:
-            return restored, (*model_file.described(self._model).copied(), self.device)
+            return restored, (
+                *model_file.described(self._model).copied(),
+                self.device,
+                travelling(self._model.parts),
+            )
 
 
 def model_of(net: Net) -> Model:
@@ -274,8 +279,11 @@ def scores_of(net: Net, columns: Sequence[Column]) -> dict[str, float]:
         return net._current_plans().inference.scores(*columns)
 
 
-def restored(settings: dict[str, Any], arrays: dict[str, Any], device: str) -> Net:
-    return Net.__new__(Net)._hold(model_file.rebuilt(Record(settings, arrays), device))
+def restored(
+    settings: dict[str, Any], arrays: dict[str, Any], device: str, classes: Sequence[type] = ()
+) -> Net:
+    with preferring(classes):
+        return Net.__new__(Net)._hold(model_file.rebuilt(Record(settings, arrays), device))
 
 
 def load(path: AnyPath, device: str = "auto", verify: bool = True) -> Net:

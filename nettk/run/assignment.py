@@ -36,6 +36,10 @@ class Assignment:
         solver = self._rules[0][1]
         return solver if isinstance(solver, LBFGS) else None
 
+    @property
+    def all(self) -> list[Solver]:
+        return [*(solver for _, solver in self._rules), *self._owned.values()]
+
     def by_path(self) -> dict[str, Solver]:
         layers = {path: layer for path, layer in self._model.layers.items() if layer.params}
         if fresh := {path for path, layer in layers.items() if layer not in self._owned}:

@@ -73,6 +73,11 @@ class Run:
         settings: list[Part] = [self.options, self.clipping, self.scheduler, self.solvers]
         return [*settings, self.progress, self.history, self.log, self.snapshots, self.provenance]
 
+    @property
+    def configured(self) -> list[object]:
+        """All the objects that a file would name by their classes."""
+        return [*self.model.parts, *self.solvers.all, *filter(None, [self.scheduler.schedule])]
+
     def save(self, record: Record) -> None:
         for part in self.parts:
             part.save(record)

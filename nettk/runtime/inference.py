@@ -7,12 +7,15 @@ import numpy as np
 
 from solvers.compiler import Array, Plan
 from solvers.compiler.backend import is_on_gpu
+from solvers.registry import is_built_in
 
 from ..data.batch import Batch, BatchShape
 from ..data.columns import Column
 from ..data.recent import Recent
+from ..layers import Activation
 from ..layers.layer import trace_output
 from ..layers.passes import Pass
+from ..losses.loss import trace_loss
 from ..model.model import Model
 from .sums import mean, total
 
@@ -67,13 +70,18 @@ class Inference:
         return self._plans.get_or_make((shape, path), lambda: _Planned(self.model, shape, path))
 
     def _spans(self, count: int) -> Iterator[tuple[int, int, int]]:
-        """Each batch's first and last rows, and the size of its plan: a power of two, so that few are needed."""
+        """Each batch's first and last rows, and the size of its plan.
+
+        That is a power of two, so that few plans are needed. But a user's code may look across the batch,
+        so it is never shown padding.
+        """
+        is_padded = all(is_built_in(type(x)) or isinstance(x, Activation) for x in self.model.parts)
         widest = max((prod(place.output_shape) for place in self.model.wiring.places), default=1)
         numbers = max(CACHED_OUTPUT, 32 * widest) if self.model.backend.name == "cpu" else LARGEST_OUTPUT
         size = min(LARGEST_BATCH, 1 << max(0, (min(numbers, LARGEST_OUTPUT) // widest).bit_length() - 1))
         for start in range(0, count, size):
             stop = min(start + size, count)
-            yield start, stop, 1 << (stop - start - 1).bit_length()
+            yield start, stop, 1 << (stop - start - 1).bit_length() if is_padded else stop - start
 
 
 class _Planned:
@@ -85,7 +93,7 @@ class _Planned:
         x, *rest = self.batch.tensors(plan)
         y = trace_output(model.chain, x, Pass(plan), path)
         if rest:
-            terms = model.require_loss()._trace(y, rest[0])
+            terms = trace_loss(model.require_loss(), y, rest[0])
             parts = terms.losses, terms.weights, terms.hits, terms.counted
             sums = [total(part, rest[1]) for part in parts if part is not None]
             self.result = backend.zeros((len(sums),), model.dtype)

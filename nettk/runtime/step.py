@@ -22,6 +22,7 @@ from ..data.sparse import SparseTensor
 from ..layers.layer import LayerParameter, trace_chain
 from ..layers.passes import Pass, Statistic, Watch
 from ..layers.row_gradient import RowGradient
+from ..losses.loss import trace_loss
 from ..model.model import Model
 from .gradient_store import GradientStore
 from .sums import total, weighted
@@ -144,7 +145,7 @@ class PlannedStep:
             run = self.new_pass(plan, counters)
             run.watch = watch or run.watch
             outputs, backward = trace_chain(self.model.chain, x, run)
-            terms = self.model.require_loss()._trace(outputs, targets)
+            terms = trace_loss(self.model.require_loss(), outputs, targets)
             loss, weight = total(terms.losses, weights), total(terms.weights, weights)
             divisor = self.nominal_weight or _nonzero(weight)
             backward(weighted(terms.gradient, weights) * (self.loss_scale / divisor))

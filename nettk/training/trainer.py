@@ -12,6 +12,7 @@ from solvers import Solver
 from solvers.checks import Whole, checked, nearest
 from solvers.compiler import backend_for
 from solvers.options import UnknownOptionError
+from solvers.registry import preferring, travelling
 
 from .. import storage
 from ..checkpoint import outline
@@ -377,19 +378,30 @@ class Trainer:
         arrays = {name: array for name, array in arrays.items() if not name.startswith("layers/")}
         scheduler = self._run_state.scheduler
         function = {"_schedule": scheduler.schedule} if scheduler.function_name else None
-        return rebuilt, (type(self), settings, arrays, self._net), function
+        return (
+            rebuilt,
+            (type(self), settings, arrays, self._net, travelling(self._run_state.configured)),
+            function,
+        )
 
     def __setstate__(self, function: Mapping[str, Any]) -> None:
         self._run_state.scheduler.schedule = function["_schedule"]
 
     def __copy__(self) -> Self:
-        _, (cls, settings, arrays, net), function = self.__reduce__()
-        twin: Any = rebuilt(cls, settings, arrays, copy.copy(net))
+        _, (cls, settings, arrays, net, classes), function = self.__reduce__()
+        twin: Any = rebuilt(cls, settings, arrays, copy.copy(net), classes)
         if function:
             twin.__setstate__(function)
         return twin
 
 
-def rebuilt(cls: type[Trainer], settings: Mapping[str, Any], arrays: Mapping[str, Any], net: Net) -> Trainer:
+def rebuilt(
+    cls: type[Trainer],
+    settings: Mapping[str, Any],
+    arrays: Mapping[str, Any],
+    net: Net,
+    classes: Sequence[type] = (),
+) -> Trainer:
     """The trainer in a pickle."""
-    return cls._restored(net, records.halves(settings, arrays)[1], SingleProcess())
+    with preferring(classes):
+        return cls._restored(net, records.halves(settings, arrays)[1], SingleProcess())

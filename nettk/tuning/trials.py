@@ -9,6 +9,7 @@ import numpy as np
 
 from solvers import NonFiniteError
 from solvers.checks import checked
+from solvers.registry import preferring
 
 from ..data.feed import ArrayFeed
 from ..model.samples import labelled
@@ -34,9 +35,9 @@ class Trials:
         model = model_of(self.net)
         run.save(record := Record({}, {}))
         record.settings["progress"] = vars(Progress())
-        self._loop = Loop(
-            records.rebuilt(model, record), checked("augment", Callable[..., Any] | None, augment or None)
-        )
+        with preferring(map(type, run.configured)):
+            engine = records.rebuilt(model, record)
+        self._loop = Loop(engine, checked("augment", Callable[..., Any] | None, augment or None))
         self.twin = twin = self._loop.run
         twin.options.on_nonfinite = "raise"  # a trial that overflows has lost
         self._may_skip = run.options.on_nonfinite != "raise"

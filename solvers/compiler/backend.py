@@ -1,9 +1,12 @@
 """What a device must offer, and what all of them share."""
 
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from math import prod
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -14,13 +17,27 @@ Array = Any  # of NumPy or CuPy
 Segment = Sequence[Any]  # a compiled plan: launches that only their back end understands
 Program = Callable[[int], None]  # replays so many times, perhaps without waiting for the device
 
+Scratch = WeakValueDictionary[object, Array]  # memory that lasts for as long as any plan uses it
+
+_scratch: ContextVar[Scratch] = ContextVar("scratch")
+
+
+@contextmanager
+def sharing(scratch: Scratch) -> Iterator[None]:
+    """Plans compiled meanwhile take their scratch memory from here. They must never run at the same time."""
+    token = _scratch.set(scratch)
+    try:
+        yield
+    finally:
+        _scratch.reset(token)
+
 
 class Backend:
     """Memory is the host's unless a subclass says otherwise."""
 
     name: str
     lanes = 1  # how many float32 neighbours in memory a kernel handles as one
-    accumulator = np.dtype(np.float64)  # the least type in which a long sum keeps float32's accuracy
+    accumulator: Any = np.dtype(np.float64)  # the least type in which a long sum keeps float32's accuracy
 
     def compile(self, instructions: Sequence[Instruction]) -> Segment:
         raise NotImplementedError
@@ -81,20 +98,33 @@ class Backend:
         used = [dict.fromkeys(x.value.buffer for s in stage for x in s.reads + s.writes) for stage in stages]
         last_use = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
         free: dict[object, list[Array]] = defaultdict(list)
+        taken: Counter[object] = Counter()
+        shared = _scratch.get(None)
 
-        def pool(buffer: Buffer) -> list[Array]:
-            return free[buffer.dtype, buffer.padding, buffer.size.bit_length()]
+        def kind(buffer: Buffer) -> object:
+            return buffer.dtype, buffer.padding, buffer.size.bit_length()
+
+        def fresh(buffer: Buffer) -> Array:
+            if shared is None:
+                return self.zeros((buffer.size,), buffer.dtype)
+            taken[kind(buffer)] += 1
+            if (
+                array := shared.get(key := (kind(buffer), taken[kind(buffer)]))
+            ) is None or array.size < buffer.size:
+                size = (
+                    buffer.size if array is None else 2 ** buffer.size.bit_length()
+                )  # so that it grows only once
+                array = shared[key] = self.zeros((size,), buffer.dtype)
+            return array
 
         for index, buffers in enumerate(used):
             for buffer in buffers:
                 if buffer.array is None:
-                    spare = [k for k, array in enumerate(pool(buffer)) if array.size >= buffer.size]
-                    buffer.array = (
-                        pool(buffer).pop(spare[-1]) if spare else self.zeros((buffer.size,), buffer.dtype)
-                    )
+                    spare = [k for k, array in enumerate(free[kind(buffer)]) if array.size >= buffer.size]
+                    buffer.array = free[kind(buffer)].pop(spare[-1]) if spare else fresh(buffer)
             for buffer in buffers:
                 if buffer.scratch and last_use[buffer] == index:
-                    pool(buffer).append(buffer.array)
+                    free[kind(buffer)].append(buffer.array)
 
 
 def is_on_gpu(array: object) -> bool:
@@ -102,4 +132,13 @@ def is_on_gpu(array: object) -> bool:
 
 
 def to_host(values: Any) -> np.ndarray:
-    return values.get() if is_on_gpu(values) else np.asarray(values)
+    """A NumPy array of anything like one, from CuPy, PyTorch or JAX too. Floats that NumPy lacks become float32."""
+    if is_on_gpu(values):
+        return values.get()
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        values = values.float() if values.is_floating_point() and values.element_size() < 4 else values
+    elif isinstance(values, list | tuple) and values and hasattr(values[0], "detach"):
+        values = list(map(to_host, values))
+    array = np.asarray(values)
+    return array.astype(np.float32) if array.dtype.type.__module__ == "ml_dtypes" else array

@@ -79,17 +79,17 @@ def load(view: View) -> Node:
 def walk(roots: Iterable[Node], stop: Sequence[str] = ()) -> list[Node]:
     """Every node under the roots, each after its arguments, not looking beneath the `stop` operations."""
     seen: dict[Node, None] = {}
-
-    def visit(node: Node) -> None:
-        if node not in seen:
-            if node.op not in stop:
-                for arg in node.args:
-                    visit(arg)
-            seen[node] = None
-
-    for root in roots:
-        visit(root)
+    _visit(roots, stop, seen)
     return list(seen)
+
+
+def _visit(nodes: Iterable[Node], stop: Sequence[str], seen: dict[Node, None]) -> None:
+    """It is no closure, since a recursive one is a cycle, which would keep the nodes' arrays in memory."""
+    for node in nodes:
+        if node not in seen:
+            if node.args and node.op not in stop:
+                _visit(node.args, stop, seen)
+            seen[node] = None
 
 
 def rewritten(

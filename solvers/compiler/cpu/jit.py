@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import re
 import sys
 import threading
 from collections.abc import Callable
@@ -17,6 +18,8 @@ import llvmlite.binding as llvm
 from .host import Host, this_host
 
 WORTH_MENTIONING = 12  # kernels compiled before the wait is noticeable
+MOST_ENTRIES = 10_000  # in the cache, of about 8 kB each; a net has 20 to 200
+PRUNING_PERIOD = 200  # compilations between two looks at the cache's size
 
 _addresses: dict[object, int] = {}
 _compilations = count(1)
@@ -51,12 +54,16 @@ def _cached(name: str) -> bytes | None:
     with suppress(OSError):
         entry = (cache_folder() / name).read_bytes()
         if entry[:32] == _seal(name, entry[32:]):
+            with suppress(OSError):  # its time is that of its last use
+                os.utime(cache_folder() / name)
             return entry[32:]
     return None
 
 
 def _compile(name: str, source: str, host: Host) -> bytes:
-    if next(_compilations) == WORTH_MENTIONING:
+    if (number := next(_compilations)) % PRUNING_PERIOD == 1:
+        _prune()
+    if number == WORTH_MENTIONING:
         from tqdm import tqdm  # which keeps the line clear of any progress bar
 
         tqdm.write(
@@ -72,6 +79,15 @@ def _compile(name: str, source: str, host: Host) -> bytes:
         draft.write_bytes(_seal(name, code) + code)
         draft.replace(cache_folder() / name)
     return code
+
+
+def _prune() -> None:
+    """Make way for new entries by removing those that have gone unused the longest. Other files stay."""
+    with suppress(OSError):  # there is no cache yet, or another process is pruning it
+        entries = [x for x in os.scandir(cache_folder()) if re.fullmatch(r"k[0-9a-f]{32}(\.[0-9]+)?", x.name)]
+        if (excess := len(entries) + PRUNING_PERIOD - MOST_ENTRIES) > 0:
+            for entry in sorted(entries, key=lambda entry: entry.stat().st_mtime_ns)[:excess]:
+                os.unlink(entry)
 
 
 @cache

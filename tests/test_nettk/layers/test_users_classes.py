@@ -1,0 +1,166 @@
+"""What a user's own classes say is used and kept, or refused."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import cloudpickle
+import joblib
+import numpy as np
+import pytest
+from support import snapshot
+
+import nettk as nt
+import solvers
+
+X = np.random.default_rng(0).normal(size=(13, 4)).astype(np.float32)
+
+
+def scaling(factor):
+    """A new class of the same name each time, which no plain pickle can name."""
+
+    class Times(nt.Layer):
+        def forward(self, x):
+            return x * factor, lambda dy: dy * factor
+
+    return Times
+
+
+class Scaled(nt.Loss):
+    beta = 1.0
+
+    def forward(self, outputs, targets):
+        return self.beta * ((outputs - targets) ** 2).sum(1), 2 * self.beta * (outputs - targets)
+
+
+def test_a_forward_takes_the_place_of_a_built_in_loss():
+    class Doubled(nt.MeanSquaredError):
+        def forward(self, outputs, targets):
+            return 2 * ((outputs - targets) ** 2).mean(1), 4 * (outputs - targets)
+
+    net = nt.Net([nt.Dense(1, bias=False, init="ones")], 1, Doubled())
+    assert net.evaluate([[3.0]], [0.0])["loss"] == net.compute_gradients([[3.0]], [0.0]) == 18
+    assert net.params["dense1.weight"].grad == 36
+
+
+def test_such_a_classifier_keeps_its_labels_and_accuracy():
+    class Negated(nt.SoftmaxCrossEntropy):
+        def forward(self, outputs, labels):
+            return -outputs[np.arange(len(labels)), labels], -np.eye(2)[labels]
+
+    assert nt.Net([], 2, Negated()).evaluate([[1, 3], [1, 5]], ["a", "b"]) == {"loss": -3, "accuracy": 0.5}
+
+
+@pytest.mark.parametrize("base", [nt.Flatten, nt.BatchNorm, nt.ReLU])
+def test_a_forward_on_a_built_in_layer_is_refused(base):
+    cls = type("Mine", (base,), {"forward": lambda self, x: (x, lambda dy: dy)})
+    with pytest.raises(TypeError, match=f"Mine.forward would never be called, since {base.__name__}"):
+        cls()
+
+
+def test_a_built_in_class_is_not_told_to_define_forward():
+    for call in (lambda: nt.Huber().forward(X, X), lambda: nt.Dense(2).forward(X)):
+        with pytest.raises(TypeError, match="runs as compiled kernels"):
+            call()
+
+
+@pytest.mark.parametrize("beta", [0.25, np.float32(3), np.array([2.0])], ids=repr)
+def test_an_attribute_goes_into_copies_and_files(beta, tmp_path):
+    net = nt.Net([nt.Dense(4)], 4, Scaled())
+    plain, net.loss.beta = net.evaluate(X, X)["loss"], beta
+    net.save(tmp_path / "net.h5")
+    for twin in (net, copy.deepcopy(net), pickle.loads(pickle.dumps(net)), nt.load(tmp_path / "net.h5")):
+        assert twin.evaluate(X, X)["loss"] == pytest.approx(plain * float(np.sum(beta)))
+    assert net.loss.clone().beta == beta
+    with pytest.warns(UserWarning, match="Scaled.beta is no number"):
+        net.loss.beta = abs
+
+
+def test_an_attribute_that_a_callback_anneals_resumes(tmp_path):
+    def script(checkpoint, epochs, first=1.0):
+        (loss := Scaled()).beta = first
+        trainer = nt.Trainer(nt.Net([nt.Dense(4)], 4, loss), solvers.SGD(), checkpoint=checkpoint)
+        trainer.fit(X, X, epochs=epochs, callbacks=[lambda _: setattr(loss, "beta", loss.beta / 2)])
+        return snapshot(trainer)
+
+    script(tmp_path / "run.h5", 2)
+    assert script(tmp_path / "run.h5", 4) == script(None, 4)
+    with pytest.raises(ValueError, match="beta was 1.0 and is now 2.0"):
+        script(tmp_path / "run.h5", 4, first=2.0)
+
+
+def test_what_a_layer_caches_for_itself_is_not_saved():
+    class Caching(nt.Layer):
+        is_ready = False
+
+        def forward(self, x):
+            if not self.is_ready:
+                self.is_ready, self.function_table = True, {"f": np.tanh}
+            return self.function_table["f"](x), lambda dy: dy
+
+    net = nt.Net([Caching()], 4)
+    np.testing.assert_array_equal(net(X), copy.deepcopy(net)(X))
+
+
+def test_copies_keep_their_own_classes_among_others_of_that_name():
+    nets = [nt.Net([scaling(factor)()], 4) for factor in (2, 3)]
+    for factor, net in zip((2, 3), nets, strict=True):
+        for twin in (copy.deepcopy(net), cloudpickle.loads(cloudpickle.dumps(net))):
+            np.testing.assert_array_equal(twin(X), factor * X)
+
+
+def test_a_class_that_has_been_through_cloudpickle_still_loads(tmp_path):
+    nt.Net([(cls := scaling(5))()], 4).save(tmp_path / "net.h5")
+    cloudpickle.loads(cloudpickle.dumps(cls))
+    np.testing.assert_array_equal(nt.load(tmp_path / "net.h5")(X), 5 * X)
+
+
+def test_trainers_go_to_joblibs_workers_and_back():
+    class Sign(solvers.Solver):
+        def direction(self, w, g, state):
+            return np.sign(g)
+
+    def trained(trainer):
+        trainer.fit(X, X, epochs=2, progress=False)
+        return trainer
+
+    trainers = [nt.Trainer(nt.Net([nt.Dense(4), scaling(k)()], 4, nt.Huber()), Sign()) for k in (1, -2, 3)]
+    returned = joblib.Parallel(2)(map(joblib.delayed(trained), trainers))
+    assert list(map(snapshot, returned)) == [snapshot(trained(trainer)) for trainer in trainers]
+
+
+@pytest.mark.parametrize("count", [3, 5, 13])
+def test_a_users_code_never_sees_padding(count):
+    class Centre(nt.Layer):
+        def forward(self, x):
+            return x - x.mean(0), lambda dy: dy - dy.mean(0)
+
+    class Spread(nt.Loss):
+        def forward(self, z, y):
+            return ((z - z.mean(0)) ** 2).sum(1), 2 * (z - z.mean(0))
+
+    x = X[:count]
+    assert nt.Net([], 4, Spread()).evaluate(x, x)["loss"] == pytest.approx(x.var(0).sum())
+    np.testing.assert_allclose(nt.Net([Centre()], 4)(x), x - x.mean(0), atol=1e-6)
+
+
+def test_memory_goes_with_the_last_reference(tmp_path):
+    def used():
+        layers = [nt.Dense(4), nt.BatchNorm(), nt.Residual([nt.Dense(4)]).clone(), scaling(2)()]
+        trainer = nt.Trainer(nt.Net(layers, 4, Scaled()), solvers.Adam(), checkpoint=tmp_path / "run.h5")
+        trainer.step(X, X)
+        trainer.fit(X, X, epochs=2, validation=(X, X), callbacks=[nt.EarlyStopping()], progress=False)
+        trainer.net.compute_gradients(X, trainer.net(X))
+        trainer.report()
+        (alone := solvers.Adam()).step({"w": solvers.Parameter(np.ones(3))})
+        arrays = [alone.state["w"]["m"], trainer.solvers["dense1"].state["weight"]["m"]]
+        for net in (trainer.net, copy.deepcopy(trainer).net, nt.load(tmp_path / "run.h5")):
+            arrays += [net.params["dense1.weight"].value, net.params["dense1.weight"].grad]
+        return list(map(weakref.ref, arrays))
+
+    gc.disable()
+    try:
+        assert [array() for array in used()] == [None] * 8
+    finally:
+        gc.enable()
