@@ -2,12 +2,13 @@
 
 python examples/sparse_text.py [FILE FILE ...]
 
-Each file is one class. Its samples are its lines, or the passages between lines of "%" if it has those.
+Each file is one class, in UTF-8. Its samples are its lines, or the passages between lines of "%" if it has those.
 """
 
 import argparse
 import re
 import sys
+import unicodedata
 import zlib
 from pathlib import Path
 
@@ -24,10 +25,16 @@ WIDTH = 2**18
 def read(path):
     """The set of words in each sample."""
     try:
-        text = path.read_text("utf-8", errors="replace").lower()
+        text = path.read_text("utf-8-sig")
     except OSError as error:
         sys.exit(f"{error}. Name two or more text files; or on Debian or Ubuntu, `apt install fortunes`.")
-    samples = [set(re.findall(r"\w+", part)) for part in text.split("\n%\n" if "\n%\n" in text else "\n")]
+    except UnicodeDecodeError as error:
+        sys.exit(f"{path} is not UTF-8 ({error}); save it as UTF-8.")
+    if "\0" in text:
+        sys.exit(f"{path} holds zero bytes, as UTF-16 does; save it as UTF-8.")
+    text = unicodedata.normalize("NFKC", text).casefold()  # so that a word has one spelling
+    passages = re.split(r"(?m)^[^\S\n]*%[^\S\n]*$", text)
+    samples = [set(re.findall(r"\w+", part)) for part in (passages if passages[1:] else text.split("\n"))]
     if len(samples := [words for words in samples if words]) < 5:
         sys.exit(f"{path} has {len(samples)} samples, and at least 5 are needed; put one on each line.")
     return samples
@@ -54,6 +61,7 @@ def main():
     args = parser.parse_args()
     if len(args.files) < 2:
         parser.error("name two or more files, one for each class")
+    sys.stdout.reconfigure(errors="backslashreplace")  # a console may lack some of the words' letters
     classes = [read(path) for path in args.files]
     samples = [words for each in classes for words in each]
     x, y = hashed(samples), np.repeat(np.arange(len(classes)), [len(each) for each in classes])

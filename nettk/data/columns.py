@@ -1,8 +1,9 @@
-"""Data as people hold it: lists, arrays of any kind, memory maps, h5py datasets and pandas objects."""
+"""Data as people hold it: lists, arrays and tensors of any kind, memory maps, h5py datasets and data frames."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from math import prod
+from numbers import Real
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -12,6 +13,8 @@ from solvers.checks import warn
 from solvers.compiler import Array
 from solvers.compiler.backend import is_on_gpu, to_host
 from solvers.compiler.view import Shape
+
+Names = tuple[str, ...] | None  # of a data frame's columns
 
 PIECE = 2**22  # elements to look at in one go, so that a file is never loaded whole
 
@@ -60,62 +63,87 @@ class Column:
 
 def as_array(values: Any, what: str) -> Any:
     """Something with a shape, a dtype and slices. Arrays and files are left where they are."""
-    if hasattr(values, "isna"):  # pandas, by position
-        missing = np.asarray(values.isna())
-        if missing.any():
-            row, *column = np.argwhere(missing)[0]
-            where = f", column {values.columns[column[0]]!r}" if column else ""
-            raise ValueError(f"{what} has a missing value in row {row}{where}; drop or fill it")
-        values = values.to_numpy()
-    elif isinstance(values, np.ma.MaskedArray) and np.ma.is_masked(values):
-        raise ValueError(
-            f"{what} has a masked value in row {np.argwhere(values.mask)[0][0]}; drop or fill it"
-        )
-    elif hasattr(values, "asstr") and values.dtype.kind in "OS":  # h5py's strings
-        values = values.asstr()[...]
-    elif hasattr(values, "tocsr"):
+    if hasattr(type(values), "tocsr"):
         raise TypeError(f"{what} cannot be sparse, as only x may; pass {what}.toarray()")
-    if is_on_gpu(values) or hasattr(values, "read_direct"):
+    if is_on_gpu(values) or (hasattr(type(values), "read_direct") and values.dtype.kind not in "OS"):
         return values
+    if isinstance(values, np.ma.MaskedArray):
+        _refuse_missing(np.ma.getmaskarray(values), what, "masked")
+    names, is_pandas = column_names(values), hasattr(type(values), "isna")
+    if is_pandas:  # whose own NA cannot be compared
+        _refuse_missing(np.asarray(values.isna()), what, "missing", names)
     try:
-        array = np.asarray(values)
+        array = to_host(values.to_numpy() if is_pandas else values)
         # In a list of text, NaN would become "nan".
         is_text_list = array.dtype.kind == "U" and not isinstance(values, np.ndarray)
         boxed = np.array(values, object) if is_text_list or array.dtype.kind in "OT" else None
-        array = array if boxed is None else np.array(boxed.tolist())
+        array = array if boxed is None else to_host(boxed.tolist())
     except ValueError as error:
         raise ValueError(
             f"{what} is not a regular array; all its rows must have one shape ({error})"
         ) from None
-    if boxed is not None and boxed.ndim and (missing := np.equal(boxed, None) | (boxed != boxed)).any():  # type: ignore[call-overload]
-        raise ValueError(f"{what} has a missing value in row {np.argwhere(missing)[0][0]}; drop or fill it")
     if not array.ndim:
         raise TypeError(f"{what} must be an array or list with a row for each sample, not {values!r:.80}")
-    return np.char.decode(array) if array.dtype.kind == "S" else array
+    if not is_pandas:
+        _refuse_nulls(values, what, names)
+    if boxed is not None and boxed.shape == array.shape:
+        _refuse_missing(np.equal(boxed, None) | (boxed != boxed), what, "missing", names)  # type: ignore[call-overload]
+    try:
+        return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
+    except UnicodeDecodeError as error:
+        raise ValueError(f"{what} holds {error.object!r:.80}, which is not UTF-8; decode it first") from None
+
+
+def _refuse_nulls(values: Any, what: str, names: Names) -> None:
+    """Those of polars and pyarrow, which NumPy would take for NaN or even for a category."""
+    parts = [values[name] for name in names] if names else [values]
+    if all(hasattr(type(part), "is_null") for part in parts):
+        _refuse_missing(np.stack([np.asarray(part.is_null()) for part in parts], 1), what, "missing", names)
+
+
+def _refuse_missing(missing: np.ndarray, what: str, kind: str, names: Names = None) -> None:
+    if missing.any():
+        row, *column = np.argwhere(np.atleast_1d(missing))[0]
+        where = f", column {names[column[0]]!r}" if names and missing.shape[1:2] == (len(names),) else ""
+        raise ValueError(f"{what} has a {kind} value in row {row}{where}; drop or fill it")
 
 
 def numbers(values: Any, what: str) -> Any:
     array = as_array(values, what)
     if array.dtype.kind not in "biuf":
-        kinds = values.dtypes.items() if hasattr(values, "isna") and values.ndim == 2 else ()
-        found = next((f"{x} as in column {name!r}" for name, x in kinds if x.kind not in "biuf"), array.dtype)
+        found, names = array.dtype, column_names(values)
+        if names and len(array):
+            cells = zip(names, np.asarray(values[:1]).astype(object)[0], strict=True)
+            others = (f"{x!r:.40} as in column {name!r}" for name, x in cells if not isinstance(x, Real))
+            found = next(others, found)
         raise TypeError(
             f"{what} must hold real numbers, not {found}; encode any text, dates or categories first"
         )
     return array
 
 
-def column_names(x: Any) -> tuple[str, ...] | None:
-    return tuple(map(str, x.columns)) if hasattr(x, "columns") else None
+def column_names(x: Any) -> Names:
+    """None unless x is a data frame. Arrow's `columns` are the data, so its `column_names` come first."""
+    for attribute in ("column_names", "columns"):
+        if hasattr(type(x), attribute):  # not of x itself, as pandas offers its labels as attributes
+            return tuple(map(str, getattr(x, attribute)))
+    return None
 
 
-def warn_if_reordered(names: tuple[str, ...] | None, known: tuple[str, ...] | None) -> None:
-    if names and known and names != known and sorted(names) == sorted(known):
-        place = next(k for k, name in enumerate(names) if name != known[k])
-        warn(
-            f"columns are taken by position, and x has {names[place]!r} where the net was trained on "
-            f"{known[place]!r}; put them in that order, as in x[{list(known)!r:.200}]",
-        )
+def check_columns(names: Names, known: Names) -> None:
+    """Warn if a frame's columns are not those that the net was trained on, in that order.
+
+    With no name in common they count as renamed, as in a frame made from a bare array. A wrong count is an error
+    elsewhere.
+    """
+    if not (names and known) or names == known or len(names) != len(known) or set(names).isdisjoint(known):
+        return
+    place = next(k for k, name in enumerate(names) if name != known[k])
+    advice = "put them in that order" if set(names) == set(known) else "give it the same columns"
+    warn(
+        f"columns are taken by position, and x has {names[place]!r} where the net was trained on "
+        f"{known[place]!r}; {advice}: {list(known)!r:.200}"
+    )
 
 
 def refuse_rows(bad: np.ndarray, rows: np.ndarray, start: int, what: str, advice: str) -> None:

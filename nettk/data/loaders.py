@@ -1,6 +1,6 @@
 """Data that comes as an iterable of batches, such as a list, a generator or PyTorch's DataLoader."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
@@ -18,7 +18,7 @@ class IterableFeed:
     def __init__(self, batches: Iterable[Any], read: Callable[..., list[Column]]) -> None:
         """read(x, y, sample_weight) checks a batch, and gives its columns."""
         self.batches, self._read = batches, read
-        self.length = len(batches) if isinstance(batches, Sized) else None
+        self.length = _length(batches)
         self.signature = [self.length]
         self._iterator: Iterator[Any] = iter(())
         self._place: tuple[int, int] | None = None
@@ -49,7 +49,7 @@ class IterableFeed:
         return sources, len(sources)
 
     def _source(self, batch: Any, number: int) -> Source:
-        if not (isinstance(batch, tuple | list) and len(batch) in (2, 3)):
+        if not _is_batch(batch):
             raise TypeError(
                 f"without y, fit takes batches (x, y) or (x, y, sample_weight), but number {number} is {batch!r:.80}"
             )
@@ -62,17 +62,40 @@ class IterableFeed:
         return Source.of(columns)
 
 
-def joined(batches: Iterable[Sequence[Any]]) -> list[Any]:
-    """The batches as whole arrays. Each is copied as it comes, since a loader may use its buffers again."""
-    parts = [[as_array(part, "validation")[:].copy() for part in batch] for batch in batches]
+def _length(batches: Any) -> int | None:
+    try:
+        return len(batches)
+    except (TypeError, NotImplementedError):  # a DataLoader over a stream has a __len__ that raises
+        return None
+
+
+def joined(batches: Iterable[Sequence[Any]], look: Callable[[Any], object]) -> list[Any]:
+    """The batches as whole arrays. `look` is shown each x as it came, while a frame still has its names."""
+    parts = []
+    for number, batch in enumerate(batches):
+        if not _is_batch(batch):
+            raise TypeError(
+                f"validation takes batches (x, y) or (x, y, sample_weight), but number {number} is {batch!r:.80}"
+            )
+        look(batch[0])
+        # A loader may use its buffers again for the next batch.
+        parts.append([as_array(part, "validation")[:].copy() for part in batch])
     return [np.concatenate(column) for column in zip(*parts, strict=True)]
 
 
+def _is_batch(batch: Any) -> bool:
+    return isinstance(batch, tuple | list) and len(batch) in (2, 3)
+
+
 def is_loader(validation: Any) -> bool:
-    if isinstance(validation, list):
-        return all(
-            isinstance(batch, tuple) and batch and getattr(batch[0], "shape", ()) for batch in validation
+    """Whether it is an iterable of batches, and not the one pair (x, y)."""
+    if not isinstance(validation, list):
+        return isinstance(validation, Iterable) and not (
+            isinstance(validation, Sequence | Mapping) or hasattr(validation, "shape")
         )
-    return isinstance(validation, Iterable) and not (
-        isinstance(validation, Sequence | Mapping) or hasattr(validation, "shape")
+    if not all(_is_batch(batch) and getattr(batch[0], "shape", ()) for batch in validation):
+        return False
+    # PyTorch's batches are lists. So might x and y be, but then their rows would have one shape.
+    return not _is_batch(validation) or all(
+        isinstance(batch, tuple) or batch[0].shape != getattr(batch[1], "shape", None) for batch in validation
     )

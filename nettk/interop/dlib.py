@@ -38,7 +38,6 @@ _ACTIVATIONS = {
     "htan": layers.Tanh,
     "gelu": layers.GELU,
     "silu": layers.SiLU,
-    "softmax": layers.Softmax,
 }
 _LOSSES: dict[str, Callable[[], losses.Loss]] = {
     "loss_multiclass_log": losses.SoftmaxCrossEntropy,
@@ -263,6 +262,17 @@ class _Builder:
         if (alpha := record.number("alpha")) != 1:
             raise ValueError(f"its alpha is {alpha}, but that of nettk's ELU is 1")
         self._add(layers.ELU())
+
+    def _read_softmax(self, record: Record) -> None:
+        """Over the channels, or in dlib's plane-wise mode along each row."""
+        if (mode := record.text("mode", "channel_wise")) == "channel_wise":
+            return self._add(layers.Softmax())
+        if mode != "plane_wise":
+            raise ValueError(f"nettk does not know its mode {quoted(mode)}")
+        shape = self._as_image()
+        self._add_helper(layers.Reshape((-1, shape[-1])))
+        self._add(layers.Softmax())
+        self._add_helper(layers.Reshape(shape))
 
     def _read_multiply(self, record: Record) -> None:
         self._add(layers.Normalize(0, 1 / checked("its val", Positive, record.number("val"))))

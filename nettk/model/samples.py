@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..data import columns, sparse
-from ..data.columns import Column
+from ..data.columns import Column, Names
 from ..data.loaders import is_loader, joined
 from ..losses.loss import Classes
 from .model import Model
@@ -16,18 +16,19 @@ class Samples(NamedTuple):
 
     columns: list[Column]  # x, y and any weights
     classes: Classes
-    features: tuple[str, ...] | None
+    features: Names
 
     def teach(self, model: Model) -> list[Column]:
         model.classes, model.features = self.classes, self.features
         return self.columns
 
 
-def inputs(model: Model, x: Any) -> Column:
+def inputs(model: Model, x: Any, after: Samples | None = None) -> Column:
+    """Every x comes through here, so this is where a frame's columns are checked."""
     if sparse.is_sparse(x):
         model.wiring.require_sparse_readers()
         return sparse.samples(x, model.input_shape, model.dtype)
-    columns.warn_if_reordered(model.features and columns.column_names(x), model.features)
+    columns.check_columns(columns.column_names(x), (after or model).features)
     return columns.samples(x, model.input_shape, model.dtype, model.wiring.index_count)
 
 
@@ -35,7 +36,7 @@ def labelled(
     model: Model, x: Any, y: Any, sample_weight: Any = None, after: Samples | None = None
 ) -> Samples:
     """Inputs with their targets, for the model as it is, or as it will be `after` training on other samples."""
-    loss, found = model.require_loss(), {"x": inputs(model, x)}
+    loss, found = model.require_loss(), {"x": inputs(model, x, after)}
     found["y"], classes = loss._targets(y, model.output_shape, model.dtype, (after or model).classes)
     if sample_weight is not None:
         found["sample_weight"] = columns.sample_weights(sample_weight, model.dtype)
@@ -45,8 +46,15 @@ def labelled(
 
 def held_out(model: Model, validation: Any, after: Samples | None = None) -> tuple[list[Any], Samples]:
     """The x, y and sample weights of `validation`, as the user gave them and as checked samples."""
+    features = (after or model).features
+
+    def look(x: Any) -> None:
+        nonlocal features
+        columns.check_columns(names := columns.column_names(x), features)
+        features = features or names
+
     if is_loader(validation):
-        validation = joined(validation)
+        validation = joined(validation, look)
     if not (isinstance(validation, tuple | list) and len(validation) in (2, 3)):
         raise TypeError("validation must be (x, y) or (x, y, sample_weight), or a loader of such batches")
     x, y, weights = [*validation, None][:3]
@@ -55,7 +63,7 @@ def held_out(model: Model, validation: Any, after: Samples | None = None) -> tup
         _refuse_non_finite(samples.columns)
     except ValueError as error:
         raise ValueError(f"validation: {error}") from None
-    return list(validation), samples
+    return list(validation), samples._replace(features=features or samples.features)
 
 
 def _refuse_non_finite(data: list[Column]) -> None:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import io
+import json
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, ItemsView, Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -36,7 +37,11 @@ def _is_counter(name: str) -> bool:
     return name.endswith("num_batches_tracked")
 
 
-def load_state_dict(model: Model, arrays: Mapping[str, Any], strict: bool) -> Loaded:
+def load_state_dict(model: Model, arrays: Any, strict: bool) -> Loaded:
+    if isinstance(arrays, Iterator):  # such as PyTorch's named_parameters()
+        arrays = list(arrays)
+    if isinstance(arrays, list | ItemsView) and all(isinstance(x, tuple) and len(x) == 2 for x in arrays):
+        arrays = dict(arrays)
     if not isinstance(arrays, Mapping):
         raise TypeError(f"expected a mapping from names to arrays, like net.state_dict(), not {arrays!r:.80}")
     own = {".".join(key): array for key, array in model.arrays().items()}
@@ -92,13 +97,18 @@ def save(arrays: Mapping[str, np.ndarray], path: AnyPath) -> None:
 def load(model: Model, path: AnyPath, rename: Rename, strict: bool) -> Loaded:
     if not (rename is None or callable(rename)):
         rename = checked("rename", Mapping[str, str | None], rename)
-    arrays: dict[str, np.ndarray] = {}
-    origins: dict[str, str] = {}
-    for name, array in (_read_safetensors if _is_safetensors(path) else _read_npz)(path).items():
-        if (new := _renamed(name, rename)) in arrays:
+    stored, aliases = _read_safetensors(path) if _is_safetensors(path) else (_read_npz(path), {})
+    origins: dict[str, str] = {}  # the stored array's name, by the name that it is to have here
+    for name in [*stored, *aliases]:
+        new, origin = _renamed(name, rename), aliases.get(name, name)
+        if new is not None and origins.setdefault(new, origin) != origin and name in stored:
             raise ValueError(f"rename turns both {origins[new]!r} and {name!r} into {new!r}")
-        if new is not None:
-            arrays[new], origins[new] = array, name
+    own = {".".join(key) for key in model.arrays()}
+    used = {origin for new, origin in origins.items() if new in own}
+    if unread := sorted(x for x in (origins.values() if strict else used) if isinstance(stored[x], str)):
+        raise FileFormatError(f"{path}: {unread[0]!r} has the type {stored[unread[0]]}; save it as float32")
+    # A tied tensor has several names, and a net need not have them all.
+    arrays = {new: stored[origin] for new, origin in origins.items() if new in own or origin not in used}
     try:
         return load_state_dict(model, arrays, strict)
     except ValueError as error:
@@ -120,18 +130,20 @@ def _renamed(name: str, rename: Rename) -> str | None:
     return name
 
 
-def _read_safetensors(path: AnyPath) -> dict[str, np.ndarray]:
-    safetensors, arrays = require("safetensors", "weights"), {}
+def _read_safetensors(path: AnyPath) -> tuple[dict[str, Any], dict[str, str]]:
+    """The arrays, and which of them each further name is tied to. One that NumPy cannot hold is its type's name."""
+    safetensors, data, arrays = require("safetensors", "weights"), Path(path).read_bytes(), dict[str, Any]()
     try:
-        tensors = safetensors.deserialize(Path(path).read_bytes())
+        tensors = dict(safetensors.deserialize(data))
     except safetensors.SafetensorError as error:
         raise FileFormatError(f"{path} is damaged, or is no safetensors file: {error}") from None
-    for name, tensor in tensors:
-        if tensor["dtype"] not in _SAFETENSORS_TYPES:
-            raise FileFormatError(f"{path}: {name!r} has the type {tensor['dtype']}; save it as float32")
-        values = np.frombuffer(tensor["data"], _SAFETENSORS_TYPES[tensor["dtype"]])
-        arrays[name] = (widened(values) if tensor["dtype"] == "BF16" else values).reshape(tensor["shape"])
-    return dict(sorted(arrays.items()))
+    for name, tensor in sorted(tensors.items()):
+        arrays[name] = kind = tensor["dtype"]
+        if kind in _SAFETENSORS_TYPES:
+            values = np.frombuffer(tensor["data"], _SAFETENSORS_TYPES[kind])
+            arrays[name] = (widened(values) if kind == "BF16" else values).reshape(tensor["shape"])
+    notes = json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")]).get("__metadata__") or {}
+    return arrays, {alias: name for alias, name in notes.items() if name in arrays and alias not in arrays}
 
 
 def _read_npz(path: AnyPath) -> dict[str, np.ndarray]:

@@ -58,6 +58,13 @@ def test_every_layer_with_residuals_and_branches():
     np.testing.assert_allclose(net(images).ravel(), dlib["outputs"], rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("mode, axis", [("", 1), ("mode='channel_wise'", 1), ("mode='plane_wise'", 3)])
+def test_softmax_in_each_of_dlibs_modes(mode, axis, imported):
+    x = np.random.default_rng(0).normal(size=(2, 3, 4, 5))
+    expected = np.exp(x) / np.exp(x).sum(axis, keepdims=True)
+    np.testing.assert_allclose(imported(xml(f"<softmax {mode}/>"), (3, 4, 5))(x), expected, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     "content",
     [

@@ -1,0 +1,169 @@
+"""Data as pandas, polars, Arrow, h5py, PyTorch and JAX hold it."""
+
+import warnings
+
+import h5py
+import jax.numpy as jnp
+import numpy as np
+import pandas as pd
+import polars as pl
+import pyarrow as pa
+import pytest
+import torch
+from support import snapshot
+from torch.utils.data import DataLoader, IterableDataset
+
+import nettk as nt
+import solvers
+
+X = np.random.default_rng(0).integers(-16, 16, (16, 3)).astype(np.float32) / 8  # exact in bfloat16
+Y = (X[:, 0] > 0).astype(int)
+LABELS = np.array(["café", "thé"])[Y]
+
+each_library = pytest.mark.parametrize(
+    "make", [pd.DataFrame, pl.DataFrame, pa.table, pa.record_batch], ids=lambda make: make.__module__
+)
+
+
+def trainer(lr=0.5):
+    net = nt.Net([nt.Dense(2)], 3, nt.SoftmaxCrossEntropy(), device="numpy")
+    return nt.Trainer(net, solvers.SGD(lr=lr), batch_size=8)
+
+
+def trained(*data, **options):
+    (result := trainer()).fit(*data, epochs=2, progress=False, **options)
+    return result
+
+
+def frame(make, names):
+    return make(dict(zip(names, X.T, strict=True)))
+
+
+# Columns
+
+TRAINING = {
+    "fit": lambda t, x: t.fit(x, Y, epochs=1, progress=False),
+    "step": lambda t, x: t.step(x, Y),
+    "batches": lambda t, x: t.fit([(x, Y)], epochs=1, progress=False),
+    "gradients": lambda t, x: t.net.compute_gradients(x, Y),
+}
+USING = TRAINING | {
+    "call": lambda t, x: t.net(x),
+    "predict": lambda t, x: t.net.predict(x),
+    "evaluate": lambda t, x: t.net.evaluate(x, Y),
+    "backward": lambda t, x: t.net.backward(x, X[:, :2]),
+    "find_lr": lambda t, x: t.find_lr(x, Y),
+    "validation": lambda t, x: t.fit(X, Y, epochs=9, validation=(x, Y), progress=False),
+    "validation batches": lambda t, x: t.fit(X, Y, epochs=9, validation=[(x, Y)], progress=False),
+}
+
+
+@each_library
+@pytest.mark.parametrize("train", TRAINING)
+def test_every_way_of_training_notes_the_columns_and_a_file_holds_only_their_names(make, train, tmp_path):
+    TRAINING[train](t := trainer(), frame(make, "abc"))
+    t.net.save(tmp_path / "net.h5")
+    with nt.storage.read(tmp_path / "net.h5") as file:
+        assert file.settings["net"]["features"] == ["a", "b", "c"]
+    with pytest.warns(UserWarning, match="has 'c' where the net was trained on 'a'; put them in that order"):
+        nt.load(tmp_path / "net.h5", "numpy").predict(frame(pd.DataFrame, "cba"))
+
+
+@pytest.mark.parametrize("use", USING)
+@pytest.mark.parametrize("names, advice", [("cba", "in that order"), ("cda", "same columns")])
+def test_every_way_of_using_a_net_checks_them(use, names, advice):
+    (t := trainer()).step(frame(pl.DataFrame, "abc"), Y)
+    t.end_epoch()
+    with pytest.warns(UserWarning, match=f"has 'c' where the net was trained on 'a'.*{advice}"):
+        USING[use](t, frame(pa.table, names))
+
+
+@pytest.mark.parametrize("in_batches", [False, True])
+@pytest.mark.parametrize("validation_in_batches", [False, True])
+def test_validation_is_checked_against_the_same_fits_training_data(in_batches, validation_in_batches):
+    data, other = (frame(pd.DataFrame, "abc"), Y), (frame(pd.DataFrame, "cba"), Y)
+    with pytest.warns(UserWarning, match="columns are taken by position"):
+        t = trained(
+            *([[data]] if in_batches else data), validation=[other] if validation_in_batches else other
+        )
+    with warnings.catch_warnings(action="error"):
+        t.net.predict(data[0])
+
+
+def test_columns_with_no_name_in_common_get_no_warning():
+    named, numbered = trained(frame(pd.DataFrame, "abc"), Y).net, trained(pd.DataFrame(X), Y).net
+    with warnings.catch_warnings(action="error"):
+        for x in (X, pd.DataFrame(X), pl.DataFrame(X), frame(pa.table, "abc")):
+            named.predict(x), numbered.predict(x)
+    with pytest.warns(UserWarning, match="has '1' where the net was trained on '0'"):
+        numbered.predict(frame(pd.DataFrame, [1, 2, 3]))
+
+
+@each_library
+def test_a_frames_bad_value_is_named_by_row_and_column(make):
+    good = {"a": [1.0, 2.0], "column_names": [1, 2]}
+    with pytest.raises(ValueError, match="x has a missing value in row 1, column 'c'"):
+        trainer().net(make(good | {"c": [1, None]}))
+    with pytest.raises(TypeError, match="not 'red' as in column 'c'"):
+        trainer().net(make(good | {"c": ["red", "blue"]}))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [pd.Series, pl.Series, pa.array, lambda y: pa.chunked_array([pa.array(y).dictionary_encode()])],
+)
+@pytest.mark.parametrize("labels", [[0, None], ["a", None]])
+def test_a_missing_label_is_refused(make, labels):
+    with pytest.raises(ValueError, match="y has a missing value in row 1"):
+        trainer().step(X[:2], make(labels))
+
+
+# Other forms of the same data
+
+FORMS = {
+    "series of arrays": lambda: pd.Series(list(X)),
+    "series of tensors": lambda: pd.Series(list(torch.tensor(X))),
+    "polars lists": lambda: pl.Series(X.tolist()),
+    "polars arrays": lambda: pl.Series(X),
+    "arrow lists": lambda: pa.array(X.tolist()),
+    "bfloat16 tensor": lambda: torch.tensor(X).bfloat16(),
+    "tensor with a gradient": lambda: torch.tensor(X, requires_grad=True),
+    "list of tensors": lambda: list(torch.tensor(X, requires_grad=True).bfloat16()),
+    "bfloat16 in JAX": lambda: jnp.asarray(X, jnp.bfloat16),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_form_trains_to_the_same_bits(form):
+    weights = torch.ones(len(X), dtype=torch.bfloat16, requires_grad=True)
+    result = trained(FORMS[form](), torch.tensor(Y), sample_weight=weights, validation=(FORMS[form](), Y))
+    assert snapshot(result) == snapshot(trained(X, Y, sample_weight=np.ones(len(X))))
+
+
+@pytest.mark.parametrize("dtype", ["S5", h5py.string_dtype("utf-8", 5), h5py.string_dtype("ascii")])
+def test_labels_in_hdf5_are_utf8_whatever_their_type_says(dtype, tmp_path):
+    with h5py.File(tmp_path / "data.h5", "w") as file:
+        file["y"], file["latin"] = (np.char.encode(LABELS, x).astype(dtype) for x in ("utf-8", "latin-1"))
+        result = trained(X, file["y"])
+        with pytest.raises(ValueError, match=r"y holds b'.*\\xe9', which is not UTF-8"):
+            trained(X, file["latin"])
+    assert result.net.classes == ["café", "thé"] and snapshot(result) == snapshot(trained(X, Y))
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return zip(torch.tensor(X).bfloat16(), LABELS.tolist(), strict=True)
+
+
+@pytest.mark.parametrize("held_as", [lambda loader: loader, list], ids=["loader", "list"])
+def test_a_streaming_dataloader_trains_and_validates(held_as):
+    loader = held_as(DataLoader(Stream(), batch_size=8))
+    result, expected = trained(loader, validation=loader), trained(X, Y, validation=(X, Y), shuffle=False)
+    assert snapshot(result) == snapshot(expected)
+    assert result.history["val_loss"] == expected.history["val_loss"]
+
+
+@pytest.mark.parametrize("lr", [torch.tensor(0.5), torch.tensor([0.5]), jnp.asarray(0.5), np.array(0.5)])
+def test_a_rate_may_be_a_tensor(lr):
+    (result := trainer(lr)).fit(X, Y, epochs=2, progress=False)
+    assert snapshot(result) == snapshot(trained(X, Y))
