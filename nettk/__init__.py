@@ -3,7 +3,7 @@
 from . import _solvers_check  # noqa: F401, I001  (first: the rest import `solvers`)
 from solvers import NonFiniteError
 
-from . import _old_modules, layers, losses, schedules  # noqa: F401
+from . import _old_modules, layers, losses, ops, schedules  # noqa: F401
 from ._version import __version__ as __version__
 from .interop import export_onnx, import_dlib
 from .layers import *  # noqa: F403
@@ -11,12 +11,12 @@ from .losses import *  # noqa: F403
 from .net import Net, load
 from .storage import FileFormatError
 from .threads import get_threads, set_threads
-from .tools.layer_check import check_layer
+from .tools.layer_check import check_layer, check_loss
 from .training.callbacks import Callback, EarlyStopping, KeepBest
 from .training.trainer import Trainer
 
-__all__ = ["Net", "Trainer", "Callback", "EarlyStopping", "KeepBest", "schedules"]
-__all__ += ["load", "export_onnx", "import_dlib", "check_layer", "get_threads", "set_threads"]
+__all__ = ["Net", "Trainer", "Callback", "EarlyStopping", "KeepBest", "ops", "schedules"]
+__all__ += ["load", "export_onnx", "import_dlib", "check_layer", "check_loss", "get_threads", "set_threads"]
 __all__ += ["FileFormatError", "NonFiniteError"]
 __all__ += layers.__all__
 __all__ += losses.__all__

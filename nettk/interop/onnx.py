@@ -14,8 +14,9 @@ from solvers.checks import checked
 from .. import layers
 from ..extras import require
 from ..layers import Layer
+from ..layers.axes import has_channels
 from ..layers.containers import Container, chains_of
-from ..layers.layer import arrays_of, has_channels
+from ..layers.layer import arrays_of
 from ..layers.windows import Windows, per_axis
 from ..model.wiring import Place
 from ..net import Net, model_of

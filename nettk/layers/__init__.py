@@ -8,11 +8,15 @@ from .layer import Layer
 from .normalization import BatchNorm, LayerNorm, Normalize, RMSNorm
 from .pooling import AvgPool, GlobalAvgPool, MaxPool, Upsample
 from .reshaping import Flatten, Reshape, Transpose
+from .sequences import GRU, LSTM, Attention, Positions
 
 __all__ = [
     "ELU",
     "GELU",
+    "GRU",
+    "LSTM",
     "Activation",
+    "Attention",
     "AvgPool",
     "BatchNorm",
     "Concat",
@@ -29,6 +33,7 @@ __all__ = [
     "MaxPool",
     "Normalize",
     "PReLU",
+    "Positions",
     "RMSNorm",
     "ReLU",
     "Reshape",

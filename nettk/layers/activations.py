@@ -3,40 +3,39 @@ from typing import Any
 
 import numpy as np
 
-from solvers.compiler import Tensor, TraceError, erf
+from solvers.compiler import Tensor
+from solvers.compiler.autodiff import Variable, erf, log_softmax, sigmoid
 
-from .layer import Layer, Plain, Shape, Traced, has_channels
+from .axes import has_channels
+from .layer import Layer, Plain, Shape, Traced
 from .passes import Pass
 
 
 class Activation(Plain):
-    """A function of each number alone. Both methods are plain NumPy, traced and fused with their neighbours."""
+    """A function of each number alone. It is plain NumPy, traced and fused with its neighbours."""
 
-    _is_copied = True
+    _is_copied = _has_function = True
 
     def function(self, x: Any) -> Any:
         raise NotImplementedError(f"{type(self).__name__} must define function(self, x)")
 
     def derivative(self, x: Any, y: Any) -> Any:
-        """The slope at x, where the function's value is y."""
-        raise NotImplementedError(f"{type(self).__name__} must define derivative(self, x, y)")
+        """The slope at x, where the function's value is y. If it is left out, it is derived."""
+        raise NotImplementedError(f"{type(self).__name__} has no derivative of its own")
+
+    @property
+    def _is_derived(self) -> bool:
+        return type(self).derivative is Activation.derivative
 
     def _is_editable(self, name: str) -> bool:
         return name != "name" or not self._path
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
-        def traced(method: Any, *args: Tensor) -> Any:
-            try:
-                return method(*(arg.copy() for arg in args))
-            except TraceError as error:
-                raise TraceError(f"in {method.__qualname__}: {error}") from error
+        def slope(layer: Activation) -> Any:
+            return layer.derivative(Variable(x.copy()), Variable(y.copy()))
 
-        y = traced(self.function, x).astype(x.dtype, copy=False)
-        return y, lambda dy: dy * traced(self.derivative, x, y)
-
-
-def sigmoid(x: Any) -> Any:
-    return 1 / (1 + np.exp(-x))
+        y = self._apply(Variable(x.copy()), {}, run).tensor
+        return y, lambda dy: dy * self._traced(run.plan, slope).tensor
 
 
 class ReLU(Activation):
@@ -132,21 +131,16 @@ class PReLU(Layer):
         return np.where(x > 0, x, slope * x), backward  # type: ignore[return-value]
 
 
-def log_softmax(x: Any, axis: int) -> Any:
-    shifted = x - x.max(axis, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
-
-
 class Softmax(Plain):
     """eˣ/Σeˣ, over the channels of an image or a convolution's output, and otherwise over the last axis."""
 
-    _axes = dict[Shape, int]()  # by input shape, as one layer may be used in two places
+    _axes = dict[Shape | int, int]()  # by input shape, as one layer may be used in two places, and by rank
 
     def build(self, shape: Shape) -> Shape:
-        self._axes = self._axes | {shape: 1 if has_channels(shape) else -1}
+        self._axes = self._axes | dict.fromkeys([shape, len(shape)], 1 if has_channels(shape) else -1)
         return shape
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
-        axis = self._axes[x.shape[1:]]
+        axis = self._axes.get(x.shape[1:], self._axes[x.ndim - 1])
         y = np.exp(log_softmax(x.stored(), axis)).stored()
         return y, lambda dy: y * (dy - (dy * y).sum(axis, keepdims=True))

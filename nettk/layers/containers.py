@@ -1,14 +1,18 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import KW_ONLY
 from functools import reduce
-from itertools import accumulate
-from operator import add
+from operator import add, call
 from typing import Any, Self
 
+import numpy as np
+
 from solvers.compiler import Backend, Tensor
+from solvers.compiler.autodiff import Variable, gradients
 from solvers.options import values_of
 
+from .axes import AlongAxis, Axis, SequenceShape, marked_like
 from .layer import Layer, Plain, Shape, Traced, inside, trace_chain
 from .passes import Pass
 
@@ -28,7 +32,8 @@ class Container(Plain):
             yield from inside(*chain)
 
     def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
-        return shapes[0]
+        """The first, unless another is a sequence's."""
+        return max(shapes, key=lambda shape: isinstance(shape, SequenceShape))
 
     def _trace_branches(self, x: Tensor, run: Pass) -> list[Traced]:
         before, traced, needs = run.needs_gradient, [], []
@@ -108,38 +113,42 @@ class Residual(Container):
             raise ValueError(
                 f"its layers give {shapes[0]} but its shortcut gives {shapes[1]}; make them the same"
             )
-        return shapes[0]
+        return super()._joined_shape(shapes)
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         (y, main), (bypass, shortcut) = self._trace_branches(x, run)
         return y + bypass, lambda dy: main(dy.stored()) + shortcut(dy)
 
 
-class Concat(Container):
-    """Each branch's output, joined along the channels or features. An empty branch gives x itself."""
+class Concat(AlongAxis, Container):
+    """Each branch's output, joined along `axis`: 1, or by default -1 in a sequence. An empty branch gives x."""
 
     branches: Sequence[Sequence[Layer]]
+    _: KW_ONLY
+    axis: Axis = None
 
     @property
     def _chains(self) -> Sequence[Sequence[Layer]]:
         return self.branches
 
     def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
-        if len({shape[1:] for shape in shapes}) != 1 or not all(shapes):
-            raise ValueError(f"its branches give {list(shapes)}, which must differ only in their first axis")
-        return type(shapes[0])((sum(shape[0] for shape in shapes), *shapes[0][1:]))
+        model = super()._joined_shape(shapes) if shapes else ()
+        is_last = self._axis_for(model) == -1
+        rests = {shape[:-1] if is_last else shape[1:] for shape in shapes}
+        if len(rests) != 1 or not all(shapes):
+            which = "last" if is_last else "first"
+            raise ValueError(
+                f"its branches give {list(shapes)}, which must differ only in their {which} axis"
+            )
+        size, rest = sum(shape[-1 if is_last else 0] for shape in shapes), rests.pop()
+        return marked_like(model, (*rest, size) if is_last else (size, *rest))
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         parts, backwards = zip(*self._trace_branches(x, run), strict=True)
-        ends = list(accumulate((part.shape[1] for part in parts), initial=0))
-        places = list(map(slice, ends, ends[1:]))
-        y = run.plan.empty((len(x), ends[-1], *parts[0].shape[2:]), like=parts[0])
-        for place, part in zip(places, parts, strict=True):
-            run.plan.assign((y[:, place], part))
+        inputs = [Variable.input(part, needs_gradient=True) for part in parts]
+        y: Any = np.concatenate(inputs, self._feature_axis)
 
         def backward(dy: Tensor) -> Tensor:
-            return reduce(
-                add, [back(dy.stored()[:, place]) for place, back in zip(places, backwards, strict=True)]
-            )
+            return reduce(add, map(call, backwards, gradients(y, dy, inputs)))
 
-        return y, backward
+        return y.tensor, backward

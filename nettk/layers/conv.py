@@ -5,8 +5,9 @@ from typing import Any, Literal
 from solvers.checks import Count, warn
 from solvers.compiler import Tensor
 
+from .axes import Channels
 from .dense import Affine
-from .layer import Channels, Shape, Traced
+from .layer import Shape, Traced
 from .passes import Pass
 from .windows import Margins, Sizes, Slide, Windows, per_axis
 
@@ -90,13 +91,14 @@ class _Convolution(Affine):
 class Conv(_Convolution):
     """y[o, p] = b[o] + Σ W[o, i, t]·x[i, p·stride + t·dilation − padding], in 1-D or 2-D by its input.
 
-    W has shape (filters, inputs/groups, *size). `padding="same"` gives ⌈length/stride⌉ outputs.
+    W has shape (filters, inputs/groups, *size). `padding="same"` gives ⌈length/stride⌉ outputs. So does
+    "causal", in 1-D, with all the zeros before the input, so that no output sees a later position.
     """
 
     filters: Count
     size: Sizes
     stride: Sizes = 1
-    padding: Margins | Literal["same", "valid"] = 0
+    padding: Margins | Literal["same", "valid", "causal"] = 0
     dilation: Sizes = 1
     groups: Count = 1
     bias: bool = True

@@ -10,8 +10,9 @@ from solvers.checks import Count
 from solvers.compiler import Tensor, matmul
 
 from ..data.sparse import SparseTensor
+from .axes import features_last, has_channels
 from .initializers import fan_in, uniform
-from .layer import Backward, Declaration, Layer, Shape, Traced, has_channels
+from .layer import Backward, Declaration, Layer, Shape, Traced
 from .passes import Pass
 
 
@@ -58,7 +59,7 @@ class Dense(Affine):
             {"lazy_axis": 1} if self.lazy else {"unit_axis": 0}
         )  # a lazy weight never has its whole gradient
         self._declare_weight((self.outputs, shape[-1]), (1, 0), self.outputs * self.bias, **axes)
-        return (*shape[:-1], self.outputs)
+        return features_last(shape, (*shape[:-1], self.outputs))
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         if isinstance(x, SparseTensor):

@@ -15,5 +15,7 @@ class Dropout(Plain):
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         if not (run.training and self.rate):
             return x, lambda dy: dy
-        mask = (run.random_bits(self._path, x.shape) >= int(self.rate * 2**32)) * (1 / (1 - self.rate))
+        mask = (run.random_bits(run.key(self._path), x.shape) >= int(self.rate * 2**32)) * (
+            1 / (1 - self.rate)
+        )
         return x * mask, lambda dy: dy * mask

@@ -3,6 +3,7 @@ from dataclasses import KW_ONLY
 from solvers.checks import Count
 from solvers.compiler import Tensor
 
+from .axes import features_last
 from .layer import Declaration, Layer, Shape, Traced
 from .passes import Pass
 
@@ -23,7 +24,7 @@ class Embedding(Layer):
     def build(self, shape: Shape) -> Shape:
         lazy_axis = 0 if self.lazy else None
         self._declared["weight"] = Declaration((self.count, self.size), "normal", lazy_axis=lazy_axis)
-        return (*shape, self.size)
+        return features_last(shape, (*shape, self.size))
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         def backward(dy: Tensor) -> Tensor:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
+from itertools import count
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, NamedTuple, Self
 
@@ -12,20 +12,23 @@ import numpy as np
 
 from solvers import Parameter
 from solvers.checks import MustBe, NonNegative, checked
-from solvers.compiler import Array, Backend, Tensor
+from solvers.compiler import Array, Backend, Plan, Tensor, backend_for
+from solvers.compiler.autodiff import Variable, ancestors, gradients
 from solvers.compiler.backend import is_on_gpu
 from solvers.compiler.view import Shape
 from solvers.options import Configurable, Edits, attributes_of, encoded, with_attributes
 from solvers.registry import is_built_in, overrides
 from solvers.regularizers import Regularizers, check_fit
 
+from .axes import FeaturesLast, marked_like
 from .initializers import Init
-from .passes import Pass
+from .passes import Pass, Random
+from .traceable import TUNABLE as TUNABLE
+from .traceable import Traceable, arguments_of
 
 Backward = Callable[[Tensor], Tensor]
 Traced = tuple[Tensor, Backward]
 
-TUNABLE = ("lr_mult", "wd_mult", "bias_lr_mult", "bias_wd_mult", "regularizers")
 Name = Annotated[
     str,
     MustBe(
@@ -35,16 +38,12 @@ Name = Annotated[
 ]
 
 
-class Channels(tuple[int, ...]):
-    """The shape of a sample that is known to have channels first, such as a convolution's output."""
-
-
-def has_channels(shape: Shape) -> bool:
-    return len(shape) > 2 or isinstance(shape, Channels)
+class Bias(str):
+    """The name of a parameter that is a bias although it does not end so."""
 
 
 def is_bias(name: str) -> bool:
-    return name.endswith("bias")
+    return name.endswith("bias") or isinstance(name, Bias)
 
 
 class Declaration(NamedTuple):
@@ -95,8 +94,12 @@ def lazy_axis(parameter: Parameter) -> int | None:
     return parameter._axes[1] if isinstance(parameter, LayerParameter) else None
 
 
-class Layer(Configurable):
-    """To write a layer, declare its options as annotated attributes, and define `build` and `forward`.
+class Layer(Traceable, Configurable):
+    """To write a layer, declare its options as annotated attributes, and define `function` and perhaps `build`.
+
+    `function(self, x, ...)` returns a batch's outputs, in NumPy that is traced, differentiated and compiled.
+    It takes each parameter by name, and may also name `training`, `rng` and `mask`. For what cannot be
+    traced, define `forward` instead.
 
     The weight's rate and decay are the solver's times `lr_mult` and `wd_mult`. A parameter whose name ends
     in "bias" multiplies those further by `bias_lr_mult` and `bias_wd_mult`, and has no regularizers.
@@ -150,7 +153,10 @@ class Layer(Configurable):
         raise AttributeError("use net.freeze(selector) and net.unfreeze(selector)")
 
     def build(self, shape: Shape) -> Shape:
-        """Given the shape of one sample, declare any parameters with `add_param`, and return the output's."""
+        """Given the shape of one sample, declare any parameters with `add_param`, and return the output's.
+
+        A layer with a `function` may return nothing.
+        """
         return shape
 
     def add_param(self, name: str, shape: Shape, init: Any = "pytorch") -> None:
@@ -162,7 +168,10 @@ class Layer(Configurable):
         shape = checked(
             f"the shape of {name}", tuple[int, ...], (shape,) if isinstance(shape, int) else shape
         )
-        self._declared[name] = Declaration(shape, checked("init", float | Init, init))
+        is_traced = isinstance(
+            init, Variable
+        )  # a float option, in a stand-in whose values are long since set
+        self._declared[name] = Declaration(shape, init if is_traced else checked("init", float | Init, init))
 
     def forward(self, x: Array, **params: Any) -> tuple[Array, Callable[[Array], Any]]:
         """Return the batch's outputs, and a function from their gradient to the gradients of the inputs.
@@ -171,15 +180,64 @@ class Layer(Configurable):
         then theirs, in the order declared. Name `training` (a bool) or `rng` (a seeded NumPy generator)
         as arguments to be given those too. The arrays are CuPy's on a GPU.
         """
-        if type(self)._trace is not Layer._trace:
+        if type(self)._trace is not Layer._trace or self._has_function:
             raise TypeError(
                 f"{type(self).__name__} runs as compiled kernels, and has no forward; call a Net of it"
             )
-        raise NotImplementedError(f"{type(self).__name__} must define forward(self, x, ...)")
+        raise NotImplementedError(f"{type(self).__name__} must define function(self, x, ...) or forward")
+
+    @property
+    def _is_derived(self) -> bool:
+        """Whether its backward pass is derived from its `function`."""
+        return self._has_function
+
+    def _apply(self, x: Variable, params: Mapping[str, Variable], run: Pass) -> Variable:
+        """Trace `function` on a batch."""
+        named = [name for name in arguments_of(self.function)[1:] if name not in params]  # type: ignore[attr-defined]
+        key = run.key(self._path) if "rng" in named else None
+
+        def use(layer: Any) -> Any:
+            if overrides(type(self), "build"):
+                layer._rebuild(x.shape[1:], params)
+            mask = None if run.mask is None else Variable(run.mask)
+            extras = {"training": run.training, "rng": Random(run, key, len(x)), "mask": mask}
+            given = {name: value.copy() for name, value in params.items()}
+            return layer.function(x.copy(), **given, **{k: extras[k] for k in named if k in extras})
+
+        y = self._traced(run.plan, use)
+        if y.shape[:1] != x.shape[:1]:
+            raise ValueError(
+                f"{type(self).__name__}.function gives shape {y.shape} for a batch of shape {x.shape}; "
+                "its first axis must stay the batch's"
+            )
+        return y
+
+    def _rebuild(self, shape: Shape, params: Mapping[str, Variable]) -> None:
+        """What a user's `build` works out must suit the present sizes and options."""
+        self._declared = {}
+        self.build(shape)
+        for name, parameter in params.items():
+            if (needed := self._declared[name].shape) != parameter.shape:
+                raise ValueError(
+                    f"layer {self._path!r} has a {name} of {parameter.shape}, but now needs {needed}"
+                )
+
+    def _trace_derived(self, x: Tensor, run: Pass) -> Traced:
+        batch = Variable.input(x, run.needs_gradient)
+        params = {name: Variable.input(run.read(p), p in run.wanted) for name, p in self._params.items()}
+        y = self._apply(batch, params, run)
+
+        def backward(dy: Tensor) -> Tensor:
+            dx, *found = gradients(y, dy, [batch, *params.values()])
+            for parameter, gradient in zip(self._params.values(), found, strict=True):
+                run.add_gradient(parameter, gradient)
+            return dx
+
+        return y.tensor, backward
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         """Add the layer to a plan. Built-in layers do so with kernels; this calls `forward` between them."""
-        wanted, latest = inspect.signature(self.forward).parameters, {}
+        wanted, latest = arguments_of(self.forward), {}
         backend, training = run.plan.backend, run.training  # a plan must not hold its own pass, in a cycle
         where, output_shape = f"layer {self._path!r}", (len(x), *self.build(x.shape[1:]))
 
@@ -222,7 +280,7 @@ class Layer(Configurable):
     # Options
 
     def _is_editable(self, name: str) -> bool:
-        return name in TUNABLE or name in self._adjustable or not self._path
+        return name in (*TUNABLE, *self._adjustable, *self._float_options()) or not self._path
 
     def _check(self) -> None:
         for name, parameter in self._params.items():
@@ -235,11 +293,6 @@ class Layer(Configurable):
         if self._path and not isinstance(values.get("init"), str | None):
             values["init"] = "given"  # its work is done, and a function could not be saved
         return values
-
-    def _traced_options(self) -> list[Any]:
-        """Those that plans have built in, in a form that can be compared."""
-        values = (x for name, x in self._values().items() if name not in TUNABLE)
-        return [x.tobytes() if isinstance(x, np.ndarray) else x for x in values]
 
     def clone(self, **changes: Any) -> Self:
         """A fresh layer with the same options, but for those changed."""
@@ -256,7 +309,31 @@ class Layer(Configurable):
         self._declared = {}
         output = self.build(shape)
         declared, self._declared = self._declared, {}
+        if is_built_in(type(self)):
+            return output, declared
+        if self._is_derived:
+            traced = self._try_out(shape, declared)
+            if output is not None and overrides(type(self), "build") and tuple(output) != traced:
+                raise ValueError(f"its build returns {tuple(output)}, but its function gives {traced}")
+            output = output if output == traced else traced
+        if isinstance(shape, FeaturesLast) and type(output) is tuple and len(output) == len(shape):
+            keeps_axes = output[:-1] == shape[:-1] or output[-1] == shape[-1]
+            output = marked_like(shape, output) if keeps_axes else output
         return output, declared
+
+    def _try_out(self, shape: Shape, declared: Mapping[str, Declaration]) -> Shape:
+        """Trace `function` with no data, so that its faults come up early. This gives its output's shape."""
+        plan, used = Plan(backend_for("numpy"), np.float32), set[Variable]()
+        params = {name: Variable(plan.empty(each.shape)) for name, each in declared.items()}
+        batch = next(size for size in count(3) if size not in shape)  # so that it is taken for no other axis
+        for training in (True, False):
+            y = self._apply(Variable(plan.empty((batch, *shape))), params, Pass(plan, training))
+            used.update(ancestors([y]))
+        if unused := [name for name, parameter in params.items() if parameter not in used]:
+            raise ValueError(
+                f"its function never uses the parameter {unused[0]!r}; use it, or do not declare it"
+            )
+        return y.shape[1:]
 
     def _attach(
         self, path: str, declared: Mapping[str, Declaration], arrays: Mapping[str, Array], backend: Backend
@@ -290,6 +367,7 @@ class Layer(Configurable):
             backend.write(array, arrays_of(other)[name])
         vars(self).update({name: x for name, x in other._values().items() if self._is_editable(name)})
         with_attributes(self, attributes_of(other))._freeze(other._frozen)
+        self._upload_floats()
 
 
 class Plain(Layer):
@@ -333,7 +411,8 @@ def trace_chain(layers: Sequence[Layer], x: Tensor, run: Pass) -> Traced:
     """Add the layers to the plan, one after another. The backward pass stops where no gradient is wanted."""
     backwards, shape = [], x.shape
     for layer in layers:
-        x, backward = layer._trace(x if layer._takes_indices else x.astype(run.plan.dtype, copy=False), run)
+        trace = layer._trace_derived if layer._is_derived else layer._trace
+        x, backward = trace(x if layer._takes_indices else x.astype(run.plan.dtype, copy=False), run)
         run.watch(layer._path, "output", x)
         if run.needs_gradient:
             backwards.append((layer._path, backward))

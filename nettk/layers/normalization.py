@@ -6,6 +6,7 @@ import numpy as np
 from solvers.checks import Count, Fraction, MustBe, NonNegative, Positive
 from solvers.compiler import Array, Tensor
 
+from .axes import AlongAxis, Axis
 from .layer import Declaration, Layer, Plain, Shape, Traced
 from .passes import Pass, widened
 from .windows import CHANNELS_LAST
@@ -32,18 +33,25 @@ def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
     return (origin + offset).astype(x.dtype).stored(), np.maximum(square - offset**2, 0).astype(x.dtype)
 
 
-class BatchNorm(_Norm):
-    """y = weight·(x − mean)/√(variance + eps) + bias, for each channel.
+class BatchNorm(AlongAxis, _Norm):
+    """y = weight·(x − mean)/√(variance + eps) + bias, for each channel or feature.
+
+    Those lie along `axis`: 1, or by default -1 in a sequence.
 
     Training uses the batch's mean and biased variance, and moves the running mean and the running unbiased
     variance towards them by `momentum`; or, given a `window`, by 1/(min(batches so far, window) + 1), as
     dlib does. Inference, a frozen layer and a batch with one value per channel use the running ones.
+    With `fixed_statistics` it always uses those and never moves them, while its weight and bias may train:
+    dlib's `affine`.
     """
 
     momentum: Fraction = 0.1
     window: Count | None = None
+    _: KW_ONLY
+    axis: Axis = None
+    fixed_statistics: bool = False
 
-    _adjustable = ("eps", "momentum", "window")
+    _adjustable = ("eps", "momentum", "window", "fixed_statistics")
 
     @property
     def running_mean(self) -> Array:
@@ -56,17 +64,22 @@ class BatchNorm(_Norm):
     def build(self, shape: Shape) -> Shape:
         if not shape:
             raise ValueError("it needs channels or features")
-        self._declared["weight"] = Declaration(shape[:1], 1.0, unit_axis=0)
-        self.add_param("bias", shape[:1], 0.0)
-        self._declared["running_mean"] = Declaration(shape[:1], 0.0, statistic=True)
-        self._declared["running_var"] = Declaration(shape[:1], 1.0, statistic=True)
+        channels = self._features_first(shape)[:1]
+        self._declared["weight"] = Declaration(channels, 1.0, unit_axis=0)
+        self.add_param("bias", channels, 0.0)
+        self._declared["running_mean"] = Declaration(channels, 0.0, statistic=True)
+        self._declared["running_var"] = Declaration(channels, 1.0, statistic=True)
         self._declared["num_batches_tracked"] = Declaration((), 0, statistic=True)
         return shape
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
+        y, backward = self._trace_channels(self._to_first(x), run)
+        return self._from_first(y), lambda dy: self._from_first(backward(self._to_first(dy)))
+
+    def _trace_channels(self, x: Tensor, run: Pass) -> Traced:
         axes, channel = (0, *range(2, x.ndim)), (1, -1, *[1] * (x.ndim - 2))
         count = x.size // x.shape[1]
-        from_batch = run.training and not self.frozen and count > 1
+        from_batch = run.training and not (self.frozen or self.fixed_statistics) and count > 1
         if from_batch:
             mean, variance = _moments(x, axes)
             self._track(run, running_mean=mean, running_var=variance * (count / (count - 1)))

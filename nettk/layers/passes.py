@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from math import pi, prod
 from typing import Any, NamedTuple
 from zlib import crc32
 
@@ -12,6 +13,7 @@ import numpy as np
 
 from solvers import Parameter
 from solvers.compiler import Array, Plan, Tensor, scramble
+from solvers.compiler.autodiff import Unknown, Variable
 
 from .row_gradient import RowGradient
 
@@ -49,6 +51,7 @@ class Pass:
     pending: Tensor | None = None
     watch: Watch = lambda path, stage, values: None
     needs_gradient: bool = False  # whether anything traced so far wants one
+    mask: Tensor | None = None  # (batch, length): 1 at real positions and 0 at padding, if there is any
 
     def __post_init__(self) -> None:
         self._slots: dict[
@@ -100,13 +103,34 @@ class Pass:
         words = (crc32(path.encode()), self._count(path), *self.entropy)
         return scramble(self.plan.full((), 0, np.uint32), *words)
 
-    def random_bits(self, path: str, shape: tuple[int, ...]) -> Tensor:
+    def random_bits(self, key: Tensor, shape: tuple[int, ...], is_batch: bool = True) -> Tensor:
         """32 random bits for each element, by its place in the batch that all replicas share."""
-        start = self.first_sample * int(np.prod(shape[1:]))
+        start = self.first_sample * prod(shape[1:]) if is_batch else 0
         start = start.astype(np.uint32) if isinstance(start, Tensor) else start
-        return scramble(self.key(path), self.plan.positions(shape, np.uint32) + start)
+        return scramble(key, self.plan.positions(shape, np.uint32) + start)
 
     def _count(self, thing: object) -> int:
         """How often this has been asked before."""
         self._uses[thing] += 1
         return self._uses[thing] - 1
+
+
+class Random:
+    """The `rng` of a `function`. Its numbers are drawn anew for each batch, and are the same on every device."""
+
+    def __init__(self, run: Pass, key: Any, batch: int) -> None:
+        self._run, self._key, self._batch, self._draws = run, key, batch, 0
+
+    def random(self, size: Any = ()) -> Any:
+        """Uniform numbers from 0 to just below 1."""
+        shape, self._draws = np.broadcast_shapes(size or ()), self._draws + 1
+        bits = self._run.random_bits(scramble(self._key, self._draws), shape, shape[:1] == (self._batch,))
+        return Variable((bits >> 8) * 2.0**-24, "random")
+
+    def standard_normal(self, size: Any = ()) -> Any:
+        """Normal numbers, by Box and Muller's transform."""
+        normal = np.sqrt(-2 * np.log(1 - self.random(size))) * np.cos(2 * pi * self.random(size))
+        return Variable(normal.tensor.stored(), "random")
+
+    def __getattr__(self, name: str) -> Any:
+        raise Unknown(f"rng.{name} cannot be traced; write it with rng.random or rng.standard_normal")

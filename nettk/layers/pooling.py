@@ -1,3 +1,4 @@
+from dataclasses import KW_ONLY
 from math import prod
 from typing import Any
 
@@ -6,7 +7,8 @@ import numpy as np
 from solvers.compiler import Tensor
 from solvers.compiler.tracer import UNROLLED
 
-from .layer import Channels, Plain, Shape, Traced
+from .axes import AlongAxis, Axis, Channels
+from .layer import Plain, Shape, Traced
 from .passes import Pass
 from .windows import Margins, Sizes, Windows, per_axis
 
@@ -103,19 +105,21 @@ class AvgPool(_Pool):
         return y, lambda dy: _unpooled(windows, share, [dy], x)
 
 
-class GlobalAvgPool(Plain):
-    """The mean of each channel."""
+class GlobalAvgPool(AlongAxis, Plain):
+    """The mean of each channel or feature, which lie along `axis`: 1, or by default -1 in a sequence."""
+
+    _: KW_ONLY
+    axis: Axis = None
 
     def build(self, shape: Shape) -> Shape:
         if len(shape) < 2:
             raise ValueError("it needs channels with positions to average over")
-        return (shape[0],)
+        return (shape[0 if self._axis_for(shape) == 1 else -1],)
 
-    def _trace(self, x: Tensor, run: Pass) -> Traced:
-        def backward(dy: Tensor) -> Tensor:
-            return (dy * (dy.size / x.size)).stored().repeated(x.shape[2:])
-
-        return x.mean(range(2, x.ndim)), backward
+    def function(self, x: Any, mask: Any) -> Any:
+        if mask is None:
+            return self._to_first(x).mean(tuple(range(2, x.ndim)))
+        return np.where(mask[:, None] > 0, self._to_first(x), 0).sum(2) / mask.sum(1, keepdims=True)
 
 
 class Upsample(Plain):

@@ -78,13 +78,17 @@ class Windows(tuple[Slide, ...]):
     ) -> Windows:
         sizes, strides = per_axis("size", size, shape), per_axis("stride", stride, shape)
         dilations = per_axis("dilation", dilation, shape)
-        if isinstance(padding, str):  # "same": ⌈inputs/stride⌉ outputs, with any odd zero after the input
-            spans = zip(shape[1:], sizes, strides, dilations, strict=True)
-            totals = [max(0, d * (k - 1) - (n - 1) % s) for n, k, s, d in spans]
+        axes = list(zip(shape[1:], sizes, strides, dilations, strict=True))
+        if padding == "causal":
+            if len(axes) > 1:
+                raise ValueError('padding="causal" needs samples of shape (channels, length)')
+            margins = [(dilations[0] * (sizes[0] - 1), 0)]
+        elif isinstance(padding, str):  # "same": ⌈inputs/stride⌉ outputs, with any odd zero after the input
+            totals = [max(0, d * (k - 1) - (n - 1) % s) for n, k, s, d in axes]
+            margins = [(total // 2, total - total // 2) for total in totals]
         else:
-            totals = [2 * margin for margin in per_axis("padding", padding, shape)]
-        axes = zip(shape[1:], sizes, strides, dilations, totals, strict=True)
-        windows = Windows(Slide(n, k, s, d, total // 2, total - total // 2) for n, k, s, d, total in axes)
+            margins = [(margin, margin) for margin in per_axis("padding", padding, shape)]
+        windows = Windows(Slide(*axis, *margin) for axis, margin in zip(axes, margins, strict=True))
         if min(windows.outputs) < 1:
             hint = CHANNELS_LAST if len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] > 4 else ""
             raise ValueError(

@@ -7,10 +7,11 @@ import numpy as np
 
 from solvers.checks import Fraction, MustBe, NonNegative, nearest
 from solvers.compiler import Array, Tensor
+from solvers.compiler.autodiff import log_softmax, sigmoid
 from solvers.compiler.backend import to_host
 
 from ..data.columns import Column, Shape, as_array, indices, numbers, refuse_rows
-from ..layers.activations import log_softmax, sigmoid
+from ..layers.axes import Axis
 from .loss import Classes, Loss, Terms
 
 ClassWeights = Annotated[np.ndarray, MustBe("a list of numbers, 0 or more", lambda w: w.ndim == 1 and w >= 0)]
@@ -41,7 +42,9 @@ class _Classifier(Loss):
 
 
 class SoftmaxCrossEntropy(_Classifier):
-    """−log softmax(outputs)[label], over axis 1; further axes are pixels, each with its own label.
+    """−log softmax(outputs)[label], with a label for each pixel or position.
+
+    The classes lie along `axis`: 1, or by default -1 in a sequence.
 
     As in PyTorch, the mean is weighted by `class_weights[label]`, `label_smoothing` spreads that share of
     the target over all classes, and `ignore_label` marks samples or pixels that do not count. With
@@ -53,12 +56,14 @@ class SoftmaxCrossEntropy(_Classifier):
     ignore_label: int | None = None
     _: KW_ONLY
     soft_labels: bool = False
+    axis: Axis = None
 
     def _check(self) -> None:
         if self.soft_labels and self.ignore_label is not None:
             raise ValueError("ignore_label does not combine with soft_labels; use a sample_weight of 0")
 
     def target_shape(self, shape: Shape) -> Shape:
+        shape = self._features_first(shape)
         if not shape or shape[0] < 2:
             raise ValueError(
                 "it needs an output for each of two or more classes; for one, use BinaryCrossEntropy"
@@ -68,30 +73,34 @@ class SoftmaxCrossEntropy(_Classifier):
         return shape[1:]
 
     def predict(self, outputs: Array) -> Array:
-        return outputs.argmax(1)
+        return outputs.argmax(self._feature_axis)
 
     def predict_proba(self, outputs: Array) -> Array:
-        return np.exp(log_softmax(outputs, 1))
+        return np.exp(log_softmax(outputs, self._feature_axis))
 
     def _class_count(self, shape: Shape) -> int:
-        return shape[0]
+        return self._features_first(shape)[0]
 
     def _targets(self, y: Any, shape: Shape, dtype: np.dtype, classes: Classes) -> tuple[Column, Classes]:
         labels, classes = self._numbered(y, shape, classes)
         if self.soft_labels and labels.shape[1:] == shape:
-            return Column(labels, shape, dtype, _distributions).checked(), classes
-        convert = partial(indices, count=shape[0], what="the label", allowed=self.ignore_label)
+            return Column(
+                labels, shape, dtype, partial(_distributions, self._feature_axis)
+            ).checked(), classes
+        count, *rest = self._features_first(shape)
+        convert = partial(indices, count=count, what="the label", allowed=self.ignore_label)
         column = Column(labels, self._matched(labels, shape), np.dtype(np.int64), convert).checked()
         if not self.soft_labels:
             return column, classes
 
         def one_hot(rows: Array, start: int) -> np.ndarray:
-            numbered = convert(rows, start).reshape(len(rows), 1, *shape[1:])
-            return numbered == np.arange(shape[0]).reshape(-1, *[1] * len(shape[1:]))
+            numbered = convert(rows, start).reshape(len(rows), 1, *rest)
+            return self._from_first(numbered == np.arange(count).reshape(-1, *[1] * len(rest)))
 
         return Column(labels, shape, dtype, one_hot), classes
 
     def _trace(self, outputs: Tensor, targets: Tensor) -> Terms:
+        outputs = self._to_first(outputs)
         plan, count, smoothing = outputs.plan, outputs.shape[1], self.label_smoothing
         along_classes = (count, *[1] * (outputs.ndim - 2))
         classes = plan.positions(along_classes, plan.dtype)
@@ -104,6 +113,7 @@ class SoftmaxCrossEntropy(_Classifier):
 
         # The target distribution q, unnormalised: the loss is −Σ q·log p, and its gradient p·Σq − q.
         if self.soft_labels:
+            targets = self._to_first(targets)
             label, q = likeliest(targets), targets * share
             weight = q.sum(1, keepdims=True).stored()
         else:
@@ -123,13 +133,13 @@ class SoftmaxCrossEntropy(_Classifier):
         losses: Any = np.where(
             (q == 0) & (log_p == -np.inf), 0, -q * log_p
         )  # a class that is ruled out costs nothing
-        return Terms(losses, weight, np.exp(log_p) * mass - q, hits, counted)
+        return Terms(losses, weight, self._from_first(np.exp(log_p) * mass - q), hits, counted)
 
 
-def _distributions(rows: Array, start: int) -> np.ndarray:
+def _distributions(axis: int, rows: Array, start: int) -> np.ndarray:
     rows = to_host(rows)
     refuse_rows(~(rows >= 0), rows, start, "the probability", "is not 0 or more")
-    sums = rows.sum(1, dtype=float)
+    sums = rows.sum(axis, dtype=float)
     refuse_rows(abs(sums - 1) > 0.01, sums, start, "the sum", "of the classes' probabilities is not 1")
     return rows
 
@@ -152,22 +162,21 @@ class _Binary(_Classifier):
 class BinaryCrossEntropy(_Binary):
     """The mean of −w·t·log σ(output) − (1 − t)·log(1 − σ(output)), for targets t from 0 to 1.
 
-    w is `pos_weight`: a number, or one for each output along the first axis.
+    w is `pos_weight`: a number, or one for each output along the first axis, or in a sequence the last.
     """
 
     _: KW_ONLY
     pos_weight: NonNegative | ClassWeights = 1.0
 
     def target_shape(self, shape: Shape) -> Shape:
-        if np.ndim(self.pos_weight) and np.shape(self.pos_weight) != shape[:1]:
+        if np.ndim(self.pos_weight) and np.shape(self.pos_weight) != self._features_first(shape)[:1]:
             raise ValueError(
                 f"it has {np.size(self.pos_weight)} pos_weights; give one, or one for each output"
             )
         return shape
 
     def predict_proba(self, outputs: Array) -> Array:
-        with np.errstate(over="ignore"):
-            return sigmoid(outputs)
+        return sigmoid(outputs)
 
     def _targets(self, y: Any, shape: Shape, dtype: np.dtype, classes: Classes) -> tuple[Column, Classes]:
         def convert(rows: Array, start: int) -> np.ndarray:
@@ -180,7 +189,7 @@ class BinaryCrossEntropy(_Binary):
 
     def _trace(self, outputs: Tensor, targets: Tensor) -> Terms:
         weight = self.pos_weight
-        if isinstance(weight, np.ndarray):
+        if isinstance(weight, np.ndarray) and self._feature_axis == 1:
             weight = weight.reshape(-1, *[1] * (outputs.ndim - 2))
         positive = targets * weight
         mass = 1 + targets * (weight - 1)

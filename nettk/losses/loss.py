@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
 from solvers.compiler import Array, Tensor
+from solvers.compiler.autodiff import Variable, gradients
+from solvers.compiler.backend import to_host
 from solvers.options import Configurable
 from solvers.registry import is_built_in, overrides
 
-from ..data.columns import Column, Shape, numbers
+from ..data.columns import Column, Shape, numbers, refuse_rows
+from ..layers.axes import AlongAxis
 from ..layers.layer import fill
+from ..layers.traceable import Traceable, arguments_of
 
 Classes = tuple[Any, ...] | None  # the labels that a classifier's outputs stand for, if not 0, 1, 2, ...
+
+NO_WEIGHTS = "this loss is one number for the whole batch, so it takes no sample_weight; return each sample's"
 
 
 class Terms(NamedTuple):
@@ -21,29 +28,54 @@ class Terms(NamedTuple):
 
     losses: Tensor
     weights: Tensor
-    gradient: Tensor  # of Σ losses, by the outputs
+    # Of Σ losses, by the outputs. Where a sample's loss may depend on other samples' outputs, it is instead
+    # a function from a factor on each sample's loss to the gradient of that weighted sum.
+    gradient: Tensor | Callable[[Tensor], Tensor]
     hits: Tensor | None = None  # a classifier's accuracy is Σ hits / Σ counted
     counted: Tensor | None = None
+    is_per_sample: bool = True  # or else it is one number for the batch, repeated
 
 
-class Loss(Configurable):
-    """To write a loss, declare its options as annotated attributes and define `forward`."""
+class Loss(AlongAxis, Traceable, Configurable):
+    """To write a loss, declare its options as annotated attributes and define `function`.
+
+    `function(self, outputs, targets)` returns each sample's loss, or one number for the batch, in NumPy that
+    is traced, differentiated and compiled. It need not take targets. For what cannot be traced, define
+    `forward` instead.
+    """
+
+    integer_targets: ClassVar[bool] = False  # whether `function` takes them as int64, not in the net's type
 
     _is_classifier: ClassVar[bool] = False
 
+    def takes_targets(self) -> bool:
+        """False if its `function` takes only the outputs, so that it needs no y."""
+        return not self._has_function or len(self._function_arguments()) > 1
+
+    def _function_arguments(self) -> list[str]:
+        return [name for name in arguments_of(self.function) if name != "mask"]  # type: ignore[attr-defined]
+
+    def _is_editable(self, name: str) -> bool:
+        return name in self._float_options()
+
     def forward(self, outputs: Array, targets: Array) -> tuple[Array, Array]:
         """Return each sample's loss, of shape (batch,), and the gradient of their sum by the outputs."""
-        if type(self)._trace is not Loss._trace:
+        if type(self)._trace is not Loss._trace or self._has_function:
             base = next(base for base in type(self).__mro__ if is_built_in(base)).__name__
             raise TypeError(
                 f"{base} runs as compiled kernels, and has no forward to call; for its value use net.evaluate, "
                 "and in a forward of your own write out the formula"
             )
-        raise NotImplementedError(f"{type(self).__name__} must define forward(self, outputs, targets)")
+        raise NotImplementedError(
+            f"{type(self).__name__} must define function(self, outputs, targets) or forward"
+        )
 
     def target_shape(self, shape: Shape) -> Shape:
-        """The shape of one sample's target, given that of its output. Raise if the output will not do."""
-        return shape
+        """The shape of one sample's target, given that of its output. Raise if the output will not do.
+
+        By default it is the output's, but whole numbers are taken to be labels, which lack its classes' axis.
+        """
+        return self._features_first(shape)[1:] if self._has_function and self.integer_targets else shape
 
     def predict(self, outputs: Array) -> Array:
         """What `Net.predict` returns for these outputs."""
@@ -67,20 +99,49 @@ class Loss(Configurable):
         losses, gradient = outputs.plan.call(call, [outputs, targets], [outputs.shape[:1], outputs.shape])
         return Terms(losses, outputs.plan.full(losses.shape, 1), gradient)
 
+    def _trace_derived(self, outputs: Tensor, targets: Tensor | None, mask: Tensor | None) -> Terms:
+        plan, batch = outputs.plan, outputs.shape[:1]
+        inputs = [Variable.input(outputs, needs_gradient=True)]
+        if targets is not None and self.takes_targets():
+            inputs.append(Variable(targets))
+        extras = {"mask": None if mask is None else Variable(mask)}
+        extras = {name: x for name, x in extras.items() if name in arguments_of(self.function)}  # type: ignore[attr-defined]
+        found = self._traced(plan, lambda loss: loss.function(*(x.copy() for x in inputs), **extras))  # type: ignore[attr-defined]
+        if found.shape not in (batch, ()):
+            raise ValueError(
+                f"{type(self).__name__}.function gives shape {found.shape} for outputs of shape {outputs.shape}; "
+                f"return each sample's loss, of shape {batch}, by a sum or mean over the other axes"
+            )
+
+        def gradient(factors: Tensor) -> Tensor:
+            seed = factors.broadcast_to(batch) if found.ndim else factors * batch[0]
+            return gradients(found, seed, inputs[:1])[0]
+
+        return Terms(
+            found.tensor.broadcast_to(batch), plan.full(batch, 1), gradient, is_per_sample=bool(found.ndim)
+        )
+
     def _targets(self, y: Any, shape: Shape, dtype: np.dtype, classes: Classes) -> tuple[Column, Classes]:
         """The targets for outputs of this shape, and the classes as they stand having seen them."""
         array = numbers(y, "y")
-        return Column(array, self._matched(array, shape), dtype), classes
+        if not (self._has_function and self.integer_targets):
+            return Column(array, self._matched(array, shape), dtype), classes
+        is_like_outputs = array.shape[1:] == shape and not overrides(type(self), "target_shape")
+        wanted = shape if is_like_outputs else self._matched(array, shape)
+        return Column(array, wanted, np.dtype(np.int64), _whole_numbers).checked(), classes
 
     def _matched(self, y: Any, shape: Shape) -> Shape:
         """Axes of length 1 may come and go, but nothing is ever broadcast."""
         wanted = tuple(self.target_shape(shape))
         if [size for size in y.shape[1:] if size != 1] != [size for size in wanted if size != 1]:
-            is_distribution = self._is_classifier and y.shape[1:] == shape
-            advice = "; give class numbers, as with y.argmax(1), or set the loss's soft_labels"
+            advice = (
+                "" if is_built_in(type(self)) else "; if y is right, define the loss's target_shape(shape)"
+            )
+            if self._is_classifier and y.shape[1:] == shape:
+                advice = "; give class numbers, as with y.argmax(1), or set the loss's soft_labels"
             raise ValueError(
                 f"y has shape {y.shape}, but {type(self).__name__} on outputs of shape {(len(y), *shape)} "
-                f"needs {(len(y), *wanted)}{advice if is_distribution else ''}"
+                f"needs {(len(y), *wanted)}{advice}"
             )
         return wanted
 
@@ -89,9 +150,25 @@ class Loss(Configurable):
         return 0
 
 
-def trace_loss(loss: Loss, outputs: Tensor, targets: Tensor) -> Terms:
-    """Add the loss to a plan. A user's `forward` takes the place of a built-in loss, but for its accuracy."""
-    terms = loss._trace(outputs, targets)
-    if overrides(type(loss), "forward") and type(loss)._trace is not Loss._trace:
-        return Loss._trace(loss, outputs, targets)._replace(hits=terms.hits, counted=terms.counted)
+def _whole_numbers(rows: Array, start: int) -> np.ndarray:
+    rows = to_host(rows)
+    with np.errstate(invalid="ignore"):
+        whole = rows.astype(np.int64)
+    refuse_rows(
+        whole != rows, rows, start, "the target", "is not a whole number, as integer_targets requires"
+    )
+    return whole
+
+
+def trace_loss(loss: Loss, outputs: Tensor, targets: Any, mask: Tensor | None = None) -> Terms:
+    """Add the loss to a plan. A user's code takes the place of a built-in loss, but for its accuracy."""
+    if loss._has_function:
+        terms = loss._trace_derived(outputs, targets, mask)
+    elif overrides(type(loss), "forward"):
+        terms = Loss._trace(loss, outputs, targets)
+    else:
+        return loss._trace(outputs, targets)
+    if loss._is_classifier:
+        built_in = loss._trace(outputs, targets)
+        return terms._replace(hits=built_in.hits, counted=built_in.counted)
     return terms

@@ -11,8 +11,9 @@ from solvers.checks import Count, checked
 from solvers.regularizers import check_fit
 
 from ..layers import Dense, Embedding, Layer
+from ..layers.axes import marked_like
 from ..layers.containers import Container, chains_of
-from ..layers.layer import Channels, Declaration, Shape, is_bias
+from ..layers.layer import Declaration, Shape, is_bias
 
 MOST_LAYERS = 20_000
 DEEPEST = 24  # containers within containers
@@ -134,4 +135,4 @@ def _bounded(shape: Any) -> Shape:
         raise ValueError(
             f"a sample of shape {sizes} is over the limit of {MOST_AXES} axes and {LARGEST_SAMPLE} numbers"
         )
-    return Channels(sizes) if isinstance(shape, Channels) else sizes
+    return marked_like(shape, sizes)

@@ -15,7 +15,7 @@ from ..data.recent import Recent
 from ..layers import Activation
 from ..layers.layer import trace_output
 from ..layers.passes import Pass
-from ..losses.loss import trace_loss
+from ..losses.loss import NO_WEIGHTS, trace_loss
 from ..model.model import Model
 from .sums import mean, total
 
@@ -56,6 +56,8 @@ class Inference:
         sums, columns = np.zeros(()), [x, y, Column(None, (), self.model.dtype)]
         for start, stop, size in self._spans(len(x)):
             planned = self._planned(BatchShape.of(columns, start, stop).resized(size), None)
+            if weights and not planned.is_per_sample:
+                raise ValueError(NO_WEIGHTS)
             share = np.zeros(size)  # padding counts for nothing
             share[: stop - start] = weights.read(start, stop) if weights else 1
             planned.batch.load([x.read(start, stop), y.read(start, stop), share])
@@ -94,6 +96,7 @@ class _Planned:
         y = trace_output(model.chain, x, Pass(plan), path)
         if rest:
             terms = trace_loss(model.require_loss(), y, rest[0])
+            self.is_per_sample = terms.is_per_sample
             parts = terms.losses, terms.weights, terms.hits, terms.counted
             sums = [total(part, rest[1]) for part in parts if part is not None]
             self.result = backend.zeros((len(sums),), model.dtype)

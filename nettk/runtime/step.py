@@ -22,7 +22,7 @@ from ..data.sparse import SparseTensor
 from ..layers.layer import LayerParameter, trace_chain
 from ..layers.passes import Pass, Statistic, Watch
 from ..layers.row_gradient import RowGradient
-from ..losses.loss import trace_loss
+from ..losses.loss import NO_WEIGHTS, trace_loss
 from ..model.model import Model
 from .gradient_store import GradientStore
 from .sums import total, weighted
@@ -148,7 +148,13 @@ class PlannedStep:
             terms = trace_loss(self.model.require_loss(), outputs, targets)
             loss, weight = total(terms.losses, weights), total(terms.weights, weights)
             divisor = self.nominal_weight or _nonzero(weight)
-            backward(weighted(terms.gradient, weights) * (self.loss_scale / divisor))
+            if weights is not None and not terms.is_per_sample:
+                raise ValueError(NO_WEIGHTS)
+            if callable(terms.gradient):
+                factors = plan.full((), 1) if weights is None else weights
+                backward(terms.gradient(factors * (self.loss_scale / divisor)))
+            else:
+                backward(weighted(terms.gradient, weights) * (self.loss_scale / divisor))
             self._tally(run, counters, totals, batch.size, loss, weight, probe)
         return plan
 

@@ -1,10 +1,12 @@
 """Fewer, larger kernels: drop what nobody reads, and merge neighbours that walk the same elements."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from typing import Any
 
-from .kernel import TRANSCENDENTAL, Instruction, Kernel, Store, clashes, load, overlap, rewritten
+from .kernel import TRANSCENDENTAL, Instruction, Kernel, Loop, Store, clashes, load, overlap, rewritten
 from .view import Buffer, Irregular, View, common_modes, joined
 
 LOOK_BACK = 6  # how many kernels one may pass on its way to the one that it joins
@@ -13,13 +15,21 @@ LARGEST_EPILOGUE = 12  # nodes after a matrix product, which are repeated for ea
 SMALL = 256  # elements below which a launch costs more than any layout
 
 
-def without_dead_work(instructions: Sequence[Instruction | None]) -> list[Instruction | None]:
+def without_dead_work(instructions: Sequence[Any], needed: set[Buffer] | None = None) -> list[Any]:
     """This is why a frozen prefix costs no backward work: nothing reads its gradients."""
-    needed: set[Buffer] = set()
-    alive = []
+    needed, alive = set() if needed is None else needed, []
     for instruction in reversed(instructions):
-        if instruction:
-            used = [x for x in instruction.writes if x.value.buffer in needed or not x.value.buffer.scratch]
+        if isinstance(instruction, Loop):
+            count = -1
+            while count < (count := len(needed)):  # a turn may need what the one before it wrote
+                body = without_dead_work(instruction.body, needed)
+            if not body:
+                continue
+            instruction = replace(instruction, body=tuple(body))
+        elif instruction:
+            used = [
+                x for x in instruction.writes if x.value.buffer.whole in needed or not x.value.buffer.scratch
+            ]
             if not used:
                 continue
             if isinstance(instruction, Kernel) and len(used) < len(instruction.stores):
@@ -27,7 +37,7 @@ def without_dead_work(instructions: Sequence[Instruction | None]) -> list[Instru
                     instruction, stores=tuple(store for store in instruction.stores if store.target in used)
                 )
                 instruction = _without_idle_loops(instruction)
-            needed.update(read.value.buffer for read in instruction.reads)
+            needed.update(read.value.buffer.whole for read in instruction.reads)
         alive.append(instruction)
     return alive[::-1]
 
@@ -41,10 +51,25 @@ def _without_idle_loops(kernel: Kernel) -> Kernel:
     return kernel.rewritten(lambda view: view.transposed(axes), shape=shape, reduced=frozenset())
 
 
-def fused(instructions: Sequence[Instruction | None]) -> list[Instruction | None]:
+def forget_unread_turns(instructions: Sequence[Instruction]) -> None:
+    """What a loop writes for its own use alone needs room for only one turn."""
+    loops = [instruction for instruction in instructions if isinstance(instruction, Loop)]
+    users = Counter(
+        b for each in instructions if loops for b in {x.value.buffer for x in each.reads + each.writes}
+    )
+    for loop in loops:
+        parts = Counter(buffer.whole for buffer in loop.moving)
+        for buffer in list(loop.moving):
+            if users[buffer.whole] == parts[buffer.whole] == 1:
+                buffer.by_turn = None
+
+
+def fused(instructions: Sequence[Instruction | None]) -> list[Any]:
     done: list[Instruction | None] = []
     for instruction in instructions:
-        if not (isinstance(instruction, Kernel) and _join_earlier(done, instruction)):
+        if isinstance(instruction, Loop):
+            done.append(replace(instruction, body=tuple(fused(instruction.body))))
+        elif not (isinstance(instruction, Kernel) and _join_earlier(done, instruction)):
             done.append(instruction)
     return done
 

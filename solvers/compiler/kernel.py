@@ -6,7 +6,7 @@ A map, a reduction, a matrix product, a convolution and a gather differ only in 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import prod
@@ -277,7 +277,47 @@ class Call:
         return [load(view) for view in self.outputs]
 
 
-Instruction = Kernel | Call
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """The same kernels once for each turn. Only the buffers that go `by_turn` differ between turns."""
+
+    body: tuple[Kernel, ...]
+    turns: range
+
+    @property
+    def moving(self) -> dict[Buffer, View]:
+        buffers = (view.buffer for kernel in self.body for view in kernel.views)
+        return {buffer: buffer.by_turn for buffer in buffers if buffer and buffer.by_turn}
+
+    @property
+    def reads(self) -> list[Node]:
+        return [load(x.value.buffer.by_turn or x.value) for kernel in self.body for x in kernel.reads]
+
+    @property
+    def writes(self) -> list[Node]:
+        return [load(x.value.buffer.by_turn or x.value) for kernel in self.body for x in kernel.writes]
+
+    def taking_turns(self, window: Callable[[View], Any]) -> Iterator[int]:
+        """The turns. During each, the moving buffers have their arrays for it."""
+        wholes = {buffer: window(rows) for buffer, rows in self.moving.items()}
+        for turn in self.turns:
+            for buffer, whole in wholes.items():
+                buffer.array = whole[turn]
+            yield turn
+
+
+def hoisted(kernels: Sequence[Kernel], changing: set[Buffer]) -> list[Kernel]:
+    """Those kernels of a loop that would do the same at every turn. `changing` gains what the others write."""
+    steady = list(kernels)
+    while moving := [
+        k for k in steady if any(x.buffer and (x.buffer.by_turn or x.buffer in changing) for x in k.views)
+    ]:
+        changing.update(x.value.buffer for kernel in moving for x in kernel.writes)
+        steady = [kernel for kernel in steady if kernel not in moving]
+    return steady
+
+
+Instruction = Kernel | Call | Loop
 
 
 def overlap(a: Node, b: Node) -> bool:
@@ -285,7 +325,21 @@ def overlap(a: Node, b: Node) -> bool:
     if a.value.buffer is not b.value.buffer:
         return False
     (low, high), (other_low, other_high) = a.value.span, b.value.span
-    return bool(a.args or b.args) or (low <= other_high and other_low <= high)
+    if a.args or b.args or a is b:
+        return True
+    return low <= other_high and other_low <= high and not _are_interleaved(a.value, b.value)
+
+
+def _are_interleaved(a: View, b: View) -> bool:
+    """Whether they take different parts of each row, as two slices of a last axis do."""
+    for period in {abs(stride) for axis in a.axes for _, stride in axis if stride}:
+        (low, high), (other_low, other_high) = (
+            x._replace(axes=(tuple(mode for axis in x.axes for mode in axis if mode[1] % period),)).span
+            for x in (a, b)
+        )
+        if high - low < (other_low - low) % period < period - (other_high - other_low):
+            return True
+    return False
 
 
 def clashes(first: Instruction, second: Instruction) -> list[tuple[Node, Node]]:

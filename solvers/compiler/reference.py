@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from .backend import Backend, Program, Segment
-from .kernel import Call, Instruction, Kernel, Node, walk
+from .kernel import Call, Instruction, Kernel, Loop, Node, walk
 from .operations import erf
 from .view import View
 
@@ -30,7 +30,14 @@ class Reference(Backend):
     def _launch(self, instruction: Instruction) -> Callable[[], None]:
         if isinstance(instruction, Call):
             return partial(instruction.function, *map(self.window, instruction.inputs + instruction.outputs))
+        if isinstance(instruction, Loop):
+            return partial(self._run_loop, instruction, [kernel.flattened() for kernel in instruction.body])
         return partial(self._run, instruction.flattened())
+
+    def _run_loop(self, loop: Loop, kernels: Sequence[Kernel]) -> None:
+        for _ in loop.taking_turns(self.window):
+            for kernel in kernels:
+                self._run(kernel)
 
     def _run(self, kernel: Kernel) -> None:
         if kernel.guard and self.window(kernel.guard):

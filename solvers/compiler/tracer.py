@@ -20,7 +20,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .backend import Array, Backend, Segment
-from .fusion import fused, without_dead_work
+from .fusion import forget_unread_turns, fused, without_dead_work
 from .kernel import (
     BOOL,
     FLOAT32,
@@ -29,8 +29,10 @@ from .kernel import (
     Call,
     Instruction,
     Kernel,
+    Loop,
     Node,
     Store,
+    hoisted,
     load,
     overlap,
     rewritten,
@@ -266,10 +268,13 @@ class Plan:
         self.instructions: list[Instruction | None] = []  # None is a fence
         self.buffers: dict[int, Buffer] = {}
         self._guard: View | None = None
+        self.is_looping = False
 
     def compile(self) -> Segment:
         merged = fused(without_dead_work(self.instructions))
-        return self.backend.compile([each for each in without_dead_work(merged) if each])
+        instructions = [each for each in without_dead_work(merged) if each]
+        forget_unread_turns(instructions)
+        return self.backend.compile(instructions)
 
     # Tensors
 
@@ -364,6 +369,37 @@ class Plan:
         outer, self._guard = self._guard, flag.layout
         yield
         self._guard = outer
+
+    # Loops
+
+    @contextmanager
+    def loop(self, turns: range) -> Iterator[None]:
+        """The kernels added inside run at each turn, if they depend on a tensor from `at_turn`; else once, before.
+
+        What they write is kept for each turn. A later loop finds it at the same turn, and `history` has it all.
+        """
+        outer, self.instructions, self.is_looping = self.instructions, [], True
+        try:
+            yield
+        finally:
+            body, changing = [each for each in self.instructions if isinstance(each, Kernel)], set[Buffer]()
+            before = hoisted(body, changing)
+            for buffer in changing:
+                buffer.by_turn = buffer.by_turn or self.empty((len(turns), buffer.size), buffer.dtype).layout
+            self.instructions = [*outer, *before, Loop(tuple(x for x in body if x not in before), turns)]
+            self.is_looping = False
+
+    def at_turn(self, rows: Tensor) -> Tensor:
+        """rows[turn], to read or to assign to in a loop. The rows are row-major scratch memory."""
+        flat = rows.reshape(len(rows), -1).layout
+        return self._tensor(View.row_major(Buffer(rows.dtype, flat.shape[1], by_turn=flat), rows.shape[1:]))
+
+    def history(self, x: Tensor, turns: int) -> Tensor:
+        """What a tensor that was stored in a loop held at each of its turns, along a new first axis."""
+        view = x.layout
+        if not (view.buffer and (rows := view.buffer.by_turn)):
+            return x.broadcast_to((turns, *x.shape))
+        return self._tensor(View(rows.buffer, rows.axes[:1] + view.axes, rows.offset + view.offset))
 
     def _fitted(self, value: Any, target: Tensor) -> Tensor:
         if isinstance(value, Tensor):

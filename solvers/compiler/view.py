@@ -42,6 +42,13 @@ class Buffer:
     scratch: bool = True
     # Padding is zeroed once, so such memory is shared only among buffers that leave the same part alone.
     padding: tuple[Padding, ...] = ()
+    # In a loop, a buffer may be another part of a larger one at each turn: row number `turn` of this view.
+    by_turn: View | None = None
+
+    @property
+    def whole(self) -> Buffer:
+        """The buffer that owns its memory."""
+        return self.by_turn.buffer if self.by_turn and self.by_turn.buffer else self
 
 
 def joined(modes: Iterable[Mode]) -> Axis:

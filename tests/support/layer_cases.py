@@ -14,6 +14,32 @@ def conv(dims, **options):
     return lambda x, *params: getattr(F, f"conv{dims}d")(x, *params, **options)
 
 
+def module(make, apply):
+    """One of PyTorch's modules, run on the given parameters."""
+
+    def function(x, *params):
+        made = make().double()
+        weights = dict(zip(dict(made.named_parameters()), params, strict=True))
+        return apply(lambda *args, **options: torch.func.functional_call(made, weights, args, options)[0], x)
+
+    return function
+
+
+def recurrent(kind, features, size, sequence=True, reverse=False):
+    def apply(run, x):
+        y = run(x.flip(1) if reverse else x)
+        return y[:, -1] if not sequence else y.flip(1) if reverse else y
+
+    return module(lambda: getattr(torch.nn, kind)(features, size, batch_first=True), apply)
+
+
+def attention(features, heads, causal=False):
+    def apply(run, x):
+        return run(x, x, x, attn_mask=torch.ones(x.shape[1], x.shape[1]).triu(1) > 0 if causal else None)
+
+    return module(lambda: torch.nn.MultiheadAttention(features, heads, batch_first=True), apply)
+
+
 # name: (layers, the batch's shape, the same in PyTorch as a function of x and each parameter)
 CASES = {
     "dense": (lambda: [nt.Dense(17)], (5, 23), F.linear),
@@ -46,6 +72,11 @@ CASES = {
         lambda x, *p: F.conv2d(F.pad(x, (1, 1, 1, 2)), *p),
     ),
     "conv_1d": (lambda: [nt.Conv(5, 4, 3, 2, 2)], (3, 2, 29), conv(1, stride=3, padding=2, dilation=2)),
+    "conv_causal": (
+        lambda: [nt.Conv(4, 3, padding="causal", dilation=2)],
+        (2, 3, 7),
+        lambda x, *p: F.conv1d(F.pad(x, (4, 0)), *p, dilation=2),
+    ),
     "conv_transpose": (
         lambda: [nt.ConvTranspose(3, (4, 3), 2, (1, 0), (0, 1))],
         (2, 5, 3, 4),
@@ -116,6 +147,24 @@ CASES = {
         lambda: [nt.Concat([[nt.Conv(3, 3, padding=1)], [], [nt.Tanh()]]), nt.Flatten(), nt.Dense(2)],
         (16, 2, 3, 3),
         lambda x, a, b, *p: F.linear(torch.cat([F.conv2d(x, a, b, 1, 1), x, x.tanh()], 1).flatten(1), *p),
+    ),
+    "positions": (lambda: [nt.Positions(9)], (3, 5, 4), lambda x, w: x + w[:5]),
+    "attention": (lambda: [nt.Attention(2)], (3, 5, 6), attention(6, 2)),
+    "attention_causal": (lambda: [nt.Attention(1, causal=True)], (2, 19, 3), attention(3, 1, causal=True)),
+    "gru": (lambda: [nt.GRU(19)], (3, 6, 4), recurrent("GRU", 4, 19)),
+    "gru_final": (lambda: [nt.GRU(4, False, True)], (2, 3, 5), recurrent("GRU", 5, 4, False, True)),
+    "lstm": (lambda: [nt.LSTM(5, reverse=True)], (3, 7, 2), recurrent("LSTM", 2, 5, reverse=True)),
+    "lstm_of_ones": (lambda: [nt.LSTM(1, sequence=False)], (1, 1, 1), recurrent("LSTM", 1, 1, False)),
+    "features_last": (
+        lambda: [
+            nt.Positions(4),
+            nt.Concat([[], [nt.Tanh()]]),
+            nt.BatchNorm(),
+            nt.SiLU(),
+            nt.GlobalAvgPool(),
+        ],
+        (3, 4, 2),
+        lambda x, w, *p: F.silu(batch_norm(torch.cat([x + w, (x + w).tanh()], 2).mT, *p)).mean(2),
     ),
     "norm_then_mean": (
         lambda: [nt.Conv(2, 1, bias=False), nt.LayerNorm(0.5), nt.GlobalAvgPool()],

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backend import Backend, Program, Segment
-from ..kernel import Call, Instruction, Kernel
+from ..kernel import Call, Instruction, Kernel, Loop
 from ..view import View
 from . import pool
 from .chunks import Job, jobs_for
@@ -36,15 +36,27 @@ class Cpu(Backend):
         self.lanes = self.host.lanes
 
     def compile(self, instructions: Sequence[Instruction]) -> Segment:
-        work: list[Job | Call] = []
-        for instruction in instructions:
-            work += (
-                [instruction]
-                if isinstance(instruction, Call)
-                else jobs_for(instruction.flattened(), self.host)
-            )
-        self.allocate([[item if isinstance(item, Call) else item.kernel] for item in work])
-        return [self._call(item) if isinstance(item, Call) else self._launch(item) for item in work]
+        stages = [stage for instruction in instructions for stage in self._stages(instruction)]
+        self.allocate([[instruction] for instruction, _ in stages])
+        return [launch for instruction, jobs in stages for launch in self._launches(instruction, jobs)]
+
+    def _stages(self, instruction: Instruction) -> list[tuple[Instruction, list[Job]]]:
+        """The parts of an instruction between which scratch memory may be used again, each with its jobs."""
+        if isinstance(instruction, Call):
+            return [(instruction, [])]
+        if isinstance(instruction, Kernel):
+            return [(job.kernel, [job]) for job in jobs_for(instruction.flattened(), self.host)]
+        jobs = [job for kernel in instruction.body for job in jobs_for(kernel.flattened(), self.host)]
+        return [(Loop(tuple(job.kernel for job in jobs), instruction.turns), jobs)]
+
+    def _launches(self, instruction: Instruction, jobs: Sequence[Job]) -> Sequence[Launch | Program]:
+        if isinstance(instruction, Call):
+            return [self._call(instruction)]
+        if isinstance(instruction, Kernel):
+            return [self._launch(job) for job in jobs]
+        next(instruction.taking_turns(self.window))
+        by_job = [_at_each_turn(self._launch(job), instruction.turns) for job in jobs]
+        return [launch for turn in zip(*by_job, strict=True) for launch in turn]
 
     def program(self, *segments: Segment) -> Program:
         launches = [launch for segment in segments for launch in segment]
@@ -101,6 +113,18 @@ class Cpu(Backend):
             function, records.ctypes.data, len(records), records[0].nbytes, records[0, 0].nbytes, guard
         )
         return Launch(entry, records, kernel)
+
+
+def _at_each_turn(first: Launch, turns: range) -> list[Launch]:
+    """A launch for each turn of a loop. They differ from the first only in their addresses."""
+    entry, records, kernel = first
+    distances = np.zeros(records.shape[-1], np.int64)
+    for place, view in enumerate(kernel.views):
+        if view.buffer and view.buffer.by_turn:
+            distances[place] = turns.step * view.buffer.by_turn.strides[0] * view.buffer.dtype.itemsize
+    table = records + np.arange(len(turns)).reshape(-1, 1, 1, 1) * distances
+    starts = range(table.ctypes.data, table.ctypes.data + table.nbytes, records.nbytes)
+    return [Launch(entry._replace(records=at), x, kernel) for at, x in zip(starts, table, strict=True)]
 
 
 def _address(view: View) -> int:

@@ -12,14 +12,13 @@ from typing import Any
 import numpy as np
 
 from ..backend import Array, Program, Segment, is_on_gpu
-from ..kernel import Call, Instruction
+from ..kernel import Call, Instruction, Loop
 from ..view import Shape, View
 from . import driver
 from .launch import Card, Launch
 from .loops import loop_jobs
 from .product import product_jobs
-from .schedule import grouped
-from .source import Job
+from .schedule import Repeated, Stage, grouped
 
 # Left alone, the compiler fuses a * b + c in one kernel and not in the next. Then a value that the backward
 # pass recomputes could differ from the forward one, and max pooling would not find its maximum again.
@@ -165,21 +164,28 @@ class Cuda(Card):
 
     def compile(self, instructions: Sequence[Instruction]) -> Segment:
         stages = grouped([work for instruction in instructions for work in self._lowered(instruction)])
-        self.allocate([[x] if isinstance(x, Call) else [job.kernel for job in x] for x in stages])
-        return [
-            partial(x.function, *map(self.window, x.inputs + x.outputs))
-            if isinstance(x, Call)
-            else Launch(self, x)
-            for x in stages
-        ]
+        self.allocate([_instructions_of(stage) for stage in stages])
+        return [launch for stage in stages for launch in self._launches(stage)]
 
-    def _lowered(self, instruction: Instruction) -> Sequence[Job | Call]:
+    def _launches(self, stage: Stage) -> list[Callable[[], None]]:
+        if isinstance(stage, Call):
+            return [partial(stage.function, *map(self.window, stage.inputs + stage.outputs))]
+        if isinstance(stage, Repeated):
+            return [Launch(self, [job]) for _ in stage.loop.taking_turns(self.window) for job in stage.jobs]
+        return [Launch(self, stage)]
+
+    def _lowered(self, instruction: Instruction, may_call: bool = True) -> Sequence[Any]:
         if isinstance(instruction, Call):
             return [instruction]
+        if isinstance(instruction, Loop):  # a call at each turn would cut the graph into as many pieces
+            jobs = [job for kernel in instruction.body for job in self._lowered(kernel, may_call=False)]
+            return [Repeated(Loop(tuple(job.kernel for job in jobs), instruction.turns), jobs)]
         if not prod(instruction.shape):
             return []
         kernel = instruction.flattened()
-        return product_jobs(kernel, self._matmul) if kernel.factors else loop_jobs(kernel)
+        return (
+            product_jobs(kernel, self._matmul if may_call else None) if kernel.factors else loop_jobs(kernel)
+        )
 
     def _matmul(self, a: Array, b: Array, out: Array) -> None:
         self._cupy.matmul(a, b, out=out)
@@ -213,6 +219,12 @@ class Cuda(Card):
                     stacklevel=2,
                 )
         return launches
+
+
+def _instructions_of(stage: Stage) -> list[Instruction]:
+    if isinstance(stage, list):
+        return [job.kernel for job in stage]
+    return [stage.loop if isinstance(stage, Repeated) else stage]
 
 
 class _Graph:

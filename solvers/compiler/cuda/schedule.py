@@ -3,19 +3,30 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
+from typing import NamedTuple
 
-from ..kernel import Call, Node, overlap
+from ..kernel import Call, Loop, Node, overlap
 from ..view import Buffer
 from .source import Function, Job
 
 
-def grouped(work: Sequence[Job | Call]) -> list[list[Job] | Call]:
-    """Nothing moves across a call, whose Python may touch arrays that it does not declare."""
-    stages: list[list[Job] | Call] = []
+class Repeated(NamedTuple):
+    """A loop, and the jobs of one of its turns."""
+
+    loop: Loop
+    jobs: list[Job]
+
+
+Stage = list[Job] | Call | Repeated
+
+
+def grouped(work: Sequence[Job | Call | Repeated]) -> list[Stage]:
+    """Nothing moves across a loop, or a call, whose Python may touch arrays that it does not declare."""
+    stages: list[Stage] = []
     for _, run in groupby(work, type):
         items = list(run)
         stages += _launches([item for item in items if isinstance(item, Job)])
-        stages += [item for item in items if isinstance(item, Call)]
+        stages += [item for item in items if not isinstance(item, Job)]
     return stages
 
 

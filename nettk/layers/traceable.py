@@ -1,0 +1,109 @@
+"""What layers and losses that are written as one NumPy `function` share: how that code is traced."""
+
+from __future__ import annotations
+
+import inspect
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, Self
+
+import numpy as np
+
+from solvers.checks import PACKAGES
+from solvers.compiler import Array, Backend, Plan, TraceError
+from solvers.compiler.autodiff import Variable, constant
+from solvers.options import Edits, attributes_of, options_of
+from solvers.registry import is_built_in, overrides
+
+TUNABLE = ("lr_mult", "wd_mult", "bias_lr_mult", "bias_wd_mult", "regularizers")
+
+
+class _Floats(dict[tuple[str, Backend, np.dtype], Array]):
+    """An object's float options on each device, where its kernels read them. A copy starts afresh."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Floats, ()
+
+
+class Traceable:
+    """A mixin for a `Configurable`. Its `function` is not declared here, since a user's option may be so named."""
+
+    _floats_are_built_in = False  # since its code needs their values, as for an `if`
+
+    @property
+    def _has_function(self) -> bool:
+        return callable(getattr(type(self), "function", None)) and not overrides(type(self), "forward")
+
+    def _float_options(self) -> dict[str, float]:
+        """Those of a user's `function`, which may be set at any time."""
+        if is_built_in(type(self)) or not self._has_function:
+            return {}
+        values = {name: getattr(self, name) for name in options_of(type(self)) if name not in TUNABLE}  # type: ignore[arg-type]
+        return {name: value for name, value in values.items() if isinstance(value, float)}
+
+    def _traced_options(self: Any) -> list[Any]:
+        """The options and attributes that plans have built in, in a form that can be compared."""
+        values = self._values() | (attributes_of(self) if self._has_function else {})
+        spared = {*TUNABLE, *(() if self._floats_are_built_in else self._float_options())}
+        return [x.tobytes() if isinstance(x, np.ndarray) else x for k, x in values.items() if k not in spared]
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in getattr(self, "_assigned", ()) and self._has_function:
+            Edits.count += 1
+        self._upload_floats()
+
+    def _upload_floats(self) -> None:
+        for (name, backend, _), array in vars(self).get("_floats_on_devices", {}).items():
+            backend.write(array, np.array(self._float_options().get(name, 0)))
+
+    def _traced(self, plan: Plan, use: Callable[[Self], Any]) -> Variable:
+        """What `use` returns for a stand-in, whose float options are read at run time if its code allows that."""
+        with _located():
+            if (floats := self._float_options()) and not self._floats_are_built_in:
+                arrays = vars(self).setdefault("_floats_on_devices", _Floats())
+                keys = {name: (name, plan.backend, plan.dtype) for name in floats}
+                arrays |= {
+                    key: plan.backend.zeros((), plan.dtype) for key in keys.values() if key not in arrays
+                }
+                self._upload_floats()
+                with suppress(Exception):  # any true fault comes up again below
+                    variables = {name: Variable(plan.array(arrays[key])) for name, key in keys.items()}
+                    return self._result(plan, use(self._stand_in(variables)))
+            result = self._result(plan, use(self._stand_in({})))
+        self._floats_are_built_in = bool(floats)
+        return result
+
+    def _stand_in(self, changes: dict[str, Any]) -> Self:
+        stand_in = object.__new__(type(self))
+        vars(stand_in).update(vars(self), _floats_on_devices={}, **changes)
+        return stand_in
+
+    def _result(self, plan: Plan, returned: Any) -> Variable:
+        if not isinstance(returned, Variable | np.ndarray | int | float):
+            raise TypeError(f"{type(self).__name__}.function must return one array, not {returned!r:.80}")
+        (result := constant(plan, returned)).require_current()
+        return result.astype(float, copy=False)
+
+
+def arguments_of(function: Callable[..., Any]) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+@contextmanager
+def _located() -> Iterator[None]:
+    """Begins the message of an error in traced code with the user's own file and line."""
+    try:
+        yield
+    except (TypeError, ValueError, IndexError) as error:
+        frames = [
+            (frame.f_code, line)
+            for frame, line in traceback.walk_tb(error.__traceback__)
+            if frame.f_globals.get("__name__", "").partition(".")[0] not in (*PACKAGES, "numpy", "contextlib")
+        ]
+        if not frames:
+            raise
+        code, line = frames[-1]
+        kind = next(x for x in (TraceError, TypeError, ValueError, IndexError) if isinstance(error, x))
+        raise kind(f"{code.co_filename}, line {line}, in {code.co_qualname}: {error}") from error

@@ -1,0 +1,322 @@
+"""The operations that have a derivative of their own. All others are written in terms of these.
+
+Ties and corners follow PyTorch. Unlike there, a gradient of 0 stays 0 where a slope is not finite, so that
+nothing comes back from the branch that a `where` did not take.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+from math import pi, sqrt
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+
+from .. import operations
+from ..kernel import BOOL
+from ..operations import OPERATIONS
+from ..tracer import Plan, Tensor, TraceError
+from ..view import Shape
+from .variable import Piece, Variable, empty_like
+
+
+def constant(plan: Plan, values: Any) -> Variable:
+    """A number or a NumPy array as a variable. A variable stays as it is."""
+    if isinstance(values, Variable):
+        return values
+    array = np.array(values)
+    if array.dtype.kind not in "biuf" or not array.size:
+        raise TraceError(f"{values!r:.80} cannot be traced; use numbers, or arrays with at least one")
+    dtype = {"f": plan.dtype, "b": BOOL}.get(array.dtype.kind, np.int64)
+    if (array == array.flat[0]).all():
+        return Variable(
+            plan.full(array.shape, array.flat[0], dtype), "full", details=(array.flat[0], *array.shape)
+        )
+    return Variable(plan.constant(array).astype(dtype), "constant", details=array)
+
+
+def positions(x: Any, axis: int) -> Any:
+    """0, 1, 2, ... for each index along one axis of x, as floats. Unlike np.arange, it exports at any length."""
+    if not isinstance(x, Variable):
+        return np.arange(np.shape(x)[axis], dtype=float)
+    return Variable(x.plan.positions((x.shape[axis],), x.plan.dtype), "positions", details=(x.shape[axis],))
+
+
+# Each number alone
+
+
+def _half_at_ties(wins: Any, ties: Any) -> Any:
+    return np.where(ties, 0.5, wins)
+
+
+def _sigmoid(x: Any) -> Any:
+    with np.errstate(over="ignore"):
+        return 1 / (1 + np.exp(np.negative(x)))
+
+
+# For each operand, the slope as a function of the result y and the operands.
+SLOPES: dict[str, tuple[Callable[..., Any], ...]] = {
+    "multiply": (lambda y, a, b: b, lambda y, a, b: a),
+    "divide": (lambda y, a, b: 1 / b, lambda y, a, b: -y / b),
+    "power": (
+        lambda y, a, b: b * a ** (b - 1 + (b == 0)),
+        lambda y, a, b: y * np.log(a + (a == 0)),
+    ),
+    "maximum": (lambda y, a, b: _half_at_ties(a > b, a == b), lambda y, a, b: _half_at_ties(b > a, a == b)),
+    "minimum": (lambda y, a, b: _half_at_ties(a < b, a == b), lambda y, a, b: _half_at_ties(b < a, a == b)),
+    "absolute": (lambda y, a: np.sign(a),),
+    "sqrt": (lambda y, a: 0.5 / y,),
+    "exp": (lambda y, a: y,),
+    "expm1": (lambda y, a: np.exp(a),),
+    "log": (lambda y, a: 1 / a,),
+    "log1p": (lambda y, a: 1 / (1 + a),),
+    "tanh": (lambda y, a: 1 - y * y,),
+    "sigmoid": (lambda y, a: y * (1 - y),),
+    "sin": (lambda y, a: np.cos(a),),
+    "cos": (lambda y, a: -np.sin(a),),
+    "arctan": (lambda y, a: 1 / (1 + a * a),),
+    "erf": (lambda y, a: np.exp(-a * a) * (2 / sqrt(pi)),),
+}
+# For each operand of the linear ones, its gradient as a function of the result's, g, and the first operand.
+LINEAR: dict[str, tuple[Callable[..., Any] | None, ...]] = {
+    "add": (lambda g, a: g, lambda g, a: g),
+    "subtract": (lambda g, a: g, lambda g, a: -g),
+    "negative": (lambda g, a: -g,),
+    "where": (None, lambda g, a: np.where(a, g, 0), lambda g, a: np.where(a, 0, g)),
+}
+STEPS = (
+    "floor",
+    "rint",
+    "less",
+    "less_equal",
+    "equal",
+    "not_equal",
+    "bitwise_and",
+    "bitwise_or",
+    "bitwise_xor",
+)
+SINGULAR = ("divide", "power", "sqrt", "exp", "expm1", "log", "log1p")
+ELEMENTWISE = (*SLOPES, *LINEAR, *STEPS)
+
+
+def _times(gradient: Tensor, slope: Any) -> Any:
+    return np.where(gradient == 0, 0, gradient * slope) if isinstance(slope, Tensor) else gradient * slope
+
+
+def _summed_to(gradient: Tensor, x: Tensor) -> Tensor:
+    """The gradient of x, from that of x broadcast."""
+    shape = (1,) * (gradient.ndim - x.ndim) + x.shape
+    axes = [axis for axis, size in enumerate(shape) if size != gradient.shape[axis]]
+    return (gradient.sum(axes, keepdims=True) if axes else gradient).reshape(x.shape)
+
+
+def elementwise(op: str, *inputs: Any) -> Variable:
+    plan = next(x.plan for x in inputs if isinstance(x, Variable))
+    operands = [constant(plan, x) for x in inputs]
+    args = [
+        np.asarray(x).item() if np.isscalar(x) else v.tensor for x, v in zip(inputs, operands, strict=True)
+    ]
+    y = {"erf": operations.erf, "sigmoid": _sigmoid}.get(op, OPERATIONS.get(op))(*args)  # type: ignore[misc]
+
+    def rule(place: int, gradient: Tensor) -> Tensor:
+        x = operands[place].tensor
+        if op in SLOPES:
+            return _summed_to(_times(gradient, SLOPES[op][place](y, *args)), x)
+        if x.size < y.size and op != "where":  # a bias: the other operand will want this gradient too
+            gradient = gradient.stored()
+        return _summed_to(LINEAR[op][place](gradient, args[0]), x)  # type: ignore[misc]
+
+    rules = [has and partial(rule, place) for place, has in enumerate(SLOPES.get(op) or LINEAR.get(op, ()))]
+    result = Variable(y, op, operands, rules)
+    result.may_be_infinite |= op in SINGULAR and not (op == "divide" and np.isscalar(inputs[1]))
+    return result
+
+
+def astype(x: Variable, dtype: Any, copy: bool = True) -> Variable:
+    """Any float type stands for the plan's."""
+    dtype = x.plan.dtype if np.dtype(dtype).kind == "f" else dtype
+    if dtype == x.dtype and not copy:
+        return x
+    return Variable(x.tensor.astype(dtype, copy=False), "cast", [x], [lambda g: g])
+
+
+def erf(x: Any) -> Any:
+    """The error function."""
+    return elementwise("erf", x) if isinstance(x, Variable) else operations.erf(np.asarray(x) * 1.0)
+
+
+def sigmoid(x: Any) -> Any:
+    """1/(1 + e⁻ˣ), whose gradient is finite everywhere."""
+    return elementwise("sigmoid", x) if isinstance(x, Variable) else _sigmoid(x)
+
+
+def stop_gradient(x: Any) -> Any:
+    """The same values, through which no gradient passes back."""
+    return Variable(x.tensor, "stop_gradient", [x]) if isinstance(x, Variable) else x
+
+
+# Views
+
+
+def reshape(x: Variable, shape: Any) -> Variable:
+    y = x.tensor.reshape(shape)
+    return Variable(y, "reshape", [x], [lambda g: g.reshape(x.shape)], y.shape)
+
+
+def transpose(x: Variable, axes: Sequence[int] | None = None) -> Variable:
+    order = normalize_axis_tuple(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
+    if len(order) != x.ndim:
+        raise ValueError(f"the axes {order} are not all those of an array of shape {x.shape}")
+    return Variable(
+        x.tensor.transpose(order), "transpose", [x], [lambda g: g.transpose(np.argsort(order))], order
+    )
+
+
+def broadcast_to(x: Variable, shape: Any) -> Variable:
+    y = x.tensor.broadcast_to(np.broadcast_shapes(shape))
+    return Variable(y, "broadcast", [x], [lambda g: _summed_to(g, x.tensor)], y.shape)
+
+
+def sliced(x: Variable, key: tuple[slice, ...]) -> Variable:
+    """`key` has a slice for each axis."""
+    if not all(range(size)[part] for size, part in zip(x.shape, key, strict=True)):
+        raise ValueError(f"a slice of an array of shape {x.shape} is empty")
+    details = tuple(end for part in key for end in (part.start, part.stop, part.step))
+    return Variable(x.tensor[key], "slice", [x], [partial(Piece, key)], details)
+
+
+def concatenate(arrays: Sequence[Any], axis: int = 0) -> Variable:
+    plan = next(x.plan for x in arrays if isinstance(x, Variable))
+    parts = [constant(plan, x) for x in arrays]
+    axis = normalize_axis_index(axis, parts[0].ndim)
+    if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
+        raise ValueError(f"the shapes {[x.shape for x in parts]} must differ only along axis {axis}")
+    ends = list(accumulate((x.shape[axis] for x in parts), initial=0))
+    keys = [(*[slice(None)] * axis, part) for part in map(slice, ends, ends[1:])]
+    like, dtype = max(parts, key=lambda x: x.size).tensor, np.result_type(*(x.dtype for x in parts))
+    shape = (*like.shape[:axis], ends[-1], *like.shape[axis + 1 :])
+    y = empty_like(like, shape, plan.dtype if dtype.kind == "f" else dtype)
+    for key, x in zip(keys, parts, strict=True):
+        plan.assign((y[key], x.tensor))
+    return Variable(y, "concatenate", parts, [lambda g, key=key: g.stored()[key] for key in keys], (axis,))
+
+
+def rows(table: Variable, index: Variable) -> Variable:
+    """table[index], and zeros for an index of -1."""
+
+    def rule(gradient: Tensor) -> Tensor:
+        table.plan.assign((result := table.plan.empty(table.shape), 0))
+        table.plan.scatter(result, index.tensor, gradient.stored(), add=True)
+        return result
+
+    y = table.tensor.rows(index.tensor.stored()).stored()
+    return Variable(y, "rows", [table, index], [rule])
+
+
+# Along axes
+
+
+def reduced(op: str, x: Variable, axis: Any = None, keepdims: bool = False) -> Variable:
+    """A sum, or a maximum, whose gradient is shared equally among ties."""
+    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    terms = x.tensor if op == "sum" else x.tensor.stored()
+    y = getattr(terms, op)(axes, keepdims=True)
+
+    def rule(gradient: Tensor) -> Any:
+        if op == "sum":
+            return gradient.broadcast_to(x.shape)
+        return np.where(terms == y, gradient / (terms == y).sum(axes, keepdims=True), 0)
+
+    result = Variable(y, op, [x], [rule], axes)
+    return result if keepdims else reshape(result, [n for k, n in enumerate(x.shape) if k not in axes])
+
+
+def softmax(x: Any, axis: int = -1) -> Any:
+    """eˣ/Σeˣ along an axis."""
+    if not isinstance(x, Variable):
+        powers = np.exp(x - np.max(x, axis, keepdims=True))
+        powers = powers.stored() if isinstance(powers, Tensor) else powers
+        return powers * (1 / powers.sum(axis, keepdims=True))
+    y = softmax(x.tensor.stored(), axis).stored()
+
+    def rule(gradient: Tensor) -> Tensor:
+        return _times(gradient.stored() - _times(gradient, y).sum(axis, keepdims=True), y)
+
+    return Variable(y, "softmax", [x], [rule], (axis,))
+
+
+def log_softmax(x: Any, axis: int = -1) -> Any:
+    """x − log Σeˣ along an axis."""
+    if not isinstance(x, Variable):
+        shifted = x - np.max(x, axis, keepdims=True)
+        return shifted - np.log(np.exp(shifted).sum(axis, keepdims=True))
+    y = log_softmax(x.tensor.stored(), axis)
+
+    def rule(gradient: Tensor) -> Tensor:
+        return gradient.stored() - _times(gradient.sum(axis, keepdims=True), np.exp(y))
+
+    return Variable(y, "log_softmax", [x], [rule], (axis,))
+
+
+# Products
+
+
+def _product(a: Tensor, b: Tensor, labels: Sequence[str], shape: Shape, like: Tensor | None = None) -> Tensor:
+    """np.einsum, given the labels of a, of b and of the result, which has this shape."""
+    wanted = labels[2]
+    every = wanted + "".join(dict.fromkeys(k for k in labels[0] + labels[1] if k not in wanted))
+
+    def aligned(x: Tensor, own: str) -> Tensor:
+        x = x.transpose([own.index(k) for k in every if k in own])
+        sizes = iter(x.shape)
+        return x.reshape([next(sizes) if k in own else 1 for k in every])
+
+    terms = aligned(a.stored(), labels[0]) * aligned(b.stored(), labels[1])
+    terms = terms.broadcast_to(np.broadcast_shapes(terms.shape, shape + (1,) * (len(every) - len(shape))))
+    axes = [axis for axis, size in enumerate(terms.shape) if axis >= len(shape) or size != shape[axis]]
+    return terms.sum(axes, like=a.plan.empty(shape) if like is None else like).reshape(shape)
+
+
+def product(a: Variable, b: Variable, labels: Sequence[str], op: str = "einsum") -> Variable:
+    """The sum of a·b over each label that the result lacks. A gradient is laid out like its operand."""
+    sizes: dict[str, int] = {}
+    for label, size in zip(labels[0] + labels[1], a.shape + b.shape, strict=True):
+        if size != 1 and sizes.setdefault(label, size) != size:
+            raise ValueError(f"arrays of shapes {a.shape} and {b.shape} do not fit in this product")
+    plan, operands = a.plan, [x if x.dtype.kind == "f" else astype(x, float) for x in (a, b)]
+    factors = [x.tensor.stored() for x in operands]
+
+    def laid_out(place: int, result: str) -> Tensor:
+        """A loop's weight is copied, once, to lie along the same axis as the product does."""
+        x, own = factors[place], labels[place]
+        if (
+            operands[place].is_in_loop
+            or not operands[1 - place].is_in_loop
+            or not set(own) & set(result[-1:])
+        ):
+            return x
+        order = sorted(range(x.ndim), key=lambda axis: own[axis] == result[-1])
+        return x.stored(plan.empty(tuple(x.shape[axis] for axis in order)).transpose(np.argsort(order)))
+
+    def rule(place: int, gradient: Tensor) -> Any:
+        x, own, theirs = factors[place], labels[place], labels[1 - place]
+        gradient, other = gradient.stored(), laid_out(1 - place, own)
+        if operands[1 - place].may_be_infinite:  # which a `where` may have hidden
+            other = np.where(np.isfinite(other), other, 0).stored()  # type: ignore[attr-defined]
+        if operands[place].is_in_loop or not operands[1 - place].is_in_loop:
+            return _product(gradient, other, [labels[2], theirs, own], x.shape, x)
+        # One product over all of a loop's turns is much quicker than one at each.
+        return lambda turns: _product(
+            plan.history(gradient, turns),
+            plan.history(other, turns),
+            ["#" + labels[2], "#" + theirs, own],
+            x.shape,
+            x,
+        )
+
+    shape = tuple(sizes.get(label, 1) for label in labels[2])
+    y = _product(laid_out(0, labels[2]), laid_out(1, labels[2]), labels, shape)
+    return Variable(y, op, operands, [partial(rule, 0), partial(rule, 1)], tuple(labels))

@@ -1,0 +1,124 @@
+"""A recurrence as a loop in the plan: its step is traced once, however long the sequence."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from ..tracer import Tensor, TraceError
+from .primitives import constant
+from .variable import Variable, ancestors, propagated, total
+
+
+def scan(step: Callable[[Any, Any], Any], state: Any, x: Any, reverse: bool = False) -> Any:
+    """Run `state = step(state, x[:, t])` for each position t, and return the states, stacked along axis 1.
+
+    `state` and `x` may each be a tuple of arrays. With `reverse`, it begins at the last position.
+    """
+    states, sequences = _listed(state), _listed(x)
+
+    def listed_step(states: Sequence[Any], rows: Sequence[Any]) -> list[Any]:
+        after = _listed(step(_like(state, states), _like(x, rows)))
+        if (new := list(map(np.shape, after))) != (old := list(map(np.shape, states))):
+            raise ValueError(f"scan's step must return a state of the shapes that it takes, {old}, not {new}")
+        return after
+
+    if len(lengths := {np.shape(each)[1:2] for each in sequences}) > 1 or () in lengths:
+        raise ValueError(
+            f"scan takes (batch, length, ...) of one length, not {list(map(np.shape, sequences))}"
+        )
+    turns = range(sequences[0].shape[1])[:: -1 if reverse else 1]
+    if plan := next((each.plan for each in states + sequences if isinstance(each, Variable)), None):
+        states, sequences = ([constant(plan, each) for each in arrays] for arrays in (states, sequences))
+        loop = Scan(listed_step, states, sequences, turns)
+        return _like(state, [loop.result(number) for number in range(len(states))])
+    found = {}
+    for turn in turns:
+        states = found[turn] = listed_step(states, [each[:, turn] for each in sequences])
+    return _like(state, [np.stack(each, 1) for each in zip(*map(found.get, sorted(found)), strict=True)])
+
+
+def _listed(arrays: Any) -> list[Any]:
+    return list(arrays) if isinstance(arrays, tuple | list) else [arrays]
+
+
+def _like(model: Any, arrays: Sequence[Any]) -> Any:
+    return tuple(arrays) if isinstance(model, tuple | list) else arrays[0]
+
+
+def _swapped(x: Tensor) -> Tensor:
+    return x.transpose(1, 0, *range(2, x.ndim))
+
+
+def _by_position(x: Tensor) -> Tensor:
+    """A copy with its first two axes swapped, so that each turn's part is in one piece."""
+    swapped = _swapped(x)
+    return swapped.moved_to(x.plan.empty(swapped.shape, x.dtype))
+
+
+def _carried(first: Tensor, turns: range) -> tuple[Tensor, Tensor]:
+    """Memory for what each turn is given, and for what it hands on. They overlap, and begin with `first`."""
+    whole = first.plan.empty((len(turns) + 1, *first.shape))
+    given, handed_on = (whole[:-1], whole[1:])[:: turns.step]
+    first.plan.assign((given[turns[0]], first))
+    return given, handed_on
+
+
+class Scan(Variable):
+    """The whole loop. Its step makes the states `after` from those `before`, the `rows` and the `captured`."""
+
+    def __init__(self, step: Any, states: list[Variable], sequences: list[Variable], turns: range) -> None:
+        plan = states[0].plan
+        if plan.is_looping or not all(x.ndim for x in states):
+            raise TraceError(
+                "scan takes states that start with the batch's axis, and no scan inside its step"
+            )
+        self.turns, self.states, self.sequences = turns, states, sequences
+        self.memories = [_carried(x.tensor, turns) for x in states]
+        inputs = [old for old, _ in self.memories] + [_by_position(x.tensor) for x in sequences]
+        with plan.loop(turns):
+            inner = [Variable.input(plan.at_turn(x), needs_gradient=True) for x in inputs]
+            for x in inner:
+                x.is_in_loop = True
+            self.before, self.rows = inner[: len(states)], inner[len(states) :]
+            self.after = [constant(plan, x).astype(float) for x in step(self.before, self.rows)]
+            for x, (_, new) in zip(self.after, self.memories, strict=True):
+                x.is_in_loop = True
+                plan.assign((plan.at_turn(new), x.tensor))
+        seen = ancestors(self.after, lambda x: x.operands if x.is_in_loop else ())
+        self.body = [x for x in seen if x.is_in_loop and x.operands]
+        self.captured = [x for x in seen if not x.is_in_loop]
+        operands = [*states, *sequences, *self.captured]
+        super().__init__(plan.full((), 0), "scan", operands, [lambda g: g] * len(operands), (turns.step,))
+
+    def result(self, number: int) -> Variable:
+        return Variable(
+            _swapped(self.memories[number][1]), "state", [self], [lambda g: (number, g)], (number,)
+        )
+
+    def passed_back(self, parts: Sequence[Any]) -> Iterable[tuple[Variable, Any]]:
+        """The loop again in the other order, where each turn finds what it stored on the way forward."""
+        plan, turns = self.plan, self.turns
+        outer = {number: _by_position(gradient) for number, gradient in parts}
+        carried = [_carried(plan.full(x.shape, 0), turns[::-1]) for x in self.before]
+        of_rows = [plan.empty((len(turns), *x.shape)) for x in self.rows]
+        with plan.loop(turns[::-1]):
+            seeds = [plan.at_turn(given) for given, _ in carried]
+            seeds = [g + plan.at_turn(outer[k]) if k in outer else g for k, g in enumerate(seeds)]
+            found = propagated(list(zip(self.after, seeds, strict=True)), is_in_loop=True)
+            for x, memory in zip(self.rows + self.before, of_rows + [new for _, new in carried], strict=True):
+                plan.assign((plan.at_turn(memory), total(x.tensor, found[x.serial])))
+            shares = [(x, _over_turns(part)) for x in self.captured for part in found[x.serial]]
+        yield from ((x, new[turns[0]]) for x, (_, new) in zip(self.states, carried, strict=True))
+        yield from ((x, _swapped(g)) for x, g in zip(self.sequences, of_rows, strict=True))
+        yield from ((x, share(len(turns))) for x, share in shares)
+
+
+def _over_turns(part: Any) -> Callable[[int], Tensor]:
+    """A function that, once the loop is over, sums a part of a gradient over so many turns."""
+    if callable(part):
+        return part
+    stored = part.stored()
+    return lambda turns: stored.plan.history(stored, turns).sum(0)

@@ -1,0 +1,247 @@
+"""A user's layer, activation or loss as one NumPy function."""
+
+import copy
+import math
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from support import host, snapshot
+
+import nettk as nt
+import solvers
+from solvers.compiler import Plan
+
+X = np.random.default_rng(0).normal(size=(12, 4)).astype(np.float32)
+LABELS = np.arange(12) % 4
+
+
+class Gate(nt.Layer):
+    gain: float = 1.0
+
+    def build(self, shape):
+        self.add_param("weight", (shape[-1], shape[-1]))
+        self.add_param("bias", shape[-1], self.gain)
+        self.doubled = 2 * self.gain
+
+    def function(self, x, weight, bias):
+        return self.doubled * x * nt.ops.sigmoid(x @ weight + bias)
+
+
+class Noisy(nt.Layer):
+    def function(self, x, training, rng):
+        return x + rng.standard_normal(x.shape) * (rng.random(x.shape) < 0.25) if training else x
+
+
+class Softplus(nt.Activation):
+    beta: float = 1.0
+
+    def function(self, x):
+        return np.logaddexp(0, self.beta * x) / self.beta
+
+
+class Pinball(nt.Loss):
+    quantile: float = 0.5
+
+    def function(self, outputs, targets):
+        error = targets - outputs
+        return np.maximum(self.quantile * error, (self.quantile - 1) * error).sum(1)
+
+
+class Focal(nt.Loss):
+    integer_targets = True
+
+    def function(self, outputs, targets):
+        log_p = nt.ops.log_softmax(outputs, 1)[np.arange(len(targets)), targets]
+        return -((1 - np.exp(log_p)) ** 2) * log_p
+
+
+def made(base, function, **more):
+    return type("Mine", (base,), {"function": function, **more})()
+
+
+def test_they_match_pytorch(device):
+    net = nt.Net([Gate(0.5), Softplus(2.0)], 4, Focal(), device=device)
+    w, b = (torch.tensor(host(p.value), requires_grad=True) for p in net.params.values())
+    x, weights = torch.tensor(X), np.linspace(0, 2, 12)
+    outputs = torch.nn.functional.softplus(x * (x @ w + b).sigmoid(), 2)
+    each = torch.nn.functional.cross_entropy(outputs, torch.tensor(LABELS), reduction="none")
+    loss = ((1 - (-each).exp()) ** 2 * each * torch.tensor(weights)).sum() / weights.sum()
+    loss.backward()
+    assert net.evaluate(X, LABELS, weights)["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    nt.Trainer(net, solvers.SGD(1.0)).step(X, LABELS, weights)
+    for ours, theirs in zip(net.params.values(), (w, b), strict=True):
+        np.testing.assert_allclose(host(ours.value), theirs.detach() - theirs.grad, atol=1e-6)
+
+
+def test_they_train_and_resume_bit_for_bit(device, tmp_path):
+    def trainer():
+        layers = [nt.Reshape((4, 1)), nt.GRU(4), Gate(bias_lr_mult=0), Noisy(), nt.Attention(2), Softplus()]
+        net = nt.Net([*layers, nt.LSTM(4, sequence=False)], 4, Pinball(0.7), device=device)
+        return nt.Trainer(net, solvers.Adam(0.02), batch_size=6)
+
+    whole, half = trainer(), trainer()
+    losses = whole.fit(X, X, epochs=4, progress=False)["loss"]
+    half.fit(X, X, steps=3, progress=False)
+    half.save(tmp_path / "run.h5")
+    half = nt.Trainer.load(tmp_path / "run.h5", device)
+    half.fit(X, X, epochs=4, progress=False)
+    assert snapshot(half) == snapshot(whole)
+    assert losses[-1] < losses[0] and (whole.net.state_dict()["gate1.bias"] == 1).all()
+
+
+def test_float_options_are_set_without_planning_again(device, monkeypatch):
+    net = nt.Net([Gate(), Softplus()], 4, Pinball(), device=device)
+    net.evaluate(X, X)
+    with monkeypatch.context() as patch:
+        patch.delattr(Plan, "compile")
+        net["gate1"].gain, net["softplus1"].beta, net.loss.quantile = 3, 0.5, 0.9
+        edited = net.evaluate(X, X)
+    fresh = nt.Net([Gate(3), Softplus(0.5)], 4, Pinball(0.9), device=device)
+    fresh.params["gate1.bias"].value = np.ones(4)
+    assert edited == fresh.evaluate(X, X) == pickle.loads(pickle.dumps(net)).evaluate(X, X)
+    copy.deepcopy(net).loss.quantile = 0.1
+    assert net.evaluate(X, X) == edited
+
+
+def test_a_float_that_steers_python_and_a_plain_attribute_take_effect_too():
+    class Root(nt.Layer):
+        power: float = 4.0
+        shift = 0
+
+        def function(self, x):
+            return x * math.sqrt(self.power) + self.shift if self.power > 1 else x
+
+    net = nt.Net([layer := Root()], 4, device="numpy")
+    for layer.power, layer.shift, expected in [(4, 0, 2 * X), (9, 0, 3 * X), (9, 1, 3 * X + 1), (1, 1, X)]:
+        np.testing.assert_allclose(net(X), expected, atol=1e-6)
+
+
+def test_random_numbers_are_fresh_and_have_their_distribution(device):
+    net, x = nt.Net([Noisy()], 500, device=device), np.zeros((40, 500))
+    first, second = net(x, training=True), net(x, training=True)
+    drawn = first[first != 0]
+    assert abs(len(drawn) / x.size - 0.25) < 0.01 and abs(drawn.mean()) < 0.04 and abs(drawn.std() - 1) < 0.03
+    assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.03 and not net(x).any()
+    np.testing.assert_allclose(first, nt.Net([Noisy()], 500, device="numpy")(x, training=True), atol=1e-4)
+
+
+def test_a_loss_may_look_across_the_batch():
+    def spread(self, outputs, targets):
+        return ((outputs - outputs.mean(0) - targets) ** 2).sum(1)
+
+    net, weights = nt.Net([nt.Dense(4)], 4, made(nt.Loss, spread), device="numpy"), np.linspace(0, 2, 12)
+    weight = torch.tensor(net.params["dense1.weight"].value, requires_grad=True)
+    losses = spread(None, torch.tensor(X) @ weight.T, torch.tensor(X))
+    ((losses * torch.tensor(weights)).sum() / weights.sum()).backward()
+    nt.Trainer(net, solvers.SGD(1.0)).step(X, X, weights)
+    np.testing.assert_allclose(net.params["dense1.weight"].value, weight.detach() - weight.grad, atol=1e-5)
+
+
+def test_one_number_counts_as_the_mean_and_takes_no_weights():
+    losses = [made(nt.Loss, lambda self, y, t: ((y - t) ** 2).mean()), nt.MeanSquaredError()]
+    ours, built_in = (nt.Net([nt.Dense(4)], 4, loss, device="numpy") for loss in losses)
+    assert ours.compute_gradients(X, X) == pytest.approx(built_in.compute_gradients(X, X))
+    np.testing.assert_allclose(*(net.params["dense1.weight"].grad for net in (ours, built_in)), atol=1e-6)
+    for method in (ours.evaluate, nt.Trainer(ours, solvers.SGD()).step):
+        with pytest.raises(ValueError, match="no sample_weight"):
+            method(X, X, np.ones(12))
+
+
+def test_a_function_on_a_built_in_loss_keeps_its_labels_and_accuracy():
+    net = nt.Net([], 2, made(nt.SoftmaxCrossEntropy, lambda self, y, labels: -y[np.arange(len(y)), labels]))
+    assert net.evaluate([[1, 3], [1, 5]], ["a", "b"]) == {"loss": -3, "accuracy": 0.5}
+
+
+def test_a_class_with_forward_keeps_its_own_function_and_names():
+    def forward(self, x, bias_ih):
+        return self.function(x) + bias_ih, lambda dy: (dy, dy.sum(0))
+
+    def build(self, shape):
+        self.add_param("bias_ih", shape, 0.0)
+        return shape
+
+    net = nt.Net([made(nt.Layer, lambda self, x: np.sort(x), forward=forward, build=build)], 4)
+    np.testing.assert_array_equal(net(X), np.sort(X))
+    assert (
+        net.params["mine1.bias_ih"].wd_mult == 1 != nt.Net([nt.GRU(2)], (3, 4)).params["gru1.bias_ih"].wd_mult
+    )
+
+
+def in_place(self, x):
+    view = x[:, :2]
+    view += 1
+    return x
+
+
+@pytest.mark.parametrize(
+    "function, words",
+    [
+        (lambda self, x: np.sort(x), "np.sort cannot be traced; write it with"),
+        (lambda self, x: x if x.sum() > 0 else -x, "use np.where"),
+        (lambda self, x: x * math.exp(x.sum()), "not math's"),
+        (lambda self, x: x[x > 0], "np.where"),
+        (lambda self, x: x.argmax(1), "compare with the max"),
+        (lambda self, x: np.eye(4)[x.astype(int)], "cannot become a NumPy array"),
+        (lambda self, x: np.array([x, x]), "np.stack"),
+        (lambda self, x: x @ np.ones((5, 2)), "do not fit"),
+        (lambda self, x, rng: x + rng.normal(size=x.shape), "rng.standard_normal"),
+    ],
+)
+def test_what_cannot_be_traced_is_named_with_its_line(function, words):
+    with pytest.raises((TypeError, ValueError), match=words) as raised:
+        nt.Net([made(nt.Layer, function)], 4)
+    assert f"{__file__}, line {function.__code__.co_firstlineno}," in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    "function, build, words",
+    [
+        (lambda self, x, w: x, lambda self, shape: self.add_param("w", 3), "never uses the parameter 'w'"),
+        (lambda self, x: x, lambda self, shape: self.add_param("w", 3), "argument 'w'"),
+        (lambda self, x: x[:, :2], lambda self, shape: shape, r"build returns \(4,\), but .* \(2,\)"),
+        (lambda self, x: x.T, lambda self, shape: None, "first axis must stay"),
+        (lambda self, x: None, lambda self, shape: None, "must return one array"),
+        (in_place, lambda self, shape: None, "in place"),
+    ],
+)
+def test_a_faulty_layer_is_refused_at_once(function, build, words):
+    with pytest.raises((TypeError, ValueError), match=f"'mine1'.*{words}"):
+        nt.Net([made(nt.Layer, function, build=build)], 4)
+
+
+def test_faulty_losses_and_targets_are_named():
+    with pytest.raises(ValueError, match=r"Mine.function gives shape \(12, 4\).*\(12,\)"):
+        nt.Net([], 4, made(nt.Loss, lambda self, y, t: y - t)).evaluate(X, X)
+    with pytest.raises(ValueError, match="0.5 in row 1 is not a whole number"):
+        nt.Net([], 4, Focal()).evaluate(X[:2], [1, 0.5])
+    with pytest.raises(ValueError, match="target_shape"):
+        nt.Net([], 4, Pinball()).evaluate(X, LABELS)
+    with pytest.raises(nt.NonFiniteError, match="the loss"):
+        nt.Net([nt.Dense(4)], 4, Focal()).compute_gradients(X, LABELS + 1)
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        Pinball(0.2),
+        Focal(),
+        nt.SoftmaxCrossEntropy(),
+        nt.Hinge(),
+        made(nt.Loss, lambda s, y, t: (y - t * np.log(y)).sum(1)),
+    ],
+    ids=repr,
+)
+def test_check_loss_passes_right_losses(loss):
+    solvers.registry.register(type(loss))
+    assert nt.check_loss(loss, 4)
+
+
+def test_check_loss_catches_a_gradient_that_is_off_by_the_batch_size():
+    class Averaged(nt.Loss):
+        def forward(self, outputs, targets):
+            return ((outputs - targets) ** 2).sum(1), 2 * (outputs - targets) / len(outputs)
+
+    with pytest.raises(AssertionError, match="off by the batch size"):
+        nt.check_loss(Averaged(), 4)
