@@ -70,7 +70,7 @@ class Model:
 
     @property
     def output_shape(self) -> Shape:
-        return tuple(self.wiring.output_shape)
+        return self.wiring.output_shape  # whose class tells a loss where the features are
 
     @property
     def parameters(self) -> dict[str, LayerParameter]:
@@ -89,7 +89,8 @@ class Model:
         """
         if self._edits != (edits := Edits.count):
             layers = [(x, bool(x.params) and x.frozen, x._traced_options()) for x in self.layers.values()]
-            if (structure := (self.backend, self._moves, self.loss, layers)) != self._structure:
+            loss = self.loss and (self.loss, self.loss._traced_options())
+            if (structure := (self.backend, self._moves, loss, layers)) != self._structure:
                 self._structure = structure
             self._edits = edits
         return self._structure

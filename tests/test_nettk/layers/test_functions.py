@@ -118,6 +118,15 @@ def test_a_float_that_steers_python_and_a_plain_attribute_take_effect_too():
         np.testing.assert_allclose(net(X), expected, atol=1e-6)
 
 
+def test_so_they_do_on_a_loss():
+    def function(self, outputs, targets):
+        return (outputs * targets).sum(1) * self.beta
+
+    net = nt.Net([], 1, made(nt.Loss, function, beta=1), device="numpy")
+    for net.loss.beta in (1, 3):
+        assert net.evaluate([[2.0]], [1.0])["loss"] == 2 * net.loss.beta
+
+
 def test_random_numbers_are_fresh_and_have_their_distribution(device):
     net, x = nt.Net([Noisy()], 500, device=device), np.zeros((40, 500))
     first, second = net(x, training=True), net(x, training=True)

@@ -1,10 +1,13 @@
 """Padding in a batch of sequences, and the rule for where their features are."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
 
 import nettk as nt
+import solvers
 from nettk.layers.layer import trace_chain
 from nettk.layers.passes import Pass
 from solvers.compiler import Plan, backend_for
@@ -93,6 +96,15 @@ def test_the_loss_takes_classes_last(soft_labels):
         )
     assert (net.predict(x) == x.argmax(2)).all() and np.allclose(net.predict_proba(x).sum(2), 1)
     assert nt.check_loss(loss, (3, 4))
+
+
+def test_a_copy_task_whose_length_is_its_number_of_classes_is_learnt():
+    x = np.random.default_rng(0).integers(6, size=(256, 6))
+    net = nt.Net(
+        [nt.Embedding(6, 8), nt.Positions(6), nt.Dense(6)], 6, nt.SoftmaxCrossEntropy(), device="numpy"
+    )
+    nt.Trainer(net, solvers.Adam(0.05), batch_size=16).fit(x, x, epochs=3, progress=False)
+    assert (net.predict(x) == x).all() and (copy.deepcopy(net).predict(x) == x).all()
 
 
 @pytest.mark.parametrize(
