@@ -1,4 +1,5 @@
 from .activations import ELU, GELU, Activation, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Softmax, Tanh
+from .augmentation import RandomCrop, RandomFlip
 from .containers import Concat, Residual, Sequential
 from .conv import Conv, ConvTranspose
 from .dense import Dense
@@ -7,10 +8,21 @@ from .embedding import Embedding
 from .layer import Layer
 from .normalization import BatchNorm, LayerNorm, Normalize, RMSNorm
 from .pooling import AvgPool, GlobalAvgPool, MaxPool, Upsample
+from .rectifiers import ClippedReLU, Mish, SmeLU
 from .reshaping import Flatten, Reshape, Transpose
+from .resizing import Resize
+from .sample_norms import GroupNorm, L2Normalize
 from .sequences import GRU, LSTM, Attention, Positions
 
 __all__ = [
+    "RandomCrop",
+    "RandomFlip",
+    "ClippedReLU",
+    "Mish",
+    "SmeLU",
+    "Resize",
+    "GroupNorm",
+    "L2Normalize",
     "ELU",
     "GELU",
     "GRU",

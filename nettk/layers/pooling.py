@@ -1,15 +1,17 @@
 from dataclasses import KW_ONLY
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from solvers.compiler import Tensor
 from solvers.compiler.tracer import UNROLLED
+from solvers.registry import overrides
 
 from .axes import AlongAxis, Axis, Channels
 from .layer import Plain, Shape, Traced
 from .passes import Pass
+from .resizing import resized
 from .windows import Margins, Sizes, Windows, per_axis
 
 
@@ -123,9 +125,19 @@ class GlobalAvgPool(AlongAxis, Plain):
 
 
 class Upsample(Plain):
-    """Repeats each position `factor` times along each axis."""
+    """Makes each axis `factor` times as long, by repeating each position or by interpolating as PyTorch does."""
 
     factor: Sizes
+    mode: Literal["nearest", "bilinear"] = "nearest"
+    _: KW_ONLY
+    align_corners: bool = False
+
+    @property
+    def _is_derived(self) -> bool:
+        return self.mode == "bilinear" or overrides(type(self), "function")
+
+    def function(self, x: Any) -> Any:
+        return resized(x, self.build(x.shape[1:])[1:], self.align_corners)
 
     def build(self, shape: Shape) -> Shape:
         factors = per_axis("factor", self.factor, shape)
