@@ -5,10 +5,12 @@ from pathlib import Path
 from solvers.registry import preferring
 
 from .. import storage
+from ..model.model import Model
 from ..net import model_file
 from ..run import records
 from ..run.engine import Engine
 from ..run.state import Run
+from ..storage import Record
 from .outline import A_FUNCTION, SCHEDULE, START, settings_of, weights_checksum
 
 WAYS_ON = (
@@ -29,7 +31,19 @@ def resume(engine: Engine, path: Path, is_again: bool) -> None:
             _refuse_edits(run, saved, path)
             _warn_of_other_weights(engine, saved, path)
         del saved  # its solvers' state need not be in memory twice
-        every = run.options.checkpoint_every
+        _adopt(engine, model, record)
+
+
+def go_back(engine: Engine, earlier: Record) -> None:
+    """Put a run and its net in a state that `records.described` gave."""
+    with preferring(map(type, engine.run.configured)):
+        net, record = records.halves(*earlier)
+        _adopt(engine, model_file.rebuilt(net, engine.run.model.backend.name), record)
+
+
+def _adopt(engine: Engine, model: Model, record: Record) -> None:
+    run, every = engine.run, engine.run.options.checkpoint_every
+    with run.operation(), run.model.updating:
         run.model.take_over(model)
         records.restore(engine, record)
         run.options.checkpoint_every = every

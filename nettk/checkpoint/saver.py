@@ -15,7 +15,6 @@ from solvers import NonFiniteError
 from .. import storage
 from ..run import records
 from ..run.engine import Engine
-from ..run.interrupts import uninterrupted
 from ..storage import AnyPath, Record
 from ..tables import printable
 from . import resuming
@@ -31,6 +30,9 @@ class Saver:
         self.path = engine.run.checkpoint = self.file.path if self.file else None
         self._due, self._saved_step, self._is_claimed = monotonic() + PERIOD, self.progress.steps, False
         self._known = self._identity() if loaded_from and self.is_ours(loaded_from) else None
+        self._written, self._is_file_on_course = (0, 0), True  # its steps and epochs; see `Run.is_on_course`
+        if self._known:
+            self._note_file()
         if self.path and not self.path.parent.is_dir():
             raise FileNotFoundError(
                 f"the checkpoint's folder {self.path.parent} does not exist; make it first"
@@ -49,22 +51,43 @@ class Saver:
             return (status := os.stat(self.path)).st_ino, status.st_mtime_ns
         return None
 
+    def _note_file(self) -> None:
+        """The file holds the run as it stands."""
+        self._saved_step, self._written = self.progress.steps, (self.progress.steps, self.progress.epochs)
+        self._is_file_on_course = self.engine.run.is_on_course
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether the run has trained since its checkpoint was written."""
+        return self.path is not None and self._written != (self.progress.steps, self.progress.epochs)
+
+    @property
+    def whereabouts(self) -> str:
+        """What the user has to carry on from."""
+        if not self.is_behind and self._known:
+            return f"The run is saved in {self.path}, at step {self.progress.steps}."
+        held = f"holds it as it was at step {self._saved_step}" if self._known else "has not been written"
+        earlier = (
+            ""
+            if self._is_file_on_course
+            else " The loss was already rising there; its .previous file is from before."
+        )
+        return f"The run is not saved: {self.path} {held}.{earlier}"
+
     def resume(self, is_again: bool = False) -> bool:
         """Put the run in the checkpoint's state. False if there is none."""
         if self.file and (path := self.processes.on_first(self.file.newest)):
             self._known = self._identity()
             resuming.resume(self.engine, path, is_again)
-            self._saved_step = self.progress.steps
-            if is_again:
-                self._say(f"{path} was changed before this fit the first time, so that is not done twice")
-            else:
-                self._say(
+            self._note_file()
+            if not is_again:
+                self.say(
                     f"carrying on from {path} at step {self.progress.steps}, epoch {self.progress.epochs}"
                 )
             return True
         return False
 
-    def _say(self, message: str) -> None:
+    def say(self, message: str) -> None:
         if not self.processes.rank:
             print(printable(f"nettk: {message}"), file=sys.stderr)
 
@@ -81,7 +104,7 @@ class Saver:
     def _write(self, file: storage.Checkpoint) -> None:
         with file.claimed():
             self._refuse_if_stale(file)
-            file.write(*self._contents(file.path))
+            file.write(*self._contents(file.path), keeps_previous=not self._is_file_on_course)
 
     def _refuse_if_stale(self, file: storage.Checkpoint) -> None:
         if self._identity() not in (None, self._known):
@@ -95,9 +118,9 @@ class Saver:
             self.file.release()
         self._is_claimed = False
 
-    def save_if_due(self) -> None:
+    def save_if_due(self, is_due: bool = False) -> None:
         every, steps = self.engine.run.options.checkpoint_every, self.progress.steps
-        is_due = steps // every > self._saved_step // every if every else monotonic() > self._due
+        is_due |= steps // every > self._saved_step // every if every else monotonic() > self._due
         if self.file and not self._is_split and self.processes.any(is_due):
             self.save()
 
@@ -109,16 +132,17 @@ class Saver:
     def save(self) -> None:
         if file := self.file:
             start = monotonic()
-            with uninterrupted():
+            with self.engine.run.operation(), self.engine.run.model.updating:
                 self.processes.on_first(partial(self._write, file))
-                self._known, self._saved_step = self._identity(), self.progress.steps
+                self._known = self._identity()
+                self._note_file()
             self._due = start + max(PERIOD, (monotonic() - start) / SHARE)
 
     def save_as(self, path: AnyPath) -> None:
-        if not self.is_ours(path):
+        if self.is_ours(path):
+            return self.save()
+        with self.engine.run.operation(), self.engine.run.model.updating:
             self.processes.on_first(lambda: storage.write(path, *self._contents(path)))
-        else:
-            self.save()
 
     def _contents(self, path: AnyPath) -> Record:
         if self._is_split:

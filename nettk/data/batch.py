@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +33,14 @@ class BatchShape(NamedTuple):
         """The description of these rows of the columns."""
         return BatchShape(
             stop - start, tuple(Field(x.shape, x.dtype, x.capacity(start, stop)) for x in columns)
+        )
+
+    @property
+    def bytes(self) -> int:
+        """About how much memory such a batch takes."""
+        return sum(
+            3 * 4 * prod(x.capacity) if x.capacity else self.size * prod(x.shape) * x.dtype.itemsize
+            for x in self.fields
         )
 
     def resized(self, size: int) -> BatchShape:

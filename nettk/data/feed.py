@@ -71,12 +71,6 @@ class ArrayFeed:
     def is_outdated(self, seed: int, group: int) -> bool:
         return (self.seed, self.window) != (seed, self._window(group))
 
-    def fingerprint(self) -> str:
-        """Text that tells this data from other data, by its size and a few samples, whatever their form."""
-        rows = [x.read(k, k + 1) for x in self.columns[:2] for k in (0, self.length // 2, self.length - 1)]
-        values = [np.float32(row.sum() if is_sparse(row) else to_host(row)) for row in rows]
-        return f"{self.length} samples with checksum {checksum(*map(np.ascontiguousarray, values))}"
-
     def _can_stay(self, backend: Backend) -> bool:
         """Whether data too large to shuffle whole may yet lie on the device whole."""
         x = self.columns[0]
@@ -223,6 +217,14 @@ class ArrayFeed:
             return Source(self._shape(samples, capacity), partial(fill, start), partial(row, start))
 
         return list(map(source, starts)), starts.stop - cursor
+
+
+def fingerprint(columns: Sequence[Column]) -> str:
+    """Text that tells this data from other data, by its size and a few samples, whatever their form."""
+    count = len(columns[0])
+    rows = [x.read(k, k + 1) for x in columns[:2] for k in (0, count // 2, count - 1)]
+    values = [np.float32(row.sum() if is_sparse(row) else to_host(row)) for row in rows]
+    return f"{count} samples with checksum {checksum(*map(np.ascontiguousarray, values))}"
 
 
 def _address(array: Any) -> int:

@@ -1,8 +1,9 @@
 """Data that comes as an iterable of batches, such as a list, a generator or PyTorch's DataLoader."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
-from typing import Any
+from copy import deepcopy
+from itertools import chain, islice
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -10,6 +11,9 @@ from solvers.compiler import Backend
 
 from .batch import Source
 from .columns import Column, as_array
+from .feed import fingerprint
+
+T = TypeVar("T")
 
 
 class IterableFeed:
@@ -22,6 +26,13 @@ class IterableFeed:
         self.signature = [self.length]
         self._iterator: Iterator[Any] = iter(())
         self._place: tuple[int, int] | None = None
+        self.watch: Callable[[str], object] | None = (
+            None  # is given the fingerprint of each epoch's first batch
+        )
+
+    @property
+    def has_random_sampler(self) -> bool:
+        return "Random" in type(getattr(self.batches, "sampler", None)).__name__
 
     def sources(
         self, backend: Backend, epoch: int, position: int, size: int, count: int
@@ -30,6 +41,9 @@ class IterableFeed:
         if self._place != (epoch, position):
             is_spent = self._place is not None and isinstance(self.batches, Iterator)
             self._iterator = iter(self.batches)
+            if self.watch and not is_spent and (first := list(islice(self._iterator, 1))):
+                self.watch(fingerprint(read(self._read, first[0], 0)))
+                self._iterator = chain(first, self._iterator)
             if not is_spent and sum(1 for _ in islice(self._iterator, position)) < position:
                 raise ValueError(
                     f"the run stopped after {position} batches of an epoch, but these are fewer; "
@@ -49,17 +63,33 @@ class IterableFeed:
         return sources, len(sources)
 
     def _source(self, batch: Any, number: int) -> Source:
-        if not _is_batch(batch):
-            raise TypeError(
-                f"without y, fit takes batches (x, y) or (x, y, sample_weight), but number {number} is {batch!r:.80}"
-            )
-        try:
-            columns = self._read(*batch)
-        except ValueError as error:
-            raise ValueError(f"batch {number}: {error}") from None
+        columns = read(self._read, batch, number)
         for column in columns:  # a loader may use its buffers again for the next batch
             column.source = column.source[:].copy()
         return Source.of(columns)
+
+
+def require_batches(who: str, x: Any, sample_weight: Any) -> None:
+    """Raise unless x, given without y, can be an iterable of batches."""
+    if hasattr(x, "shape") or not isinstance(x, Iterable) or sample_weight is not None:
+        raise TypeError(f"{who} takes x and y, or one iterable of batches (x, y) or (x, y, sample_weight)")
+
+
+def read(function: Callable[..., T], batch: Any, number: int) -> T:
+    """function(x, y, sample_weight) of one batch, with the batch's number in any error."""
+    if not _is_batch(batch):
+        raise TypeError(
+            f"without y, x must have batches (x, y) or (x, y, sample_weight), but number {number} is {batch!r:.80}"
+        )
+    try:
+        return function(*batch)
+    except ValueError as error:
+        raise ValueError(f"batch {number}: {error}") from None
+
+
+def first_batches(batches: Iterable[Any], count: int) -> list[Any]:
+    """Copies of up to `count` batches, which can be gone over again in the same order."""
+    return [deepcopy(batch) for batch in islice(batches, count)]
 
 
 def _length(batches: Any) -> int | None:

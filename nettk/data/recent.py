@@ -1,22 +1,41 @@
-"""A cache of plans. Each holds scratch memory, so those that have gone unused the longest are let go."""
+"""A cache of plans. They share scratch memory, and those that have gone unused the longest are let go."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 from solvers.compiler import Backend, Program, Segment
+from solvers.compiler.backend import Scratch, sharing
 
 T = TypeVar("T")
 
+MOST_ENTRIES = 768
+MOST_BYTES = 2**27  # in the plans' own arrays, such as their batches
+FEWEST_ENTRIES = 8  # are kept, however large
 
-class Recent(OrderedDict[Hashable, Any]):
-    def get_or_make(self, key: Hashable, make: Callable[[], T], most: int = 12) -> T:
-        if key not in self:
-            while len(self) >= most:
-                self.popitem(last=False)
-            self[key] = make()
-        self.move_to_end(key)
-        return self[key]
+
+class Recent:
+    """No two of its plans may run at the same time."""
+
+    def __init__(self) -> None:
+        self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._scratch = Scratch()
+
+    def get_or_make(self, key: Hashable, make: Callable[[], T], size: int = 0) -> T:
+        """`size` is the bytes that the plan will have to itself."""
+        if key not in self._entries:
+            while len(self._entries) >= MOST_ENTRIES or (
+                len(self._entries) >= FEWEST_ENTRIES
+                and size + sum(x for _, x in self._entries.values()) > MOST_BYTES
+            ):
+                self._entries.popitem(last=False)
+            with sharing(self._scratch):
+                self._entries[key] = make(), size
+        self._entries.move_to_end(key)
+        return self._entries[key][0]
+
+    def clear(self) -> None:
+        self._entries.clear()
 
     def program(self, backend: Backend, segments: Sequence[Segment]) -> Program:
         """The segments joined. The program is kept with them, so that their ids stay theirs."""

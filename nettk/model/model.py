@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from itertools import product
-from threading import RLock
 from typing import Any
 
 import numpy as np
@@ -14,6 +13,7 @@ from solvers.checks import Whole, checked, warn
 from solvers.compiler import Array, Backend, backend_for
 from solvers.options import Edits, attributes_of, is_alike, with_attributes
 
+from ..interrupts import new_lock, uninterrupted
 from ..layers import Layer, Sigmoid, Softmax
 from ..layers.containers import swap_inside
 from ..layers.initializers import initial_values
@@ -44,8 +44,9 @@ class Model:
         self.awaits_backward = False  # whether the latest of those went only forward
         self.loads = 0  # of weights, or of a new layer
         self.checkpoints: set[str] = set()  # the real paths that its trainers save to
-        self.in_use = RLock()  # held while a plan of the net's own runs, or the structure changes
-        self.updating = RLock()  # held while a trainer moves the weights
+        self.is_ahead_of_script = False  # resumed at a later point than its script has come to
+        self.in_use = new_lock()  # held while a plan of the net's own runs, or the structure changes
+        self.updating = new_lock()  # held while a trainer moves the weights
         self._gradients_of: object = None
         self._moves = 0  # between devices; even back on the same one, its arrays are new
         self._edits, self._structure = -1, object()
@@ -94,6 +95,12 @@ class Model:
                 self._structure = structure
             self._edits = edits
         return self._structure
+
+    @contextmanager
+    def changing(self) -> Iterator[None]:
+        """The context of an edit, during which no thread or signal handler can use or save the model."""
+        with uninterrupted(), self.in_use, self.updating:
+            yield
 
     def claim_gradients(self, owner: object) -> bool:
         """Say who writes each `.grad` from now on. False if another has written them since its last claim."""
@@ -160,7 +167,7 @@ class Model:
 
     def configure(self, paths: Sequence[str], settings: Mapping[str, Any]) -> None:
         """Set options on all these layers, or on none."""
-        with ExitStack() as undo:
+        with self.changing(), ExitStack() as undo:
             for path, (name, value) in product(paths, settings.items()):
                 undo.callback(setattr, layer := self.layers[path], name, getattr(layer, name))
                 try:
@@ -170,15 +177,16 @@ class Model:
             undo.pop_all()
 
     def freeze(self, paths: Sequence[str], frozen: bool = True) -> None:
-        for path in paths:
-            self.layers[path]._freeze(frozen)
+        with self.changing():
+            for path in paths:
+                self.layers[path]._freeze(frozen)
 
     def replace(self, path: str, layer: Layer) -> None:
         old, before = self.layer(path), self.wiring
         _refuse_owned([checked("layer", Layer, layer)])
         if (given_name := layer.name) not in (None, old.name):
             raise ValueError(f"the new layer takes the path {path!r}, so it cannot be named {layer.name!r}")
-        with self.in_use:
+        with self.changing():
             try:
                 layer.name = old.name
                 self._swap({old: layer})
@@ -215,7 +223,7 @@ class Model:
 
     def move_to(self, backend: Backend) -> None:
         if backend is not self.backend:
-            with self.in_use:
+            with self.changing():
                 move(list(self.layers.values()), backend)
                 self.backend, self._moves = backend, self._moves + 1
                 Edits.count += 1

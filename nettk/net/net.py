@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 
 from solvers import NonFiniteError
-from solvers.checks import nearest
+from solvers.checks import nearest, warn
 from solvers.compiler import Array, backend_for
 from solvers.compiler.backend import to_host
 from solvers.registry import preferring, travelling
 
 from .. import storage
+from ..data import loaders
 from ..data.columns import Column
 from ..layers.layer import TUNABLE, Layer, LayerParameter, Shape
 from ..losses import Loss
@@ -23,6 +24,7 @@ from ..model.model import Model
 from ..model.selectors import Selector, select, select_with_params
 from ..model.summary import summary
 from ..runtime.plans import Plans
+from ..runtime.sums import scores_from
 from ..storage import AnyPath, Record
 from ..tables import Table
 from . import model_file, weights
@@ -204,13 +206,19 @@ class Net:
         """A classifier's probabilities, in the outputs' shape."""
         return self._model.require_loss().predict_proba(self._finite_outputs(x))
 
-    def evaluate(self, x: Any, y: Any, sample_weight: Any = None) -> dict[str, float]:
-        """The "loss" in inference mode, and for a classifier the "accuracy"."""
-        scores = scores_of(self, samples.labelled(self._model, x, y, sample_weight).columns)
-        if not np.isfinite(scores["loss"]):
+    def evaluate(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
+        """The "loss" in inference mode, and for a classifier the "accuracy". Without y, x is an iterable of batches."""
+        if y is not None:
+            return scores_from(self._sums(x, y, sample_weight))
+        loaders.require_batches("evaluate", x, sample_weight)
+        return scores_from(sum(loaders.read(self._sums, batch, k) for k, batch in enumerate(x)))
+
+    def _sums(self, x: Any, y: Any, sample_weight: Any = None) -> np.ndarray:
+        sums = sums_of(self, samples.labelled(self._model, x, y, sample_weight).columns)
+        if not np.isfinite(sums[0]):
             self._finite_outputs(x)  # which names the row
             raise NonFiniteError("the loss is not finite; look for NaN in y")
-        return scores
+        return sums
 
     def compute_gradients(self, x: Any, y: Any) -> float:
         """A forward and backward pass in training mode. Overwrites each `.grad`, and returns the loss."""
@@ -234,19 +242,24 @@ class Net:
                 ".".join(key): np.array(model.backend.read(x), order="C") for key, x in model.arrays().items()
             }
 
-    def load_state_dict(self, arrays: Mapping[str, Any], strict: bool = True) -> weights.Loaded:
+    def load_state_dict(
+        self, arrays: Mapping[str, Any] | Iterable[tuple[str, Any]], strict: bool = True
+    ) -> weights.Loaded:
         """Load all or nothing. With `strict=False`, what does not fit is skipped, and the result lists it."""
-        return weights.load_state_dict(self._model, arrays, strict)
+        with self._model.changing():
+            return weights.load_state_dict(self._model, arrays, strict)
 
     def save_weights(self, path: AnyPath) -> None:
         """Write a .safetensors or .npz file, in PyTorch's names and shapes."""
-        weights.save(self.state_dict(), path)
+        if not is_repeated_save(self._model, path):
+            weights.save(self.state_dict(), path)
 
     def load_weights(
         self, path: AnyPath, rename: weights.Rename = None, strict: bool = True
     ) -> weights.Loaded:
         """Read a .safetensors or .npz file. `rename` maps its names, or their beginnings, to ours."""
-        return weights.load(self._model, path, rename, strict)
+        with self._model.changing():
+            return weights.load(self._model, path, rename, strict)
 
     def save(self, path: AnyPath) -> None:
         """Write a model file, from which `nt.load` rebuilds the net."""
@@ -255,6 +268,8 @@ class Net:
                 f"{path} is the checkpoint of this net's trainer, whose state a model file would replace; "
                 "save to another path, or leave it, as nt.load reads a checkpoint too"
             )
+        if is_repeated_save(self._model, path):
+            return
         with self._model.updating:
             settings, arrays = model_file.described(self._model)
             storage.write(path, {"net": settings}, arrays)
@@ -273,10 +288,21 @@ def model_of(net: Net) -> Model:
     return net._model
 
 
-def scores_of(net: Net, columns: Sequence[Column]) -> dict[str, float]:
-    """What `evaluate` gives, for data that has been checked already."""
+def is_repeated_save(model: Model, path: AnyPath) -> bool:
+    """Whether saving would replace an earlier stage's result with a later stage's net. It warns of either risk."""
+    if model.is_ahead_of_script:
+        outcome = "is left as it is" if os.path.exists(path) else "gets that later net"
+        warn(
+            f"the run has resumed at a later point than this save, so {path} {outcome}; "
+            "put each fit, with the saves after it, under `if trainer.stage(name):`"
+        )
+    return model.is_ahead_of_script and os.path.exists(path)
+
+
+def sums_of(net: Net, columns: Sequence[Column]) -> np.ndarray:
+    """The sums that `evaluate`'s scores are made from, for data that has been checked already."""
     with net._model.in_use:
-        return net._current_plans().inference.scores(*columns)
+        return net._current_plans().inference.sums(*columns)
 
 
 def restored(

@@ -17,8 +17,8 @@ import numpy as np
 
 from solvers.compiler import Array, Segment, Tensor, backend_for
 
+from ..interrupts import Abandoned, is_free, only_takes_note
 from ..model.model import Model
-from ..run.interrupts import Abandoned, is_free
 from ..run.processes import SingleProcess
 from ..runtime.step import PlannedStep
 
@@ -161,6 +161,7 @@ class Replicas(SingleProcess):
     def holding_interrupts(self) -> Iterator[None]:
         """Ctrl-C reaches the ranks at different moments, so it waits for the next `vote`. A second one does not."""
 
+        @only_takes_note
         def hold(number: int, frame: Any) -> None:
             self._presses += 1
             if self._presses > 1:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import isfinite, prod
+from math import isfinite, nan, prod
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,13 @@ import numpy as np
 from solvers import NonFiniteError
 from solvers.compiler import Array, Program
 from solvers.options import Edits
+from solvers.registry import is_built_in
 from solvers.rule import Trainee
 
 from ..data.batch import Batch, BatchShape, Source
 from ..data.feed import ArrayFeed
 from ..layers.row_gradient import RowGradient
-from ..runtime.diagnosis import diagnose
+from ..runtime.diagnosis import OVERFLOW, diagnose
 from ..runtime.step import LONGEST_REPLAY, Counters, PlannedStep
 from ..runtime.sums import mean
 from ..storage import Record
@@ -57,12 +58,20 @@ class Engine:
 
     def refresh(self) -> None:
         """Take up any edit: new numbers are written to the device, and a new structure is planned again."""
+        model = self.run.model
+        is_ours = model.claim_gradients(self._token)
+        if not (is_ours and self._loads == model.loads and self._edits == Edits.count):
+            with self.run.operation():
+                self._take_up_edits(is_ours)
+
+    def _take_up_edits(self, has_gradients: bool) -> None:
         run, model = self.run, self.run.model
-        if not model.claim_gradients(self._token):
+        if not has_gradients:
             self._drop_pending("compute_gradients, backward or another trainer overwrote their gradients")
         if self._loads != model.loads:
             self._loads, self._edits = model.loads, -1
-            run.snapshots.clear()  # a rollback must not undo that
+            run.snapshots.clear()  # neither a rollback nor an earlier best epoch may undo that
+            run.best.clear()
             self._drop_pending("weights were loaded, or a layer replaced")
         if self._edits == Edits.count:
             return
@@ -143,7 +152,10 @@ class Engine:
             reader.start()
         done = step.get_counters().done
         reader.has_run &= done == count
-        return Outcome(self._sums(done), done * step.batches, step, self.rates, float(factors[done - 1]))
+        loss = mean(*step.get_totals()[-2:]) if step.batches > 1 and done == count else nan
+        return Outcome(
+            self._sums(done), done * step.batches, step, self.rates, float(factors[done - 1]), loss=loss
+        )
 
     def update(self, sources: Sequence[Source], commit: bool = True) -> Outcome:
         """Add these batches to the update under way, and take it if told to."""
@@ -189,9 +201,12 @@ class Engine:
         findings = self.processes.gathered(diagnose(self.step, batch, drawn, first_sample))
         where, row = min(findings, key=lambda finding: finding.vagueness)
         what = f"step {progress.steps + 1}: {where}" + ("" if row is None else f" in {source.row(row)}")
+        advice = self._advice(where, is_in_data=row is not None)
+        if row is None and (ruined := self._ruined_parameter()):
+            what, advice = ruined
         if policy == "raise" or progress.skipped_in_a_row >= MOST_SKIPS:
             kind = Divergence if row is None else NonFiniteError
-            raise kind(f"{what}. The step was not taken. {self._advice(is_in_data=row is not None)}")
+            raise kind(f"{what}. The step was not taken. {advice}")
         if policy == "rollback" and row is None:
             run.snapshots.roll_back(run.moving_arrays(), run.model.backend)
             run.solvers.forget_curvature()
@@ -202,23 +217,45 @@ class Engine:
         elif not progress.skipped:
             self.processes.warn(f"{what}. It was skipped; trainer.skipped counts such steps", RuntimeWarning)
 
-    def _advice(self, is_in_data: bool) -> str:
+    def _advice(self, where: str, is_in_data: bool) -> str:
         if self.run.options.on_nonfinite != "raise":
             return f"So were the {MOST_SKIPS} batches before it; mend the data, or go back to a checkpoint"
         if is_in_data:
             advice = 'Mend the data, or use on_nonfinite="skip"'
+        elif where.startswith(OVERFLOW):  # the norm itself is too large to clip by
+            advice = "Scale the inputs and targets to about 1, lower the rate, or use float64"
+        elif not self.run.progress.steps:  # no rate is to blame yet
+            advice = "Look at that arithmetic, and at the scale of the data and of the starting weights"
         else:
-            advice = 'Lower the rate, set clip_norm, or use on_nonfinite="rollback"'
+            clip = "lower" if self.run.clipping.rules else "set"
+            advice = f'Lower the rate, {clip} clip_norm, or use on_nonfinite="rollback"'
         if self.run.checkpoint:
             advice += "; to change a checkpoint's settings, open it with nt.Trainer.load"
         return advice
+
+    def _ruined_parameter(self) -> tuple[str, str] | None:
+        """If a parameter is itself not finite, how that came about, and what to do."""
+        read = self.step.backend.read
+        changes = dict(zip(self.step.parameters, read(self.step.figures)[2].tolist(), strict=True))
+        for name, (solver, _, parameter) in self.run.solvers.members().items():
+            if np.isfinite(read(parameter.value)).all():
+                continue
+            if isfinite(changes.get(name, 0)):
+                return f"{name!r} is not finite", "No update did that, so look at where its values came from"
+            culprit = f"step {self.run.progress.steps}: {type(solver).__name__}"
+            what = f"{culprit} made {name!r} not finite, from finite gradients"
+            if is_built_in(type(solver)):
+                return what, 'Lower the rate, raise any eps that is 0, or use on_nonfinite="rollback"'
+            return what, "Look for 0/0, or the root of a negative number, in its rule; or lower the rate"
+        return None
 
     def refuse_overflow(self) -> None:
         """A step's check comes before its update, so only the next step would notice that one's overflow."""
         changes = self.step.backend.read(self.step.figures)[2].tolist()
         for name, change in zip(self.step.parameters, changes, strict=True):
             if not isfinite(change):
-                raise Divergence(f"step {self.run.progress.steps} made {name!r} overflow; lower the rate")
+                overflow = f"step {self.run.progress.steps} made {name!r} overflow", "Lower the rate"
+                raise Divergence(". ".join(self._ruined_parameter() or overflow))
 
     # Files
 

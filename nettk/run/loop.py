@@ -13,7 +13,6 @@ from ..data.feed import ArrayFeed
 from ..data.loaders import IterableFeed
 from ..model.samples import labelled
 from .engine import Engine
-from .interrupts import uninterrupted
 from .state import Outcome, Stride
 
 ATTENTION = 0.1  # seconds for which updates may run on without a look at the bar or Ctrl-C
@@ -50,7 +49,7 @@ class Loop:
         shape, count = feed.alike(start, options.batch_size, options.accumulate, most)
         if not count:
             return False
-        with uninterrupted():
+        with self.run.operation():
             take = partial(self.take_many, feed, start, shape, count)
             self.run.book(take, Stride(None, feed.signature), lambda done: then(done, len(done.sums) * size))
             for number in self.left_out():
@@ -92,7 +91,9 @@ class Loop:
         if source.shape.fields[0].capacity:
             raise ValueError("augment takes dense batches; change sparse ones in the iterable itself")
         step = self.engine.step
-        batch = step.plans.get_or_make(("augment", source.shape), lambda: Batch(step.backend, source.shape))
+        batch = step.plans.get_or_make(
+            ("augment", source.shape), lambda: Batch(step.backend, source.shape), source.shape.bytes
+        )
         source.fill(batch, 0)
         x, y, *weights = (np.array(step.backend.read(array)) for array in batch.arrays)
         result = augment(x, y, np.random.default_rng([self.run.options.seed, number]))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from math import nan
 from typing import Any, get_type_hints
@@ -22,6 +22,10 @@ class Progress:
     skipped_in_a_row: int = 0
     data: str | None = None  # the latest fit's fingerprint
 
+    # Where the stage under way began
+    stage_steps: int = 0
+    stage_epochs: int = 0
+
     # The epoch under way
     position: int = 0  # samples done, or batches of an iterable
     signature: Any = None  # of the data and its order
@@ -35,18 +39,34 @@ class Progress:
         self.position, self.signature = 0, None
         self.epoch_steps, self.epoch_loss, self.epoch_weight = 0, 0.0, 0.0
 
+    @property
+    def steps_in_stage(self) -> int:
+        return self.steps - self.stage_steps
+
+    @property
+    def epochs_in_stage(self) -> int:
+        return self.epochs - self.stage_epochs
+
     def reached(self, epochs: int | None, steps: int | None) -> str | None:
-        """How the run has already reached this target, if it has."""
-        for unit, target, done in (("epochs", epochs, self.epochs), ("steps", steps, self.steps)):
+        """How the stage under way has already reached this target, if it has."""
+        for unit, target, done in (
+            ("epochs", epochs, self.epochs_in_stage),
+            ("steps", steps, self.steps_in_stage),
+        ):
             if target is not None and done >= target:
-                return f"this trainer has already done {done} {unit}; to train further, pass {unit}=trainer.{unit} + n"
+                who, count = ("stage", done) if self.stage_steps else ("trainer", f"trainer.{unit}")
+                return f"this {who} has already done {done} {unit}; to train further, pass {unit}={count} + n"
         return None
 
     def save(self, record: Record) -> None:
         record.settings["progress"] = asdict(self)
 
     def restore(self, record: Record) -> None:
-        vars(self).update(_fields(Progress, record.settings["progress"]))
+        vars(self).update(
+            _fields(Progress, {"stage_steps": 0, "stage_epochs": 0} | record.settings["progress"])
+        )
+        if self.steps_in_stage < 0 or self.epochs_in_stage < 0:
+            raise ValueError("its stage begins after the point that it has reached")
         if self.position and not checked("signature", list, self.signature):
             raise ValueError("it stands inside an epoch, but does not say over what data")
 
@@ -54,9 +74,11 @@ class Progress:
 class History:
     def __init__(self) -> None:
         self.columns: dict[str, list[float]] = {"loss": []}  # each has an entry for every epoch
+        self.first_epochs: dict[str, int] = {}  # in which each was measured
 
     def add(self, epoch: int, row: Mapping[str, float]) -> None:
         """What was not measured, in this epoch or in earlier ones, is NaN."""
+        self.first_epochs = dict.fromkeys(row, epoch) | self.first_epochs
         for name in self.columns | dict(row):
             self.columns.setdefault(name, [nan] * epoch).append(row.get(name, nan))
 
@@ -64,18 +86,21 @@ class History:
         return {name: list(values) for name, values in self.columns.items()}
 
     def save(self, record: Record) -> None:
-        record.settings["history"] = self.copied()
+        record.settings.update(history=self.copied(), first_epochs=self.first_epochs)
 
     def restore(self, record: Record) -> None:
         self.columns = {
             name: [x if type(x) is int else float(x) for x in values]
             for name, values in record.settings["history"].items()
         }
+        self.first_epochs = dict(
+            checked("first_epochs", Mapping[str, Whole], record.settings.get("first_epochs", {}))
+        )
 
 
 @dataclass
 class LatestFit:
-    epochs: int  # done when it began
+    epochs: int  # done in its stage when it began
     steps: int
     target: tuple[int | None, int | None]  # its `epochs` and `steps`
     settings: Mapping[str, str]  # those changed between fits, then or earlier, as they were last set
@@ -90,9 +115,15 @@ class Provenance:
     def __init__(self) -> None:
         self.began: dict[str, str] = {}  # its settings at the start
         self.latest_fit: LatestFit | None = None
+        self.stages: tuple[str, ...] = ()  # the names of those that it has entered, in order
+        self.stage_edits: Mapping[str, str] | None = (
+            None  # made in the last of them, once its training has begun
+        )
 
     def save(self, record: Record) -> None:
         record.settings.update(began=self.began, stage=self.latest_fit and asdict(self.latest_fit))
+        if self.stages:
+            record.settings.update(stages=list(self.stages), stage_edits=self.stage_edits)
 
     def restore(self, record: Record) -> None:
         fit, self.began = (
@@ -100,6 +131,10 @@ class Provenance:
             checked("began", Mapping[str, str], record.settings["began"]),
         )
         self.latest_fit = None if fit is None else LatestFit(**_fields(LatestFit, fit))
+        self.stages = checked("stages", Sequence[str], record.settings.get("stages", ()))
+        self.stage_edits = checked(
+            "stage_edits", Mapping[str, str] | None, record.settings.get("stage_edits")
+        )
 
 
 def _fields(kind: type, saved: Mapping[str, Any]) -> dict[str, Any]:

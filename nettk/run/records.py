@@ -12,7 +12,7 @@ from .state import Run
 
 
 def described(engine: Engine) -> Record:
-    """Arrays on the host are not copied, so use the record before the run goes on."""
+    """Arrays on the host are not copied, so use the record within one `Run.operation`."""
     if engine.run.progress.pending:
         engine.refresh()  # which drops gradients that have gone stale
     net, arrays = model_file.described(engine.run.model)

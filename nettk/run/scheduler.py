@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from solvers.checks import checked
+from solvers.checks import checked, warn
 from solvers.options import decoded, encoded
+from solvers.registry import overrides
 
 from ..storage import Record
 from .plateau import Plateau
@@ -18,6 +19,7 @@ AnySchedule = Schedule | Callable[[int], float] | None
 class Scheduler:
     def __init__(self) -> None:
         self.schedule: Schedule | None = None
+        self._is_fitted = False  # whether its length was left open, and is that of a fit
         self.resets = 0  # how often it has been given a schedule
 
     @property
@@ -41,11 +43,27 @@ class Scheduler:
             )
         if schedule is not None:
             schedule = schedule.clone() if isinstance(schedule, Schedule) else Function(schedule)
-        self.schedule, self.resets = schedule, self.resets + 1
+        if schedule and overrides(type(schedule), "__call__") and not overrides(type(schedule), "at"):
+            warn(f"a Trainer never calls {type(schedule).__name__}.__call__; define at(self, steps) instead")
+        self.schedule, self._is_fitted, self.resets = schedule, False, self.resets + 1
 
     def fit_to(self, total: int | None) -> None:
         """Give a schedule of open length that of a run which ends at this step."""
-        self.schedule = self.schedule and self.schedule._fitted(total)
+        if self.schedule and (fitted := self.schedule._fitted(total)) is not self.schedule:
+            self.schedule, self._is_fitted = fitted, True
+
+    def restart(self) -> None:
+        """Forget a fitted length, and what the losses have shown."""
+        if self.schedule and (self._is_fitted or self.plateau):
+            self.set(self.schedule.clone(steps=None) if self._is_fitted else self.schedule)
+
+    def factor_at(self, step: int) -> float:
+        """The factor, even if the schedule's length is still open."""
+        return float(self.schedule._fitted(sys.maxsize).at(np.array([step]))[0]) if self.schedule else 1.0
+
+    def has_run_out(self, step: int) -> bool:
+        length = self.schedule and self.schedule._fitted(sys.maxsize)._length
+        return self.has_reached_floor or bool(length and step >= length)
 
     @property
     def length(self) -> int | None:
@@ -86,11 +104,13 @@ class Scheduler:
     def save(self, record: Record) -> None:
         schedule = None if self.function_name else encoded(self.schedule, record.arrays)
         record.settings.update(schedule=schedule, schedule_function=self.function_name, plateau=None)
+        record.settings["schedule_is_fitted"] = self._is_fitted
         if self.plateau:
             self.plateau._save(record)
 
     def restore(self, record: Record) -> None:
         """Where the file names a function, any that the script has given stays."""
+        self._is_fitted = bool(record.settings.get("schedule_is_fitted"))
         if not (name := record.settings["schedule_function"]):
             self.schedule = checked(
                 "schedule", Schedule | None, decoded(record.settings["schedule"], record.array)

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from math import nan
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from math import isnan, nan
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from solvers.compiler import Array
+from solvers.options import Edits
 
+from ..interrupts import PATIENCE, new_lock, uninterrupted
 from ..model.model import Model
 from ..runtime.step import PlannedStep
 from ..runtime.sums import mean
 from ..storage import Record
 from . import rollback
 from .assignment import Assignment
-from .interrupts import uninterrupted
+from .best import BestWeights
 from .log import Log, Rates, added
 from .options import Clipping, Options
 from .progress import History, Progress, Provenance
@@ -62,16 +65,19 @@ class Run:
         self.history = History()
         self.log = Log()
         self.snapshots = rollback.Snapshots()
+        self.best = BestWeights(model)
         self.provenance = Provenance()
+        self.loss = nan  # of the latest batch
         self.checkpoint: Path | None = None  # the file that it is kept in
         self.is_resumed = False  # from a file, and not fitted since
         self.is_stopping = False  # at a user's request
+        self._operation, self._is_calling_back = new_lock(), False
 
     @property
     def parts(self) -> list[Part]:
         """In the order in which they are saved and restored."""
         settings: list[Part] = [self.options, self.clipping, self.scheduler, self.solvers]
-        return [*settings, self.progress, self.history, self.log, self.snapshots, self.provenance]
+        return [*settings, self.progress, self.history, self.log, self.snapshots, self.best, self.provenance]
 
     @property
     def configured(self) -> list[object]:
@@ -81,19 +87,19 @@ class Run:
     def save(self, record: Record) -> None:
         for part in self.parts:
             part.save(record)
-        record.settings["has_checkpoint"] = self.checkpoint is not None
+        record.settings.update(has_checkpoint=self.checkpoint is not None, latest_loss=self.loss)
 
     def restore(self, record: Record) -> None:
         for part in self.parts:
             part.restore(record)
-        self.is_resumed = True
+        self.loss, self.is_resumed = float(record.settings.get("latest_loss", nan)), True
 
     def stop(self) -> None:
         self.is_stopping = True
 
     def factors(self, count: int) -> np.ndarray:
         """The factor on every rate, for each of the next `count` updates."""
-        return self.scheduler.factors(self.progress.steps, count) * self.options.lr_scale
+        return self.scheduler.factors(self.progress.steps_in_stage, count) * self.options.lr_scale
 
     def moving_arrays(self) -> dict[str, Array]:
         """Every array that an update changes in place."""
@@ -101,6 +107,29 @@ class Run:
         return {
             "/".join(key): x for key, x in arrays.items() if not layers[key[0]].frozen
         } | self.solvers.buffers()
+
+    @contextmanager
+    def operation(self) -> Iterator[None]:
+        """The context of any change to the run, or look at all of it. Signal handlers and other threads wait.
+
+        A callback may itself be waiting for this thread, so it is waited for only a while.
+        """
+        with uninterrupted():
+            while not (is_held := self._operation.acquire(timeout=PATIENCE)) and not self._is_calling_back:
+                pass
+            try:
+                yield
+            finally:
+                if is_held:
+                    self._operation.release()
+
+    def _call_back(self, then: Callable[..., object], *arguments: object) -> None:
+        was_calling_back, self._is_calling_back = self._is_calling_back, True
+        try:
+            with uninterrupted(is_strict=False):
+                then(*arguments)
+        finally:
+            self._is_calling_back = was_calling_back
 
     def book(
         self,
@@ -112,16 +141,17 @@ class Run:
 
         `then` belongs to the same operation. It is for callbacks, which a resumed run would not repeat.
         """
-        with uninterrupted():
+        with self.operation():
             with self.model.updating:
                 self._count(outcome := take(), stride)
             if then:
-                then(outcome)
+                self._call_back(then, outcome)
         return outcome
 
     def _count(self, outcome: Outcome, stride: Stride | None) -> None:
         progress, sums = self.progress, outcome.sums
         progress.drawn, progress.pending = progress.drawn + outcome.batches, outcome.pending
+        self.loss = mean(*sums[-1].tolist()) if len(sums) and isnan(outcome.loss) else outcome.loss
         if outcome.is_skipped:
             progress.skipped, progress.skipped_in_a_row = progress.skipped + 1, progress.skipped_in_a_row + 1
         if stride:
@@ -140,7 +170,7 @@ class Run:
     def end_epoch(self, scores: Mapping[str, float], then: Callable[[], object] | None = None) -> None:
         """Close the epoch under way with these scores, as one operation like `book`."""
         progress = self.progress
-        with uninterrupted():
+        with self.operation():
             with self.model.updating:
                 self.scheduler.observe_epoch(scores.get("val_loss", nan), progress.epoch_steps)
                 loss = mean(progress.epoch_loss, progress.epoch_weight) if progress.epoch_steps else nan
@@ -148,4 +178,41 @@ class Run:
                 self.history.add(progress.epochs, {"loss": loss, **scores, **counts})
                 progress.next_epoch()
             if then:
-                then()
+                self._call_back(then)
+
+    def begin_stage(self, name: str) -> None:
+        """Targets, schedules and best scores count from here."""
+        progress, provenance = self.progress, self.provenance
+        if progress.position:
+            self.end_epoch({})
+        progress.stage_steps, progress.stage_epochs = progress.steps, progress.epochs
+        progress.data, progress.augmented = None, False
+        provenance.stages, provenance.stage_edits, provenance.latest_fit = (
+            (*provenance.stages, name),
+            None,
+            None,
+        )
+        self.scheduler.restart()
+        self.best.clear()
+
+    def restore_best(self, contest: str) -> None:
+        with self.operation(), self.model.updating:
+            if self.best.put_back(contest, self.progress.steps):
+                self.snapshots.clear()
+                self.solvers.forget_curvature()
+                Edits.count += 1  # so that the engine takes fresh snapshots
+
+    @property
+    def has_finished(self) -> bool:
+        return self.scheduler.has_run_out(self.progress.steps_in_stage)
+
+    @property
+    def is_on_course(self) -> bool:
+        """False if the loss has risen far above its best in this stage, as it does on the way to diverging."""
+        losses = [
+            x.loss for x in self.log.points_so_far(self.progress.steps) if x.step > self.progress.stage_steps
+        ]
+        if not (losses := [loss for loss in losses if not isnan(loss)]):
+            return True
+        best = min(losses)
+        return losses[-1] <= best + max(abs(best), (losses[0] - best) / 4)

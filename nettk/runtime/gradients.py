@@ -44,7 +44,7 @@ class TrainingPasses:
             plan.assign((plan.array(result := model.backend.zeros(y.shape, model.dtype)), y))
             return batch, result, model.backend.program(plan.compile())
 
-        batch, result, program = step.plans.get_or_make(("forward", shape, path), make)
+        batch, result, program = step.plans.get_or_make(("forward", shape, path), make, 2 * shape.bytes)
         model.awaits_backward = self._run(batch, [x], program, model.draws)
         return self._returned(result, x)
 
@@ -80,7 +80,7 @@ class TrainingPasses:
             plan.assign((totals.loss, 0), (totals.probe, sum((plan.array(a) * 0).sum() for a in (y, dx))))
             return batch, dx, model.backend.program(plan.compile(), step.commit)
 
-        batch, dx, program = step.plans.get_or_make(("backward", shape), make)
+        batch, dx, program = step.plans.get_or_make(("backward", shape), make, 2 * shape.bytes)
         if not self._run(batch, [x, dy], program, model.draws - model.awaits_backward):
             raise NonFiniteError(
                 "an output or a gradient is not finite; look for NaN in x, output_grad or the weights"

@@ -11,13 +11,13 @@ from solvers.registry import is_built_in
 
 from ..data.batch import Batch, BatchShape
 from ..data.columns import Column
-from ..data.recent import Recent
+from ..data.recent import FEWEST_ENTRIES, Recent
 from ..layers import Activation
 from ..layers.layer import trace_output
 from ..layers.passes import Pass
 from ..losses.loss import NO_WEIGHTS, trace_loss
 from ..model.model import Model
-from .sums import mean, total
+from .sums import total
 
 LARGEST_BATCH = 256
 LARGEST_OUTPUT = 2**23  # numbers from any one layer; it bounds a plan's memory
@@ -44,6 +44,8 @@ class Inference:
             planned.batch.load([x.read(start, stop)])
             planned.run(1)
             if len(x) == size and planned.is_plain and not (path or x.convert):
+                if len(self.shortcuts) >= FEWEST_ENTRIES:  # each keeps its plan alive
+                    self.shortcuts.clear()
                 self.shortcuts[(size, *x.shape), x.source.dtype] = planned.unchecked
             if stays:
                 backend.write(result[start:stop], planned.result[: stop - start])
@@ -51,8 +53,8 @@ class Inference:
                 result[start:stop] = backend.read(planned.result)[: stop - start]
         return result
 
-    def scores(self, x: Column, y: Column, weights: Column | None = None) -> dict[str, float]:
-        """The "loss", and for a classifier the "accuracy"."""
+    def sums(self, x: Column, y: Column, weights: Column | None = None) -> np.ndarray:
+        """The summed loss and weight; and for a classifier, the hits and the labels counted."""
         sums, columns = np.zeros(()), [x, y, Column(None, (), self.model.dtype)]
         for start, stop, size in self._spans(len(x)):
             planned = self._planned(BatchShape.of(columns, start, stop).resized(size), None)
@@ -63,13 +65,12 @@ class Inference:
             planned.batch.load([x.read(start, stop), y.read(start, stop), share])
             planned.run(1)
             sums = sums + self.model.backend.read(planned.result).astype(float)
-        if sums[1] == 0:
-            raise ValueError("there is nothing to score: every label is ignored, or has a weight of 0")
-        pairs = zip(("loss", "accuracy"), sums[::2].tolist(), sums[1::2].tolist(), strict=False)
-        return {name: mean(top, bottom) for name, top, bottom in pairs}
+        return sums
 
     def _planned(self, shape: BatchShape, path: str | None) -> "_Planned":
-        return self._plans.get_or_make((shape, path), lambda: _Planned(self.model, shape, path))
+        return self._plans.get_or_make(
+            (shape, path), lambda: _Planned(self.model, shape, path), 2 * shape.bytes
+        )
 
     def _spans(self, count: int) -> Iterator[tuple[int, int, int]]:
         """Each batch's first and last rows, and the size of its plan.

@@ -127,9 +127,7 @@ class PlannedStep:
         if self.store.reserve(self.store.capacity_for(shape), continues):
             self.plans.clear()
             self._commits.clear()
-        return self.plans.get_or_make(
-            (shape, self.store.capacity), make, 12 if shape.fields[0].capacity else 6
-        )
+        return self.plans.get_or_make((shape, self.store.capacity), make, shape.bytes)
 
     def new_pass(self, plan: Plan, counters: Counters) -> Pass:
         entropy = (self.seed, self.seed >> 32, counters.drawn)

@@ -3,6 +3,8 @@
 from math import prod
 from typing import Any
 
+import numpy as np
+
 from solvers.compiler import Tensor
 
 from ..layers.passes import widened
@@ -27,3 +29,15 @@ def total(terms: Tensor, weights: Tensor | None) -> Any:
 def mean(loss: float, weight: float) -> float:
     """With no weight at all, as when every label is ignored, the loss is 0."""
     return loss / weight if weight else 0.0
+
+
+def scores_from(sums: Any) -> dict[str, float]:
+    """The "loss", and for a classifier the "accuracy", from what `Inference.sums` gives."""
+    if not np.ndim(sums) or sums[1] == 0:
+        raise ValueError(
+            "there is nothing to score: every label is ignored, or has a weight of 0"
+            if np.ndim(sums)
+            else "there are no batches to score"
+        )
+    pairs = zip(("loss", "accuracy"), sums[::2].tolist(), sums[1::2].tolist(), strict=False)
+    return {name: mean(top, bottom) for name, top, bottom in pairs}

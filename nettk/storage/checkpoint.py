@@ -36,11 +36,18 @@ class Checkpoint:
         self.path = Path(path).absolute()  # The run may change directory.
         self._claim: weakref.finalize | None = None
 
-    def write(self, settings: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> None:
-        """Write a new generation. At no moment is `path` missing or partly written."""
+    def write(
+        self, settings: dict[str, Any], arrays: Mapping[str, np.ndarray], keeps_previous: bool = False
+    ) -> None:
+        """Write a new generation. At no moment is `path` missing or partly written.
+
+        The present one becomes the previous one, unless there is one already and it `keeps_previous`.
+        """
         with self.claimed(), replacing(self.path) as file:
             dump(file, settings, arrays, arrays.__getitem__, migrations.FORMAT_VERSION)
             file.flush()
+            if keeps_previous and self.path.exists() and self._beside("previous").exists():
+                return
             # With no `path` the user has started afresh, and this belongs to the run that they gave up.
             self._beside("previous").unlink(missing_ok=True)
             if self.path.exists():

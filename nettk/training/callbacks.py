@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from solvers.checks import Count, NonNegative, Whole, checked, nearest
+from solvers.checks import Count, NonNegative, Whole, checked, nearest, warn
 
-from ..run.interrupts import Abandoned
+from ..interrupts import Abandoned
 from ..run.processes import SingleProcess
 from ..run.state import Run
 from ..storage import AnyPath
@@ -38,9 +38,6 @@ class Callback:
     def _require(self, run: Run, names: list[str], processes: SingleProcess) -> None:
         """Raise unless it can serve in a fit that records these names."""
 
-    def _is_done(self, run: Run) -> bool:
-        return False
-
 
 class _Monitor(Callback):
     start_epoch = 0
@@ -61,22 +58,37 @@ class _Monitor(Callback):
                 f"{type(self).__name__} watches {self.monitor!r}, which this fit does not record; {hint}"
             )
 
-    def _epochs_since_best(self, history: Mapping[str, list[float]], margin: float = 0.0) -> int:
+    def _scores(self, run: Run) -> list[float]:
+        """The monitor in each epoch that counts, signed so that lower is better."""
         sign = -1 if self.mode == "max" or (self.mode == "auto" and self.monitor.endswith("accuracy")) else 1
+        values, recorded = (
+            run.history.columns.get(self.monitor, []),
+            run.history.first_epochs.get(self.monitor, 0),
+        )
+        return [sign * x for x in values[max(recorded, run.progress.stage_epochs + self.start_epoch) :]]
+
+    def _epochs_since_best(self, run: Run, margin: float = 0.0) -> int:
         best, since = np.inf, 0
-        for value in history.get(self.monitor, [])[self.start_epoch :]:
-            if sign * value < best - margin:
-                best, since = sign * value, 0
-            elif best < np.inf:  # epochs from before it was recorded do not count
-                since += 1
+        for score in self._scores(run):
+            best, since = (score, 0) if score < best - margin else (best, since + 1)
         return since
+
+    def _blindness(self, run: Run) -> str | None:
+        """If there have been epochs, and none had a score, a sentence that says so."""
+        if (scores := self._scores(run)) and not np.isfinite(scores).any():
+            return f"{self.monitor!r} was not finite in any of {len(scores)} epochs; look at that metric and its data"
+        return None
 
 
 class EarlyStopping(_Monitor):
     """Ends the fit once `monitor` has not improved by more than `min_delta` for `patience` epochs.
 
-    It passes over the first `start_epoch` epochs of the run: a warm-up, or an earlier stage.
+    It passes over the first `start_epoch` epochs of the run, or of its stage. With `restore_best`, the fit ends
+    with the best epoch's weights, however it ends.
     """
+
+    restore_best = False
+    _was_asked_to_restore = False
 
     def __init__(
         self,
@@ -86,17 +98,26 @@ class EarlyStopping(_Monitor):
         min_delta: float = 0.0,
         mode: Mode = "auto",
         start_epoch: int = 0,
+        restore_best: bool = False,
     ) -> None:
         super().__init__(monitor, mode)
         self.patience = checked("patience", Count, patience)
         self.min_delta = checked("min_delta", NonNegative, min_delta)
         self.start_epoch = checked("start_epoch", Whole, start_epoch)
+        if checked("restore_best", bool, restore_best):
+            self.restore_best = self._was_asked_to_restore = True
 
     def __call__(self, trainer: Any) -> None:
         """Nothing to do: `fit` asks `_is_done` before each epoch."""
 
     def _is_done(self, run: Run) -> bool:
-        return self._epochs_since_best(run.history.columns, self.min_delta) >= self.patience
+        return self._epochs_since_best(run, self.min_delta) >= self.patience
+
+    @property
+    def _contest(self) -> str | None:
+        """What the best weights are best at, if it restores them. A subclass's own `restore_best` has no say."""
+        restores = self.restore_best and (self._was_asked_to_restore or type(self) is EarlyStopping)
+        return f"{self.monitor} {self.mode} {self.start_epoch}" if restores else None
 
 
 class KeepBest(_Monitor):
@@ -112,15 +133,22 @@ class KeepBest(_Monitor):
             raise FileNotFoundError(f"KeepBest's folder {path.parent} does not exist; make it first")
         if run.checkpoint and path == run.checkpoint.resolve():
             raise ValueError(f"KeepBest would overwrite the checkpoint {path}; give it a file of its own")
-        if self._epochs_since_best(run.history.columns) and not path.exists():
+        if self._epochs_since_best(run) and not (path.exists() or self._blindness(run)):
             processes.warn(
                 f"KeepBest writes {path} only when an epoch beats all of trainer.history[{self.monitor!r}]; "
-                "to judge a new phase alone, start it with a new Trainer",
+                "to judge a new phase alone, begin it with trainer.stage(name)",
             )
 
     def __call__(self, trainer: Any) -> None:
-        if self._epochs_since_best(trainer.history) == 0 and np.isfinite(trainer.history[self.monitor][-1]):
+        scores = self._scores(run := run_of(trainer))
+        if scores and self._epochs_since_best(run) == 0 and np.isfinite(scores[-1]):
             trainer.net.save(self.path)
+        elif len(scores) == 1 and (why := self._blindness(run)):
+            warn(f"KeepBest has not written {self.path}: {why}")
+
+
+def run_of(trainer: Any) -> Run:
+    return trainer._run_state
 
 
 class Callbacks:
@@ -129,6 +157,7 @@ class Callbacks:
     def __init__(self, given: Any, trainer: object, run: Run, processes: SingleProcess) -> None:
         listed = [given] if callable(given) else given or ()
         self.all = [each if isinstance(each, Callback) else Callback(each) for each in listed]
+        self._stoppers = [each for each in self.all if isinstance(each, EarlyStopping)]
         self._trainer, self._run, self._processes = trainer, run, processes
 
     @property
@@ -137,20 +166,37 @@ class Callbacks:
 
     @property
     def can_stop(self) -> bool:
-        return any(isinstance(each, EarlyStopping) for each in self.all)
+        return bool(self._stoppers)
 
     @property
     def have_stopped(self) -> bool:
-        return any(each._is_done(self._run) for each in self.all)
+        return any(each._is_done(self._run) for each in self._stoppers)
+
+    def explain_stop(self) -> None:
+        for each in self._stoppers:
+            if each._is_done(self._run) and (why := each._blindness(self._run)):
+                self._processes.warn(f"EarlyStopping ended the fit: {why}")
+
+    def restore_best(self) -> None:
+        for each in self._stoppers:
+            if each._contest:
+                self._run.restore_best(each._contest)
 
     def require(self, names: list[str]) -> None:
         for each in self.all:
             each._require(self._run, names, self._processes)
+        if len({each._contest for each in self._stoppers} - {None}) > 1:
+            raise ValueError(
+                "a fit can end with only one epoch's weights; give restore_best to one EarlyStopping"
+            )
 
     def after_step(self) -> None:
         self._call([each for each in self.all if each.every and self._run.progress.steps % each.every == 0])
 
     def after_epoch(self) -> None:
+        for each in self._stoppers:
+            if each._contest and (scores := each._scores(self._run)):
+                self._run.best.offer(each._contest, scores[-1])
         self._call([each for each in self.all if not each.every])
 
     def _call(self, callbacks: Sequence[Callback]) -> None:

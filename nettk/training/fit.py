@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import Any
 
 from solvers import NonFiniteError
@@ -10,12 +10,12 @@ from solvers.checks import Count, checked
 
 from ..checkpoint.outline import state_of
 from ..checkpoint.stages import Stages
-from ..data.feed import ArrayFeed
+from ..data.feed import ArrayFeed, fingerprint
 from ..data.sparse import is_sparse
+from ..interrupts import Abandoned, terminating_late
 from ..net import Net
 from ..parallel.hogwild import Hogwild
 from ..run.engine import Divergence, Engine
-from ..run.interrupts import Abandoned, terminating_late
 from ..run.loop import Loop
 from ..run.state import Outcome
 from .callbacks import Callbacks
@@ -40,7 +40,7 @@ class Fit:
         engine.refresh()
         threads, augment = checked("hogwild", Count | None, request.hogwild) or 1, request.augment or None
         self.loop = Hogwild(engine, threads, self.feed, augment) if threads > 1 else Loop(engine, augment)
-        self.total = self._total()
+        self.total = self._total()  # counted, like the target, from the stage's start
         self.run.scheduler.fit_to(self.total)
         self.scorer.seen.teach(self.run.model)
 
@@ -49,7 +49,13 @@ class Fit:
     def _read_data(self) -> None:
         request, model = self.request, self.run.model
         self.feed, samples = self.feeds.open(request)
-        self.scorer = Scorer(self.net, (request.x, request.y), request.validation, request.metrics, samples)
+        self.scorer = Scorer(
+            self.net,
+            (request.x, request.y, request.sample_weight),
+            request.validation,
+            request.metrics,
+            samples,
+        )
         request.validation = self.scorer.validation  # a loader's batches, which may come only once
         self._read_for = model.wiring, model.loss
 
@@ -62,7 +68,7 @@ class Fit:
             "the size of the data": self.feed.length,
             "the size of the validation data": len(self.scorer.held_out[0]) if self.scorer.held_out else None,
             "the callbacks' periods": self.callbacks.periods,
-            "the data": self.feed.fingerprint() if isinstance(self.feed, ArrayFeed) else None,
+            "the data": fingerprint(self.feed.columns) if isinstance(self.feed, ArrayFeed) else None,
         }
 
     def _check(self) -> None:
@@ -100,7 +106,7 @@ class Fit:
             options = self.run.options
             stride = options.update_size if isinstance(self.feed, ArrayFeed) else options.accumulate
             this, whole = (-(-(length - done) // stride) for done in (progress.position, 0))
-            ends.append(progress.steps + this + (epochs - progress.epochs - 1) * whole)
+            ends.append(progress.steps_in_stage + this + (epochs - progress.epochs_in_stage - 1) * whole)
         return max(0, min(ends)) if ends else None
 
     def _warn_of_spent_schedule(self) -> None:
@@ -108,7 +114,7 @@ class Fit:
         if length and (self.total or 0) > length and (factor := scheduler.factors(length, 1)[0]) < SPENT:
             self.processes.warn(
                 f"the schedule is {factor:.1g} from step {length} on, so nothing is learnt there; "
-                "set trainer.schedule, whose steps count from the run's start"
+                "set trainer.schedule, whose steps count from the start of the run or its stage"
             )
 
     # The epochs
@@ -117,11 +123,19 @@ class Fit:
         run, request, progress = self.run, self.request, self.progress
         self.stages.check_data(self.feed)
         if (reason := self._why_over()) and not self.loop.is_at_end_of_epoch(self.feed):
-            return self.processes.warn(f"fit took no step: {reason}")
+            self.processes.warn(f"fit took no step: {reason}")
+            self._conclude()
+            if self.saver.is_behind:  # an earlier save failed
+                self.saver.save()
+            return self.stages.mark()
         self._warn_of_spent_schedule()
         self.saver.claim()
         progress.augmented, run.is_stopping, run.is_resumed = bool(request.augment), False, False
-        self.display = Display(progress.steps, self.total, request.progress and not self.processes.rank)
+        self.display = Display(
+            progress.steps,
+            self.total and self.total + progress.stage_steps,
+            request.progress and not self.processes.rank,
+        )
         with terminating_late(run.stop) if run.checkpoint else nullcontext():
             self._train_and_save()
         if self.display.is_on and not progress.reached(request.epochs, request.steps):
@@ -131,7 +145,7 @@ class Fit:
             )
 
     def _train_and_save(self) -> None:
-        """However it ends, the run is saved if it is sound."""
+        """However it ends, the run is saved if it is sound, and else the user is told."""
         try:
             with self.processes.holding_interrupts(), self.loop.running():
                 while self._goes_on():
@@ -140,24 +154,43 @@ class Fit:
                     self.saver.save_if_due()
                 if self.progress.steps > self.display.first:
                     self.engine.refuse_overflow()
+                if self._why_over():
+                    self._conclude()
                 self.saver.save()
-        except (Divergence, Abandoned):
-            raise
-        except (Exception, KeyboardInterrupt) as error:
-            # Replicas save together, which they can only if all of them have stopped.
-            if self.processes.size == 1 or isinstance(error, KeyboardInterrupt | NonFiniteError):
-                with suppress(NonFiniteError, OSError, RuntimeError):
-                    self.saver.save()
-                    if self.saver.path:
-                        error.add_note(
-                            f"The run is saved in {self.saver.path}, at step {self.progress.steps}."
-                        )
+        except BaseException as error:
+            self._save_after(error)
             raise
         finally:
+            # After any save, since a run that was cut short must resume from its last weights
+            self.callbacks.restore_best()
             self.feeds.close(self.feed)
             self.display.close()
             self.saver.release()
             self.stages.mark()
+
+    def _conclude(self) -> None:
+        """The fit has come to its own end."""
+        self.callbacks.restore_best()
+        if not self.progress.reached(self.request.epochs, self.request.steps):
+            self.stages.note_early_end()
+            self.callbacks.explain_stop()
+
+    def _save_after(self, error: BaseException) -> None:
+        if not self.saver.path:
+            return
+        # Replicas save together, which they can only if all of them have stopped.
+        can_save = self.processes.size == 1 or isinstance(error, KeyboardInterrupt | NonFiniteError)
+        # Until a stage has trained, its file is best left without the edits, which the script will make again.
+        is_needed = self.saver.is_behind or not self.run.provenance.stages
+        failure = ""
+        if can_save and is_needed and not isinstance(error, Divergence | Abandoned):
+            try:
+                self.saver.save()
+            except (ValueError, NonFiniteError, OSError, RuntimeError) as reason:
+                failure = f" Saving failed: {reason}"
+        error.add_note(self.saver.whereabouts + failure)
+        if isinstance(error, SystemExit) and self.saver.is_behind:  # whose notes are never shown
+            self.saver.say(self.saver.whereabouts + failure)
 
     def _why_over(self) -> str | None:
         """Why no further step is to be taken, if none is."""
@@ -180,7 +213,12 @@ class Fit:
         self._follow_edits()
         steps, target = self.progress.steps, self.request.steps
         periods = filter(None, [self.run.options.checkpoint_every, *self.callbacks.periods])
-        most = min([sys.maxsize if target is None else target - steps, *(n - steps % n for n in periods)])
+        most = min(
+            [
+                sys.maxsize if target is None else target - self.progress.steps_in_stage,
+                *(n - steps % n for n in periods),
+            ]
+        )
         return self.loop.advance(self.feed, most, self._after_updates)
 
     def _follow_edits(self) -> None:

@@ -1,13 +1,13 @@
 """The arguments of one call of `Trainer.fit`, and the feed that they make."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from solvers.checks import checked
 
 from ..data.feed import ArrayFeed
-from ..data.loaders import IterableFeed
+from ..data.loaders import IterableFeed, require_batches
 from ..model.samples import Samples, labelled
 from ..run.loop import Feed
 from ..run.processes import SingleProcess
@@ -46,8 +46,7 @@ class Feeds:
             samples = labelled(model, x, request.y, request.sample_weight)
             order = checked("shuffle", bool, request.shuffle), options.seed, options.update_size
             return ArrayFeed(model.backend, samples.columns, *order, progress.signature, self._spare), samples
-        if hasattr(x, "shape") or not isinstance(x, Iterable) or request.sample_weight is not None:
-            raise TypeError("fit takes x and y, or one iterable of batches (x, y) or (x, y, sample_weight)")
+        require_batches("fit", x, request.sample_weight)
         if not (self._iterable and self._iterable.batches is x):  # else carry on where it stands
             self._iterable = IterableFeed(x, lambda *batch: labelled(model, *batch).teach(model))
             if progress.position and isinstance(x, Iterator) and not self._run.is_resumed:

@@ -12,7 +12,7 @@ from solvers import Solver
 from solvers.checks import Whole, checked, nearest
 from solvers.compiler import backend_for
 from solvers.options import UnknownOptionError
-from solvers.registry import preferring, travelling
+from solvers.registry import overrides, preferring, travelling
 
 from .. import storage
 from ..checkpoint import outline
@@ -22,7 +22,7 @@ from ..data.batch import Source
 from ..model.samples import labelled
 from ..model.selectors import Selector
 from ..net.model_file import as_file_errors
-from ..net.net import Net, model_of, restored
+from ..net.net import Net, is_repeated_save, model_of, restored
 from ..parallel.replicas import joined
 from ..run import records
 from ..run.assignment import Solvers
@@ -59,6 +59,16 @@ class _Option(Generic[T]):
 
     def __set__(self, trainer: Trainer, value: T) -> None:
         setattr(trainer._run_options, self.name, value)
+
+
+class _Reading(Generic[T]):
+    """A read-only property of a trainer, whose name a subclass may still use for an attribute of its own."""
+
+    def __init__(self, read: Callable[[Any], T]) -> None:
+        self._read, self.__doc__ = read, read.__doc__
+
+    def __get__(self, trainer: Trainer | None, owner: type) -> T:
+        return self if trainer is None else self._read(trainer)  # type: ignore[return-value]
 
 
 class Trainer:
@@ -116,7 +126,13 @@ class Trainer:
             run.provenance.began[outline.START] = outline.weights_checksum(run.model)
         self._stages = Stages(Saver(self._engine, checkpoint))
         processes.require_same(lambda: outline.state_of(run))
-        self._stages.mark(has_resumed=self._stages.saver.resume())
+        self._stages.mark()
+        if self._stages.saver.resume():
+            self._stages.note_resumed()
+        if ignored := next((x for x in ("forward", "__call__") if overrides(type(net), x)), None):
+            processes.warn(
+                f"a Trainer runs a net's layers, never {type(net).__name__}.{ignored}; make that a layer"
+            )
 
     @cached_property
     def _run_options(self) -> Options:
@@ -133,6 +149,8 @@ class Trainer:
     def __setattr__(self, name: str, value: Any) -> None:
         if type(self) is Trainer and not (name.startswith("_") or hasattr(Trainer, name)):
             raise UnknownOptionError(f"a Trainer has no option {name!r}; {nearest(name, OVERRIDES)}")
+        if type(self) is Trainer and isinstance(vars(Trainer).get(name), _Reading):
+            raise UnknownOptionError(f"a Trainer's {name} can only be read")
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:
@@ -147,17 +165,35 @@ class Trainer:
     @property
     def steps(self) -> int:
         """The updates taken, in all."""
+        self._stages.undo_repeated_edits()  # a loop that reads this may end without a step
         return self._run_state.progress.steps
 
     @property
     def epochs(self) -> int:
         """The epochs finished, in all."""
+        self._stages.undo_repeated_edits()
         return self._run_state.progress.epochs
 
     @property
     def skipped(self) -> int:
         """The updates lost to non-finite values."""
         return self._run_state.progress.skipped
+
+    @_Reading
+    def loss(self) -> float:
+        """The latest batch's loss: NaN before the first, and if it was skipped."""
+        return self._run_state.loss
+
+    @_Reading
+    def lr_factor(self) -> float:
+        """The factor on every rate at the next update: the schedule's, times `lr_scale`."""
+        return self._run_state.scheduler.factor_at(self._run_state.progress.steps_in_stage) * self.lr_scale
+
+    @_Reading
+    def finished(self) -> bool:
+        """Whether the schedule has run out: a `Plateau` has reached its floor, or another its length."""
+        self._stages.end_edits()
+        return self._run_state.has_finished
 
     @property
     def history(self) -> dict[str, list[float]]:
@@ -180,8 +216,9 @@ class Trainer:
 
         `keep_state` carries the buffers over, and is refused unless they mean the same to both.
         """
-        paths = self._run_state.solvers.assign(selector, solver, keep_state)
-        self._run_state.snapshots.clear()
+        with self._run_state.operation():
+            paths = self._run_state.solvers.assign(selector, solver, keep_state)
+            self._run_state.snapshots.clear()
         return paths
 
     @property
@@ -202,13 +239,26 @@ class Trainer:
 
     # Training
 
+    def stage(self, name: str) -> bool:
+        """Enter a stage of the script, as in `if trainer.stage("fine-tune"):`. False if the run is past it.
+
+        Entering a new one saves. Within it, a fit's `epochs` and `steps`, the schedule and the callbacks' best
+        scores count from its start. If the run has resumed inside it, the edits before its first `fit` or
+        `step` are not made twice.
+        """
+        return self._stages.enter_stage(checked("name", str, name))
+
     def step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
         """Train on one batch, and return its loss: NaN if it was skipped. Every `accumulate` batches make an update."""
+        with self._stages.training():
+            return self._step(x, y, sample_weight)
+
+    def _step(self, x: Any, y: Any, sample_weight: Any) -> float:
         run, engine, saver = self._run_state, self._engine, self._stages.saver
         samples = labelled(run.model, x, y, sample_weight)
         source = Source.of(samples.columns)
         engine.processes.require_same(
-            lambda: {"the size of the batch": source.shape.size, "the step": self.steps}
+            lambda: {"the size of the batch": source.shape.size, "the step": run.progress.steps}
         )
         self._stages.enter_step()
         engine.refresh()
@@ -220,8 +270,9 @@ class Trainer:
                 samples.teach(run.model)
             return outcome
 
+        had_finished = saver.path and run.has_finished
         loss = run.book(take).loss
-        saver.save_if_due()
+        saver.save_if_due(is_due=bool(saver.path and run.has_finished and not had_finished))
         return loss
 
     def fit(
@@ -240,7 +291,7 @@ class Trainer:
         augment: Callable[..., Any] | Literal[False] | None = None,
         hogwild: int | None = None,
     ) -> dict[str, list[float]]:
-        """Train until this trainer has done so many epochs or steps *in all*, and return the history.
+        """Train until this trainer has done so many epochs or steps *in all*, or in this `stage`, and return the history.
 
         Without y, x is an iterable of batches. Each of `metrics` is metric(y, net.predict(x)) after each epoch,
         on the validation data if there is any; one whose second argument is named like `y_score` or `y_proba`
@@ -249,14 +300,20 @@ class Trainer:
         """
         run, processes = self._run_state, self._engine.processes
         epochs, steps = checked("epochs", Whole | None, epochs), checked("steps", Whole | None, steps)
-        if self._stages.enter(epochs, steps):
-            request = Request(
-                x, y, epochs, steps, validation, sample_weight, metrics, shuffle, progress, augment, hogwild
+        request = Request(
+            x, y, epochs, steps, validation, sample_weight, metrics, shuffle, progress, augment, hogwild
+        )
+        if overrides(type(self), "step") and not overrides(type(self), "fit"):
+            processes.warn(
+                f"fit never calls {type(self).__name__}.step; call it in a loop, or use a Callback"
             )
-            hooks = Callbacks(callbacks, self, run, processes)
-            Fit(request, hooks, self._net, self._engine, self._stages, self._feeds).train()
-        else:
-            processes.warn(f"fit took no step: {run.progress.reached(epochs, steps)}")
+        with self._stages.training():
+            if self._stages.enter(epochs, steps):
+                hooks = Callbacks(callbacks, self, run, processes)
+                Fit(request, hooks, self._net, self._engine, self._stages, self._feeds).train()
+            else:
+                reason = run.progress.reached(epochs, steps) or "it has already stopped early"
+                processes.warn(f"fit took no step: {reason}")
         return run.history.copied()
 
     def stop(self) -> None:
@@ -290,7 +347,7 @@ class Trainer:
     def find_lr(
         self,
         x: Any,
-        y: Any,
+        y: Any = None,
         *,
         low: float = 1e-6,
         high: float = 10.0,
@@ -309,7 +366,7 @@ class Trainer:
     def tune_multipliers(
         self,
         x: Any,
-        y: Any,
+        y: Any = None,
         *,
         steps: int = 800,
         validation: Sequence[Any] | None = None,
@@ -336,7 +393,10 @@ class Trainer:
     def save(self, path: AnyPath) -> None:
         """Write everything that `Trainer.load` needs to carry on."""
         saver = self._stages.saver
-        if not (self._stages.is_repeating and saver.is_ours(path)):  # which has nothing new to save
+        if self._stages.is_repeating and saver.is_ours(path):  # which has nothing new to save
+            return
+        if not is_repeated_save(self._run_state.model, path):
+            self._stages.undo_repeated_edits()
             saver.save_as(path)
 
     @classmethod
@@ -359,7 +419,7 @@ class Trainer:
                 f"{path} was trained with the function {function!r}, which cannot be saved; pass schedule="
             )
         trainer._stages = Stages(Saver(trainer._engine, checkpoint, loaded_from=path))
-        trainer._stages.mark()
+        trainer._stages.note_loaded()
         for name, value in overrides.items():
             setattr(trainer, name, value)
         processes.require_same(lambda: outline.state_of(trainer._run_state))
@@ -374,13 +434,13 @@ class Trainer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy or pickle is an independent trainer and net in the same state, which save nowhere."""
-        settings, arrays = records.described(self._engine)
-        arrays = {name: array for name, array in arrays.items() if not name.startswith("layers/")}
+        with self._run_state.operation():
+            record = records.described(self._engine).copied()
         scheduler = self._run_state.scheduler
         function = {"_schedule": scheduler.schedule} if scheduler.function_name else None
         return (
             rebuilt,
-            (type(self), settings, arrays, self._net, travelling(self._run_state.configured)),
+            (type(self), *record, self._net, travelling(self._run_state.configured)),
             function,
         )
 
@@ -403,5 +463,8 @@ def rebuilt(
     classes: Sequence[type] = (),
 ) -> Trainer:
     """The trainer in a pickle."""
+    for key, array in model_of(net).arrays().items():  # the net may have been pickled some steps later
+        if (weights := arrays.get("/".join(["layers", *key]))) is not None:
+            model_of(net).backend.write(array, weights)
     with preferring(classes):
         return cls._restored(net, records.halves(settings, arrays)[1], SingleProcess())

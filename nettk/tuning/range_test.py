@@ -19,9 +19,11 @@ from .trials import Trials
 
 TrialSteps = Annotated[int, MustBe("10 or more", lambda steps: steps >= 10)]
 
-BLOWN_UP = 4  # times the first loss, at which the test ends
+BLOWN_UP = (
+    4  # times the fall so far, or the noise's full range, by which the loss has risen when the test ends
+)
 MARGIN = 5  # between the rate with the lowest loss, which is already at the brink, and the one suggested
-FALL = 0.1  # of the loss, below which it may be no more than the noise between batches
+FALL = 5  # standard errors of the smoothed loss, below which a fall may be no more than noise
 
 
 @dataclass(repr=False, eq=False)
@@ -72,13 +74,21 @@ def find_lr(run: Run, make_trials: Callable[[], Trials], low: float, high: float
         del losses[done - 1 :], weights[done - 1 :]  # the trial starts again if it meets a bad row
         losses.append(mean(*sums.tolist()))
         weights.append(sums[1])
-        return not (len(losses) > 2 * window and min(losses[-3:]) > BLOWN_UP * abs(np.mean(losses[:window])))
+        if len(losses) <= 2 * window:
+            return True
+        start = np.mean(
+            first := losses[: 2 * window]
+        )  # only differences count, as a loss may have any offset
+        return bool(min(losses[-3:]) <= start + BLOWN_UP * max(start - min(losses), np.ptp(first)))
 
     trials.twin.options.lr_scale = 1
     trials.run(rates / base, watch)
     rates, smoothed = rates[: len(losses)], _smoothed(np.array(losses), np.array(weights), window)
     lowest, start = smoothed.argmin(), np.median(smoothed[: 2 * window])
-    if smoothed[lowest] >= start - FALL * abs(start):
+    noise = np.sqrt(
+        np.cov(losses[: 2 * window], aweights=np.array(weights[: 2 * window]) + 1e-30, ddof=0) / window
+    )
+    if smoothed[lowest] >= start - FALL * noise:
         return RangeTest(rates, np.array(losses), smoothed, None, None)
     lr = float(f"{rates[lowest] / MARGIN:.2g}")
     return RangeTest(rates, np.array(losses), smoothed, lr, lr / base)

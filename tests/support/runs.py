@@ -56,3 +56,15 @@ def dropout_run(lr=0.01, **options):
     net = nt.Net(layers, (1, 6), nt.SoftmaxCrossEntropy(), device="cpu")
     options = {"schedule": nt.schedules.Cosine(40, warmup=3), "batch_size": 10} | options
     return nt.Trainer(net, Adam(lr), per_layer={"head": SGD(0.1, momentum=0.9)}, **options)
+
+
+class Crash(Exception):
+    pass
+
+
+def crash_at(step):
+    def crash(trainer):
+        if trainer.steps == step:
+            raise Crash
+
+    return nt.Callback(crash, every=1)

@@ -1,155 +1,162 @@
-"""A script that changes its run between fits can be stopped anywhere, and simply run again."""
+"""A script that names its stages ends the same, however often and wherever it is stopped."""
 
+import numpy as np
 import pytest
 from support import snapshot
-from support.runs import X, Y, dropout_run, fit
+from support.runs import Crash, X, Y, crash_at, dropout_run, fit
 
 import nettk as nt
-from solvers import SGD, Adam
+from solvers import SGD
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:fit took no step")
+HELD_OUT = X[60:], Y[60:]
 
 
-class Crash(Exception):
-    pass
+def script(folder, stop=None, trainer=None):
+    """Each epoch has 6 steps."""
+    trainer = trainer or dropout_run(checkpoint=folder / "run.h5", schedule=nt.schedules.Cosine())
+    net = trainer.net
+
+    def train(y, held_out):
+        stopping = nt.EarlyStopping(2, restore_best=True)
+        fit(trainer, X[:60], y, epochs=30, validation=held_out, callbacks=[stopping, crash_at(stop)])
+
+    if trainer.stage("pretrain"):
+        train(Y[:60], HELD_OUT)
+        net.save(folder / "pretrained.h5")
+    if trainer.stage("fine-tune"):
+        net.replace("head", nt.Dense(2))
+        trainer.lr_scale *= 0.5
+        train(Y[:60] % 2, (X[60:], Y[60:] % 2))
+    return trainer
 
 
-def crash_at(step):
-    def crash(trainer):
-        if trainer.steps == step:
-            raise Crash
-
-    return nt.Callback(crash, every=1)
+def result(trainer, folder):
+    return snapshot(trainer), trainer.history, trainer.lr_scale, (folder / "pretrained.h5").read_bytes()
 
 
-def script(path, stop=None, head_lr=0.02, stages=3):
-    """Each epoch of the first stage has 11 steps."""
-    trainer = dropout_run(checkpoint=path, schedule=None)
-    trainer.net.freeze("conv1")
-    trainer.set_solver("batchnorm1", SGD(0.1, momentum=0.5))
-    fit(trainer, epochs=2, callbacks=[crash_at(stop)])
-    if stages == 1:
-        return trainer
-
-    trainer.net.unfreeze("conv1")
-    trainer.net.replace("head", nt.Dense(2))
-    trainer.set_solver("head", Adam(head_lr))
-    trainer.schedule = nt.schedules.Cosine()
-    trainer.save(path)
-    head = trainer.solvers["head"]
-    slow_down = nt.Callback(lambda _: setattr(head, "lr", head.lr * 0.9), every=3)
-    fit(trainer, X[:50], Y[:50] % 2, epochs=4, callbacks=[slow_down, crash_at(stop)])
-    if stages == 2:
-        return trainer
-
-    trainer.net.params["conv1.weight"].value *= 0.5
-    trainer.schedule, trainer.lr_scale = None, 0.3
-    return fit(trainer, X, Y % 2, steps=40, callbacks=[crash_at(stop)])
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    trainer = script(folder := tmp_path_factory.mktemp("whole"))
+    return trainer.steps, result(trainer, folder)
 
 
-@pytest.mark.parametrize(
-    "stops", [[5], [11], [22], [23], [27], [32], [33], [40], [3, 22, 25, 26, 35], [None]]
-)
-def test_it_ends_as_an_unbroken_run_does(stops, tmp_path):
-    for stop in stops:
-        if stop is None:
-            script(tmp_path / "run.h5")
-        else:
-            with pytest.raises(Crash):
-                script(tmp_path / "run.h5", stop)
-    resumed, whole = script(tmp_path / "run.h5"), script(tmp_path / "whole.h5")
-    assert snapshot(resumed) == snapshot(whole) and resumed.history == whole.history
+@pytest.mark.parametrize("point", range(20))
+def test_it_ends_the_same_wherever_it_is_stopped(point, whole, tmp_path):
+    steps, expected = whole
+    with pytest.raises(Crash):
+        script(tmp_path, round(1 + point * (steps - 1) / 19))
+    assert result(script(tmp_path), tmp_path) == expected
 
 
-BETWEEN = {
-    "nothing": lambda trainer: None,
-    "solver state": lambda trainer: setattr(trainer.solvers["conv1"], "state", {}),
-    "a buffer": lambda trainer: trainer.solvers["conv1"].state["weight"]["m"].fill(0),
-    "the epoch": lambda trainer: trainer.end_epoch(),
-    "the same value": lambda trainer: setattr(trainer, "lr_scale", 1),
-    "a function": lambda trainer: setattr(trainer, "schedule", lambda step: 1 / step),
-}
+def test_it_ends_the_same_when_stopped_at_every_epochs_end_and_run_again_afterwards(whole, tmp_path):
+    steps, expected = whole
+    for stop in range(6, steps + 1, 6):
+        with pytest.raises(Crash):
+            script(tmp_path, stop)
+    assert result(script(tmp_path), tmp_path) == expected
+    assert result(script(tmp_path), tmp_path) == expected
+    assert result(script(tmp_path, trainer=nt.Trainer.load(tmp_path / "run.h5")), tmp_path) == expected
 
 
-@pytest.mark.parametrize("change", BETWEEN)
-def test_each_kind_of_change_is_made_once(change, tmp_path):
+def test_a_notebooks_cell_may_be_run_again_without_a_checkpoint(whole, tmp_path):
+    trainer = script(tmp_path, trainer=dropout_run(schedule=nt.schedules.Cosine()))
+    assert result(script(tmp_path, trainer=trainer), tmp_path) == whole[1]
+
+
+def test_targets_and_schedules_count_from_the_stages_start():
+    trainer, factors = dropout_run(schedule=nt.schedules.Linear()), []
+    note = nt.Callback(lambda trainer: factors.append(trainer.lr_factor), every=1)
+    for name, steps in (("a", 4), ("b", 2)):
+        assert trainer.stage(name) and not trainer.finished and trainer.lr_factor == 1
+        fit(trainer, steps=steps, callbacks=[note])
+        assert trainer.finished
+    assert factors == [0.75, 0.5, 0.25, 0, 0.5, 0] and trainer.steps == 6
+    assert trainer.stage("c") and fit(trainer, X[:20], Y[:20], epochs=2).steps == 10
+
+
+def test_each_stage_has_its_own_best_score(tmp_path):
+    trainer, scores = dropout_run(), iter([1, 2, 9, 8, 10])
+    options = {"metrics": {"m": lambda y, predicted: next(scores)}}
+    for name, epochs in (("a", 2), ("b", 3)):
+        trainer.stage(name)
+        fit(trainer, epochs=epochs, callbacks=[nt.KeepBest(tmp_path / name, "m", mode="min")], **options)
+    assert [nt.load(tmp_path / name)["batchnorm1"].buffers["num_batches_tracked"] for name in "ab"] == [
+        11,
+        44,
+    ]
+
+
+@pytest.mark.parametrize("stop", [3, 8, 13, None])
+def test_a_loop_of_steps_is_a_stage_too(stop, tmp_path):
     def run(path, stop=None):
-        trainer = fit(dropout_run(checkpoint=path), steps=15 if change == "the epoch" else 11)
-        BETWEEN[change](trainer)
-        slow_down = nt.Callback(lambda _: setattr(trainer, "lr_scale", trainer.lr_scale * 0.9), every=2)
-        return fit(trainer, X[:80], Y[:80], steps=30, callbacks=[slow_down, crash_at(stop)])
-
-    with pytest.raises(Crash):
-        run(tmp_path / "run.h5", 21)
-    resumed, whole = run(tmp_path / "run.h5"), run(None)
-    assert snapshot(resumed) == snapshot(whole) and resumed.history == whole.history
-
-
-def test_a_later_stages_function_is_asked_for_by_name(tmp_path):
-    trainer = fit(dropout_run(checkpoint=tmp_path / "run.h5"), steps=2)
-    trainer.schedule = abs
-    fit(trainer, steps=4)
-    with pytest.raises(ValueError, match="the function 'abs'.*set trainer.schedule"):
-        fit(dropout_run(checkpoint=tmp_path / "run.h5"), steps=6)
-
-
-@pytest.mark.parametrize("epochs", [2, 3])
-def test_a_change_that_the_run_has_not_seen_stands(epochs, tmp_path):
-    (first := dropout_run(checkpoint=tmp_path / "run.h5")).clip_norm = 5
-    with pytest.raises(Crash):
-        fit(first, epochs=2, callbacks=[crash_at(5)])
-    trainer = dropout_run(checkpoint=tmp_path / "run.h5")
-    trainer.lr_scale, trainer.net.params["head.bias"].value = 0, 7
-    assert (fit(trainer, epochs=epochs).net.params["head.bias"].value == 7).all()
-
-
-def test_a_stage_may_be_added_to_a_finished_run(tmp_path):
-    for stages in (1, 2, 3):
-        grown = script(tmp_path / "run.h5", stages=stages)
-    assert snapshot(grown) == snapshot(script(tmp_path / "whole.h5"))
-
-
-def test_an_edit_to_a_stage_is_refused_and_changes_nothing(tmp_path):
-    with pytest.raises(Crash):
-        script(path := tmp_path / "run.h5", 27)
-    before = path.read_bytes()
-    with pytest.raises(ValueError, match="(?s)'head': lr was 0.02 and is now 0.05.*Trainer.load"):
-        script(path, head_lr=0.05)
-    assert path.read_bytes() == before
-
-
-def test_a_relative_change_is_never_made_twice(tmp_path):
-    def decaying(stop=None):
-        trainer = dropout_run(checkpoint=tmp_path / "run.h5")
-        for epochs in (1, 2, 3):
-            fit(trainer, epochs=epochs, callbacks=[crash_at(stop)])
-            trainer.lr_scale *= 0.5
-
-    with pytest.raises(Crash):
-        decaying(25)
-    with pytest.raises(ValueError, match="(?s)lr_scale was 0.25 and is now 0.0625.*outright"):
-        decaying()
-
-
-@pytest.mark.parametrize("change", ["solver at the start", "rate for each epoch"])
-def test_raising_the_target_trains_further(change, tmp_path):
-    def run(path, epochs):
-        trainer = dropout_run(checkpoint=path)
-        if change == "solver at the start":
-            trainer.set_solver("head", Adam())
-            return fit(trainer, epochs=epochs)
-        for epoch in range(trainer.epochs, epochs):
-            trainer.lr_scale = 0.5 ** (epoch + 1)
-            fit(trainer, epochs=epoch + 1)
+        trainer = dropout_run(checkpoint=path, checkpoint_every=3, schedule=nt.schedules.Cosine(8))
+        trainer.net.freeze("conv1")  # outside any stage
+        for name in "ab":
+            if trainer.stage(name):
+                trainer.net.replace("head", nt.Dense(3))
+                trainer.set_solver("head", SGD(0.1, momentum=0.5))
+                while not trainer.finished:
+                    trainer.step(X, Y)
+                    crash_at(stop)(trainer)
+                trainer.net.unfreeze("conv1")
         return trainer
 
-    for epochs in (1, 2, 3):
-        resumed = run(tmp_path / "run.h5", epochs)
-    assert snapshot(resumed) == snapshot(run(None, 3))
+    if stop:
+        with pytest.raises(Crash):
+            run(tmp_path / "run.h5", stop)
+    else:
+        run(tmp_path / "run.h5")
+    assert snapshot(run(tmp_path / "run.h5")) == snapshot(run(tmp_path / "whole.h5"))
 
 
-def test_a_new_change_after_a_fit_that_was_too_short_is_kept(tmp_path):
-    fit(dropout_run(checkpoint=tmp_path / "run.h5"), epochs=2)
-    trainer = fit(dropout_run(checkpoint=tmp_path / "run.h5"), epochs=1)
-    trainer.lr_scale = 0.5
-    assert fit(trainer, epochs=3).lr_scale == 0.5
+@pytest.mark.parametrize("stop", [5, 12, 25, 30])
+def test_a_stage_may_have_several_fits(stop, tmp_path):
+    def run(path, stop=None):
+        trainer = dropout_run(checkpoint=path)
+        if trainer.stage("a"):
+            fit(trainer, epochs=1, callbacks=[crash_at(stop)])
+        if trainer.stage("b"):
+            trainer.net.replace("head", nt.Dense(3))
+            fit(trainer, epochs=1, callbacks=[crash_at(stop)])
+            trainer.set_solver("conv1", SGD(0.1, momentum=0.5))
+            fit(trainer, epochs=2, callbacks=[crash_at(stop)])
+        return trainer
+
+    with pytest.raises(Crash):
+        run(tmp_path / "run.h5", stop)
+    assert snapshot(run(tmp_path / "run.h5")) == snapshot(run(tmp_path / "whole.h5"))
+
+
+def test_edits_that_never_trained_may_be_mended(tmp_path):
+    def run(size):
+        trainer = dropout_run(checkpoint=tmp_path / "run.h5")
+        trainer.stage("a")
+        trainer.net.replace("head", nt.Dense(size))
+        return fit(trainer, np.where(size == 4, np.nan, X), Y, epochs=1)
+
+    for size, error in ((2, ValueError), (4, nt.NonFiniteError)):
+        with pytest.raises(error):
+            run(size)
+    assert run(5).net.output_shape == (5,)
+
+
+def test_an_edit_that_comes_too_late_is_named(tmp_path, capsys):
+    for scale in (0.5, 0.25):
+        (trainer := dropout_run(checkpoint=tmp_path / "run.h5")).stage("a")
+        trainer.lr_scale = scale
+        fit(trainer, epochs=1)
+    assert trainer.lr_scale == 0.5 and "not used: lr_scale: 0.25" in capsys.readouterr().err
+
+
+def test_a_stage_that_comes_before_the_runs_own_is_refused(tmp_path):
+    script(tmp_path)
+    before, trainer = (
+        (tmp_path / "run.h5").read_bytes(),
+        dropout_run(checkpoint=tmp_path / "run.h5", schedule=nt.schedules.Cosine()),
+    )
+    assert not trainer.stage("pretrain")
+    with pytest.raises(ValueError, match="in the stage 'fine-tune'.*'prune' cannot begin"):
+        trainer.stage("prune")
+    assert (tmp_path / "run.h5").read_bytes() == before
+    assert trainer.stage("fine-tune") and trainer.stage("prune")

@@ -1,0 +1,158 @@
+"""Keeps signal handlers, other threads and forked children from meeting a change that is half made."""
+
+import _signal  # `signal` wraps it in enums, which would cost more than a small step
+import _thread
+import inspect
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakSet
+
+PATIENCE = 5.0  # seconds that a signal or a thread waits for a user's callback, which may be waiting for it
+
+_SIGNALS = sorted(map(int, signal.valid_signals()))
+
+Handler = Callable[[int, Any], object]
+
+
+class Abandoned(KeyboardInterrupt):
+    """Interrupted in the middle of a step, so the state must not be saved."""
+
+
+class _Hold:
+    """Stands in for the program's signal handlers during one `uninterrupted` block, and calls them after it."""
+
+    def __init__(self) -> None:
+        self.handlers: dict[int, Handler] = {}
+        self.arrived: dict[int, float] = {}  # when each signal came
+        self.process: int | None = None  # in which it is holding; a forked child is another
+        self.is_strict = True
+
+    def __call__(self, number: int, frame: Any) -> None:
+        if self.process != os.getpid():
+            self.handlers[number](number, frame)
+        elif number not in self.arrived:
+            self.arrived[number] = time.monotonic()
+            if self.handlers[number] is not signal.default_int_handler:
+                _thread.start_new_thread(self._remind, (number,))
+        elif self.handlers[number] is signal.default_int_handler:
+            del self.arrived[number]
+            raise Abandoned
+        elif not self.is_strict and time.monotonic() > self.arrived[number] + PATIENCE:
+            del self.arrived[number]
+            self.handlers[number](number, frame)
+
+    def _remind(self, number: int) -> None:
+        """Send a signal again while it waits, in case a callback is stuck and it is the only way out."""
+        while time.sleep(PATIENCE) or (self.process and number in self.arrived):  # type: ignore[func-returns-value]
+            if not self.is_strict:
+                os.kill(os.getpid(), number)
+
+    def begin(self) -> None:
+        for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
+            if callable(handler) and not getattr(handler, "only_takes_note", False):
+                self.handlers[number] = handler
+                _signal.signal(number, self)
+        self.process = os.getpid()
+
+    def end(self) -> None:
+        for number, handler in self.handlers.items():
+            if _signal.getsignal(number) is self:  # else a callback has put another in its place
+                _signal.signal(number, handler)
+        self._deliver()
+
+    def _deliver(self) -> None:
+        if self.arrived:
+            del self.arrived[number := next(iter(self.arrived))]
+            try:
+                self.handlers[number](number, inspect.currentframe())
+            finally:
+                self._deliver()
+
+
+_hold = _Hold()
+
+
+@contextmanager
+def uninterrupted(is_strict: bool = True) -> Iterator[None]:
+    """Signal handlers wait for the block's end; unless it `is_strict`, for `PATIENCE` at most.
+
+    A second Ctrl-C is never held back.
+    """
+    global _hold
+    if threading.current_thread() is not threading.main_thread():
+        yield
+    elif (hold := _hold).process == os.getpid():
+        was_strict, hold.is_strict = hold.is_strict, is_strict
+        try:
+            yield
+        finally:
+            hold.is_strict = was_strict
+    else:
+        hold = _hold = _Hold()
+        try:
+            hold.is_strict = is_strict
+            hold.begin()
+            yield
+        finally:
+            hold.process = None
+            hold.end()
+
+
+def only_takes_note(handler: Handler) -> Handler:
+    """Mark a handler that may run at any moment."""
+    handler.only_takes_note = True  # type: ignore[attr-defined]
+    return handler
+
+
+def is_free(number: int) -> bool:
+    """Whether this thread may handle the signal, and the user's program does not."""
+    default = signal.default_int_handler if number == signal.SIGINT else signal.SIG_DFL
+    return threading.current_thread() is threading.main_thread() and signal.getsignal(number) is default
+
+
+@contextmanager
+def terminating_late(stop: Callable[[], None]) -> Iterator[None]:
+    """SIGTERM, with which schedulers and containers give notice, calls `stop`, and kills at the block's end."""
+    if not is_free(signal.SIGTERM):
+        yield
+        return
+    owner, notices = os.getpid(), []
+
+    @only_takes_note
+    def hold(number: int, frame: Any) -> None:
+        signal.signal(number, signal.SIG_DFL)
+        if os.getpid() != owner:  # a data loader's forked worker
+            signal.raise_signal(number)
+        notices.append(number)
+        stop()
+
+    signal.signal(signal.SIGTERM, hold)
+    try:
+        yield
+    finally:
+        if signal.getsignal(signal.SIGTERM) is hold:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        if notices:
+            signal.raise_signal(signal.SIGTERM)
+            raise SystemExit(128 + signal.SIGTERM)  # A container's first process ignores it.
+
+
+def new_lock() -> threading.RLock:
+    """A re-entrant lock that is free in a forked child, where the thread that held it does not exist."""
+    _locks.add(lock := threading.RLock())
+    return lock
+
+
+def _free_locks() -> None:
+    for lock in _locks:
+        if not lock._is_owned():
+            lock._at_fork_reinit()  # as `logging` does for its own
+
+
+_locks: WeakSet[Any] = WeakSet()
+os.register_at_fork(after_in_child=_free_locks)

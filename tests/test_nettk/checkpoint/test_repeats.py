@@ -1,0 +1,216 @@
+"""A script that changes its run between fits can be stopped anywhere, and simply run again."""
+
+from contextlib import nullcontext
+
+import numpy as np
+import pytest
+from support import snapshot
+from support.runs import Crash, X, Y, crash_at, dropout_run, fit
+
+import nettk as nt
+from solvers import SGD, Adam
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:fit took no step")
+
+
+def script(path, stop=None, head_lr=0.02, stages=3):
+    """Each epoch of the first stage has 11 steps."""
+    trainer = dropout_run(checkpoint=path, schedule=None)
+    trainer.net.freeze("conv1")
+    trainer.set_solver("batchnorm1", SGD(0.1, momentum=0.5))
+    fit(trainer, epochs=2, callbacks=[crash_at(stop)])
+    if stages == 1:
+        return trainer
+
+    trainer.net.unfreeze("conv1")
+    trainer.net.replace("head", nt.Dense(2))
+    trainer.set_solver("head", Adam(head_lr))
+    trainer.schedule = nt.schedules.Cosine()
+    trainer.save(path)
+    head = trainer.solvers["head"]
+    slow_down = nt.Callback(lambda _: setattr(head, "lr", head.lr * 0.9), every=3)
+    fit(trainer, X[:50], Y[:50] % 2, epochs=4, callbacks=[slow_down, crash_at(stop)])
+    if stages == 2:
+        return trainer
+
+    trainer.net.params["conv1.weight"].value *= 0.5
+    trainer.schedule, trainer.lr_scale = None, 0.3
+    return fit(trainer, X, Y % 2, steps=40, callbacks=[crash_at(stop)])
+
+
+@pytest.mark.parametrize(
+    "stops", [[5], [11], [22], [23], [27], [32], [33], [40], [3, 22, 25, 26, 35], [None]]
+)
+def test_it_ends_as_an_unbroken_run_does(stops, tmp_path):
+    for stop in stops:
+        if stop is None:
+            script(tmp_path / "run.h5")
+        else:
+            with pytest.raises(Crash):
+                script(tmp_path / "run.h5", stop)
+    resumed, whole = script(tmp_path / "run.h5"), script(tmp_path / "whole.h5")
+    assert snapshot(resumed) == snapshot(whole) and resumed.history == whole.history
+
+
+BETWEEN = {
+    "nothing": lambda trainer: None,
+    "solver state": lambda trainer: setattr(trainer.solvers["conv1"], "state", {}),
+    "a buffer": lambda trainer: trainer.solvers["conv1"].state["weight"]["m"].fill(0),
+    "the epoch": lambda trainer: trainer.end_epoch(),
+    "the same value": lambda trainer: setattr(trainer, "lr_scale", 1),
+    "a function": lambda trainer: setattr(trainer, "schedule", lambda step: 1 / step),
+}
+
+
+@pytest.mark.parametrize("change", BETWEEN)
+def test_each_kind_of_change_is_made_once(change, tmp_path):
+    def run(path, stop=None):
+        trainer = fit(dropout_run(checkpoint=path), steps=15 if change == "the epoch" else 11)
+        BETWEEN[change](trainer)
+        slow_down = nt.Callback(lambda _: setattr(trainer, "lr_scale", trainer.lr_scale * 0.9), every=2)
+        return fit(trainer, X[:80], Y[:80], steps=30, callbacks=[slow_down, crash_at(stop)])
+
+    with pytest.raises(Crash):
+        run(tmp_path / "run.h5", 21)
+    resumed, whole = run(tmp_path / "run.h5"), run(None)
+    assert snapshot(resumed) == snapshot(whole) and resumed.history == whole.history
+
+
+def test_a_later_stages_function_is_asked_for_by_name(tmp_path):
+    trainer = fit(dropout_run(checkpoint=tmp_path / "run.h5"), steps=2)
+    trainer.schedule = abs
+    fit(trainer, steps=4)
+    with pytest.raises(ValueError, match="the function 'abs'.*set trainer.schedule"):
+        fit(dropout_run(checkpoint=tmp_path / "run.h5"), steps=6)
+
+
+@pytest.mark.parametrize("epochs", [2, 3])
+def test_a_change_that_the_run_has_not_seen_stands(epochs, tmp_path):
+    (first := dropout_run(checkpoint=tmp_path / "run.h5")).clip_norm = 5
+    with pytest.raises(Crash):
+        fit(first, epochs=2, callbacks=[crash_at(5)])
+    trainer = dropout_run(checkpoint=tmp_path / "run.h5")
+    trainer.lr_scale, trainer.net.params["head.bias"].value = 0, 7
+    assert (fit(trainer, epochs=epochs).net.params["head.bias"].value == 7).all()
+
+
+def test_a_stage_may_be_added_to_a_finished_run(tmp_path):
+    for stages in (1, 2, 3):
+        grown = script(tmp_path / "run.h5", stages=stages)
+    assert snapshot(grown) == snapshot(script(tmp_path / "whole.h5"))
+
+
+def test_an_edit_to_a_stage_is_refused_and_changes_nothing(tmp_path):
+    with pytest.raises(Crash):
+        script(path := tmp_path / "run.h5", 27)
+    before = path.read_bytes()
+    with pytest.raises(ValueError, match="(?s)'head': lr was 0.02 and is now 0.05.*Trainer.load"):
+        script(path, head_lr=0.05)
+    assert path.read_bytes() == before
+
+
+def test_a_relative_change_is_never_made_twice(tmp_path):
+    def decaying(stop=None):
+        trainer = dropout_run(checkpoint=tmp_path / "run.h5")
+        for epochs in (1, 2, 3):
+            fit(trainer, epochs=epochs, callbacks=[crash_at(stop)])
+            trainer.lr_scale *= 0.5
+
+    with pytest.raises(Crash):
+        decaying(25)
+    with pytest.raises(ValueError, match="(?s)lr_scale was 0.25 and is now 0.0625.*outright"):
+        decaying()
+
+
+@pytest.mark.parametrize("change", ["solver at the start", "rate for each epoch"])
+def test_raising_the_target_trains_further(change, tmp_path):
+    def run(path, epochs):
+        trainer = dropout_run(checkpoint=path)
+        if change == "solver at the start":
+            trainer.set_solver("head", Adam())
+            return fit(trainer, epochs=epochs)
+        for epoch in range(trainer.epochs, epochs):
+            trainer.lr_scale = 0.5 ** (epoch + 1)
+            fit(trainer, epochs=epoch + 1)
+        return trainer
+
+    for epochs in (1, 2, 3):
+        resumed = run(tmp_path / "run.h5", epochs)
+    assert snapshot(resumed) == snapshot(run(None, 3))
+
+
+def test_a_new_change_after_a_fit_that_was_too_short_is_kept(tmp_path):
+    fit(dropout_run(checkpoint=tmp_path / "run.h5"), epochs=2)
+    trainer = fit(dropout_run(checkpoint=tmp_path / "run.h5"), epochs=1)
+    trainer.lr_scale = 0.5
+    assert fit(trainer, epochs=3).lr_scale == 0.5
+
+
+@pytest.mark.parametrize("first", ["a fixed total", "early stopping"])
+@pytest.mark.parametrize("opening", ["checkpoint=", "Trainer.load"])
+@pytest.mark.parametrize("stop", [70, None])
+def test_a_trained_head_is_never_replaced_again(first, opening, stop, tmp_path):
+    def run(path, stop=None):
+        is_loaded = opening == "Trainer.load" and path.exists()
+        trainer = nt.Trainer.load(path) if is_loaded else dropout_run(checkpoint=path, schedule=None)
+        if first == "early stopping":
+            fit(trainer, epochs=50, validation=(X, (Y + 1) % 3), callbacks=[nt.EarlyStopping(1)])
+        else:
+            fit(trainer, epochs=2)
+        trainer.net.replace("head", nt.Dense(2))
+        return fit(trainer, X, Y % 2, epochs=8, callbacks=[crash_at(stop)])
+
+    with pytest.raises(Crash) if stop else nullcontext():
+        run(tmp_path / "run.h5", stop)
+    assert snapshot(run(tmp_path / "run.h5")) == snapshot(run(tmp_path / "whole.h5"))
+
+
+def test_fits_that_cannot_be_told_apart_are_refused(tmp_path):
+    def run():
+        trainer = dropout_run(checkpoint=tmp_path / "run.h5")
+        fit(trainer, epochs=trainer.epochs + 1)
+        trainer.net.replace("head", nt.Dense(3))
+        fit(trainer, X[:50], Y[:50], epochs=trainer.epochs + 1)
+
+    run()
+    before = (tmp_path / "run.h5").read_bytes()
+    with pytest.raises(ValueError, match=r"trainer\.stage"):
+        run()
+    assert (tmp_path / "run.h5").read_bytes() == before
+
+
+@pytest.mark.parametrize("name", ["first.h5", "first.npz", "trainer.h5"])
+def test_a_save_between_fits_is_not_repeated_with_a_later_net(name, tmp_path):
+    def run():
+        trainer = fit(dropout_run(checkpoint=tmp_path / "run.h5"), epochs=1)
+        saves = {
+            "first.h5": trainer.net.save,
+            "first.npz": trainer.net.save_weights,
+            "trainer.h5": trainer.save,
+        }
+        saves[name](tmp_path / name)
+        fit(trainer, epochs=2).net.save(tmp_path / "last.h5")
+
+    run()
+    before = (tmp_path / name).read_bytes()
+    (tmp_path / "last.h5").write_bytes(b"")
+    with pytest.warns(UserWarning, match=r"left as it is.*trainer\.stage"):
+        run()
+    assert (tmp_path / name).read_bytes() == before and nt.load(tmp_path / "last.h5")
+
+
+class Shuffling:
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def __iter__(self):
+        return ((X[rows], Y[rows]) for rows in self.rng.permutation(100).reshape(5, 20))
+
+
+@pytest.mark.parametrize("stop", [3, 5, 10])
+def test_only_a_loader_that_shuffles_gets_a_warning_on_resuming(stop, tmp_path):
+    for batches in (Shuffling(), list(Shuffling())):
+        path = tmp_path / type(batches).__name__
+        dropout_run(checkpoint=path).fit(batches, steps=stop, progress=False)
+        with pytest.warns(UserWarning, match="order") if isinstance(batches, Shuffling) else nullcontext():
+            dropout_run(checkpoint=path).fit(batches, steps=20, progress=False)

@@ -1,0 +1,70 @@
+"""A metric judges the same samples, with the same importance, as the built-in scores beside it."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+from sklearn import metrics
+from support.runs import X, Y, dense_net, fit
+
+import nettk as nt
+from solvers import SGD
+
+WEIGHTS = np.random.default_rng(1).integers(4, size=len(X))
+
+
+def scores(net, y, *more, metrics):
+    history = fit(
+        nt.Trainer(net, SGD(0.3)), X, y, epochs=3, validation=(X, y, *more), metrics=metrics
+    ).history
+    return {name: values[-1] for name, values in history.items()}
+
+
+@pytest.mark.parametrize(("classes", "outputs"), [("cab", 3), ("ba", 2), ("ba", 1), ("ab", 1)])
+def test_the_order_of_the_classes_does_not_matter(classes, outputs):
+    loss = nt.SoftmaxCrossEntropy() if outputs > 1 else nt.BinaryCrossEntropy()
+    net = nt.Net([nt.Flatten(), nt.Dense(outputs)], (1, 6), loss)
+    net.classes, y = list(classes), np.array(list("abc"))[X[:, 0, : len(classes)].argmax(1)]
+    chosen = {
+        "log": metrics.log_loss,
+        "auc": lambda y, y_score: metrics.roc_auc_score(y, y_score, multi_class="ovr"),
+    }
+    if len(classes) == 2:
+        chosen |= {label: partial(metrics.average_precision_score, pos_label=label) for label in classes}
+    found = scores(net, y, metrics=chosen)
+    assert found["val_log"] == pytest.approx(found["val_loss"], rel=1e-5)
+    p = net.predict_proba(X).reshape(len(X), -1)
+    p = np.hstack([1 - p, p]) if outputs == 1 else p
+    assert found["val_auc"] == pytest.approx(
+        np.mean([metrics.roc_auc_score(y == x, p[:, k]) for k, x in enumerate(classes)])
+    )
+    for k, label in enumerate(classes if len(classes) == 2 else ""):
+        assert found[f"val_{label}"] == pytest.approx(metrics.average_precision_score(y == label, p[:, k]))
+
+
+@pytest.mark.parametrize("weights", [(), (WEIGHTS,)])
+@pytest.mark.parametrize("pixels", [(), (2,)])
+def test_weights_and_ignored_labels_count_as_in_the_built_in_scores(weights, pixels):
+    layers = [nt.Flatten(), nt.Dense(3 * max(pixels, default=1)), nt.Reshape((3, *pixels))]
+    net = nt.Net(layers, (1, 6), nt.SoftmaxCrossEntropy(ignore_label=-1))
+    y = np.random.default_rng(0).integers(-1, 3, size=(len(X), *pixels))
+    found = scores(net, y, *weights, metrics=[metrics.accuracy_score, metrics.log_loss])
+    assert found["val_accuracy_score"] == pytest.approx(found["val_accuracy"])
+    assert found["val_log_loss"] == pytest.approx(found["val_loss"], rel=1e-5)
+
+
+def test_a_metric_that_cannot_be_weighted_is_pointed_out():
+    with pytest.warns(UserWarning, match="'val_count' weighs all samples alike"):
+        found = scores(dense_net(), Y, WEIGHTS, metrics={"count": lambda y, predicted: len(y)})
+    assert found["val_count"] == np.count_nonzero(WEIGHTS)
+
+
+def test_evaluate_takes_batches():
+    net, spans = dense_net(), [slice(0, 40), slice(40, 41), slice(41, None)]
+    assert net.evaluate((X[k], Y[k], WEIGHTS[k]) for k in spans) == pytest.approx(net.evaluate(X, Y, WEIGHTS))
+    with pytest.raises(ValueError, match="batch 1: the label 7"):
+        net.evaluate([(X, Y), (X[:1], [7])])
+    with pytest.raises(TypeError, match="evaluate takes x and y, or"):
+        net.evaluate(X)
+    with pytest.raises(ValueError, match="no batches"):
+        net.evaluate([])
