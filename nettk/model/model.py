@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import product
@@ -21,6 +22,9 @@ from ..layers.layer import Declaration, LayerParameter, Shape, arrays_of, inside
 from ..losses.loss import Classes, Loss
 from .selectors import no_match
 from .wiring import Wiring, shapes_of
+
+# How `import_dlib` names them; nets that 0.1.0 imported have no other mark.
+DLIB_STAND_IN = re.compile(r"affine_(con|fc)\d+|add_prev\d+_(convtranspose|dense)\d+")
 
 Fill = Callable[[str, str, Declaration, Array], None]  # gives an array its values, by layer path and name
 
@@ -177,6 +181,18 @@ class Model:
             undo.pop_all()
 
     def freeze(self, paths: Sequence[str], frozen: bool = True) -> None:
+        for path in () if frozen else paths:
+            layer = self.layers[path]
+            if (
+                layer.frozen
+                and DLIB_STAND_IN.fullmatch(layer.name or "")
+                and not getattr(layer, "fixed_statistics", False)
+            ):
+                warn(
+                    f"layer {path!r} stands for a fixed part of a net from dlib's XML, so training it will spoil that "
+                    "net; keep such layers frozen, or import the .dat file, whose layers may all be unfrozen"
+                )
+                break
         with self.changing():
             for path in paths:
                 self.layers[path]._freeze(frozen)

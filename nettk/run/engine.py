@@ -91,7 +91,14 @@ class Engine:
             raise ValueError("there is nothing to train: every parameter is frozen or has lr_mult 0")
         is_split = options.accumulate > 1 or self.processes.size > 1
         scaling = (options.loss_scale or 1.0, options.update_size if is_split else None, options.accumulate)
-        structure = (run.model.structure, parameters, options.seed, type(method), scaling)
+        structure = (
+            run.model.structure,
+            parameters,
+            options.seed,
+            type(method),
+            scaling,
+            run.gradient_factor,
+        )
         is_same, clips = structure == self._structure, run.clipping.groups(run.model.layers, list(parameters))
         self.method = method
         if is_same and clips == self.step.clips and method.adapt(self.step, trainees):
@@ -100,7 +107,9 @@ class Engine:
         run.log.read()  # the old step's figures, while they can be
         if is_same:
             return self.step.set_update(method.traced(trainees), clips)
-        step = PlannedStep(run.model, parameters, options.seed, method.traced(trainees), clips, *scaling)
+        step = PlannedStep(
+            run.model, parameters, options.seed, method.traced(trainees), clips, *scaling, run.gradient_factor
+        )
         self._drop_pending("the net or the trainer changed")
         self._summing = self.processes.summing(step)
         self.step, self._structure, self.pace = step, structure, 1
@@ -202,7 +211,7 @@ class Engine:
         where, row = min(findings, key=lambda finding: finding.vagueness)
         what = f"step {progress.steps + 1}: {where}" + ("" if row is None else f" in {source.row(row)}")
         advice = self._advice(where, is_in_data=row is not None)
-        if row is None and (ruined := self._ruined_parameter()):
+        if row is None and (ruined := self._ruined_parameter(what)):
             what, advice = ruined
         if policy == "raise" or progress.skipped_in_a_row >= MOST_SKIPS:
             kind = Divergence if row is None else NonFiniteError
@@ -233,7 +242,7 @@ class Engine:
             advice += "; to change a checkpoint's settings, open it with nt.Trainer.load"
         return advice
 
-    def _ruined_parameter(self) -> tuple[str, str] | None:
+    def _ruined_parameter(self, symptom: str) -> tuple[str, str] | None:
         """If a parameter is itself not finite, how that came about, and what to do."""
         read = self.step.backend.read
         changes = dict(zip(self.step.parameters, read(self.step.figures)[2].tolist(), strict=True))
@@ -241,7 +250,10 @@ class Engine:
             if np.isfinite(read(parameter.value)).all():
                 continue
             if isfinite(changes.get(name, 0)):
-                return f"{name!r} is not finite", "No update did that, so look at where its values came from"
+                return (
+                    f"{symptom}; nor is {name!r}",
+                    "No update did that, so look at where its values came from",
+                )
             culprit = f"step {self.run.progress.steps}: {type(solver).__name__}"
             what = f"{culprit} made {name!r} not finite, from finite gradients"
             if is_built_in(type(solver)):
@@ -255,7 +267,7 @@ class Engine:
         for name, change in zip(self.step.parameters, changes, strict=True):
             if not isfinite(change):
                 overflow = f"step {self.run.progress.steps} made {name!r} overflow", "Lower the rate"
-                raise Divergence(". ".join(self._ruined_parameter() or overflow))
+                raise Divergence(". ".join(self._ruined_parameter(overflow[0]) or overflow))
 
     # Files
 

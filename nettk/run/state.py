@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from solvers.checks import Positive, checked
 from solvers.compiler import Array
 from solvers.options import Edits
 
@@ -68,6 +69,7 @@ class Run:
         self.best = BestWeights(model)
         self.provenance = Provenance()
         self.loss = nan  # of the latest batch
+        self.gradient_factor = 1.0  # on the loss's gradient, in a run taken over from dlib
         self.checkpoint: Path | None = None  # the file that it is kept in
         self.is_resumed = False  # from a file, and not fitted since
         self.is_stopping = False  # at a user's request
@@ -88,10 +90,15 @@ class Run:
         for part in self.parts:
             part.save(record)
         record.settings.update(has_checkpoint=self.checkpoint is not None, latest_loss=self.loss)
+        if self.gradient_factor != 1:
+            record.settings["gradient_factor"] = self.gradient_factor
 
     def restore(self, record: Record) -> None:
         for part in self.parts:
             part.restore(record)
+        self.gradient_factor = checked(
+            "gradient_factor", Positive, record.settings.get("gradient_factor", 1.0)
+        )
         self.loss, self.is_resumed = float(record.settings.get("latest_loss", nan)), True
 
     def stop(self) -> None:

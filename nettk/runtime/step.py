@@ -65,6 +65,7 @@ class PlannedStep:
     # If an update spans several batches its weight is not known in time, so gradients are divided by this.
     nominal_weight: float | None = None
     batches: int = 1  # to an update, at most
+    gradient_factor: float = 1.0  # unlike `loss_scale`, it is not divided out again
     is_private: bool = False  # whether it has gradients of its own, in place of each `.grad`
 
     def __post_init__(self) -> None:
@@ -150,9 +151,11 @@ class PlannedStep:
                 raise ValueError(NO_WEIGHTS)
             if callable(terms.gradient):
                 factors = plan.full((), 1) if weights is None else weights
-                backward(terms.gradient(factors * (self.loss_scale / divisor)))
+                backward(terms.gradient(factors * (self.loss_scale * self.gradient_factor / divisor)))
             else:
-                backward(weighted(terms.gradient, weights) * (self.loss_scale / divisor))
+                backward(
+                    weighted(terms.gradient, weights) * (self.loss_scale * self.gradient_factor / divisor)
+                )
             self._tally(run, counters, totals, batch.size, loss, weight, probe)
         return plan
 

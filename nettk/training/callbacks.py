@@ -140,15 +140,11 @@ class KeepBest(_Monitor):
             )
 
     def __call__(self, trainer: Any) -> None:
-        scores = self._scores(run := run_of(trainer))
+        scores = self._scores(run := trainer._run_state)
         if scores and self._epochs_since_best(run) == 0 and np.isfinite(scores[-1]):
             trainer.net.save(self.path)
         elif len(scores) == 1 and (why := self._blindness(run)):
             warn(f"KeepBest has not written {self.path}: {why}")
-
-
-def run_of(trainer: Any) -> Run:
-    return trainer._run_state
 
 
 class Callbacks:

@@ -291,7 +291,7 @@ class Trainer:
         augment: Callable[..., Any] | Literal[False] | None = None,
         hogwild: int | None = None,
     ) -> dict[str, list[float]]:
-        """Train until this trainer has done so many epochs or steps *in all*, or in this `stage`, and return the history.
+        """Train until this trainer, or its `stage`, has done so many epochs or steps *in all*. Returns the history.
 
         Without y, x is an iterable of batches. Each of `metrics` is metric(y, net.predict(x)) after each epoch,
         on the validation data if there is any; one whose second argument is named like `y_score` or `y_proba`
@@ -453,6 +453,11 @@ class Trainer:
         if function:
             twin.__setstate__(function)
         return twin
+
+
+def run_of(trainer: Trainer) -> Run:
+    """The rest of nettk works on a trainer's run, which users never see."""
+    return trainer._run_state
 
 
 def rebuilt(
