@@ -257,7 +257,10 @@ class Engine:
             culprit = f"step {self.run.progress.steps}: {type(solver).__name__}"
             what = f"{culprit} made {name!r} not finite, from finite gradients"
             if is_built_in(type(solver)):
-                return what, 'Lower the rate, raise any eps that is 0, or use on_nonfinite="rollback"'
+                return (
+                    what,
+                    'For an overflow lower the rate, or use on_nonfinite="rollback"; for 0/0 raise any eps that is 0',
+                )
             return what, "Look for 0/0, or the root of a negative number, in its rule; or lower the rate"
         return None
 

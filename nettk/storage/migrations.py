@@ -10,10 +10,12 @@ from typing import Any
 
 from .errors import FileFormatError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 # version -> step(settings, arrays)
-FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {}
+FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
+    1: lambda settings, arrays: None,  # version 2 only added keys and options, which all have defaults
+}
 
 # (class name, version) -> step(object), for objects such as {"class": "Adam", "version": 1, "lr": 0.1}
 CLASS_STEPS: dict[tuple[str, int], Callable[[dict[str, Any]], None]] = {}

@@ -13,6 +13,7 @@ from nettk import storage
 from nettk.net.model_file import outline
 from nettk.storage.survey import Survey
 from solvers.options import Configurable
+from solvers.registry import saved_name
 
 SETS = sorted(RELEASED.iterdir(), key=lambda folder: int(folder.name))
 ADVICE = (
@@ -20,8 +21,9 @@ ADVICE = (
     "and write the next set with tests/support/released_files.py"
 )
 KEYED_BY_USERS = ("/trainer/solvers", "/trainer/began", "/trainer/stage/settings", "/trainer/history")
+KEYED_BY_USERS += ("/trainer/first_epochs", "/trainer/stage_edits")
 NAMED_BY_USERS = ("options/", "log/series/", "log/latest/", "rollback/good/", "rollback/recent/")
-NAMED_BY_USERS += ("pending/gradients/", "pending/statistics/")
+NAMED_BY_USERS += ("pending/gradients/", "pending/statistics/", "best/")
 
 
 def assert_same(found, expected):
@@ -79,22 +81,27 @@ def arrays_in(survey):
         yield owner, ("array", name, array.dtype.kind, array.shape[-1] if folder == "log" else None)
 
 
-def test_the_newest_set_covers_every_class():
+@pytest.fixture(scope="module")
+def now(tmp_path_factory):
+    released_files.write(folder := tmp_path_factory.mktemp("sets") / "now")
+    return layout(folder)
+
+
+def test_the_next_set_covers_every_class(now):
     public = [getattr(module, name) for module in (nt, solvers, nt.schedules) for name in module.__all__]
     classes = {x for x in public if isinstance(x, type) and issubclass(x, Configurable)}
     classes -= {nt.Layer, nt.Activation, nt.Loss, solvers.Solver, nt.schedules.Schedule}
-    wanted = {(cls.__name__, cls.version) for cls in classes} | {("format", storage.FORMAT_VERSION)}
-    assert layout(SETS[-1]).keys() == wanted, (
-        "add it to tests/support/released_files.py, and write the next set"
-    )
+    wanted = {(saved_name(cls), cls.version) for cls in classes} | {("format", storage.FORMAT_VERSION)}
+    assert now.keys() == wanted, "add it to tests/support/released_files.py"
 
 
-def test_no_layout_changes_without_its_version(tmp_path):
-    released_files.write(tmp_path / "now")
-    now = layout(tmp_path / "now")
-    for folder in SETS:
-        changes = {owner: x ^ now[owner] for owner, x in layout(folder).items() if owner in now}
-        assert not {owner: names for owner, names in changes.items() if names}, ADVICE
+@pytest.mark.parametrize("folder", SETS, ids=lambda folder: folder.name)
+def test_no_layout_changes_without_its_version(folder, now):
+    """A class may gain options with a new format, since older releases refuse that by its number."""
+    released = layout(folder)
+    compare = set.symmetric_difference if ("format", storage.FORMAT_VERSION) in released else set.difference
+    changes = {owner: compare(names, now[owner]) for owner, names in released.items() if owner in now}
+    assert not {owner: names for owner, names in changes.items() if names}, ADVICE
 
 
 def test_a_set_is_never_rewritten(tmp_path):

@@ -61,6 +61,31 @@ def sequences(**options):
     return nt.Trainer(net, solvers.Adam(0.02, eps=EPS), **options)
 
 
+def pictures(**options):
+    layers = [
+        nt.RandomFlip(),
+        nt.RandomCrop(4, 1),
+        nt.Conv(2, 2),
+        nt.GroupNorm(2),
+        nt.Mish(),
+        nt.Resize((2, 2)),
+    ]
+    layers += [nt.ClippedReLU(), nt.Flatten(), nt.Dense(3), nt.SmeLU(), nt.L2Normalize()]
+    net = nt.Net(layers, (1, 5, 5), nt.MetricLoss(), device="numpy")
+    return nt.Trainer(net, solvers.SGD(0.1), **options)
+
+
+def twins(**options):
+    return nt.Trainer(
+        nt.Net([nt.Dense(2)], 3, nt.BarlowTwins(), device="numpy"), solvers.SGD(0.01), **options
+    )
+
+
+def recurrent(**options):
+    layers = [nt.Dense(2), nt.Positions(4), nt.Attention(2, True), nt.GRU(2), nt.LSTM(2, False), nt.Dense(1)]
+    return nt.Trainer(nt.Net(layers, (3, 1), nt.FocalLoss(), device="numpy"), solvers.SGD(0.1), **options)
+
+
 def small(activations, loss, solver, schedule, **chosen):
     def trainer(**options):
         net = nt.Net([nt.Dense(3), *(cls() for cls in activations), nt.Dense(1)], 2, loss(), device="numpy")
@@ -72,6 +97,10 @@ def small(activations, loss, solver, schedule, **chosen):
 RUNS = {
     "images": images,
     "sequences": sequences,
+    "pictures": pictures,
+    "recurrent": recurrent,
+    "tolerant": small([], nt.EpsilonInsensitive, solvers.SGD(0.1), None),
+    "twins": twins,
     "hinge": small([nt.ReLU], nt.Hinge, solvers.SGD(0.1), schedules.OneCycle(20), on_nonfinite="rollback"),
     "huber": small([nt.LeakyReLU, nt.ELU], nt.Huber, solvers.SGD(0.1), schedules.Step(2, 0.5), loss_scale=8),
     "plateau": small([nt.SiLU], nt.MeanSquaredError, solvers.SGD(0.1), schedules.Plateau(50), clip_norm=1),
@@ -90,6 +119,8 @@ def data_for(net):
     x = rng.integers(5, size=shape) if isinstance(net.layers[0], nt.Embedding) else rng.normal(size=shape)
     if isinstance(net.loss, nt.SoftmaxCrossEntropy):
         return np.float32(x), np.resize(["chat", "犬", "Vogel"], SAMPLES)
+    if isinstance(net.loss, nt.MetricLoss | nt.BarlowTwins):
+        return np.float32(x), np.resize([0, 1], SAMPLES)
     labels = [-1, 1] if isinstance(net.loss, nt.Hinge) else [0, 1]
     return np.float32(x), rng.choice(labels, (SAMPLES, *net.output_shape))
 

@@ -223,8 +223,8 @@ def test_migrations_run_in_order_and_everywhere(path, monkeypatch):
     def rename(settings, arrays):
         settings["new"], arrays["v"] = settings.pop("old"), arrays.pop("w")
 
-    monkeypatch.setattr(migrations, "FORMAT_VERSION", 2)
-    monkeypatch.setitem(migrations.FORMAT_STEPS, 1, rename)
+    monkeypatch.setattr(migrations, "FORMAT_VERSION", storage.FORMAT_VERSION + 1)
+    monkeypatch.setitem(migrations.FORMAT_STEPS, storage.FORMAT_VERSION, rename)
     monkeypatch.setitem(migrations.CLASS_STEPS, ("Adam", 1), lambda o: o.update(lr=o.pop("rate")))
     monkeypatch.setitem(migrations.CLASS_STEPS, ("Adam", 2), lambda o: o.update(lr=o["lr"] * 2))
     assert_holds(path, {"new": [{"deep": adam(3, lr=2)}, adam(3, lr=10), *others]}, {"v": np.ones(2)})

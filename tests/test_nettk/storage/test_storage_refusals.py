@@ -76,7 +76,7 @@ def put(name, value):
         (lambda file: file["b"].attrs.create("large", np.zeros(10_000)), "'b'.*attribute"),
         (lambda file: file.attrs.create("note", 1), "attribute"),
         (lambda file: file.attrs.create("format_version", "1"), "not a nettk file"),
-        (lambda file: file.attrs.create("format_version", 7), "version 7.*version 1"),
+        (lambda file: file.attrs.create("format_version", 7), "version 7.*version 2"),
         (lambda file: file.pop("settings"), "no settings"),
         (put("settings", np.ones(2)), "no settings"),
         (put("settings", "{"), "not JSON"),
@@ -180,7 +180,7 @@ def test_a_newer_file_names_both_versions(path, monkeypatch):
     with monkeypatch.context() as newer:
         newer.setattr(migrations, "FORMAT_VERSION", 12)
         storage.write(path, {}, {})
-    with pytest.raises(storage.FileFormatError, match="model.h5.*version 12.*version 1;"):
+    with pytest.raises(storage.FileFormatError, match="model.h5.*version 12.*version 2;"):
         storage.verify(path)
 
 

@@ -193,7 +193,7 @@ def test_what_has_no_fallback_is_left_alone(path, monkeypatch, case):
         path.write_text("my notes")
     elif case == "newer":
         with monkeypatch.context() as newer:
-            newer.setattr(migrations, "FORMAT_VERSION", 2)
+            newer.setattr(migrations, "FORMAT_VERSION", storage.FORMAT_VERSION + 1)
             storage.write(path, *state(3))
     elif case == "both damaged":
         damage(path), damage(path.with_name("run.h5.previous"))
