@@ -1,0 +1,64 @@
+"""Batches that hold the same number of samples of each of a few classes, as a metric loss needs."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from math import prod
+
+import numpy as np
+
+from solvers.checks import Count, checked
+from solvers.compiler import Backend
+from solvers.compiler.backend import to_host
+
+from .batch import Source
+from .columns import Column
+from .feed import WHOLE
+from .loaders import IterableFeed
+from .order import permutation
+
+
+class PerClassFeed(IterableFeed):
+    """Each batch draws its classes at random, and then samples of each. A class with too few repeats them.
+
+    An epoch has as many batches as it would otherwise, and each depends only on the seed and its place.
+    """
+
+    def __init__(
+        self, columns: Sequence[Column], labels: Column, per_class: int, batch_size: int, seed: int
+    ) -> None:
+        super().__init__(range(-(-len(labels) // batch_size)), list)
+        self._per_class, self._seed = checked("per_class", Count, per_class), seed
+        if prod(labels.shape) != 1:
+            raise ValueError(
+                f"per_class needs one label for each sample, but y has rows of shape {labels.shape}"
+            )
+        _, numbered, counts = np.unique(
+            to_host(labels.read(0, len(labels))), return_inverse=True, return_counts=True
+        )
+        self._members = np.split(np.argsort(numbered.ravel(), kind="stable"), counts.cumsum()[:-1])
+        self._classes, spare = divmod(batch_size, self._per_class)
+        if spare or self._classes > len(counts):
+            raise ValueError(
+                f"with per_class={per_class} and {len(counts)} classes, batch_size must be a multiple of "
+                f"{per_class} up to {per_class * len(counts)}, not {batch_size}"
+            )
+        is_small = (
+            len(labels) * sum(column.row_bytes for column in columns) <= WHOLE
+        )  # so files are read once
+        self._columns = [replace(x, source=x.source[:]) if is_small else x for x in columns]
+        self.signature = [len(labels), batch_size, self._per_class, True, seed]  # type: ignore[list-item]
+
+    def sources(
+        self, backend: Backend, epoch: int, position: int, size: int, count: int
+    ) -> tuple[list[Source], int]:
+        sources = [self._batch(epoch, number) for number in self.batches[position : position + count]]  # type: ignore[index]
+        return sources, len(sources)
+
+    def _batch(self, epoch: int, number: int) -> Source:
+        rows = []
+        for label in permutation(len(self._members), self._seed, epoch, number)[: self._classes].tolist():
+            order = permutation(len(self._members[label]), self._seed, epoch, number, label)
+            rows += self._members[label][np.resize(order, self._per_class)].tolist()
+        distinct, places = np.unique(rows, return_inverse=True)  # as h5py takes rows only in order
+        source = Source.of([replace(x, source=x.source[distinct][places]) for x in self._columns])
+        return source._replace(row=lambda index: f"row {rows[index]}")
