@@ -5,6 +5,7 @@ from solvers import NonFiniteError
 
 from . import _old_modules, layers, losses, ops, schedules  # noqa: F401
 from ._version import __version__ as __version__
+from .data.images import ImageFolder
 from .interop import export_onnx, import_dlib
 from .layers import *  # noqa: F403
 from .losses import *  # noqa: F403
@@ -15,7 +16,7 @@ from .tools.layer_check import check_layer, check_loss
 from .training.callbacks import Callback, EarlyStopping, KeepBest
 from .training.trainer import Trainer
 
-__all__ = ["Net", "Trainer", "Callback", "EarlyStopping", "KeepBest", "ops", "schedules"]
+__all__ = ["Net", "Trainer", "Callback", "EarlyStopping", "KeepBest", "ImageFolder", "ops", "schedules"]
 __all__ += ["load", "export_onnx", "import_dlib", "check_layer", "check_loss", "get_threads", "set_threads"]
 __all__ += ["FileFormatError", "NonFiniteError"]
 __all__ += layers.__all__

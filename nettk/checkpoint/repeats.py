@@ -146,7 +146,7 @@ class Repeats:
     def check_data(self, feed: Feed) -> None:
         """One checkpoint for all the folds of a cross-validation would give each the first one's net."""
         progress = self.run.progress
-        if not isinstance(feed, ArrayFeed):
+        if not (isinstance(feed, ArrayFeed) or feed.columns):
             feed.watch = partial(self._check_order, feed.has_random_sampler) if self.saver.path else None
             return
         data = fingerprint(feed.columns) if self.saver.path else None

@@ -19,9 +19,11 @@ T = TypeVar("T")
 class IterableFeed:
     """Batches (x, y) or (x, y, sample_weight). A place in an epoch is found again by passing over batches."""
 
+    columns: Sequence[Column] = ()  # all the samples, if they are known beforehand
+
     def __init__(self, batches: Iterable[Any], read: Callable[..., list[Column]]) -> None:
         """read(x, y, sample_weight) checks a batch, and gives its columns."""
-        self.batches, self._read = batches, read
+        self.batches, self.read = batches, read
         self.length = _length(batches)
         self.signature = [self.length]
         self._iterator: Iterator[Any] = iter(())
@@ -42,7 +44,7 @@ class IterableFeed:
             is_spent = self._place is not None and isinstance(self.batches, Iterator)
             self._iterator = iter(self.batches)
             if self.watch and not is_spent and (first := list(islice(self._iterator, 1))):
-                self.watch(fingerprint(read(self._read, first[0], 0)))
+                self.watch(fingerprint(read(self.read, first[0], 0)))
                 self._iterator = chain(first, self._iterator)
             if not is_spent and sum(1 for _ in islice(self._iterator, position)) < position:
                 raise ValueError(
@@ -63,7 +65,7 @@ class IterableFeed:
         return sources, len(sources)
 
     def _source(self, batch: Any, number: int) -> Source:
-        columns = read(self._read, batch, number)
+        columns = read(self.read, batch, number)
         for column in columns:  # a loader may use its buffers again for the next batch
             column.source = column.source[:].copy()
         return Source.of(columns)

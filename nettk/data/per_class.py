@@ -23,18 +23,16 @@ class PerClassFeed(IterableFeed):
     An epoch has as many batches as it would otherwise, and each depends only on the seed and its place.
     """
 
-    def __init__(
-        self, columns: Sequence[Column], labels: Column, per_class: int, batch_size: int, seed: int
-    ) -> None:
+    def __init__(self, columns: Sequence[Column], per_class: int, batch_size: int, seed: int) -> None:
+        labels = columns[1]
         super().__init__(range(-(-len(labels) // batch_size)), list)
         self._per_class, self._seed = checked("per_class", Count, per_class), seed
         if prod(labels.shape) != 1:
             raise ValueError(
                 f"per_class needs one label for each sample, but y has rows of shape {labels.shape}"
             )
-        _, numbered, counts = np.unique(
-            to_host(labels.read(0, len(labels))), return_inverse=True, return_counts=True
-        )
+        y = to_host(labels.read(0, len(labels)))
+        _, numbered, counts = np.unique(y, return_inverse=True, return_counts=True)
         self._members = np.split(np.argsort(numbered.ravel(), kind="stable"), counts.cumsum()[:-1])
         self._classes, spare = divmod(batch_size, self._per_class)
         if spare or self._classes > len(counts):
@@ -42,11 +40,10 @@ class PerClassFeed(IterableFeed):
                 f"with per_class={per_class} and {len(counts)} classes, batch_size must be a multiple of "
                 f"{per_class} up to {per_class * len(counts)}, not {batch_size}"
             )
-        is_small = (
-            len(labels) * sum(column.row_bytes for column in columns) <= WHOLE
-        )  # so files are read once
-        self._columns = [replace(x, source=x.source[:]) if is_small else x for x in columns]
-        self.signature = [len(labels), batch_size, self._per_class, True, seed]  # type: ignore[list-item]
+        # Small files are read once.
+        is_small = len(labels) * sum(column.row_bytes for column in columns) <= WHOLE
+        self.columns = [replace(x, source=x.source[:]) if is_small else x for x in columns]
+        self.signature = [len(labels), batch_size, self._per_class, True, seed]
 
     def sources(
         self, backend: Backend, epoch: int, position: int, size: int, count: int
@@ -60,5 +57,5 @@ class PerClassFeed(IterableFeed):
             order = permutation(len(self._members[label]), self._seed, epoch, number, label)
             rows += self._members[label][np.resize(order, self._per_class)].tolist()
         distinct, places = np.unique(rows, return_inverse=True)  # as h5py takes rows only in order
-        source = Source.of([replace(x, source=x.source[distinct][places]) for x in self._columns])
+        source = Source.of([replace(x, source=x.source[distinct][places]) for x in self.columns])
         return source._replace(row=lambda index: f"row {rows[index]}")

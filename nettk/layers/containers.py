@@ -15,6 +15,7 @@ from solvers.options import values_of
 from .axes import AlongAxis, Axis, SequenceShape, marked_like
 from .layer import Layer, Plain, Shape, Traced, inside, trace_chain
 from .passes import Pass
+from .resizing import padded, resized
 
 
 class Container(Plain):
@@ -35,6 +36,10 @@ class Container(Plain):
         """The first, unless another is a sequence's."""
         return max(shapes, key=lambda shape: isinstance(shape, SequenceShape))
 
+    def _join(self, parts: Sequence[Any]) -> Any:
+        """The container's output from its chains', as a traced function."""
+        raise NotImplementedError
+
     def _trace_branches(self, x: Tensor, run: Pass) -> list[Traced]:
         before, traced, needs = run.needs_gradient, [], []
         for layers in self._chains:
@@ -43,6 +48,16 @@ class Container(Plain):
             needs.append(run.needs_gradient)
         run.needs_gradient = any(needs)
         return traced
+
+    def _trace(self, x: Tensor, run: Pass) -> Traced:
+        parts, backwards = zip(*self._trace_branches(x, run), strict=True)
+        inputs = [Variable.input(part, needs_gradient=True) for part in parts]
+        y = self._join(inputs)
+
+        def backward(dy: Tensor) -> Tensor:
+            return reduce(add, map(call, backwards, gradients(y, dy, inputs)))
+
+        return y.tensor, backward
 
     def _can_stand_for(self, other: Layer) -> bool:
         return type(self) is type(other)
@@ -99,33 +114,50 @@ class Sequential(Container):
 
 
 class Residual(Container):
-    """layers(x) + shortcut(x), where no shortcut means x itself."""
+    """layers(x) + shortcut(x), where no shortcut means x itself.
+
+    With `pad`, each axis takes the larger of the two sizes, and zeros fill the far end: dlib's `add_prev`.
+    """
 
     layers: Sequence[Layer]
     shortcut: Sequence[Layer] | None = None
+    _: KW_ONLY
+    pad: bool = False
 
     @property
     def _chains(self) -> Sequence[Sequence[Layer]]:
         return [self.layers, self.shortcut or ()]
 
     def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
-        if shapes[0] != shapes[1]:
+        can_pad = len(shapes[0]) == len(shapes[1])
+        if shapes[0] != shapes[1] and not (can_pad and self.pad is True):
             raise ValueError(
                 f"its layers give {shapes[0]} but its shortcut gives {shapes[1]}; make them the same"
+                + (", or give it pad=True" if can_pad else "")
             )
-        return super()._joined_shape(shapes)
+        return marked_like(super()._joined_shape(shapes), map(max, *shapes))
+
+    def _join(self, parts: Sequence[Any]) -> Any:
+        shape = tuple(map(max, *(part.shape[1:] for part in parts)))
+        return padded(parts[0], shape) + padded(parts[1], shape)
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
+        if self.pad is True:
+            return super()._trace(x, run)
         (y, main), (bypass, shortcut) = self._trace_branches(x, run)
         return y + bypass, lambda dy: main(dy.stored()) + shortcut(dy)
 
 
 class Concat(AlongAxis, Container):
-    """Each branch's output, joined along `axis`: 1, or by default -1 in a sequence. An empty branch gives x."""
+    """Each branch's output, joined along `axis`: 1, or by default -1 in a sequence. An empty branch gives x.
+
+    With `resize`, the other axes are first brought to the first branch's sizes, as by `Resize`.
+    """
 
     branches: Sequence[Sequence[Layer]]
     _: KW_ONLY
     axis: Axis = None
+    resize: bool = False
 
     @property
     def _chains(self) -> Sequence[Sequence[Layer]]:
@@ -134,21 +166,17 @@ class Concat(AlongAxis, Container):
     def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
         model = super()._joined_shape(shapes) if shapes else ()
         is_last = self._axis_for(model) == -1
-        rests = {shape[:-1] if is_last else shape[1:] for shape in shapes}
-        if len(rests) != 1 or not all(shapes):
+        rests = [shape[:-1] if is_last else shape[1:] for shape in shapes]
+        if len(set(map(len, rests) if self.resize is True else rests)) != 1 or not all(shapes):
             which = "last" if is_last else "first"
             raise ValueError(
                 f"its branches give {list(shapes)}, which must differ only in their {which} axis"
             )
-        size, rest = sum(shape[-1 if is_last else 0] for shape in shapes), rests.pop()
+        size, rest = sum(shape[-1 if is_last else 0] for shape in shapes), rests[0]
         return marked_like(model, (*rest, size) if is_last else (size, *rest))
 
-    def _trace(self, x: Tensor, run: Pass) -> Traced:
-        parts, backwards = zip(*self._trace_branches(x, run), strict=True)
-        inputs = [Variable.input(part, needs_gradient=True) for part in parts]
-        y: Any = np.concatenate(inputs, self._feature_axis)
-
-        def backward(dy: Tensor) -> Tensor:
-            return reduce(add, map(call, backwards, gradients(y, dy, inputs)))
-
-        return y.tensor, backward
+    def _join(self, parts: Sequence[Any]) -> Any:
+        if self.resize is True:
+            sizes = self._to_first(parts[0]).shape[2:]
+            parts = [self._from_first(resized(self._to_first(part), sizes)) for part in parts]
+        return np.concatenate(parts, self._feature_axis)

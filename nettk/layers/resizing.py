@@ -23,6 +23,8 @@ def resized(x: Any, sizes: Shape, align_corners: bool = True) -> Any:
 
 def padded(x: Any, shape: Shape) -> Any:
     """A batch of samples of this shape, with zeros added at the far end of each axis."""
+    if x.shape[1:] == shape:
+        return x
     return np.pad(x, [(0, 0), *((0, new - old) for old, new in zip(x.shape[1:], shape, strict=True))])
 
 

@@ -1,12 +1,14 @@
 """Checks a user's data against a model, before anything is changed."""
 
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..data import columns, sparse
-from ..data.columns import Column, Names
+from ..data.columns import Column, Names, Shape
 from ..data.loaders import is_loader, joined
+from ..layers.axes import FeaturesLast, marked_like
 from ..losses.loss import Classes
 from .model import Model
 
@@ -32,16 +34,41 @@ def inputs(model: Model, x: Any, after: Samples | None = None) -> Column:
     return columns.samples(x, model.input_shape, model.dtype, model.wiring.index_count)
 
 
+def unaugmented(model: Model, x: Any, y: Any, sample_weight: Any = None) -> Samples:
+    """Like `labelled`, for samples that `augment` may bring to the net's size, with any map of targets."""
+    if (
+        sparse.is_sparse(x)
+        or prod(shape := columns.numbers(x, "x").shape[1:]) == 1
+        or shape == model.input_shape
+    ):
+        return labelled(model, x, y, sample_weight)
+    output, given = model.output_shape, columns.as_array(y, "y").shape[1:]
+    if 0 < (axes := len(output) - 1) <= len(given):
+        is_last = isinstance(output, FeaturesLast)
+        output = marked_like(output, (*given[:axes], output[-1]) if is_last else (output[0], *given[-axes:]))
+    first = columns.samples(x, shape, model.dtype, model.wiring.index_count)
+    return _with_targets(model, first, y, sample_weight, output, model.classes, model.features)
+
+
 def labelled(
     model: Model, x: Any, y: Any, sample_weight: Any = None, after: Samples | None = None
 ) -> Samples:
     """Inputs with their targets, for the model as it is, or as it will be `after` training on other samples."""
-    loss, found = model.require_loss(), {"x": inputs(model, x, after)}
-    found["y"], classes = loss._targets(y, model.output_shape, model.dtype, (after or model).classes)
+    model.require_loss()
+    first, known = inputs(model, x, after), after or model
+    features = columns.column_names(x) or known.features
+    return _with_targets(model, first, y, sample_weight, model.output_shape, known.classes, features)
+
+
+def _with_targets(
+    model: Model, x: Column, y: Any, sample_weight: Any, output: Shape, classes: Classes, features: Names
+) -> Samples:
+    found = {"x": x}
+    found["y"], classes = model.require_loss()._targets(y, output, model.dtype, classes)
     if sample_weight is not None:
         found["sample_weight"] = columns.sample_weights(sample_weight, model.dtype)
     columns.same_lengths(**found)
-    return Samples(list(found.values()), classes, columns.column_names(x) or (after or model).features)
+    return Samples(list(found.values()), classes, features)
 
 
 def held_out(model: Model, validation: Any, after: Samples | None = None) -> tuple[list[Any], Samples]:

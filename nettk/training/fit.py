@@ -62,13 +62,13 @@ class Fit:
     def _description(self) -> dict[str, object]:
         """All that replicas must have in common."""
         found = state_of(self.run) | {
-            name: getattr(self.request, name) for name in ("epochs", "steps", "shuffle")
+            name: getattr(self.request, name) for name in ("epochs", "steps", "shuffle", "per_class")
         }
         return found | {
             "the size of the data": self.feed.length,
             "the size of the validation data": len(self.scorer.held_out[0]) if self.scorer.held_out else None,
             "the callbacks' periods": self.callbacks.periods,
-            "the data": fingerprint(self.feed.columns) if isinstance(self.feed, ArrayFeed) else None,
+            "the data": fingerprint(self.feed.columns) if self.feed.columns else None,
         }
 
     def _check(self) -> None:
@@ -80,7 +80,7 @@ class Fit:
         if progress.position and progress.signature != self.feed.signature:
             raise ValueError(
                 f"the run stopped inside an epoch over {progress.signature[0]} rows, and must finish it with the "
-                f"same size of data (now {self.feed.length}) and shuffle; or call trainer.end_epoch()"
+                f"same size of data (now {self.feed.length}), shuffle and per_class; or call trainer.end_epoch()"
             )
         if progress.augmented and request.augment is None and (progress.position or self.run.is_resumed):
             raise ValueError(

@@ -6,9 +6,11 @@ from typing import Any
 
 from solvers.checks import checked
 
+from ..data.columns import Column
 from ..data.feed import ArrayFeed
 from ..data.loaders import IterableFeed, require_batches
-from ..model.samples import Samples, labelled
+from ..data.per_class import PerClassFeed
+from ..model.samples import Samples, labelled, unaugmented
 from ..run.loop import Feed
 from ..run.processes import SingleProcess
 from ..run.state import Run
@@ -29,6 +31,7 @@ class Request:
     progress: bool
     augment: Any
     hogwild: int | None
+    per_class: int | None
 
 
 class Feeds:
@@ -42,13 +45,28 @@ class Feeds:
     def open(self, request: Request) -> tuple[Feed, Samples]:
         """The feed, and what can be checked of its samples beforehand."""
         model, options, progress, x = self._run.model, self._run.options, self._run.progress, request.x
+        read = unaugmented if request.augment else labelled
+        if request.per_class is not None and (request.y is None or not request.shuffle):
+            raise ValueError(
+                "per_class draws its batches at random from x and y; give both, and leave shuffle on"
+            )
         if request.y is not None:
-            samples = labelled(model, x, request.y, request.sample_weight)
+            samples = read(model, x, request.y, request.sample_weight)
+            if request.per_class is not None:
+                return PerClassFeed(
+                    samples.columns, request.per_class, options.batch_size, options.seed
+                ), samples
             order = checked("shuffle", bool, request.shuffle), options.seed, options.update_size
             return ArrayFeed(model.backend, samples.columns, *order, progress.signature, self._spare), samples
         require_batches("fit", x, request.sample_weight)
-        if not (self._iterable and self._iterable.batches is x):  # else carry on where it stands
-            self._iterable = IterableFeed(x, lambda *batch: labelled(model, *batch).teach(model))
+
+        def read_batch(*batch: Any) -> list[Column]:
+            return read(model, *batch).teach(model)
+
+        if self._iterable and self._iterable.batches is x:  # it carries on where it stands
+            self._iterable.read = read_batch
+        else:
+            self._iterable = IterableFeed(x, read_batch)
             if progress.position and isinstance(x, Iterator) and not self._run.is_resumed:
                 self._processes.warn(
                     f"the epoch under way has had {progress.position} batches, so as many of this iterator's "

@@ -35,6 +35,8 @@ class Scorer:
         self.metrics = {prefix + name: metric for name, metric in _named(metrics).items()}
         if self.metrics and self.data[1] is None:
             raise ValueError("with an iterable of batches, metrics need validation=(x, y)")
+        if self.metrics and self.seen.columns[0].shape != self.model.input_shape:
+            raise ValueError("where augment changes the samples' size, metrics need validation=(x, y)")
 
     @property
     def names(self) -> list[str]:

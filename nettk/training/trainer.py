@@ -290,18 +290,31 @@ class Trainer:
         callbacks: Sequence[Callable[[Trainer], object]] = (),
         augment: Callable[..., Any] | Literal[False] | None = None,
         hogwild: int | None = None,
+        per_class: int | None = None,
     ) -> dict[str, list[float]]:
         """Train until this trainer, or its `stage`, has done so many epochs or steps *in all*. Returns the history.
 
         Without y, x is an iterable of batches. Each of `metrics` is metric(y, net.predict(x)) after each epoch,
         on the validation data if there is any; one whose second argument is named like `y_score` or `y_proba`
-        is given probabilities. augment(x, y, rng) returns a batch's new x, or (x, y).
+        is given probabilities. augment(x, y, rng) returns a batch's new x, or (x, y), and may change their size.
+        With `per_class`, each batch holds so many samples of each of its classes, as `MetricLoss` needs.
         With `hogwild`, so many threads update the parameters without locks, and results do not repeat.
         """
         run, processes = self._run_state, self._engine.processes
         epochs, steps = checked("epochs", Whole | None, epochs), checked("steps", Whole | None, steps)
         request = Request(
-            x, y, epochs, steps, validation, sample_weight, metrics, shuffle, progress, augment, hogwild
+            x,
+            y,
+            epochs,
+            steps,
+            validation,
+            sample_weight,
+            metrics,
+            shuffle,
+            progress,
+            augment,
+            hogwild,
+            per_class,
         )
         if overrides(type(self), "step") and not overrides(type(self), "fit"):
             processes.warn(

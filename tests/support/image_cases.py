@@ -36,5 +36,17 @@ IMAGE_CASES = {
         (3, 37),
         rectified,
     ),
+    "padded_sum": (
+        lambda: [nt.Residual([nt.Conv(4, 3, 2)], [nt.AvgPool(2)], pad=True)],
+        (2, 2, 6, 7),
+        lambda x, *p: F.pad(F.conv2d(x, *p, 2), (0, 0, 0, 1)) + F.pad(F.avg_pool2d(x, 2), (0, 0, 0, 0, 0, 2)),
+    ),
+    "resized_branches": (
+        lambda: [nt.Concat([[nt.Tanh()], [nt.Conv(3, 2, 2)]], resize=True)],
+        (2, 2, 5, 7),
+        lambda x, *p: torch.cat(
+            [x.tanh(), F.interpolate(F.conv2d(x, *p, 2), (5, 7), mode="bilinear", align_corners=True)], 1
+        ),
+    ),
     "nothing_left_to_chance": (lambda: [nt.RandomFlip(0), nt.RandomCrop(4)], (2, 2, 4), lambda x: x * 1),
 }
