@@ -4,14 +4,18 @@ from . import presets
 from .adadelta import Adadelta
 from .adagrad import Adagrad
 from .adam import Adam, AdamW
+from .checks import NonFiniteError
 from .lamb import Lamb
 from .lbfgs import LBFGS
+from .muon import Muon
 from .options import options_of
 from .parameter import Parameter
+from .periodic import periodic
 from .regularizers import L1, L2, LowerBound, Orthogonal
 from .rmsprop import RMSprop
 from .sgd import SGD
-from .solver import NonFiniteError, Solver, from_config
+from .solver import Solver, from_config
+from .whitened_adam import WhitenedAdam
 
 __all__ = [
     "L1",
@@ -24,12 +28,15 @@ __all__ = [
     "AdamW",
     "Lamb",
     "LowerBound",
+    "Muon",
     "NonFiniteError",
     "Orthogonal",
     "Parameter",
     "RMSprop",
     "Solver",
+    "WhitenedAdam",
     "from_config",
+    "periodic",
     "presets",
     "table",
 ]

@@ -17,6 +17,10 @@ from .compiler.backend import to_host
 PACKAGES = ("solvers", "nettk")
 
 
+class NonFiniteError(ArithmeticError):
+    """A loss, a gradient or a solver's result was NaN or infinite, and was not used."""
+
+
 @dataclass(frozen=True, repr=False)
 class MustBe:
     """A condition on an annotated value, as in `Annotated[int, MustBe("even", lambda n: n % 2 == 0)]`."""

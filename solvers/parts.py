@@ -40,7 +40,7 @@ class WithMomentum(Solver):
 
     @property
     def _buffers(self) -> list[str]:
-        return [*self.buffers, "momentum"] if self.momentum else [*self.buffers]
+        return [*super()._buffers, "momentum"] if self.momentum else super()._buffers
 
     @property
     def _meaning(self) -> object:

@@ -18,6 +18,14 @@ from .regularizers import Regularizer, moved, penalized
 from .state import STORAGE, Buffers, StateDtype, checked_buffers, narrowed, shown, widened
 
 State = SimpleNamespace
+Shape = tuple[int, ...]
+
+
+class Divided(NamedTuple):
+    """A direction in which the denominator is included already. It is given only to tell L1 each element's rate."""
+
+    direction: Any
+    denominator: Any
 
 
 class Rule(Configurable):
@@ -30,7 +38,7 @@ class Rule(Configurable):
     decay_times_lr: bool = True
     state_dtype: StateDtype = None
 
-    buffers: ClassVar[Any] = ()  # the names of the arrays to keep for each parameter; they start at zero
+    buffers: ClassVar[Any] = ()  # the arrays to keep for each parameter, as `Solver` describes
     _most_positional, _is_copied = 1, True
 
     def _begin(self, args: Sequence[Any]) -> None:
@@ -59,9 +67,13 @@ class Rule(Configurable):
     def _move(self, d: Any, state: State) -> Any:
         return self.lr * d
 
+    def _rate_for(self, shape: Shape) -> float:
+        return self.lr
+
     @property
     def _buffers(self) -> list[str]:
-        return list(self.buffers)
+        """Those that every parameter has, in its own shape."""
+        return [] if callable(self.buffers) else list(self.buffers)
 
     @property
     def _shares_norm(self) -> bool:
@@ -94,10 +106,8 @@ class Rule(Configurable):
             source = source.state
         if not isinstance(source, Mapping):
             raise TypeError(f"state must be a solver or a mapping from parameter names, not {source!r:.80}")
-        state = {
-            name: checked_buffers(f"the state of {name!r}", source[name], [*self._buffers, "step"])
-            for name in source
-        }
+        names = None if callable(self.buffers) else self._buffers
+        state = {name: checked_buffers(f"the state of {name!r}", source[name], names) for name in source}
         for name, buffers in state.items():
             if name in self._shapes:
                 self._check_shapes(name, buffers, self._shapes[name])
@@ -112,34 +122,72 @@ class Rule(Configurable):
     def state_bytes(self) -> int:
         return sum(array.nbytes for buffers in self._state.values() for array in buffers.values())
 
-    def _check_shapes(self, name: str, buffers: Buffers, shape: tuple[int, ...]) -> None:
-        for key, array in buffers.items():
-            if key != "step" and array.shape != shape:
+    def _starts(self, w: np.ndarray) -> dict[str, np.ndarray]:
+        """Each buffer's starting value, for these weights."""
+        own = self.buffers(w) if callable(self.buffers) else {}
+        try:
+            declared = dict.fromkeys(self._buffers, w.shape) | own
+            starts = {
+                key: _zeros(x) if isinstance(x, tuple) else np.asarray(x, float)
+                for key, x in declared.items()
+            }
+            if all(key.isidentifier() and key != "step" and starts[key].size for key in own):
+                return starts
+        except (TypeError, ValueError, AttributeError):
+            pass
+        raise ValueError(
+            f'{type(self).__name__}.buffers must map names other than "step" to shapes or arrays, like '
+            f'{{"rows": w.shape[:1]}}; for a parameter of shape {w.shape} it gave {own!r:.200}'
+        )
+
+    def _buffer_shapes(self, shape: Shape) -> dict[str, Shape]:
+        return {key: x.shape for key, x in self._starts(np.broadcast_to(np.float32(1), shape)).items()}
+
+    def _check_shapes(self, name: str, buffers: Buffers, shape: Shape) -> None:
+        """Raise unless these buffers suit a parameter of this shape."""
+        found = {key: array.shape for key, array in buffers.items() if key != "step"}
+        needed = (
+            self._buffer_shapes(shape) if buffers and callable(self.buffers) else dict.fromkeys(found, shape)
+        )
+        for key in found | needed:
+            if found.get(key) != needed.get(key):
+                has = f"has shape {found[key]}" if key in found else "is missing"
+                needs = f"needs {needed[key]}" if key in needed else "has no such buffer"
                 raise ValueError(
-                    f"the solver's {key!r} for {name!r} has shape {array.shape}, but the parameter has {shape}; "
+                    f"{type(self).__name__}'s {key!r} for {name!r} {has}, but a parameter of shape {shape} {needs}; "
                     "give each layer its own solver, as with solver.clone()"
                 )
 
+    def _check_state(self, name: str, shape: Shape) -> None:
+        """State that it has laid out itself can be out of line only with edited options, which it will follow."""
+        if name not in self._devices or self._shapes[name] != shape:
+            self._check_shapes(name, self._state.get(name, {}), shape)
+
     def _buffers_for(self, name: str, parameter: Parameter) -> Buffers:
-        """The parameter's buffers, made or moved so as to lie as it does."""
-        held, backend = self._state.get(name, {}), backend_for(parameter.device)
-        self._check_shapes(name, held, parameter.value.shape)
+        """The parameter's buffers, made or moved so as to lie as it does. Reshaped ones start again."""
+        w, backend = parameter.value, backend_for(parameter.device)
+        self._check_state(name, w.shape)
+        shapes = self._buffer_shapes(w.shape) | {"step": ()}
+        held = {key: x for key, x in self._state.get(name, {}).items() if x.shape == shapes.get(key)}
+        starts = self._starts(backend.read(w)) if callable(self.buffers) and shapes.keys() - held else {}
         buffers = {}
-        for key in [*self._buffers, "step"]:
-            kind = self.state_dtype.get(key) if isinstance(self.state_dtype, Mapping) else self.state_dtype
-            dtype: Any = (
-                np.dtype(np.int64) if key == "step" else STORAGE.get(str(kind), parameter.value.dtype)
+        for key, shape in shapes.items():
+            # Small buffers have no memory to save, and need their digits.
+            is_full = shape == w.shape and key != "step"
+            kind = (
+                self.state_dtype.get(key)
+                if isinstance(self.state_dtype, Mapping)
+                else is_full and self.state_dtype
             )
+            dtype: Any = np.dtype(np.int64) if key == "step" else STORAGE.get(str(kind), w.dtype)
             if key in held and held[key].dtype == dtype and self._devices.get(name) == backend.name:
                 buffers[key] = held[key]
                 continue
-            buffers[key] = (
-                backend.zeros((), dtype) if key == "step" else backend.zeros_like(parameter.value, dtype)
-            )
-            if key in held:
-                backend.write(buffers[key], np.asarray(narrowed(widened(to_host(held[key])), dtype)))
-        self._state[name], self._shapes[name] = buffers, parameter.value.shape
-        self._devices[name] = backend.name
+            buffers[key] = backend.zeros_like(w, dtype) if is_full else backend.zeros(shape, dtype)
+            if key in held or key in starts:
+                values = widened(to_host(held[key])) if key in held else starts[key]
+                backend.write(buffers[key], np.asarray(narrowed(values, dtype)))
+        self._state[name], self._shapes[name], self._devices[name] = buffers, w.shape, backend.name
         return buffers
 
     # Options
@@ -153,9 +201,9 @@ class Rule(Configurable):
                 f'{type(self).__name__}.buffers must be a tuple of names other than "step", like ("m",)'
             )
         for name in self.state_dtype if isinstance(self.state_dtype, Mapping) else ():
-            if name not in self._buffers:
+            if name not in (names := self._buffer_shapes((256,)) | self._buffer_shapes((256, 256))):
                 raise ValueError(
-                    f"state_dtype names {name!r}, which is no buffer here; {nearest(name, self._buffers)}"
+                    f"state_dtype names {name!r}, which is no buffer here; {nearest(name, names)}"
                 )
 
     def __eq__(self, other: object) -> bool:
@@ -175,10 +223,22 @@ class Trainee(NamedTuple):
     solver: Rule
     name: str
     parameter: Parameter
+    label: str = ""  # its name in messages, if that is another
 
     @property
-    def buffer_names(self) -> list[str]:
-        return self.solver._buffers
+    def title(self) -> str:
+        return self.label or self.name
+
+    @property
+    def rates(self) -> tuple[float, float]:
+        """Its rate and its decay, with its multipliers."""
+        solver, parameter = self.solver, self.parameter
+        rate = solver._rate_for(parameter.value.shape)
+        return rate * parameter.lr_mult, solver.weight_decay * parameter.wd_mult
+
+    @property
+    def buffer_shapes(self) -> dict[str, Shape]:
+        return self.solver._buffer_shapes(self.parameter.value.shape)
 
     @property
     def shares_norm(self) -> bool:
@@ -190,7 +250,22 @@ class Trainee(NamedTuple):
         return self.solver._state.get(self.name, {})
 
     def check_shapes(self) -> None:
-        self.solver._check_shapes(self.name, self.held, self.parameter.value.shape)
+        self.solver._check_state(self.name, self.parameter.value.shape)
+
+    def check_results(self, method: str, results: Mapping[str, Any], shapes: Mapping[str, Shape]) -> None:
+        """Raise unless these values fit its buffers. Only a buffer that is declared by name alone is broadcast to."""
+        kind = type(self.solver).__name__
+        for key, value in results.items():
+            if key not in shapes:
+                raise TypeError(f"{kind}.{method} sets state.{key}; list it in {kind}.buffers")
+            shape = getattr(value, "shape", ())
+            if shape not in ((), shapes[key]) and (
+                callable(self.solver.buffers) or not _fits(shape, shapes[key])
+            ):
+                raise ValueError(
+                    f"{kind}.{method} gives state.{key} the shape {shape} for {self.title!r}, "
+                    f"but {kind}.buffers gives it {shapes[key]}"
+                )
 
     def buffers(self) -> Buffers:
         """The buffers, made or moved so as to lie as the parameter does."""
@@ -198,7 +273,7 @@ class Trainee(NamedTuple):
 
     def stepped(self, priors: Sequence[Regularizer], w: Tensor, g: Tensor, state: State) -> Tensor:
         """The new weights, by the stages that all rules share: penalties, decay, direction, momentum, moves."""
-        rule, names = self.solver, set(vars(state))
+        rule, shapes = self.solver, {name: x.shape for name, x in vars(state).items()}
         w, g = rule._decayed(w, penalized(priors, w, g))
         w, kind = w.copy(), type(rule).__name__
         for array in (w, g, *(x for name, x in vars(state).items() if name != "step")):
@@ -208,13 +283,34 @@ class Trainee(NamedTuple):
         except (TraceError, AttributeError) as error:
             hint = f"; list it in {kind}.buffers" if getattr(error, "obj", None) is state else ""
             raise TraceError(f"in {kind}.direction: {error}{hint}") from error
+        except ValueError as error:
+            raise ValueError(
+                f"in {kind}.direction, for {self.title!r} of shape {w.shape}: {error}"
+            ) from error
         if d is None:
             raise TypeError(f"{kind}.direction must return the direction")
-        if unknown := set(vars(state)) - names:
-            raise TypeError(f"{kind}.direction sets state.{min(unknown)}; list it in {kind}.buffers")
-        numerator, denominator = d if isinstance(d, tuple) else (d, None)
-        w = w - rule._move(numerator if denominator is None else numerator / denominator, state)
-        return moved(priors, w, rule.lr if denominator is None else rule.lr / denominator) if priors else w
+        self.check_results("direction", vars(state), shapes)
+        if not isinstance(d, Divided):
+            d = Divided(d[0] / d[1], d[1]) if isinstance(d, tuple) else Divided(d, None)
+        if not _fits(shape := getattr(d.direction, "shape", ()), w.shape):
+            raise ValueError(
+                f"{kind}.direction gives the shape {shape} for {self.title!r}, which has {w.shape}"
+            )
+        w = w - rule._move(d.direction, state)
+        return (
+            moved(priors, w, rule.lr if d.denominator is None else rule.lr / d.denominator) if priors else w
+        )
+
+
+def _zeros(shape: Shape) -> np.ndarray:
+    return np.broadcast_to(np.float32(0), shape)
+
+
+def _fits(shape: Shape, target: Shape) -> bool:
+    """Whether it can be broadcast to the target."""
+    return len(shape) <= len(target) and all(
+        n in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False)
+    )
 
 
 def take_over(solver: Rule, other: Rule) -> None:

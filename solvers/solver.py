@@ -7,16 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from .checks import warn
+from .checks import NonFiniteError, warn
 from .compiler.backend import to_host
 from .options import Edits, decoded
 from .parameter import Parameter
 from .rule import Rule
 from .update import Stepper, trained
-
-
-class NonFiniteError(ArithmeticError):
-    """A loss or gradient was NaN or infinite, and the step was not taken."""
 
 
 class Solver(Rule):
@@ -25,6 +21,9 @@ class Solver(Rule):
     weight_decay·w joins the gradient, or with `decoupled`, w first shrinks by lr·weight_decay·w
     (without the lr if `decay_times_lr` is off). `state_dtype="bfloat16"` halves the buffers' memory;
     a mapping chooses it by buffer name.
+
+    `buffers` names arrays of the parameter's shape, which start at zero. Or it is a method, which is given the
+    starting weights and returns {name: a shape to fill with zeros, or a starting value}.
     """
 
     def step(self, params: Mapping[str, Parameter], lr_scale: float = 1.0, grad_scale: float = 1.0) -> None:
@@ -37,10 +36,10 @@ class Solver(Rule):
             self._stepper = stepper
         if (lr_scale, grad_scale) != stepper.scales:
             stepper.set_scales(lr_scale, grad_scale)
-        stepper.run(1)
+        stepper.step(self)
 
     def _warn_of_shared_state(self, earlier: Mapping[str, Parameter], now: Mapping[str, Parameter]) -> None:
-        for name in earlier.keys() & now.keys() if self._buffers else ():
+        for name in earlier.keys() & now.keys() if self._buffers or callable(self.buffers) else ():
             if earlier[name] is not now[name] and not np.may_share_memory(
                 earlier[name].value, now[name].value
             ):

@@ -60,8 +60,11 @@ def shown(buffer: Array) -> Array:
     return values
 
 
-def checked_buffers(where: str, given: Any, names: list[str]) -> Buffers:
-    """Host copies of exactly the named buffers."""
+def checked_buffers(where: str, given: Any, names: list[str] | None) -> Buffers:
+    """Host copies of the step and of exactly the named buffers, or with no names of all that are given."""
+    if names is None:
+        names = [name for name in given if name != "step"] if isinstance(given, Mapping) else []
+    names = [*names, "step"]
     if not isinstance(given, Mapping) or set(given) != set(names):
         found = sorted(given) if isinstance(given, Mapping) else type(given).__name__
         raise ValueError(f"{where} must hold the buffers {names}, not {found}")

@@ -6,24 +6,30 @@ Only a change of structure, such as `amsgrad` or a momentum of zero, needs the r
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from itertools import combinations, count
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .checks import NonNegative, checked
+from .checks import NonFiniteError, NonNegative, checked
 from .compiler import Array, Plan, Tensor, TraceError, backend_for
+from .compiler.backend import is_on_gpu
 from .compiler.kernel import Kernel
 from .options import Configurable, Edits, values_of
 from .parameter import Parameter
-from .registry import is_built_in
+from .periodic import jobs_of, run_jobs
+from .registry import is_built_in, overrides
 from .regularizers import Regularizer
-from .rule import Rule, Trainee
+from .rule import Rule, State, Trainee
 from .state import narrowed, rounding_noise, widened
 
 T = TypeVar("T", bound=Configurable)
+
+UNWATCHED = 64  # steps that a solver on its own takes on a GPU before it waits to see whether its rule failed
 
 
 class Rows(NamedTuple):
@@ -56,9 +62,8 @@ def _with_floats(change: Callable[[float], Any], value: Any) -> Any:
 
 def _options(trainee: Trainee, change: Callable[[float], Any]) -> dict[str, Any]:
     """The solver's options as they apply to this parameter, with each float changed."""
-    solver, _, parameter = trainee
-    scaled = {"lr": solver.lr * parameter.lr_mult, "weight_decay": solver.weight_decay * parameter.wd_mult}
-    return {name: _with_floats(change, value) for name, value in (values_of(solver) | scaled).items()}
+    values = values_of(trainee.solver) | dict(zip(("lr", "weight_decay"), trainee.rates, strict=True))
+    return {name: _with_floats(change, value) for name, value in values.items()}
 
 
 def _stand_in(original: T, options: Mapping[str, Any]) -> T:
@@ -77,7 +82,13 @@ class Update:
         for trainee in {type(x.solver): x for x in trainees if not is_built_in(type(x.solver))}.values():
             _require_repeatable(trainee)
         self._buffers = [trainee.buffers() for trainee in trainees]
-        self._held = [(p.value, p.regularizers) for _, _, p in trainees]  # so that their ids stay theirs
+        # These are held so that their ids stay theirs.
+        self._held = [(x.parameter.value, x.parameter.regularizers) for x in trainees]
+        self._jobs = {k: jobs for k, trainee in enumerate(trainees) if (jobs := jobs_of(trainee.solver))}
+        self._wait: int | None = None  # steps until a job is due, so that no step need ask the device
+        self._grad_scales = self.backend.zeros((len(trainees),), np.float64)  # at the latest update, for jobs
+        self.doubted = [k for k, trainee in enumerate(trainees) if _is_doubted(trainee.solver)]
+        self._probes = self.backend.zeros((len(trainees),), np.float64)  # NaN where a doubted rule has failed
         self._structure, numbers = self._describe(trainees)
         self._numbers = self.backend.copy_of(numbers)
 
@@ -89,14 +100,14 @@ class Update:
             return bool(number)
 
         for trainee in trainees:
-            solver, name, parameter = trainee
+            solver, name, parameter, _ = trainee
             things = (parameter.value, *parameter.regularizers, *trainee.held.values())
             structure.append((id(solver), name, list(map(id, things)), repr(_options(trainee, noted))))
         return structure, np.array(numbers)
 
     def adapt(self, trainees: Sequence[Trainee]) -> bool:
         """Take up edited numbers. False if more than numbers has changed, so that a new update is needed."""
-        structure, numbers = self._describe(trainees)
+        (structure, numbers), self._wait = self._describe(trainees), None
         if structure == self._structure:
             self.backend.write(self._numbers, numbers)
         return structure == self._structure
@@ -105,6 +116,42 @@ class Update:
     def step_counts(self) -> list[Array]:
         return [buffers["step"] for buffers in self._buffers]
 
+    def horizon(self) -> int:
+        """How many updates may be taken before `advance` must be called."""
+        if self._wait is None:
+            self._look()
+        return self._wait or sys.maxsize
+
+    def _look(self) -> dict[int, int]:
+        """Read the step of each trainee that has periodic work, and so the time until more is due."""
+        steps = {k: int(self.backend.read(self._buffers[k]["step"])) for k in self._jobs}
+        self._wait = min((job.wait(steps[k]) for k, jobs in self._jobs.items() for job in jobs), default=0)
+        return steps
+
+    def advance(self, count: int, trainees: Sequence[Trainee]) -> None:
+        """So many updates have been taken. Do any periodic work that is due."""
+        if self._wait and self._wait > count:
+            self._wait -= count
+        elif self._jobs and count:
+            steps, scales = self._look(), self.backend.read(self._grad_scales).tolist()
+            run_jobs(
+                (job, trainees[k], self._buffers[k], step, scales[k])
+                for k, step in steps.items()
+                for job in self._jobs[k]
+                if step and job.wait(step - 1) == 1
+            )
+
+    def fault(self, trainees: Sequence[Trainee]) -> str | None:
+        """If a rule's result has stopped an update, whose it was. This is told only once."""
+        probes = self.backend.read(self._probes).tolist() if self.doubted else []
+        for trainee in (trainees[k] for k in self.doubted if np.isnan(probes[k])):
+            self.backend.write(self._probes, np.zeros(len(trainees)))
+            self._wait = None
+            return (
+                f"{type(trainee.solver).__name__}.direction gave {trainee.title!r} a value that is not finite"
+            )
+        return None
+
     def trace(
         self,
         plan: Plan,
@@ -112,40 +159,70 @@ class Update:
         gradients: Sequence[Tensor | Rows],
         grad_scales: Sequence[Tensor],
         watch: Callable[[int, Tensor, Tensor], None] | None = None,
+        failed: Tensor | None = None,
     ) -> None:
-        """Add the update to the plan. `watch` is given each trainee's number, Σw² and Σ(change of w)²."""
+        """Add the update to the plan. `lr_scale` is one factor, or one for each trainee.
+
+        `watch` is given each trainee's number, Σw² and Σ(change of w)². Rules that might give a value that is
+        not finite are tried first, with nothing written; if one does, it sets `failed`, the plan's guard.
+        """
         numbers, places = plan.array(self._numbers), count()
         values = [g.gradient if isinstance(g, Rows) else g for g in gradients]
-        scales = self._with_shared_norm(plan, values, grad_scales)
-        for k, (trainee, buffers) in enumerate(zip(self.trainees, self._buffers, strict=True)):
-            plan.fence()
-            plan.dtype = trainee.parameter.value.dtype
-            options = _options(trainee, lambda value: _Number(numbers[next(places)], value))
-            traced = trainee._replace(
-                solver=_stand_in(trainee.solver, options | {"lr": options["lr"] * lr_scale})
+        scales, lr_scales = (
+            self._with_shared_norm(plan, values, grad_scales),
+            lr_scale.broadcast_to((len(values),)),
+        )
+        all_options = [
+            _options(x, lambda value: _Number(numbers[next(places)], value)) for x in self.trainees
+        ]
+
+        def stepped(k: int, step: Tensor) -> tuple[Tensor, Tensor, dict[str, tuple[Tensor, Any]]]:
+            """The weights, their new values, and each buffer with its new value."""
+            trainee, options, rows = self.trainees[k], all_options[k], _rows(gradients[k])
+            whole = plan.array(trainee.parameter.value)
+            plan.dtype, solver = (
+                whole.dtype,
+                _stand_in(trainee.solver, options | {"lr": options["lr"] * lr_scales[k]}),
             )
-            step = plan.array(buffers["step"])
-            plan.assign((step, step + 1))
-            rows = given if isinstance(given := gradients[k], Rows) else None
-            part = rows.of if rows else lambda whole: whole
-            w = part(plan.array(trainee.parameter.value))
-            held = {name: part(plan.array(buffers[name])) for name in trainee.buffer_names}
-            state = SimpleNamespace(**{name: widened(x).astype(w.dtype).copy() for name, x in held.items()})
-            state.step = step.astype(np.float64)
+            w, *arrays = (
+                rows.of(x) if rows and x.shape == whole.shape else x
+                for x in (whole, *(plan.array(x) for name, x in self._buffers[k].items() if name != "step"))
+            )
+            held = dict(zip(self._buffers[k], arrays, strict=False))
+            state = _state(held, w.dtype, step.astype(np.float64))
+            traced = trainee._replace(solver=solver)
             new = traced.stepped(_priors(trainee, plan, rows), w.copy(), values[k] * scales[k], state)
+            return w, new, _changes(held, state)
+
+        if self.doubted and failed is not None:
+            probes = plan.array(self._probes)
+            for k in self.doubted:
+                plan.fence()
+                _, new, changes = stepped(k, plan.array(self._buffers[k]["step"]) + 1)
+                results: list[Any] = [new, *(x for _, x in changes.values() if isinstance(x, Tensor))]
+                if rows := _rows(gradients[k]):
+                    results = [np.where(rows.slots[:, None] >= 0, x, 0) for x in results]
+                plan.assign((probes[k], sum((x.astype(new.dtype) * 0).sum() for x in results)))
+            plan.fence()
+            plan.assign((failed, np.isnan(probes.sum())))
+        if self._jobs:
+            plan.fence()
+            plan.assign(*((plan.array(self._grad_scales)[k], scales[k]) for k in self._jobs))
+        for k, buffers in enumerate(self._buffers):
+            plan.fence()
+            step, rows = plan.array(buffers["step"]), _rows(gradients[k])
+            plan.assign((step, step + 1))
+            w, new, changes = stepped(k, step)
             # An empty slot's gradient is 0. Using that as the filler lets both sums join the update's kernel.
             terms: Any = [
                 np.where(rows.slots[:, None] >= 0, x, values[k]) if rows else x for x in (w, new - w)
             ]
             sums = [(x * x).sum().stored() for x in terms] if watch else []
-            noises = [
-                rounding_noise(values[k] if rows else x, step, salt) for salt, x in enumerate(held.values())
-            ]
-            kept = [
-                (x, narrowed(getattr(state, name), x.dtype, noise))
-                for (name, x), noise in zip(held.items(), noises, strict=True)
-            ]
-            plan.assign((w, new), *kept)
+            kept = []
+            for name, (x, value) in changes.items():
+                noise = rounding_noise(values[k] if rows and x.ndim else x, step, list(buffers).index(name))
+                kept.append((x, narrowed(value, x.dtype, noise)))
+            _assign_together(plan, (w, new), *kept)
             if watch:
                 watch(k, *sums)
         plan.fence()
@@ -169,6 +246,42 @@ class Update:
         return [scale / divisor if k in sharing else scale for k, scale in enumerate(scales)]
 
 
+def _is_doubted(solver: Rule) -> bool:
+    """Whether its rule might give NaN from finite gradients. Built-in ones can only by dividing by an eps of 0."""
+    epsilons = (x for name, x in values_of(solver).items() if name.endswith("eps"))
+    return overrides(type(solver), "direction") or not all(epsilons)
+
+
+def _rows(gradient: Tensor | Rows) -> Rows | None:
+    return gradient if isinstance(gradient, Rows) else None
+
+
+def _state(held: Mapping[str, Tensor], dtype: np.dtype, step: Tensor) -> State:
+    return SimpleNamespace(**{name: widened(x).astype(dtype).copy() for name, x in held.items()}, step=step)
+
+
+def _changes(held: Mapping[str, Tensor], state: State) -> dict[str, tuple[Tensor, Any]]:
+    """Each buffer that the rule has set, with its new value."""
+    new = {
+        name: x.plan.constant(v) if isinstance(v := getattr(state, name), np.ndarray) else v
+        for name, x in held.items()
+    }
+    return {
+        name: (x, new[name]) for name, x in held.items() if getattr(new[name], "node", None) is not x.node
+    }
+
+
+def _assign_together(plan: Plan, *pairs: tuple[Tensor, Any]) -> None:
+    """Like `plan.assign`, for targets of any shapes. Those unlike the first wait in scratch memory."""
+    shape = pairs[0][0].shape
+    others = [(x, plan.empty(x.shape, x.dtype), value) for x, value in pairs if x.shape != shape]
+    for _, scratch, value in others:
+        plan.assign((scratch, value))
+    plan.assign(*((x, value) for x, value in pairs if x.shape == shape))
+    for x, scratch, _ in others:
+        plan.assign((x, scratch))
+
+
 def _priors(trainee: Trainee, plan: Plan, rows: Rows | None = None) -> list[Regularizer]:
     def traced(value: Any) -> Tensor:
         tensor = plan.constant(np.asarray(value))
@@ -182,14 +295,12 @@ def _sketch(trainee: Trainee) -> tuple[Plan, list[Tensor]]:
     """One update, on arrays that are never made; and those arrays."""
     parameter = trainee.parameter
     plan = Plan(backend_for("numpy"), parameter.value.dtype)
-    w, g, *buffers = arrays = [
-        plan.empty(parameter.value.shape) for _ in range(2 + len(trainee.buffer_names))
-    ]
-    held = dict(zip(trainee.buffer_names, buffers, strict=True))
-    state = SimpleNamespace(**{name: x.copy() for name, x in held.items()}, step=plan.full((), 1, np.float64))
+    w, g = plan.empty(parameter.value.shape), plan.empty(parameter.value.shape)
+    held = {name: plan.empty(shape) for name, shape in trainee.buffer_shapes.items()}
+    state = _state(held, w.dtype, plan.full((), 1, np.float64))
     new = trainee.stepped(_priors(trainee, plan), w.copy(), g.copy(), state)
-    plan.assign((w, new), *((x, getattr(state, name)) for name, x in held.items()))
-    return plan, arrays
+    _assign_together(plan, (w, new), *_changes(held, state).values())
+    return plan, [w, g, *held.values()]
 
 
 def _require_repeatable(trainee: Trainee) -> None:
@@ -211,7 +322,8 @@ def is_elementwise(trainee: Trainee) -> bool:
     """Whether each weight's step depends on no other weight, so that any rows can be updated alone."""
     plan, arrays = _sketch(trainee)
     views = {x.layout.buffer: x.layout for x in arrays}
-    return not trainee.shares_norm and all(
+    has_other_shapes = any(x.shape not in ((), arrays[0].shape) for x in arrays)
+    return not (trainee.shares_norm or has_other_shapes) and all(
         not kernel.reduced and all(views.get(view.buffer, view).count == view.count for view in kernel.views)
         for kernel in plan.instructions
         if isinstance(kernel, Kernel)
@@ -248,7 +360,10 @@ class Stepper:
             backend = self.update.backend
             plan, self._scales = Plan(backend, np.float32), backend.copy_of(np.ones(2))
             scales, gradients = plan.array(self._scales), [plan.array(x.parameter.grad) for x in trainees]
-            self.update.trace(plan, scales[0], gradients, [scales[1]] * len(trainees))
+            self._failed, self._unwatched = backend.zeros((), np.int64), 0
+            failed = plan.array(self._failed)
+            with plan.unless(failed) if self.update.doubted else nullcontext():
+                self.update.trace(plan, scales[0], gradients, [scales[1]] * len(trainees), failed=failed)
             self.run = backend.program(plan.compile())
             self.update.trainees = ()  # which hold the solver, and the solver holds this
 
@@ -260,6 +375,20 @@ class Stepper:
         stepper = old if old and old.update and old.update.adapt(trainees) else Stepper(trainees)
         stepper.params, stepper.edits = dict(params), Edits.count
         return stepper
+
+    def step(self, solver: Rule) -> None:
+        """Take a step, raise if its rule failed, and do any periodic work that is due."""
+        if not (update := self.update) or (update.horizon() == sys.maxsize and not update.doubted):
+            return self.run(1)
+        self.run(1)
+        trainees = [Trainee(solver, name, p) for name, p in self.params.items() if p.is_trained]
+        self._unwatched = (self._unwatched + 1) % (UNWATCHED if is_on_gpu(self._failed) else 1)
+        if (not self._unwatched or update.horizon() == 1) and (fault := update.fault(trainees)):
+            update.backend.write(self._failed, np.zeros(()))
+            raise NonFiniteError(
+                f"{fault}, so nothing was changed from then on; check the rule and the gradient"
+            )
+        update.advance(1, trainees)
 
     def set_scales(self, lr_scale: float, grad_scale: float) -> None:
         self.scales = checked("lr_scale", NonNegative, lr_scale), checked("grad_scale", float, grad_scale)

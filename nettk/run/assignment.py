@@ -10,6 +10,7 @@ from solvers.checks import checked, warn
 from solvers.compiler import Array
 from solvers.compiler.backend import is_on_gpu
 from solvers.options import Edits, decoded
+from solvers.registry import overrides
 from solvers.rule import Trainee, follow, take_over
 
 from ..layers.layer import Layer, path_of
@@ -64,7 +65,7 @@ class Assignment:
         """Every parameter with its solver, keyed like `net.params`, whether or not it is being trained."""
         return {
             f"{path}.{name}": Trainee(
-                solver, f"{path}.{name}" if solver is self.whole_net else name, parameter
+                solver, f"{path}.{name}" if solver is self.whole_net else name, parameter, f"{path}.{name}"
             )
             for path, solver in self.by_path().items()
             for name, parameter in self._model.layers[path].params.items()
@@ -88,6 +89,10 @@ class Assignment:
     def assign(self, selector: Selector | None, solver: Solver, keep_state: bool = False) -> list[str]:
         """Give a clone to each selected layer, or with no selector to all. Returns their paths."""
         is_shared = isinstance(checked("a solver", Solver, solver), LBFGS)
+        if overrides(type(solver), "step"):
+            warn(
+                f"a Trainer never calls {type(solver).__name__}.step; put the rule in direction(self, w, g, state)"
+            )
         before = self.by_path() if self._rules else {}
         paths = list(before if selector is None else select_with_params(self._model.layers, selector))
         replaces_all = selector is None or is_shared or self.whole_net

@@ -11,7 +11,6 @@ import numpy as np
 from solvers import NonFiniteError
 from solvers.compiler import Array, Program
 from solvers.options import Edits
-from solvers.registry import is_built_in
 from solvers.rule import Trainee
 
 from ..data.batch import Batch, BatchShape, Source
@@ -78,7 +77,7 @@ class Engine:
         trainees = run.solvers.trainees()
         run.solvers.warn_of_edits()
         self._plan_for(trainees)
-        self.rates = [(s.lr * p.lr_mult, s.weight_decay * p.wd_mult) for s, _, p in trainees.values()]
+        self.rates = [trainee.rates for trainee in trainees.values()]
         if run.options.on_nonfinite == "rollback" and not run.snapshots.match(arrays := run.moving_arrays()):
             run.snapshots.take(arrays, model.backend)
         self._edits = Edits.count
@@ -129,6 +128,8 @@ class Engine:
         """How many updates may be taken before the host must look."""
         steps = self.run.progress.steps
         limits = [self.pace, LONGEST_REPLAY, next_point(steps) - steps, self.run.scheduler.horizon(steps)]
+        if self.step.update:
+            limits.append(self.step.update.horizon())
         if self.run.options.on_nonfinite == "rollback":
             limits.append(rollback.INTERVAL - steps % rollback.INTERVAL)
         return min(limits)
@@ -211,7 +212,10 @@ class Engine:
         where, row = min(findings, key=lambda finding: finding.vagueness)
         what = f"step {progress.steps + 1}: {where}" + ("" if row is None else f" in {source.row(row)}")
         advice = self._advice(where, is_in_data=row is not None)
-        if row is None and (ruined := self._ruined_parameter(what)):
+        if (update := self.step.update) and (fault := update.fault(update.trainees)):
+            what = f"step {progress.steps + 1}: {fault}, from finite gradients"
+            advice = "Look for 0/0, or the root of a negative number, in its rule; raise any eps that is 0"
+        elif row is None and (ruined := self._ruined_parameter(what)):
             what, advice = ruined
         if policy == "raise" or progress.skipped_in_a_row >= MOST_SKIPS:
             kind = Divergence if row is None else NonFiniteError
@@ -219,6 +223,7 @@ class Engine:
         if policy == "rollback" and row is None:
             run.snapshots.roll_back(run.moving_arrays(), run.model.backend)
             run.solvers.forget_curvature()
+            Edits.count += 1  # so that periodic work follows the solvers' steps back
             run.options.lr_scale *= rollback.SLOWING
             self.processes.warn(
                 f"{what}. Rolled back, with lr_scale now {run.options.lr_scale:g}", RuntimeWarning
@@ -246,7 +251,7 @@ class Engine:
         """If a parameter is itself not finite, how that came about, and what to do."""
         read = self.step.backend.read
         changes = dict(zip(self.step.parameters, read(self.step.figures)[2].tolist(), strict=True))
-        for name, (solver, _, parameter) in self.run.solvers.members().items():
+        for name, (solver, _, parameter, _) in self.run.solvers.members().items():
             if np.isfinite(read(parameter.value)).all():
                 continue
             if isfinite(changes.get(name, 0)):
@@ -256,12 +261,7 @@ class Engine:
                 )
             culprit = f"step {self.run.progress.steps}: {type(solver).__name__}"
             what = f"{culprit} made {name!r} not finite, from finite gradients"
-            if is_built_in(type(solver)):
-                return (
-                    what,
-                    'For an overflow lower the rate, or use on_nonfinite="rollback"; for 0/0 raise any eps that is 0',
-                )
-            return what, "Look for 0/0, or the root of a negative number, in its rule; or lower the rate"
+            return what, 'Lower the rate, or use on_nonfinite="rollback"'
         return None
 
     def refuse_overflow(self) -> None:

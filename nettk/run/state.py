@@ -171,6 +171,8 @@ class Run:
             progress.steps, progress.skipped_in_a_row = progress.steps + len(sums), 0
             self.log.note(outcome.step, progress.steps, sums, outcome.factor, outcome.rates)
             self.scheduler.observe_steps(sums, progress.steps)
+            if update := outcome.step.update:
+                update.advance(len(sums), update.trainees)
             if self.options.on_nonfinite == "rollback" and progress.steps % rollback.INTERVAL == 0:
                 self.snapshots.take(self.moving_arrays(), self.model.backend)
 

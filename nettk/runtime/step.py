@@ -219,6 +219,7 @@ class PlannedStep:
                     gradients,
                     self._clipped(scale, squares),
                     lambda k, *sums: plan.assign(*zip((figures[1, k], figures[2, k]), sums, strict=True)),
+                    counters.failed,
                 )
             for committed, staged in self.statistics.values():
                 plan.assign((plan.array(committed), plan.array(staged)))

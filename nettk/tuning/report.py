@@ -140,7 +140,7 @@ def _row(
 
 def _figures(run: Run, name: str, member: Trainee, planned: Mapping[str, LayerParameter] | None) -> Figures:
     """A parameter's figures from the latest update; or, if it took no part in that, from its settings."""
-    solver, _, parameter = member
+    parameter = member.parameter
     is_replaced = planned is not None and planned.get(name) is not parameter
     if parameter.is_trained and name in run.log.latest and not is_replaced:
         return run.log.latest[name]
@@ -148,8 +148,8 @@ def _figures(run: Run, name: str, member: Trainee, planned: Mapping[str, LayerPa
     if not parameter.is_trained:
         return Figures(nan, 0.0, 0.0, norm, 0.0, 0.0, nan)
     factor = run.log.factor if run.progress.steps else run.options.lr_scale
-    lr, decay = solver.lr * parameter.lr_mult * factor, solver.weight_decay * parameter.wd_mult
-    return Figures(nan, lr, decay, norm, nan, nan, nan)
+    lr, decay = member.rates
+    return Figures(nan, lr * factor, decay, norm, nan, nan, nan)
 
 
 def _telling_point(run: Run) -> Point:

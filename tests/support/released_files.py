@@ -101,6 +101,13 @@ RUNS = {
     "recurrent": recurrent,
     "tolerant": small([], nt.EpsilonInsensitive, solvers.SGD(0.1), None),
     "twins": twins,
+    "matrices": small(
+        [nt.Tanh],
+        nt.Huber,
+        solvers.WhitenedAdam(eps=EPS, rank=1, every=5),
+        None,
+        per_layer={"dense2": solvers.Muon(0.02, vector_eps=EPS)},
+    ),
     "hinge": small([nt.ReLU], nt.Hinge, solvers.SGD(0.1), schedules.OneCycle(20), on_nonfinite="rollback"),
     "huber": small([nt.LeakyReLU, nt.ELU], nt.Huber, solvers.SGD(0.1), schedules.Step(2, 0.5), loss_scale=8),
     "plateau": small([nt.SiLU], nt.MeanSquaredError, solvers.SGD(0.1), schedules.Plateau(50), clip_norm=1),

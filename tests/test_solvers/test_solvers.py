@@ -32,8 +32,13 @@ def ones(size=5, **settings):
 
 @every_solver
 def test_minimises_a_quadratic(cls):
-    rate = {"Adagrad": 0.5, "Adadelta": 5, "LBFGS": 1, "Lamb": 0.01}.get(cls.__name__, 0.02)
-    losses = descend(cls(rate), Parameter(np.full(5, 2, np.float32)), 1500 if cls is not LBFGS else 3)
+    rate = {"Adagrad": 0.5, "Adadelta": 5, "LBFGS": 1, "Lamb": 0.01, "WhitenedAdam": 0.2}.get(
+        cls.__name__, 0.02
+    )
+    solver = cls(rate) if cls is not solvers.Muon else cls(vector_lr=rate)
+    if cls in (solvers.Muon, solvers.WhitenedAdam):  # whose usual decay would move the minimum
+        solver.weight_decay = 0
+    losses = descend(solver, Parameter(np.full(5, 2, np.float32)), 1500 if cls is not LBFGS else 3)
     assert losses[-1] < 1e-3 * losses[0]
 
 
@@ -59,6 +64,9 @@ def test_every_option_is_in_the_repr_the_config_and_equality(cls):
     base = cls(momentum=0.5) if cls is SGD else cls()
     others = {
         "betas": (0.5, 0.6),
+        "vector_betas": (0.5, 0.6),
+        "ns_coefficients": (1.5, -0.5, 0.0),
+        "adjust_lr_fn": "match_rms_adamw",
         "eps_mode": "inside",
         "state_dtype": "bfloat16",
         "max_eval": 3,

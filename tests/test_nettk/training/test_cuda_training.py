@@ -75,7 +75,7 @@ def test_launches_do_not_grow_with_the_number_of_solvers(double):
         double.cuda.counts.clear()
         stepper.run(1)
         counts = double.cuda.counts.copy()
-        for solver, _, parameter in trainees:
+        for solver, _, parameter, _ in trainees:
             np.testing.assert_allclose(parameter.value.get(), -solver.lr, rtol=1e-6)
         return counts
 

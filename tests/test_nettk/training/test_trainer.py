@@ -403,7 +403,7 @@ def test_what_would_be_silently_wrong_is_said():
         dense_net().evaluate(X[:3], ["a", float("nan"), "b"])
     with pytest.warns(UserWarning, match="raw outputs"):
         nt.Net([nt.Dense(1), nt.Sigmoid()], 4, nt.BinaryCrossEntropy())
-    with pytest.raises(nt.NonFiniteError, match="overflow"):
+    with pytest.raises(nt.NonFiniteError, match="Adam.direction gave 'dense1.weight'"):
         fit(nt.Trainer(dense_net(), Adam(eps=0)), X * 0, steps=1)
     with pytest.raises(ValueError, match="label 2"):
         fit(nt.Trainer(conv_net(), SGD()), epochs=2, callbacks=[lambda t: t.net.replace("head", nt.Dense(2))])

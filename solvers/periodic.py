@@ -1,0 +1,112 @@
+"""Work that a solver does only every so many steps. It runs on the host between updates, so it may use all of NumPy."""
+
+from collections.abc import Callable, Iterable
+from functools import cache
+from types import SimpleNamespace
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+from threadpoolctl import ThreadpoolController
+
+from .checks import Count, NonFiniteError, Whole, checked
+from .compiler import backend_for
+from .rule import Rule, Trainee
+from .state import Buffers, narrowed, widened
+
+Method = TypeVar("Method", bound=Callable[..., None])
+
+_thread_pools = cache(ThreadpoolController)
+
+
+def periodic(every: int | str, first: int = 0) -> Callable[[Method], Method]:
+    """Have a solver's method(self, w, g, state) called after each of the `first` steps and then `every` so many.
+
+    `every` is a number, or the name of an option. The method is given that step's new weights and its
+    gradient as NumPy arrays, and changes the buffers in `state`.
+    """
+    timing = checked("every", Count | str, every), checked("first", Whole, first)
+
+    def mark(method: Method) -> Method:
+        vars(method)["periodic"] = timing
+        return method
+
+    return mark
+
+
+class Job(NamedTuple):
+    """One periodic method of a solver."""
+
+    method: str
+    every: int
+    first: int
+
+    def wait(self, step: int) -> int:
+        """How many more steps are taken, after this one, before it is called."""
+        return 1 if step < self.first else self.every - step % self.every
+
+
+def jobs_of(solver: Rule) -> list[Job]:
+    """A subclass may override a periodic method without marking it again."""
+    functions = ((name, x) for base in type(solver).__mro__[::-1] for name, x in vars(base).items())
+    timings = {name: x.periodic for name, x in functions if callable(x) and hasattr(x, "periodic")}
+    return [
+        Job(
+            name,
+            checked(str(every), Count, getattr(solver, every) if isinstance(every, str) else every),
+            first,
+        )
+        for name, (every, first) in timings.items()
+    ]
+
+
+class _HostState(SimpleNamespace):
+    """Copies a buffer only once it is asked for, as most periodic work leaves the large ones alone."""
+
+    __slots__ = ("_fetch",)
+
+    def __init__(self, fetch: Callable[[str], np.ndarray], step: int) -> None:
+        self._fetch, self.step = fetch, step
+
+    def __getattr__(self, name: str) -> np.ndarray:
+        setattr(self, name, values := self._fetch(name))
+        return values
+
+
+def run_jobs(due: Iterable[tuple[Job, Trainee, Buffers, int, float]]) -> None:
+    """Do each job for its parameter, given its buffers, its step and the factor on its gradient."""
+    # BLAS's threads would spin on the cores that the kernels need, and their number could change the results.
+    with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+        for each in due:
+            _run(*each)
+
+
+def _run(job: Job, trainee: Trainee, buffers: Buffers, step: int, grad_scale: float) -> None:
+    """The buffers change only if all the results are sound."""
+    parameter, where = trainee.parameter, f"{type(trainee.solver).__name__}.{job.method}"
+    backend, dtype = backend_for(parameter.device), parameter.value.dtype
+
+    def fetch(name: str) -> np.ndarray:
+        if name not in buffers:
+            raise AttributeError(
+                f"{where} reads state.{name}, which is not among the buffers of {trainee.title!r}"
+            )
+        return np.array(widened(backend.read(buffers[name])), dtype)
+
+    state, w = _HostState(fetch, step), backend.read(parameter.value).view()
+    w.flags.writeable = False
+    try:
+        getattr(trainee.solver, job.method)(w, backend.read(parameter.grad) * grad_scale, state)
+        results = {name: np.asarray(x, dtype) for name, x in vars(state).items() if name != "step"}
+        faults = [f"state.{name} is not finite" for name, x in results.items() if not np.isfinite(x).all()]
+    except np.linalg.LinAlgError as error:
+        faults = [str(error)]
+    if faults:
+        raise NonFiniteError(
+            f"{where} failed for {trainee.title!r} after its step {step}: {faults[0]}. "
+            "The weights and buffers are as that step left them; mend the method"
+        )
+    trainee.check_results(job.method, results, {name: x.shape for name, x in buffers.items()})
+    for name, values in results.items():
+        backend.write(
+            buffers[name], np.broadcast_to(narrowed(values, buffers[name].dtype), buffers[name].shape)
+        )

@@ -1,0 +1,86 @@
+from dataclasses import KW_ONLY
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from .checks import BelowOne, Count, NonNegative, Whole
+from .compiler import matmul
+from .parts import average, denominator
+from .periodic import periodic
+from .rule import Divided, State
+from .solver import Solver
+
+MEMORY = 0.8  # the share of the old statistics that a refresh keeps
+DAMPING = 0.1  # of the mean eigenvalue, added to each
+USUAL_GAINS = 1 / 3, 3  # of starting weights, over PyTorch's default
+
+
+class WhitenedAdam(Solver):
+    """Adam with Nesterov's momentum, between two whitenings of a layer's inputs: d = scale·P(adam(P(G))).
+
+    G is a weight's gradient as a matrix (outputs, n). P(A) = A + (AU)·diag(c)·Uᵀ shrinks the `rank`
+    strongest directions U of GᵀG to the level of the rest; they are refreshed `every` so many steps.
+    The scale is 1/√n, times the gain of the starting weights if that is unusual. A vector is not
+    whitened, and has `vector_scale`. docs/solvers.md has all the equations.
+    """
+
+    lr: NonNegative = 0.08
+    _: KW_ONLY
+    betas: tuple[BelowOne, BelowOne] = (0.9, 0.99)
+    eps: NonNegative = 1e-12
+    rank: Whole = 16
+    every: Count = 20
+    vector_scale: NonNegative = 0.1
+    weight_decay: NonNegative = 0.01
+    decoupled: bool = True
+
+    def buffers(self, w: np.ndarray) -> dict[str, Any]:
+        n = prod(w.shape[1:])
+        buffers = {"m": w.shape, "v": w.shape} | ({"scale": gain(w) / n**0.5} if w.ndim > 1 else {})
+        if rank := self._rank(w):
+            buffers |= {"basis": (n, rank), "shrinkage": (rank,), "eigenvalues": (rank,), "trace": ()}
+        return buffers
+
+    def direction(self, w: Any, g: Any, state: State) -> Any:
+        (beta1, beta2), h = self.betas, self._whitened(g, state)
+        state.m = average(state.m, h, beta1)
+        state.v = average(state.v, h * h, beta2)
+        ahead = average(state.m, h, beta1) / (1 - beta1**state.step)
+        spread = denominator(state.v, self.eps, "outside", 1 - beta2**state.step)
+        scale = state.scale if w.ndim > 1 else self.vector_scale
+        return Divided(self._whitened(ahead / spread, state) * scale, spread / scale)
+
+    def _rank(self, w: Any) -> int:
+        return min(self.rank, n) if (n := prod(w.shape[1:])) > 1 else 0
+
+    def _whitened(self, a: Any, state: State) -> Any:
+        if not self._rank(a):
+            return a
+        rows = a.stored().reshape(len(a), -1)
+        along = matmul(rows, state.basis, like=rows[:, : self._rank(a)]) * state.shrinkage
+        return (rows + matmul(along, state.basis.T, like=rows)).reshape(a.shape)
+
+    @periodic("every", first=4)
+    def refresh(self, w: np.ndarray, g: np.ndarray, state: State) -> None:
+        """One step of subspace iteration, on a running average of GᵀG/outputs that is kept in low rank."""
+        if not (rank := self._rank(w)):
+            return
+        g, kept, basis = g.reshape(len(g), -1), min(MEMORY, 1 - 1 / state.step), state.basis
+        outputs, n = g.shape
+        if not basis.any():
+            basis = np.linalg.qr(np.random.default_rng(0).standard_normal((n, rank)))[0].astype(g.dtype)
+        trace = average(float(state.trace), float(np.linalg.norm(g)) ** 2 / outputs + 1e-30, kept)
+        g = g * (outputs * trace) ** -0.5  # so that the eigenvalues add up to 1
+        z = average(basis * (state.eigenvalues / trace), g.T @ (g @ basis), kept).astype(float) + 1e-6 * basis
+        squares, vectors = np.linalg.eigh(z.T @ z)
+        values = np.sqrt(np.maximum(squares, 1e-14))
+        rest = max(1 - values.sum(), 0) / (n - rank) if n > rank else values.min()
+        state.basis, state.eigenvalues, state.trace = z @ (vectors / values), trace * values, trace
+        state.shrinkage = np.sqrt(np.minimum(1, (rest + DAMPING / n) / (values + DAMPING / n))) - 1
+
+
+def gain(w: np.ndarray) -> float:
+    """How many times larger a weight is than PyTorch would draw it; or 1, if that is usual or it is all zeros."""
+    found = float(np.linalg.norm(w)) * (3 / len(w)) ** 0.5
+    return 1.0 if not found or USUAL_GAINS[0] <= found <= USUAL_GAINS[1] else found
