@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from math import prod
 from typing import Any
 from xml.etree import ElementTree
@@ -14,10 +14,14 @@ import numpy as np
 from ..model.wiring import MOST_LAYERS
 from ..storage.errors import quoted
 
-# dlib 19.24 writes these three layers as ill-formed XML.
+ASK_FOR_WIRING = "in dlib, write the same net with net_to_xml, and give that file as wiring="
+
+# dlib writes these layers as ill-formed XML.
 _REPAIRS = {
     r"<(leaky_relu|smelu) */>": r"</\1>",
     r"(?m)^layer_norm ": "<layer_norm ",
+    r"(<input_grayscale_image_pyramid)'": r"\1",
+    r"(offset_nr='\d{1,20}') offset_nr=": r"\1 offset_nc=",
 }
 
 
@@ -27,8 +31,10 @@ class Record:
 
     index: int
     kind: str
-    attributes: dict[str, str]
-    numbers: np.ndarray
+    attributes: dict[str, str] = field(default_factory=dict)
+    numbers: np.ndarray = field(default_factory=lambda: np.zeros(0))  # its parameters, in one row
+    statistics: dict[str, np.ndarray] = field(default_factory=dict)  # a batch norm's, which the XML lacks
+    is_binary: bool = False  # whether it comes from `serialize`
 
     def text(self, name: str, default: str | None = None) -> str:
         if (text := self.attributes.pop(name, default)) is None:
@@ -77,7 +83,7 @@ def records(data: bytes) -> list[Record]:
     try:
         root = ElementTree.fromstring(text)
     except ElementTree.ParseError as error:
-        raise ValueError(f"it is not XML ({error}); in dlib, write it with net_to_xml") from None
+        raise ValueError(f"it is not XML ({error}); in dlib, write it with serialize or net_to_xml") from None
     if root.tag != "net" or not 0 < len(root) <= MOST_LAYERS:
         raise ValueError(f"it must be a <net> of 1 to {MOST_LAYERS:,} layers, as dlib's net_to_xml writes")
     if root[-1].get("type") != "input" or any(layer.get("type") == "input" for layer in root[:-1]):
@@ -89,7 +95,7 @@ def _record(index: int, layer: ElementTree.Element) -> Record:
     if layer.tag != "layer" or layer.get("idx") != str(index):
         raise ValueError(f"<layer idx='{index}'> is missing or out of order")
     if (kind := layer.get("type")) in ("tag", "skip") and not len(layer):
-        return Record(index, str(kind), {"id": layer.get("id", "")}, np.zeros(0))
+        return Record(index, str(kind), {"id": layer.get("id", "")})
     if len(layer) != 1 or len(layer[0]):
         raise ValueError(f"layer {index} must hold one element, with no others inside")
     # dlib 19.24 puts a stray ">" before an fc layer's numbers. Some losses hold text, which we do not need.
@@ -101,4 +107,4 @@ def _record(index: int, layer: ElementTree.Element) -> Record:
         raise ValueError(f"layer {index} holds something other than numbers: {error!s:.200}") from None
     if not np.isfinite(numbers).all():
         raise ValueError(f"layer {index} holds a number that is not finite; its training had diverged")
-    return Record(index, layer[0].tag, dict(layer[0].attrib), numbers)
+    return Record(index, layer[0].tag.removesuffix("_"), dict(layer[0].attrib), numbers)

@@ -3,13 +3,15 @@
 import argparse
 import json
 import os
+import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from .. import storage
 from .._version import __version__
-from ..interop import export_onnx
+from ..interop import export_onnx, import_dlib
+from ..interop.dlib_files import is_from_dlib
 from ..net import Net, load
 from ..tables import printable
 from . import info
@@ -36,6 +38,10 @@ def _parser() -> argparse.ArgumentParser:
     export = command("export", "write a file's net in the format that the output's name ends in")
     export.add_argument("file")
     export.add_argument("output", type=_output, help=", ".join(_EXPORTS) + " (the model without its trainer)")
+    dlib = export.add_argument_group("for a file from dlib, as in import_dlib")
+    dlib.add_argument("--input-shape", type=_shape, metavar="1,28,28")
+    dlib.add_argument("--pixels", choices=["uint8", "float"])
+    dlib.add_argument("--wiring", metavar="net.xml")
     command("check", "train a small net on each device, and compare it with the NumPy reference")
     return parser
 
@@ -44,6 +50,21 @@ def _output(name: str) -> str:
     if Path(name).suffix.lower() not in _EXPORTS:
         raise argparse.ArgumentTypeError(f"{name!r} must end in one of {', '.join(_EXPORTS)}")
     return name
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    if not (sizes := re.findall("[0-9]+", text)) or not re.fullmatch(r"[0-9x,() ]+", text):
+        raise argparse.ArgumentTypeError(f"{text!r} must be sizes, such as 1,28,28")
+    return tuple(map(int, sizes))
+
+
+def _net(path: str, options: argparse.Namespace) -> Net:
+    given = {name: getattr(options, name) for name in ("input_shape", "pixels", "wiring")}
+    if is_from_dlib(path):
+        return import_dlib(path, **given, device="numpy")
+    if any(given.values()):
+        raise ValueError(f"{path} is not from dlib, so it takes no --input-shape, --pixels or --wiring")
+    return load(path, device="numpy")
 
 
 def _run(command: str, path: str, options: argparse.Namespace) -> None:
@@ -59,7 +80,7 @@ def _run(command: str, path: str, options: argparse.Namespace) -> None:
     elif os.path.exists(options.output) and os.path.samefile(path, options.output):
         raise ValueError(f"the export would replace {path} itself; give the output another name")
     else:
-        _EXPORTS[Path(options.output).suffix.lower()](load(path, device="numpy"), options.output)
+        _EXPORTS[Path(options.output).suffix.lower()](_net(path, options), options.output)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

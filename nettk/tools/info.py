@@ -8,6 +8,8 @@ from math import isfinite, prod
 from typing import Any
 
 from .. import storage
+from ..interop import dlib_files
+from ..interop.dlib_builder import MULTIPLIERS
 from ..layers.layer import TUNABLE
 from ..net.model_file import as_file_errors, outline
 from ..storage import AnyPath
@@ -20,6 +22,8 @@ _EPOCHS_SHOWN = 10
 
 def facts(path: AnyPath) -> dict[str, Any]:
     """Ready for strict JSON: a number that is not finite is None."""
+    if dlib_files.is_from_dlib(path):
+        return _finite(_dlib_facts(path))
     with storage.read(path) as file, as_file_errors(path):
         net, trainer = file.settings["net"], file.settings.get("trainer")
         shapes: dict[str, dict[str, tuple[int, ...]]] = {}
@@ -45,6 +49,26 @@ def facts(path: AnyPath) -> dict[str, Any]:
         return found
 
 
+def _dlib_facts(path: AnyPath) -> dict[str, Any]:
+    """dlib's own list of layers, which needs neither the input's shape nor the wiring."""
+    records, run = dlib_files.read(path)
+    with dlib_files.as_import_errors(path):
+        layers = [
+            {
+                "path": f"{x.kind}{x.index}",
+                "class": x.kind,
+                "arrays": {name: y.shape for name, y in {"parameters": x.numbers, **x.statistics}.items()},
+                **{ours: x.number(theirs) for ours, theirs in MULTIPLIERS.items() if theirs in x.attributes},
+                "attributes": x.attributes,
+            }
+            for x in records
+        ]
+    if not run:
+        return {"kind": "dlib net", "layers": layers}
+    found = {name: getattr(run, name) for name in ("steps", "batch_size", "rate")}
+    return {"kind": "dlib trainer", "layers": layers, "solver": run.solvers[0][0], **found}
+
+
 def _layer(path: str, settings: dict[str, Any]) -> dict[str, Any]:
     hidden = ("class", "version", "name", *_MULTIPLIERS, *_BRANCHES)
     return {
@@ -64,6 +88,20 @@ def _finite(value: Any) -> Any:
 
 
 def text(facts: Mapping[str, Any]) -> str:
+    parts = ["\n".join(map(printable, _heading(facts))), _layer_table(facts["layers"])]
+    if any(facts.get("history", {}).values()):
+        parts.append(_history_table(facts["history"]))
+    return "\n\n".join(parts)
+
+
+def _heading(facts: Mapping[str, Any]) -> list[str]:
+    if facts["kind"] == "dlib net":
+        return ["A dlib net"]
+    if facts["kind"] == "dlib trainer":
+        return [
+            "A dlib trainer",
+            "step {steps}; batch size {batch_size}, {solver}, rate {rate}".format_map(facts),
+        ]
     lines = [
         f"A {facts['kind']} of format version {facts['format_version']}",
         f"input {tuple(facts['input_shape'])}, {facts['dtype']}; loss {_call(facts['loss'])}",
@@ -75,10 +113,7 @@ def text(facts: Mapping[str, Any]) -> str:
             f"step {facts['steps']}, epoch {facts['epochs']}; batch size {facts['batch_size']}, "
             f"lr_scale {facts['lr_scale']:g}, schedule {_call(facts['schedule'])}"
         )
-    parts = ["\n".join(map(printable, lines)), _layer_table(facts["layers"])]
-    if any(facts.get("history", {}).values()):
-        parts.append(_history_table(facts["history"]))
-    return "\n\n".join(parts)
+    return lines
 
 
 def _call(value: Any) -> str:
@@ -98,9 +133,11 @@ def _layer_table(layers: list[dict[str, Any]]) -> Table:
                 kinds[solver["class"]] += 1
                 keys[call] = f"{solver['class']} {kinds[solver['class']]}"
             key = keys[call]
-        multipliers = [f"{layer[name]:g}" if count and name in layer else "" for name in _MULTIPLIERS]
-        notes = (["frozen"] if layer["frozen"] else []) + [
-            x["class"] for x in layer["options"].get("regularizers", ())
+        multipliers = [
+            f"{layer[name]:g}" if count and layer.get(name) is not None else "" for name in _MULTIPLIERS
+        ]
+        notes = (["frozen"] if layer.get("frozen") else []) + [
+            x["class"] for x in layer.get("options", {}).get("regularizers", ())
         ]
         cells = [
             layer["path"],

@@ -18,7 +18,7 @@ def imported(tmp_path):
         (path := tmp_path / "net.xml").write_bytes(
             content if isinstance(content, bytes) else content.encode()
         )
-        return nt.import_dlib(path, shape, device="numpy")
+        return nt.import_dlib(path, shape, pixels="float", device="numpy")
 
     return read
 
@@ -41,7 +41,8 @@ def assert_dlibs_outputs(net):
 
 
 def test_outputs_multipliers_and_loss(tmp_path):
-    net = nt.import_dlib(DATA / "dlib_net_affine.xml", (1, 8, 8))
+    with pytest.warns(UserWarning, match='pass pixels="uint8"'):
+        net = nt.import_dlib(DATA / "dlib_net_affine.xml", (1, 8, 8))
     assert_dlibs_outputs(net)
     for path, kind in ("con5", "con"), ("fc1", "fc"):
         expected = REFERENCE["multipliers"][kind]
@@ -112,8 +113,8 @@ def test_vectors_of_unequal_length_are_added_as_dlib_does(imported):
 
 
 def test_another_loss_is_named_and_left_out(imported):
-    with pytest.warns(UserWarning, match="loss_metric"):
-        net = imported(XML.replace("<loss_multiclass_log/>", "<loss_metric margin='0.04'/>"))
+    with pytest.warns(UserWarning, match="loss_ranking"):
+        net = imported(XML.replace("<loss_multiclass_log/>", "<loss_ranking/>"))
     assert net.loss is None
     assert_dlibs_outputs(net)
 
@@ -122,10 +123,7 @@ POOL = "nr='3' nc='3' stride_y='1' stride_x='1' padding_y='1' padding_x='1'"
 CROSSING = [("tag", 1), "<relu/>", ("tag", 2), "<sig/>", "<add_prev tag='1'/>", "<add_prev tag='2'/>"]
 REFUSALS = {
     "layer 4, 'bn_con': .* running statistics.* `affine`": (DATA / "dlib_net.xml").read_text(),
-    "layer 3, 'mish': nettk has no such layer": XML.replace("<relu/>", "<mish/>"),
-    "'smelu'": xml("<smelu beta='1'>\n<smelu/>\n"),
-    "'layer_norm': dlib's spans": xml("layer_norm eps='1'>\n1 0</layer_norm>"),
-    "bilinear": xml("<upsample scale_y='2' scale_x='2'/>"),
+    "layer 3, 'tril': nettk has no such layer": XML.replace("<relu/>", "<tril/>"),
     "leaves padding out": xml(f"<avg_pool {POOL}/>"),
     "alpha is 2": xml("<elu alpha='2'/>"),
     "val must be above 0": xml("<multiply val='0'/>"),
