@@ -107,7 +107,8 @@ PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_programs_in_a_page_run_one_after_another(page, tmp_path):
     (tmp_path / "page.py").write_text(program(page))
-    shutil.copy(DATA / "dlib_net_affine.xml", tmp_path / "net.xml")
+    shutil.copy(DATA / "dlib" / "repeats.dat", tmp_path / "network.dat")
+    shutil.copy(DATA / "dlib" / "residual_sgd.sync", tmp_path / "network_sync")
     printed = run_python("page.py", cwd=tmp_path)
     if page.name == "README.md":
         assert float(printed.split()[-1]) > 0.95
