@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 
 from solvers.compiler import Tensor
-from solvers.compiler.autodiff import Variable, erf, log_softmax, sigmoid
+from solvers.compiler.autodiff import Variable, erf, sigmoid, softmax
 
 from .axes import has_channels
 from .layer import Layer, Plain, Shape, Traced
@@ -121,14 +121,8 @@ class PReLU(Layer):
         self.add_param("weight", (1,), 0.25)
         return shape
 
-    def _trace(self, x: Tensor, run: Pass) -> Traced:
-        slope = run.read(self.params["weight"])
-
-        def backward(dy: Tensor) -> Any:
-            run.add_gradient(self.params["weight"], (dy * np.minimum(x, 0)).sum())
-            return np.where(x > 0, dy, slope * dy)
-
-        return np.where(x > 0, x, slope * x), backward  # type: ignore[return-value]
+    def function(self, x: Any, weight: Any) -> Any:
+        return np.where(x > 0, x, weight * x)
 
 
 class Softmax(Plain):
@@ -140,7 +134,5 @@ class Softmax(Plain):
         self._axes = self._axes | dict.fromkeys([shape, len(shape)], 1 if has_channels(shape) else -1)
         return shape
 
-    def _trace(self, x: Tensor, run: Pass) -> Traced:
-        axis = self._axes.get(x.shape[1:], self._axes[x.ndim - 1])
-        y = np.exp(log_softmax(x.stored(), axis)).stored()
-        return y, lambda dy: y * (dy - (dy * y).sum(axis, keepdims=True))
+    def function(self, x: Any) -> Any:
+        return softmax(x, self._axes.get(x.shape[1:], self._axes[x.ndim - 1]))

@@ -122,8 +122,9 @@ class Layer(Traceable, Configurable):
 
     def _begin(self, args: Sequence[Any]) -> None:
         cls = type(self)
-        if overrides(cls, "forward") and cls._trace is not Layer._trace and not overrides(cls, "function"):
-            base = next(base for base in cls.__mro__ if is_built_in(base))
+        base = next(base for base in cls.__mro__ if is_built_in(base))
+        is_compiled = cls._trace is not Layer._trace or hasattr(base, "function")
+        if overrides(cls, "forward") and is_compiled and not overrides(cls, "function"):
             raise TypeError(
                 f"{cls.__name__}.forward would never be called, since {base.__name__} runs as compiled kernels; "
                 "subclass nt.Layer instead"
@@ -323,13 +324,12 @@ class Layer(Traceable, Configurable):
 
     def _try_out(self, shape: Shape, declared: Mapping[str, Declaration]) -> Shape:
         """Trace `function` with no data, so that its faults come up early. This gives its output's shape."""
-        plan, used = Plan(backend_for("numpy"), np.float32), set[Variable]()
-        params = {name: Variable(plan.empty(each.shape)) for name, each in declared.items()}
         batch = next(size for size in count(3) if size not in shape)  # so that it is taken for no other axis
+        shapes, unused = {name: each.shape for name, each in declared.items()}, list(declared)
         for training in (True, False):
-            y = self._apply(Variable(plan.empty((batch, *shape))), params, Pass(plan, training))
-            used.update(ancestors([y]))
-        if unused := [name for name, parameter in params.items() if parameter not in used]:
+            _, params, y = trace_alone(self, (batch, *shape), shapes, training)
+            unused = [name for name in unused if params[name] not in set(ancestors([y]))]
+        if unused:
             raise ValueError(
                 f"its function never uses the parameter {unused[0]!r}; use it, or do not declare it"
             )
@@ -405,6 +405,18 @@ def move(layers: Sequence[Layer], backend: Backend) -> None:
         parameter._hold(value, backend, grad)
     for layer, moved in zip(layers, buffers, strict=True):
         layer._buffers.update(moved)
+
+
+def trace_alone(
+    layer: Layer, shape: Shape, shapes: Mapping[str, Shape], training: bool = False
+) -> tuple[Variable, dict[str, Variable], Variable]:
+    """The layer's `function` with no data: a batch of this shape, parameters of those, and the result."""
+    plan = Plan(backend_for("numpy"), np.float32)
+    x, params = (
+        Variable(plan.empty(shape)),
+        {name: Variable(plan.empty(each)) for name, each in shapes.items()},
+    )
+    return x, params, layer._apply(x, params, Pass(plan, training))
 
 
 def trace_chain(layers: Sequence[Layer], x: Tensor, run: Pass) -> Traced:

@@ -1,5 +1,5 @@
 from dataclasses import KW_ONLY
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any
 
 import numpy as np
 
@@ -113,46 +113,41 @@ class BatchNorm(AlongAxis, _Norm):
         run.plan.assign((tracked, seen + int(bool(batch))))
 
 
-class _LastAxisNorm(_Norm):
-    _centred: ClassVar[bool]
+class RMSNorm(_Norm):
+    """y = weight·x/√(mean(x²) + eps), over each sample's last axis."""
+
     _adjustable = ("eps",)
 
     def build(self, shape: Shape) -> Shape:
-        if not shape:
-            raise ValueError("it needs features")
-        self.add_param("weight", shape[-1:], 1.0)
-        if self._centred:
-            self.add_param("bias", shape[-1:], 0.0)
+        self.add_param("weight", _last_axis(shape), 1.0)
         return shape
 
-    def _centre(self, x: Tensor) -> Tensor:
-        return x - x.mean(-1, keepdims=True) if self._centred else x
-
-    def _trace(self, x: Tensor, run: Pass) -> Traced:
-        weight, *bias = map(run.read, self.params.values())
-        deviation = self._centre(x.stored())
-        inverse_std = (1 / np.sqrt((deviation**2).mean(-1, keepdims=True) + self.eps)).stored()
-        unit = deviation * inverse_std
-
-        def backward(dy: Tensor) -> Tensor:
-            for parameter, terms in zip(self.params.values(), (dy.stored() * unit, dy), strict=False):
-                run.add_gradient(parameter, terms.sum(range(x.ndim - 1)))
-            d_unit = dy * weight
-            return (self._centre(d_unit) - unit * (d_unit * unit).mean(-1, keepdims=True)) * inverse_std
-
-        return unit * weight + sum(bias), backward
+    def function(self, x: Any, weight: Any) -> Any:
+        return _over_root_mean_square(x, self.eps) * weight
 
 
-class LayerNorm(_LastAxisNorm):
+class LayerNorm(_Norm):
     """y = weight·(x − mean)/√(variance + eps) + bias, with the statistics of each sample's last axis."""
 
-    _centred = True
+    _adjustable = ("eps",)
+
+    def build(self, shape: Shape) -> Shape:
+        self.add_param("weight", _last_axis(shape), 1.0)
+        self.add_param("bias", shape[-1:], 0.0)
+        return shape
+
+    def function(self, x: Any, weight: Any, bias: Any) -> Any:
+        return _over_root_mean_square(x - x.mean(-1, keepdims=True), self.eps) * weight + bias
 
 
-class RMSNorm(_LastAxisNorm):
-    """y = weight·x/√(mean(x²) + eps), over each sample's last axis."""
+def _last_axis(shape: Shape) -> Shape:
+    if not shape:
+        raise ValueError("it needs features")
+    return shape[-1:]
 
-    _centred = False
+
+def _over_root_mean_square(x: Any, eps: float) -> Any:
+    return x * ((x * x).mean(-1, keepdims=True) + eps) ** -0.5
 
 
 class Normalize(Plain):
@@ -183,6 +178,6 @@ class Normalize(Plain):
             fitted.append(values)
         return fitted
 
-    def _trace(self, x: Tensor, run: Pass) -> Traced:
+    def function(self, x: Any) -> Any:
         mean, std = self._fitted(x.shape[1:])
-        return (x - mean) * np.asarray(1 / std), lambda dy: dy * np.asarray(1 / std)
+        return (x - mean) * np.asarray(1 / std)

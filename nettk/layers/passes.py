@@ -130,7 +130,8 @@ class Random:
     def standard_normal(self, size: Any = ()) -> Any:
         """Normal numbers, by Box and Muller's transform."""
         normal = np.sqrt(-2 * np.log(1 - self.random(size))) * np.cos(2 * pi * self.random(size))
-        return Variable(normal.tensor.stored(), "random")
+        normal.tensor.stored()
+        return normal
 
     def __getattr__(self, name: str) -> Any:
         raise Unknown(f"rng.{name} cannot be traced; write it with rng.random or rng.standard_normal")

@@ -1,20 +1,16 @@
 from math import prod
-from typing import Annotated
-
-import numpy as np
+from typing import Annotated, Any
 
 from solvers.checks import MustBe, Whole
-from solvers.compiler import Tensor
 
-from .layer import Plain, Shape, Traced
-from .passes import Pass
+from .layer import Plain, Shape
 
 Extent = Annotated[int, MustBe("1 or more, or -1", lambda size: size >= 1 or size == -1)]
 
 
 class _Reshaping(Plain):
-    def _trace(self, x: Tensor, run: Pass) -> Traced:
-        return x.reshape(len(x), *self.build(x.shape[1:])), lambda dy: dy.reshape(x.shape)
+    def function(self, x: Any) -> Any:
+        return x.reshape(len(x), *self.build(x.shape[1:]))
 
 
 class Flatten(_Reshaping):
@@ -49,6 +45,5 @@ class Transpose(Plain):
             raise ValueError(f"its axes must be 0 to {len(shape) - 1} in some order, not {self.axes}")
         return tuple(shape[axis] for axis in self.axes)
 
-    def _trace(self, x: Tensor, run: Pass) -> Traced:
-        order = [0, *(axis + 1 for axis in self.axes)]
-        return x.transpose(order), lambda dy: dy.transpose(np.argsort(order))
+    def function(self, x: Any) -> Any:
+        return x.transpose(0, *(axis + 1 for axis in self.axes))

@@ -69,7 +69,10 @@ class Traceable:
                 }
                 self._upload_floats()
                 with suppress(Exception):  # any true fault comes up again below
-                    variables = {name: Variable(plan.array(arrays[key])) for name, key in keys.items()}
+                    variables = {
+                        name: Variable(plan.array(arrays[key]), "full", details=(floats[name],))
+                        for name, key in keys.items()
+                    }
                     return self._result(plan, use(self._stand_in(variables)))
             result = self._result(plan, use(self._stand_in({})))
         self._floats_are_built_in = bool(floats)

@@ -5,6 +5,8 @@ import torch.nn.functional as F
 
 import nettk as nt
 
+from .image_cases import IMAGE_CASES
+
 
 def batch_norm(x, weight, bias):
     return F.batch_norm(x, None, None, weight, bias, training=True)
@@ -185,7 +187,7 @@ CASES = {
             F.max_pool2d(batch_norm(F.conv2d(x, w, None, 1, 1), g, b).relu(), 2).flatten(1), *p
         ),
     ),
-}
+} | IMAGE_CASES
 
 
 def random_net(rng):

@@ -8,6 +8,7 @@ import onnx
 import onnxruntime
 import pytest
 from support.layer_cases import CASES
+from support.random_functions import SEEDS, RandomFunction
 
 import nettk as nt
 
@@ -52,6 +53,13 @@ MORE_CASES = {
     "softmax_after_conv_1d": (lambda: [nt.Conv(3, 2), nt.Softmax()], (2, 5)),
     "same_with_stride": (lambda: [nt.Conv(3, 4, 2, "same", 2)], (2, 9, 8)),
     "upsample_1d": (lambda: [nt.Upsample(7), nt.GlobalAvgPool(), nt.Normalize(1, 2)], (2, 41)),
+    "crop_with_padding": (lambda: [nt.RandomFlip(1), nt.RandomCrop((3, 6), 2)], (2, 4, 5)),
+    "interpolation_1d": (lambda: [nt.Upsample(3, "bilinear"), nt.Resize(1)], (2, 5)),
+    "resized_sequences": (
+        lambda: [nt.Concat([[nt.GRU(2)], [nt.AvgPool(2)], [nt.Reshape((2, 6))]], resize=True)],
+        (3, 4),
+    ),
+    "axis_given": (lambda: [nt.Concat([[], [nt.Tanh()]], axis=-1), nt.BatchNorm(axis=-1)], (2, 3, 4)),
     "upsample_by_odd_factors": (lambda: [nt.Upsample((41, 47))], (1, 3, 3)),
     "indices_beside_an_embedding": (
         lambda: [nt.Concat([[nt.Embedding(5, 2), nt.Flatten()], [], [nt.Tanh()]]), nt.Dense(2)],
@@ -90,14 +98,67 @@ def test_float64_becomes_float32_and_the_classes_go_along(tmp_path):
     assert json.loads(metadata["classes"]) == ["chat", "犬"]
 
 
-def test_a_users_layer_is_named_and_the_old_file_kept(tmp_path):
-    class Capped(nt.ReLU):
-        def function(self, x):
-            return np.clip(x, 0, 6)
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_random_function(seed, tmp_path):
+    net, x = nt.Net([RandomFunction(seed)], 1, device="numpy"), np.float32([[1], [2]])
+    (theirs,) = session(net, tmp_path / "net.onnx").run(None, {"input": x})
+    np.testing.assert_allclose(theirs, net(x), 1e-4, 1e-4)
 
+
+def layer_of(function):
+    return type("Mine", (nt.Layer,), {"function": lambda self, x: function(x)})()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x[np.arange(len(x)), (x[:, 0, 0] > 0).astype(int)],
+        lambda x: x - x.mean(0) + x.var(0, keepdims=True) / np.sqrt(len(x)),
+        lambda x: np.einsum("ab,bcd->acd", np.tri(len(x)) + 2 * np.eye(len(x)), x),
+        lambda x: x + x[len(x) // 2] + x.reshape(-1, 4)[::2].mean(0),
+    ],
+)
+def test_a_function_may_use_the_size_of_the_batch(function, tmp_path):
+    runtime = session(nt.Net([layer_of(function)], (3, 4), device="numpy"), tmp_path / "net.onnx")
+    for count in 1, 6, 37:
+        x = np.random.default_rng(0).standard_normal((count, 3, 4), np.float32)
+        np.testing.assert_allclose(runtime.run(None, {"input": x})[0], function(x), atol=1e-4)
+
+
+def test_a_subclass_is_exported_by_its_own_function_and_present_options(tmp_path):
+    class Capped(nt.ReLU):
+        top: float = 6.0
+
+        def function(self, x):
+            return np.clip(x, 0, self.top)
+
+    net = nt.Net([Capped()], 3, device="numpy")
+    net["capped1"].top = 0.5
+    (y,) = session(net, tmp_path / "net.onnx").run(None, {"input": np.float32([[-1, 0.25, 2]])})
+    assert y.tolist() == [[0, 0.25, 0.5]]
+
+
+def test_random_numbers_stay_random(tmp_path):
+    noisy = type("Blurred", (nt.Layer,), {"function": lambda self, x, rng: x + rng.standard_normal(x.shape)})
+    runtime = session(nt.Net([noisy()], 500, device="numpy"), tmp_path / "net.onnx")
+    (y,) = runtime.run(None, {"input": np.ones((40, 500), np.float32)})
+    assert abs(y.mean() - 1) < 0.05 and abs(y.std(0).mean() - 1) < 0.05
+
+
+@pytest.mark.parametrize(
+    "layer, words",
+    [
+        (type("Mine", (nt.Layer,), {"forward": lambda self, x: (x, lambda dy: dy)})(), "no function"),
+        (type("Mine", (nt.Dense,), {})(2), "no function"),
+        (layer_of(lambda x: x * min(len(x), 5)), "a number .* ONNX cannot follow"),
+        (layer_of(lambda x: x * np.cos(np.arange(len(x)))[:, None]), "a NumPy array .* nt.ops.positions"),
+        (layer_of(lambda x: np.stack([2 * row for row in x])), "nt.ops.scan"),
+    ],
+)
+def test_what_cannot_be_exported_is_named_and_the_old_file_kept(layer, words, tmp_path):
     (path := tmp_path / "net.onnx").write_text("old")
-    with pytest.raises(ValueError, match="layer 'body.capped1' is a Capped"):
-        nt.export_onnx(nt.Net([nt.Sequential([Capped()], name="body")], 3, device="numpy"), path)
+    with pytest.raises(ValueError, match=f"layer 'body.mine1' is a Mine.*{words}"):
+        nt.export_onnx(nt.Net([nt.Sequential([layer], name="body")], 3, device="numpy"), path)
     assert path.read_text() == "old"
 
 

@@ -1,0 +1,220 @@
+"""A layer's `function` as ONNX nodes: one or a few for each operation that its trace recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+from string import ascii_lowercase
+from typing import Any
+
+import numpy as np
+
+from solvers.compiler.autodiff import Variable, ancestors
+from solvers.compiler.kernel import COMPARISONS
+
+from ..layers.layer import Layer, trace_alone
+from .onnx_graph import Graph, exported_type
+from .onnx_sizes import Sizes, formula_for, trial_shapes
+
+Traces = Sequence[Any]  # the same variable in each trace
+
+TRACES = 16
+FAR = 2**62  # past either end of any axis
+NOT_FREE = (
+    "depends on the batch's size or a free size in a way that ONNX cannot follow; "
+    "build it from nt.ops.positions, or give input_shape fixed sizes"
+)
+RENAMED = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg", "absolute": "Abs"}
+RENAMED |= {"maximum": "Max", "minimum": "Min", "power": "Pow", "rint": "Round", "arctan": "Atan"}
+RENAMED |= {"less_equal": "LessOrEqual", "matmul": "MatMul"}
+RENAMED |= {f"bitwise_{name}": name.title() for name in ("and", "or", "xor")}
+
+
+def export_function(graph: Graph, layer: Layer, x: str, shape: Any, params: Mapping[str, str]) -> str:
+    """Add the layer's nodes for samples of this shape, given the names of its input and its parameters."""
+    traces, shapes, problem = [], [], ""
+    for trial in trial_shapes(shape):
+        try:
+            traces.append(trace_alone(layer, trial, {k: p.value.shape for k, p in layer.params.items()}))
+        except (ValueError, IndexError) as error:
+            problem = str(error)
+            continue
+        shapes.append(trial)
+        if len(traces) == TRACES:
+            break
+    if len(traces) < TRACES or any(len({x[k] for x in shapes}) < 3 for k, n in enumerate(shape, 1) if not n):
+        raise ValueError(f"its function takes too few sizes for them to be left free: {problem}")
+    batches, given, results = zip(*traces, strict=True)
+    writer = _Writer(graph, {given[0][name]: value for name, value in params.items()}, {})
+    writer.bind(batches, x)
+    writer.write([ancestors([result]) for result in results])
+    return writer.names[results[0]]
+
+
+class _Writer:
+    """It follows all the traces at once. `names` are by the variables of the first."""
+
+    def __init__(
+        self, graph: Graph, names: dict[Variable, str], sizes: dict[Sizes, Callable[[], str]]
+    ) -> None:
+        self.graph, self.op, self.names, self.sizes = graph, graph.op, names, sizes
+
+    def bind(self, traces: Traces, name: str) -> None:
+        self.names[traces[0]] = name
+        for axis, sizes in enumerate(zip(*(x.shape for x in traces), strict=True)):
+            if len(set(sizes)) > 1:
+                self.sizes.setdefault(sizes, partial(self.graph.size, name, axis))
+
+    def write(self, tapes: Sequence[Sequence[Variable]]) -> None:
+        if any(_outline(tape) != _outline(tapes[0]) for tape in tapes):
+            raise ValueError("its function does other operations at other sizes; for a loop, use nt.ops.scan")
+        for traces in zip(*tapes, strict=True):
+            if traces[0].op != "input":
+                self.bind(traces, self._result(traces))
+
+    def _operands(self, x: Variable, dtypes: Sequence[Any]) -> list[str]:
+        pairs = zip(x.operands, map(exported_type, dtypes), strict=False)
+        return [
+            self.names[each] if exported_type(each.dtype) == to else self.graph.cast(self.names[each], to)
+            for each, to in pairs
+        ]
+
+    def _result(self, traces: Traces) -> str:
+        x, op = traces[0], self.op
+        kind, dtypes = x.op, [x.dtype] * len(x.operands)
+        if kind in COMPARISONS:
+            dtypes = [float if any(each.dtype.kind == "f" for each in x.operands) else int] * 2
+        dtypes = {"where": [bool, *dtypes], "rows": [x.dtype, int], "scan": [], "state": []}.get(kind, dtypes)
+        inputs = self._operands(x, dtypes)
+        details = list(zip(*(each.details for each in traces), strict=True)) if kind != "constant" else []
+
+        match kind:
+            case "cast" | "stop_gradient":
+                return inputs[0]
+            case "floor" | "rint" if x.dtype.kind != "f":
+                return inputs[0]
+            case "add" if x.dtype.kind == "b":
+                return op("Or", *inputs)
+            case "bitwise_and" | "bitwise_or" | "bitwise_xor" if x.dtype.kind != "b":
+                raise ValueError(f"np.{kind} can be exported only for truth values; use astype(bool)")
+            case "not_equal":
+                return op("Not", op("Equal", *inputs))
+            case "expm1":
+                return op("Sub", op("Exp", *inputs), 1.0)
+            case "log1p":
+                return op("Log", op("Add", *inputs, 1.0))
+            case "full":
+                value = self._number(details[0])
+                value = value if isinstance(value, str) else self.graph.constant(value)
+                return op("Expand", value, self._shape(traces)) if x.ndim else value
+            case "constant":
+                return self._constant(traces)
+            case "positions":
+                return self.graph.cast(op("Range", 0, self._number(details[0]), 1), np.float32)
+            case "random":
+                return op("RandomUniformLike", op("ConstantOfShape", self._shape(traces)))
+            case "reshape" | "broadcast":
+                return op("Reshape" if kind == "reshape" else "Expand", *inputs, self._shape(traces))
+            case "transpose":
+                return op("Transpose", *inputs, perm=x.details) if x.ndim else inputs[0]
+            case "slice":
+                return self._slice(inputs[0], list(map(self._number, details))) if x.ndim else inputs[0]
+            case "concatenate":
+                return op("Concat", *inputs, axis=x.details[0])
+            case "rows":
+                return op("Gather", *inputs)
+            case "sum" | "max" if not x.details:
+                return inputs[0]
+            case "sum":
+                return op("ReduceSum", *inputs, x.details)
+            case "max":
+                return op("ReduceMax", *inputs, axes=x.details)
+            case "softmax" | "log_softmax":
+                return op("Softmax" if kind == "softmax" else "LogSoftmax", *inputs, axis=x.details[0])
+            case "einsum":
+                letters = dict(zip(dict.fromkeys("".join(x.details)), ascii_lowercase, strict=False))
+                equation = "{},{}->{}".format(*x.details).translate(str.maketrans(letters))
+                return op("Einsum", *inputs, equation=equation)
+            case "scan":
+                return self._scan(traces)
+            case "state":
+                return f"{self.names[x.operands[0]]}/states_{x.details[0]}"
+        return op(RENAMED.get(kind, kind.title()), *inputs)
+
+    def _number(self, values: Sequence[Any]) -> Any:
+        """The number itself if all traces agree, and otherwise the name of its value at run time."""
+        if all(value == values[0] or value != value for value in values):
+            return values[0]
+        if tuple(values) in self.sizes and isinstance(values[0], int | np.integer):
+            return self.sizes[tuple(values)]()
+        if None in values or not (formula := formula_for(values, list(self.sizes))):
+            raise ValueError(f"a number in its function {NOT_FREE}")
+        power, slope, offset = (self.graph.constant(number, dtype=float) for number in formula[1:])
+        term = reduce(partial(self.op, "Mul"), (self.sizes[sizes]() for sizes in formula.factors))
+        term = self.op("Pow", self.graph.cast(term, float), power)
+        value, dtype = self.op("Add", self.op("Mul", term, slope), offset), exported_type(type(values[0]))
+        return self.graph.cast(value if dtype.kind == "f" else self.op("Floor", value), dtype)
+
+    def _shape(self, traces: Traces) -> str:
+        return self.graph.vector([self._number(x) for x in zip(*(x.shape for x in traces), strict=True)])
+
+    def _slice(self, x: str, numbers: list[Any]) -> str:
+        steps = [step or 1 for step in numbers[2::3]]
+        if any(isinstance(step, str) for step in steps):
+            raise ValueError(f"the step of a slice in its function {NOT_FREE}")
+        starts, stops = (
+            [far * np.sign(step) if end is None else end for end, step in zip(ends, steps, strict=True)]
+            for ends, far in ((numbers[0::3], -FAR), (numbers[1::3], FAR))
+        )
+        return self.op("Slice", x, *map(self.graph.vector, (starts, stops, list(range(len(steps))), steps)))
+
+    def _constant(self, traces: Traces) -> str:
+        """Of the arrays that follow a size, it knows np.arange, and triangles such as np.tri and np.eye."""
+        arrays, op = [x.details for x in traces], self.op
+        if all(np.array_equal(array, arrays[0], equal_nan=True) for array in arrays):
+            return self.graph.constant(arrays[0])
+        places, dtype = op("Range", 0, self._number([max(x.shape) for x in arrays]), 1), traces[0].dtype
+        if all(np.array_equal(x.ravel(), np.arange(max(x.shape))) for x in arrays):
+            return op("Reshape", self.graph.cast(places, exported_type(dtype)), self._shape(traces))
+        corners = arrays[0].ravel()[[-max(arrays[0].shape), 0, 1]]  # below, on and above the diagonal
+        for array in arrays:
+            line = np.arange(max(array.shape))
+            if not np.array_equal(array.squeeze(), corners[1 + np.sign(line - line[:, None])]):
+                raise ValueError(f"a NumPy array in its function {NOT_FREE}")
+        side = op("Add", op("Sign", op("Sub", places, op("Unsqueeze", places, [1]))), 1)
+        return op("Reshape", op("Gather", corners, side), self._shape(traces))
+
+    def _scan(self, loops: Traces) -> str:
+        loop, graph, helper = loops[0], self.graph, self.graph.onnx.helper
+        states, rows = len(loop.before), len(loop.rows)
+        inputs, is_reversed = (
+            self._operands(loop, [float] * states + [x.dtype for x in loop.rows]),
+            loop.turns.step < 0,
+        )
+        outer, graph.nodes = graph.nodes, []
+        inner = _Writer(graph, self.names, dict(self.sizes))
+        for traces in zip(*(each.before + each.rows for each in loops), strict=True):
+            inner.bind(traces, graph.name("given"))
+        inner.write([each.body for each in loops])
+        given = [graph.declared(self.names[x], x.dtype, [None] * x.ndim) for x in loop.before + loop.rows]
+        made = [
+            graph.declared(self.op("Identity", self.names[x]), float, [None] * x.ndim) for x in loop.after * 2
+        ]
+        body, graph.nodes, name = (
+            helper.make_graph(graph.nodes, "step", given, made),
+            outer,
+            graph.name("Scan"),
+        )
+        outputs = [f"{name}/{which}_{number}" for which in ("last", "states") for number in range(states)]
+        options = {"scan_input_axes": [1] * rows, "scan_input_directions": [int(is_reversed)] * rows}
+        options |= {"scan_output_axes": [1] * states, "scan_output_directions": [int(is_reversed)] * states}
+        graph.nodes.append(
+            helper.make_node("Scan", inputs, outputs, name, body=body, num_scan_inputs=rows, **options)
+        )
+        return name
+
+
+def _outline(tape: Sequence[Variable]) -> list[Any]:
+    """What a trace does, apart from its numbers."""
+    places = {x: place for place, x in enumerate(tape)}
+    return [(x.op, x.ndim, [places.get(operand) for operand in x.operands]) for x in tape]
