@@ -35,6 +35,33 @@ def torch_epoch(net, solver, batch, x, y, compiled=False, channels_last=True):
     return epoch
 
 
+def jax_attention(layer, x, in_weight, in_bias, out_weight, out_bias):
+    import jax
+
+    q, k, v = (x @ in_weight + in_bias).reshape(*x.shape[:2], 3, layer.heads, -1).transpose(2, 0, 3, 1, 4)
+    scores = jax.numpy.where(np.tri(x.shape[1], dtype=bool), q @ k.mT / q.shape[-1] ** 0.5, -np.inf)
+    return (jax.nn.softmax(scores) @ v).swapaxes(1, 2).reshape(x.shape) @ out_weight + out_bias
+
+
+def jax_final_state(layer, x, weight_ih, weight_hh, bias_ih, bias_hh):
+    import jax.numpy as jnp
+    from jax import lax, nn
+
+    def gru(state, from_x):
+        a, b = jnp.split(from_x, 3, 1), jnp.split(state[0] @ weight_hh + bias_hh, 3, 1)
+        r, z = nn.sigmoid(a[0] + b[0]), nn.sigmoid(a[1] + b[1])
+        return ((1 - z) * nn.tanh(a[2] + r * b[2]) + z * state[0],), None
+
+    def lstm(state, from_x):
+        i, f, g, o = jnp.split(from_x + state[0] @ weight_hh + bias_hh, 4, 1)
+        c = nn.sigmoid(f) * state[1] + nn.sigmoid(i) * nn.tanh(g)
+        return (nn.sigmoid(o) * nn.tanh(c), c), None
+
+    step, count = (gru, 1) if isinstance(layer, nt.GRU) else (lstm, 2)
+    start = (jnp.zeros((len(x), layer.size)),) * count
+    return lax.scan(step, start, x.swapaxes(0, 1) @ weight_ih + bias_ih)[0][0]
+
+
 def jax_forward(layers, paths, params, statistics, x):
     """Channels last, which is XLA's fastest layout on a CPU. Moves `statistics` in place."""
     import jax.numpy as jnp
@@ -46,6 +73,13 @@ def jax_forward(layers, paths, params, statistics, x):
         match layer:
             case nt.Dense():
                 x = x @ weight + bias
+            case nt.Attention() | nt.GRU() | nt.LSTM():
+                function = jax_attention if isinstance(layer, nt.Attention) else jax_final_state
+                x = function(layer, x, *(params[f"{path}.{name}"] for name in layer.params))
+            case nt.LayerNorm():
+                x = nn.standardize(x, epsilon=layer.eps) * weight + bias
+            case nt.GELU():
+                x = nn.gelu(x, approximate=False)
             case nt.Conv():
                 axes = "HW"[:dims]
                 x = bias + lax.conv_general_dilated(
@@ -96,7 +130,8 @@ def jax_epoch(net, solver, batch, x, y, scan):
     state = jax.device_put(
         (params, {name: a for name, a in arrays.items() if "running" in name}, rule.init(params))
     )
-    data = jax.device_put((np.moveaxis(x, 1, -1), y.astype(np.int32)))
+    is_sequence = any(isinstance(layer, nt.Attention | nt.GRU | nt.LSTM) for layer in paths)
+    data = jax.device_put((x if is_sequence else np.moveaxis(x, 1, -1), y.astype(np.int32)))
 
     def step(state, rows, data):
         def loss(params, statistics):

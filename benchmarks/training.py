@@ -1,6 +1,6 @@
 """Training speed through Trainer.fit, with shuffling and every check on, beside PyTorch and JAX.
 
-python benchmarks/training.py [tiny mlp lenet convbn | sweep | NUMBERS OF THE SWEEP] [--quick]
+python benchmarks/training.py [tiny mlp lenet convbn transformer gru lstm | sweep | NUMBERS OF THE SWEEP] [--quick]
 """
 
 import argparse
@@ -12,19 +12,28 @@ from concurrent.futures import ThreadPoolExecutor
 from peers import PEERS, nettk_epoch
 from sweep import KINDS, sweep
 from timing import header, race, restart_fairly, row, seconds
-from workloads import WORKLOADS
+from workloads import SEQUENCES, WORKLOADS
 
 import nettk as nt
+from nettk.net import model_of
 from solvers.compiler.cpu import host, jit
 
 EPOCH = 0.1  # seconds of nettk's time, roughly, in each turn; but no more than 60,000 samples
 
 
+def products(layer, path, container, input_shape, output_shape):
+    """The multiply-adds of each of a layer's products, for one sample."""
+    weights = [p.value.size for p in layer.params.values() if p.value.ndim > 1]
+    if isinstance(layer, nt.Conv):
+        return [weights[0] * math.prod(output_shape[1:])]
+    scores = [2 * input_shape[0] * math.prod(input_shape)] if isinstance(layer, nt.Attention) else []
+    return [size * math.prod(input_shape[:-1]) for size in weights] + scores
+
+
 def multiply_adds(workload):
     """In one step: forward, the weight's gradient and, but for the first layer, the input's."""
     net = workload.net("numpy")
-    places = [place for place in net._wiring.places if isinstance(place.layer, nt.Dense | nt.Conv)]
-    each = [p.layer.params["weight"].value.size * math.prod(p.output_shape[1:]) for p in places]
+    each = [count for place in model_of(net).wiring.places for count in products(*place)]
     return workload.batch * (3 * sum(each) - each[0])
 
 
@@ -75,14 +84,14 @@ def step_times(workload, peers, rounds, peak):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", default=list(WORKLOADS))
+    parser.add_argument("names", nargs="*", default=[*WORKLOADS, *SEQUENCES])
     parser.add_argument(
         "--quick", action="store_true", help="leave out torch.compile, which is slow to start"
     )
     parser.add_argument("--rounds", type=int, default=7)
     args = parser.parse_args()
     peers = [name for name in PEERS if not (args.quick and name == "torch.compile")]
-    known = WORKLOADS | {str(k): workload for k, workload in enumerate(sweep())}
+    known = WORKLOADS | SEQUENCES | {str(k): workload for k, workload in enumerate(sweep())}
     names = [name for name in known if name.isdigit()] if args.names == ["sweep"] else args.names
 
     peak, ratios = fma_peak(), []

@@ -37,6 +37,13 @@ def conv_block(filters):
     return [nt.Conv(filters, 3, padding=1, bias=False), nt.BatchNorm(), nt.ReLU(), nt.MaxPool(2)]
 
 
+def transformer_block(width):
+    return [
+        nt.Residual([nt.LayerNorm(), nt.Attention(4, causal=True)]),
+        nt.Residual([nt.LayerNorm(), nt.Dense(4 * width), nt.GELU(), nt.Dense(width)]),
+    ]
+
+
 LENET = [nt.Conv(6, 5, padding=2), nt.ReLU(), nt.MaxPool(2), nt.Conv(16, 5), nt.ReLU(), nt.MaxPool(2)]
 WORKLOADS = {
     "tiny": Workload((64,), dense(64, 10), 32, solvers.Adam()),
@@ -47,6 +54,16 @@ WORKLOADS = {
     "convbn": Workload(
         (1, 28, 28), [*conv_block(32), *conv_block(64), nt.Flatten(), *dense(128, 10)], 128, solvers.AdamW()
     ),
+}
+SEQUENCES = {
+    "transformer": Workload(
+        (32, 64),
+        [*transformer_block(64), *transformer_block(64), nt.Flatten(), nt.Dense(10)],
+        32,
+        solvers.AdamW(),
+    ),
+    "gru": Workload((32, 8), [nt.GRU(64, sequence=False), nt.Dense(10)], 32, solvers.AdamW()),
+    "lstm": Workload((32, 8), [nt.LSTM(64, sequence=False), nt.Dense(10)], 32, solvers.AdamW()),
 }
 
 
@@ -62,6 +79,15 @@ def torch_model(net):
 
         def forward(self, x):
             return self.layers(x) + self.shortcut(x)
+
+    class Attention(nn.MultiheadAttention):
+        def forward(self, x):
+            mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+            return super().forward(x, x, x, need_weights=False, attn_mask=mask, is_causal=True)[0]
+
+    class FinalState(nn.Sequential):
+        def forward(self, x):
+            return self[0](x)[0][:, -1]
 
     def chain(layers, x):
         modules = nn.Sequential()
@@ -79,6 +105,16 @@ def torch_model(net):
                 return chain(layer.layers, x)
             case nt.Normalize():
                 return nn.Identity()  # which can only favour PyTorch
+            case nt.GRU(sequence=False) | nt.LSTM(sequence=False):
+                module = getattr(nn, type(layer).__name__)(x.shape[-1], layer.size, batch_first=True)
+                module.load_state_dict(
+                    {f"{k}_l0": torch.tensor(arrays[f"{paths[layer]}.{k}"]) for k in layer.params}
+                )
+                return FinalState(module)
+            case nt.Attention(causal=True):
+                module = Attention(x.shape[-1], layer.heads, batch_first=True)
+            case nt.LayerNorm():
+                module = nn.LayerNorm(x.shape[-1])
             case nt.Dense():
                 module = nn.Linear(x.shape[-1], layer.outputs, layer.bias)
             case nt.Conv():
@@ -95,7 +131,8 @@ def torch_model(net):
             case _:
                 module = getattr(nn, type(layer).__name__)()
         names = [*layer.params, *layer.buffers]
-        module.load_state_dict({name: torch.tensor(arrays[f"{paths[layer]}.{name}"]) for name in names})
+        state = {name.replace("out_proj_", "out_proj."): arrays[f"{paths[layer]}.{name}"] for name in names}
+        module.load_state_dict({name: torch.tensor(array) for name, array in state.items()})
         return module.requires_grad_(not layer.frozen)
 
     arrays, paths = net.state_dict(), {layer: path for path, layer in net.select("*").items()}
