@@ -155,23 +155,20 @@ class Update:
     def trace(
         self,
         plan: Plan,
-        lr_scale: Tensor,
+        lr_scales: Sequence[Tensor],
         gradients: Sequence[Tensor | Rows],
         grad_scales: Sequence[Tensor],
         watch: Callable[[int, Tensor, Tensor], None] | None = None,
         failed: Tensor | None = None,
     ) -> None:
-        """Add the update to the plan. `lr_scale` is one factor, or one for each trainee.
+        """Add the update to the plan.
 
         `watch` is given each trainee's number, Σw² and Σ(change of w)². Rules that might give a value that is
         not finite are tried first, with nothing written; if one does, it sets `failed`, the plan's guard.
         """
         numbers, places = plan.array(self._numbers), count()
         values = [g.gradient if isinstance(g, Rows) else g for g in gradients]
-        scales, lr_scales = (
-            self._with_shared_norm(plan, values, grad_scales),
-            lr_scale.broadcast_to((len(values),)),
-        )
+        scales = self._with_shared_norm(plan, values, grad_scales)
         all_options = [
             _options(x, lambda value: _Number(numbers[next(places)], value)) for x in self.trainees
         ]
@@ -363,7 +360,8 @@ class Stepper:
             self._failed, self._unwatched = backend.zeros((), np.int64), 0
             failed = plan.array(self._failed)
             with plan.unless(failed) if self.update.doubted else nullcontext():
-                self.update.trace(plan, scales[0], gradients, [scales[1]] * len(trainees), failed=failed)
+                lr_scales, grad_scales = ([scales[k]] * len(trainees) for k in (0, 1))
+                self.update.trace(plan, lr_scales, gradients, grad_scales, failed=failed)
             self.run = backend.program(plan.compile())
             self.update.trainees = ()  # which hold the solver, and the solver holds this
 

@@ -22,7 +22,8 @@ SCHEDULE, A_FUNCTION = "the schedule", "a function"
 FREE_OPTIONS = ("checkpoint_every", "lr_scale")  # in which a script that resumes may differ
 
 
-def settings_of(run: Run) -> dict[str, str]:
+def settings_of(run: Run, is_start: bool = False) -> dict[str, str]:
+    """At the start, chosen solvers are left out: they follow from the weights, in which scripts may differ."""
     model, clipping = run.model, run.clipping
     paths = " ".join(place.path for place in model.wiring.places)
     settings = {
@@ -49,13 +50,21 @@ def settings_of(run: Run) -> dict[str, str]:
             )
 
     add("the loss", model.loss)
-    add(SCHEDULE, run.scheduler.schedule)
+    add(SCHEDULE, run.scheduler.main.schedule)
+    for path, track in run.scheduler.by_path.items():
+        if track is not run.scheduler.main:
+            add(f"the schedule of {path!r}", track.schedule)
+    if run.scheduler.function_name:
+        settings[SCHEDULE] = A_FUNCTION
     for path, layer in model.layers.items():
         add(f"layer {path!r}", layer, frozen=layer.frozen)
         if isinstance(layer, Container):
             settings[f"layer {path!r}: the lengths of its chains"] = repr(list(map(len, chains_of(layer))))
+    chosen = run.solvers.chosen_paths if is_start else []
     for path, solver in run.solvers.by_path().items():
-        add(f"the solver of {path!r}", solver)
+        if path not in chosen:
+            add(f"the solver of {path!r}", solver)
+    settings |= {f"the solver of {path!r}": "chosen" for path in chosen}
     return settings
 
 

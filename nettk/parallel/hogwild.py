@@ -67,7 +67,7 @@ class Hogwild(Loop):
 
     def take_many(self, feed: ArrayFeed, start: int, shape: BatchShape, count: int) -> Outcome:
         options, drawn, steps = self.run.options, self.run.progress.drawn, self._team()[:count]
-        factors = self.run.factors(count)
+        factors = self.run.factors(count)[:, : steps[0].factors.shape[1]]
         shares = np.array_split(np.arange(count), len(steps))
         programs = []
         for k, (step, share) in enumerate(zip(steps, shares, strict=True)):
@@ -93,8 +93,8 @@ class Hogwild(Loop):
         self._left_out = [
             number for share, n in zip(shares, done, strict=True) for number in share[n:].tolist()
         ]
-        witness, factor = steps[int(np.argmax(done))], float(factors[sum(done) - 1])
-        return Outcome(sums.astype(float), count * options.accumulate, witness, self.engine.rates, factor)
+        witness, rates = steps[int(np.argmax(done))], self.engine.rates_at(factors[sum(done) - 1])
+        return Outcome(sums.astype(float), count * options.accumulate, witness, *rates)
 
 
 def _refuse(what: str, why: str) -> None:

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from solvers import LBFGS, Solver
 from solvers.checks import checked, warn
 from solvers.compiler import Array
 from solvers.compiler.backend import is_on_gpu
-from solvers.options import Edits, decoded
+from solvers.options import Edits, decoded, values_of
 from solvers.registry import overrides
 from solvers.rule import Trainee, follow, take_over
 
@@ -17,17 +18,19 @@ from ..layers.layer import Layer, path_of
 from ..model.model import Model
 from ..model.selectors import Selector, decode_selector, encode_selector, matching, select_with_params
 from ..storage import Record
+from .choice import Choice
 
 
 class Assignment:
-    """Each layer with parameters has a solver of its own. A new one gets a clone from the last rule that matches it.
+    """Each layer with parameters has a solver of its own. A new one gets a clone from the last rule that matches it,
+    or the run's own choice if that rule has no solver.
 
     LBFGS is the exception: all layers share the one object, whose state is keyed like `net.params`.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._rules: list[tuple[Any, Solver]] = []  # by encoded selector
+    def __init__(self, model: Model, choice: Choice) -> None:
+        self._model, self._choice = model, choice
+        self._rules: list[tuple[Any, Solver | None]] = []  # by encoded selector
         self._owned: dict[Layer, Solver] = {}
         self._originals: list[tuple[Solver, Solver]] = []  # what the user gave, and what it was then
         self.resets = 0  # how often solvers have started afresh
@@ -39,14 +42,27 @@ class Assignment:
 
     @property
     def all(self) -> list[Solver]:
-        return [*(solver for _, solver in self._rules), *self._owned.values()]
+        return [*(solver for _, solver in self._rules if solver), *self._owned.values()]
+
+    @property
+    def chooses(self) -> bool:
+        return self._rules[0][1] is None
+
+    @property
+    def chosen_paths(self) -> list[str]:
+        """The layers whose solvers are the run's own choice."""
+        given = [matching(self._model.layers, selector) for selector, solver in self._rules if solver]
+        return [path for path in self.by_path() if not any(path in paths for paths in given)]
 
     def by_path(self) -> dict[str, Solver]:
         layers = {path: layer for path, layer in self._model.layers.items() if layer.params}
         if fresh := {path for path, layer in layers.items() if layer not in self._owned}:
+            if self.chooses:
+                self._choice.look_at_weights(fresh)
             for selector, solver in self._rules:
                 for path in fresh & matching(self._model.layers, selector):
-                    self._owned[layers[path]] = solver if solver is self.whole_net else solver.clone()
+                    own = solver.clone() if solver else self._choice.solver_for(path)
+                    self._owned[layers[path]] = self.whole_net or own
             self.forget_curvature()
             self._owned = {layer: self._owned[layer] for layer in layers.values()}
         return {path: self._owned[layer] for path, layer in layers.items()}
@@ -85,6 +101,20 @@ class Assignment:
         """What LBFGS has learnt says nothing of other weights, or of other parameters."""
         if self.whole_net:
             self.whole_net.state = {}
+
+    def leave_to_choice(self) -> None:
+        self._rules = [("*", None)]
+
+    @contextmanager
+    def revising(self) -> Iterator[None]:
+        """The context of a change to the choice. Its solvers follow, but for the options that the user has edited."""
+        solvers = self.by_path()
+        before = {path: values_of(self._choice.solver_for(path)) for path in self.chosen_paths}
+        yield
+        for path, old in before.items():
+            for name, value in values_of(self._choice.solver_for(path)).items():
+                if getattr(solvers[path], name) == old[name] != value:
+                    setattr(solvers[path], name, value)
 
     def assign(self, selector: Selector | None, solver: Solver, keep_state: bool = False) -> list[str]:
         """Give a clone to each selected layer, or with no selector to all. Returns their paths."""
@@ -131,7 +161,9 @@ class Assignment:
 
     def save(self, record: Record) -> None:
         solvers = {path: self.of(path) for path in self.by_path()}
-        record.settings["rules"] = [[selector, solver.config()] for selector, solver in self._rules]
+        record.settings["rules"] = [
+            [selector, solver and solver.config()] for selector, solver in self._rules
+        ]
         record.settings["solvers"] = (
             {} if self.whole_net else {path: x.config() for path, x in solvers.items()}
         )
@@ -146,7 +178,11 @@ class Assignment:
         held = {
             path_of(layer): solver for layer, solver in self._owned.items() if solver is not self.whole_net
         }
-        self._rules, self._owned = [(x, _solver(config)) for x, config in record.settings["rules"]], {}
+        rules = enumerate(record.settings["rules"])
+        self._rules = [
+            (x, None if (k, x, config) == (0, "*", None) else _solver(config)) for k, (x, config) in rules
+        ]
+        self._owned = {}
         for selector, _ in self._rules:
             decode_selector(selector)
         states: dict[str, dict[str, dict[str, Array]]] = {}

@@ -21,7 +21,7 @@ from ..runtime.step import LONGEST_REPLAY, Counters, PlannedStep
 from ..runtime.sums import mean
 from ..storage import Record
 from . import rollback
-from .log import next_point
+from .log import Rates, next_point
 from .methods import method_for
 from .processes import SingleProcess
 from .state import Outcome, Run
@@ -90,7 +90,10 @@ class Engine:
             raise ValueError("there is nothing to train: every parameter is frozen or has lr_mult 0")
         is_split = options.accumulate > 1 or self.processes.size > 1
         scaling = (options.loss_scale or 1.0, options.update_size if is_split else None, options.accumulate)
+        lanes = run.scheduler.lanes(list(parameters))
         structure = (
+            lanes,
+            run.average.follow(options.average),
             run.model.structure,
             parameters,
             options.seed,
@@ -107,7 +110,15 @@ class Engine:
         if is_same:
             return self.step.set_update(method.traced(trainees), clips)
         step = PlannedStep(
-            run.model, parameters, options.seed, method.traced(trainees), clips, *scaling, run.gradient_factor
+            run.model,
+            parameters,
+            options.seed,
+            method.traced(trainees),
+            clips,
+            *scaling,
+            run.gradient_factor,
+            lanes,
+            run.average.trace,
         )
         self._drop_pending("the net or the trainer changed")
         self._summing = self.processes.summing(step)
@@ -164,12 +175,13 @@ class Engine:
         reader.has_run &= done == count
         loss = mean(*step.get_totals()[-2:]) if step.batches > 1 and done == count else nan
         return Outcome(
-            self._sums(done), done * step.batches, step, self.rates, float(factors[done - 1]), loss=loss
+            self._sums(done), done * step.batches, step, *self.rates_at(factors[done - 1]), loss=loss
         )
 
     def update(self, sources: Sequence[Source], commit: bool = True) -> Outcome:
         """Add these batches to the update under way, and take it if told to."""
-        step, progress, (factor,) = self.step, self.run.progress, self._set_factors(1).tolist()
+        step, progress = self.step, self.run.progress
+        rates, factor = self.rates_at(self._set_factors(1)[0])
         for number, source in enumerate(sources):
             pending, drawn, share = (
                 progress.pending + number,
@@ -192,12 +204,21 @@ class Engine:
                 return Outcome(self._sums(0), len(sources), step, self.rates, is_skipped=True)
         pending = 0 if commit else pending + 1
         return Outcome(
-            self._sums(int(commit)), len(sources), step, self.rates, factor, pending, loss=mean(*totals[-2:])
+            self._sums(int(commit)), len(sources), step, rates, factor, pending, loss=mean(*totals[-2:])
         )
 
     def _set_factors(self, count: int) -> np.ndarray:
-        self.step.backend.write(self.step.factors[:count], factors := self.run.factors(count))
+        target = self.step.factors[:count]
+        self.step.backend.write(target, factors := self.run.factors(count)[:, : target.shape[1]])
         return factors
+
+    def rates_at(self, factors: np.ndarray) -> tuple[Rates, float]:
+        """From each schedule's factor: the highest of them, after the rates that it is a factor on."""
+        if len(factors) == 1:
+            return self.rates, float(factors[0])
+        shares = (factors / (factors.max() or 1))[list(self.step.lanes)].tolist()
+        rates = [(lr * share, decay) for (lr, decay), share in zip(self.rates, shares, strict=True)]
+        return rates, float(factors.max())
 
     def _sums(self, count: int) -> np.ndarray:
         return self.step.backend.read(self.step.losses[:count]).astype(float) if count else np.zeros((0, 2))

@@ -73,6 +73,8 @@ class LineSearch(PerLayerRules):
         super().check(trainees)
         self.solver.check_parameters({name: trainee.parameter for name, trainee in trainees.items()})
         options = self.run.options
+        if len(self.run.scheduler.tracks) > 1:
+            raise ValueError("LBFGS takes one step for the whole net, so give it one schedule")
         if options.accumulate > 1 or self.run.clipping.rules or options.loss_scale is not None:
             raise ValueError(
                 "LBFGS needs each batch's true gradient, so leave out accumulate, clip_norm and loss_scale"

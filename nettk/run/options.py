@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Literal
 
-from solvers.checks import Count, NonNegative, Positive, Whole, checked
+from solvers.checks import BelowOne, Count, NonNegative, Positive, Whole, checked
 from solvers.options import Edits
 
 from ..model.selectors import Layers, decode_selector, encode_selector, matching, select_with_params
@@ -26,6 +26,7 @@ class Options:
     seed: Whole = 0
     checkpoint_every: Count | None = None
     lr_scale: NonNegative = 1.0
+    average: BelowOne | None = None
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, checked(name, OPTIONS[name], value))
@@ -42,7 +43,7 @@ class Options:
 
     def restore(self, record: Record) -> None:
         for name in OPTIONS:
-            setattr(self, name, record.settings[name])
+            setattr(self, name, ({"average": None} | record.settings)[name])
 
 
 OPTIONS = {field.name: field.type for field in fields(Options)}

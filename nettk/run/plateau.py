@@ -43,7 +43,8 @@ class Plateau(Schedule):
     """Multiplies by `factor` whenever the loss has not surely fallen over the last `patience` steps.
 
     When that would take it below `floor`, `fit` ends instead. With `monitor="val_loss"` it looks at the
-    validation losses of the epochs within its patience, and at least 3 of them.
+    validation losses of the epochs within its patience, and at least 3 of them. Over any `warmup` steps it
+    first rises in a line.
     """
 
     patience: Annotated[int, MustBe("3 or more", lambda n: n >= 3)] = 2000
@@ -51,12 +52,13 @@ class Plateau(Schedule):
     floor: Positive = 1e-3
     _: KW_ONLY
     monitor: Literal["loss", "val_loss"] = "loss"
+    warmup: Whole = 0
 
     def _begin(self, args: Sequence[Any]) -> None:
         self._losses, self._cuts, self._finished = np.zeros(0), 0, False
 
     def at(self, steps: np.ndarray) -> np.ndarray:
-        return np.full(len(steps), self.factor**self._cuts)
+        return np.minimum((steps + 1) / max(self.warmup, 1), 1) * self.factor**self._cuts
 
     def _horizon(self, step: int) -> int:
         """The steps until the next test, which needs a full window and a multiple of dlib's interval."""
@@ -73,12 +75,12 @@ class Plateau(Schedule):
         if self.monitor == "val_loss":
             self._observe(np.array([validation_loss]), max(3, -(-self.patience // max(steps, 1))), 100, True)
 
-    def _save(self, record: Record) -> None:
-        record.settings["plateau"], record.arrays["plateau"] = [self._cuts, self._finished], self._losses
+    def _save(self, record: Record, array: str) -> None:
+        record.settings["plateau"], record.arrays[array] = [self._cuts, self._finished], self._losses
 
-    def _restore(self, record: Record) -> None:
+    def _restore(self, record: Record, array: str) -> None:
         self._cuts, self._finished = checked("plateau", tuple[Whole, bool], record.settings["plateau"])
-        self._losses = record.array("plateau").astype(float).ravel()
+        self._losses = record.array(array).astype(float).ravel()
 
     def _observe(self, losses: np.ndarray, window: int, forgotten: int, is_due: bool) -> None:
         self._losses = np.concatenate([self._losses, losses])[-window:]

@@ -1,29 +1,43 @@
-"""A run's schedule, with the state that it gathers."""
+"""A run's schedules, with the state that they gather."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
-from solvers.checks import checked, warn
-from solvers.options import decoded, encoded
+from solvers.checks import Whole, checked, warn
+from solvers.options import Edits, decoded, encoded
 from solvers.registry import overrides
 
+from ..model.model import Model
+from ..model.selectors import decode_selector, encode_selector, matching, select_with_params
 from ..storage import Record
 from .plateau import Plateau
 from .schedules import Function, Schedule
 
-AnySchedule = Schedule | Callable[[int], float] | None
+OneSchedule = Schedule | Callable[[int], float] | None
+AnySchedule = OneSchedule | Mapping[Any, OneSchedule]
 
 
-class Scheduler:
-    def __init__(self) -> None:
-        self.schedule: Schedule | None = None
-        self._is_fitted = False  # whether its length was left open, and is that of a fit
-        self.resets = 0  # how often it has been given a schedule
+class Track:
+    """One schedule, which some of the layers follow."""
+
+    def __init__(self, schedule: OneSchedule = None, origin: int = 0) -> None:
+        if isinstance(schedule, type) or not (schedule is None or callable(schedule)):
+            raise TypeError(
+                f"schedule must be like nt.schedules.Cosine(), or a function of the step, not {schedule!r:.80}"
+            )
+        if schedule is not None:
+            schedule = schedule.clone() if isinstance(schedule, Schedule) else Function(schedule)
+        if schedule and overrides(type(schedule), "__call__") and not overrides(type(schedule), "at"):
+            warn(f"a Trainer never calls {type(schedule).__name__}.__call__; define at(self, steps) instead")
+        self.schedule: Schedule | None = schedule
+        self.origin = origin  # the step of the stage that the schedule counts as its first
+        self.is_fitted = False  # whether its length was left open, and is that of a fit
 
     @property
-    def given(self) -> AnySchedule:
+    def given(self) -> OneSchedule:
         """The schedule as the user knows it."""
         return self.schedule.function if isinstance(self.schedule, Function) else self.schedule
 
@@ -36,81 +50,56 @@ class Scheduler:
     def plateau(self) -> Plateau | None:
         return self.schedule if isinstance(self.schedule, Plateau) else None
 
-    def set(self, schedule: AnySchedule) -> None:
-        if isinstance(schedule, type) or not (schedule is None or callable(schedule)):
-            raise TypeError(
-                f"schedule must be like nt.schedules.Cosine(), or a function of the step, not {schedule!r:.80}"
-            )
-        if schedule is not None:
-            schedule = schedule.clone() if isinstance(schedule, Schedule) else Function(schedule)
-        if schedule and overrides(type(schedule), "__call__") and not overrides(type(schedule), "at"):
-            warn(f"a Trainer never calls {type(schedule).__name__}.__call__; define at(self, steps) instead")
-        self.schedule, self._is_fitted, self.resets = schedule, False, self.resets + 1
-
     def fit_to(self, total: int | None) -> None:
         """Give a schedule of open length that of a run which ends at this step."""
         if self.schedule and (fitted := self.schedule._fitted(total)) is not self.schedule:
-            self.schedule, self._is_fitted = fitted, True
+            self.schedule, self.is_fitted = fitted, True
 
     def restart(self) -> None:
         """Forget a fitted length, and what the losses have shown."""
-        if self.schedule and (self._is_fitted or self.plateau):
-            self.set(self.schedule.clone(steps=None) if self._is_fitted else self.schedule)
+        if self.schedule and (self.is_fitted or self.plateau):
+            self.schedule = self.schedule.clone(steps=None) if self.is_fitted else self.schedule.clone()
+            self.is_fitted = False
 
     def factor_at(self, step: int) -> float:
         """The factor, even if the schedule's length is still open."""
-        return float(self.schedule._fitted(sys.maxsize).at(np.array([step]))[0]) if self.schedule else 1.0
-
-    def has_run_out(self, step: int) -> bool:
-        length = self.schedule and self.schedule._fitted(sys.maxsize)._length
-        return self.has_reached_floor or bool(length and step >= length)
+        return self.schedule._fitted(sys.maxsize)(step - self.origin) if self.schedule else 1.0
 
     @property
-    def length(self) -> int | None:
-        return self.schedule._length if self.schedule else None
+    def end(self) -> int | None:
+        """The step from which it holds its last factor. It raises if the length is still open."""
+        length = self.schedule._length if self.schedule else None
+        return length and self.origin + length
+
+    def has_run_out(self, step: int) -> bool | None:
+        """None if it has no end."""
+        if self.plateau:
+            return self.plateau._finished
+        length = self.schedule and self.schedule._fitted(sys.maxsize)._length
+        return step - self.origin >= length if length else None
 
     def factors(self, first: int, count: int) -> np.ndarray:
         """The schedule's factor for each of `count` steps, from `first`."""
         if self.schedule is None:
             return np.ones(count)
-        factors = self.schedule.at(np.arange(first, first + count))
+        factors = self.schedule.at(np.arange(first, first + count) - self.origin)
         if np.shape(factors) != (count,) or not np.all((factors >= 0) & (factors < np.inf)):
             raise ValueError(
                 f"{self.schedule!r} must give a finite factor, 0 or more, for each step from {first} on"
             )
         return factors
 
-    # Following the losses
-
-    @property
-    def has_reached_floor(self) -> bool:
-        return bool(self.plateau and self.plateau._finished)
-
-    def horizon(self, step: int) -> int:
-        """How many steps may be taken from here before it must see their losses."""
-        return self.plateau._horizon(step) if self.plateau else sys.maxsize
-
-    def observe_steps(self, sums: np.ndarray, step: int) -> None:
-        """`sums` has the summed loss and weight of each update that led up to this step."""
-        if self.plateau:
-            self.plateau._observe_steps(sums[:, 0] / np.where(sums[:, 1], sums[:, 1], 1), step)
-
-    def observe_epoch(self, validation_loss: float, steps: int) -> None:
-        if self.plateau and np.isfinite(validation_loss):
-            self.plateau._observe_epoch(validation_loss, steps)
-
-    # Files
-
-    def save(self, record: Record) -> None:
+    def save(self, record: Record, array: str = "plateau") -> None:
         schedule = None if self.function_name else encoded(self.schedule, record.arrays)
         record.settings.update(schedule=schedule, schedule_function=self.function_name, plateau=None)
-        record.settings["schedule_is_fitted"] = self._is_fitted
+        record.settings.update(schedule_is_fitted=self.is_fitted, schedule_origin=self.origin)
         if self.plateau:
-            self.plateau._save(record)
+            self.plateau._save(record, array)
 
-    def restore(self, record: Record) -> None:
+    def restore(self, record: Record, array: str = "plateau") -> None:
         """Where the file names a function, any that the script has given stays."""
-        self._is_fitted = bool(record.settings.get("schedule_is_fitted"))
+        self.is_fitted = bool(record.settings.get("schedule_is_fitted"))
+        self.origin = checked("schedule_origin", Whole, record.settings.get("schedule_origin", 0))
         if not (name := record.settings["schedule_function"]):
             self.schedule = checked(
                 "schedule", Schedule | None, decoded(record.settings["schedule"], record.array)
@@ -118,7 +107,127 @@ class Scheduler:
         elif not self.function_name:
             self.schedule = Function(_Missing(checked("schedule_function", str, name)))
         if self.plateau:
-            self.plateau._restore(record)
+            self.plateau._restore(record, array)
+
+
+class Scheduler:
+    """A layer follows the track of the last rule that matches it, or else the main one."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self.main = model, Track()
+        self.rules: list[tuple[Any, Track]] = []  # by encoded selector
+        self.is_chosen = False  # whether the main track is the trainer's own, and made anew for each fit
+        self.resets = 0  # how often it has been given a schedule
+        self._edits, self._by_path = -1, dict[str, Track]()
+
+    @property
+    def given(self) -> AnySchedule:
+        """The schedules as the user knows them."""
+        own = {decode_selector(selector): track.given for selector, track in self.rules}
+        return ({"*": self.main.given} if self.main.schedule else {}) | own if own else self.main.given
+
+    def set(self, schedule: AnySchedule) -> None:
+        """A mapping leaves a chosen schedule to the layers that it does not match."""
+        if isinstance(schedule, Mapping):
+            for selector in schedule:
+                select_with_params(self._model.layers, selector)
+            self.rules = [(encode_selector(selector), Track(x)) for selector, x in schedule.items()]
+            self.main = self.main if self.is_chosen else Track()
+        else:
+            self.main, self.rules, self.is_chosen = Track(schedule), [], False
+        self.resets += 1
+        Edits.count += 1
+
+    def choose(self, schedule: Schedule, origin: int) -> None:
+        """Make this the main schedule from that step on, as the trainer's own choice."""
+        self.main, self.is_chosen = Track(schedule, origin), True
+        Edits.count += 1
+
+    @property
+    def all(self) -> list[Track]:
+        return [self.main, *(track for _, track in self.rules)]
+
+    @property
+    def by_path(self) -> dict[str, Track]:
+        """The track of each layer that has parameters."""
+        if self._edits != Edits.count:
+            layers = self._model.layers
+            own = {path: track for selector, track in self.rules for path in matching(layers, selector)}
+            self._by_path = {path: own.get(path, self.main) for path, x in layers.items() if x.params}
+            self._edits = Edits.count
+        return self._by_path
+
+    @property
+    def tracks(self) -> list[Track]:
+        """Those that any layer follows."""
+        return list(dict.fromkeys(self.by_path.values())) if self.rules else [self.main]
+
+    def lanes(self, names: Sequence[str]) -> tuple[int, ...]:
+        """For each of these parameters, the place of its track among `tracks`."""
+        tracks = self.tracks
+        return tuple(tracks.index(self.by_path[name.rpartition(".")[0]]) for name in names)
+
+    @property
+    def function_name(self) -> str | None:
+        return next(filter(None, (track.function_name for track in self.all)), None)
+
+    @property
+    def plateaus(self) -> list[Plateau]:
+        return [track.plateau for track in self.tracks if track.plateau]
+
+    def fit_to(self, total: int | None) -> None:
+        for track in self.all:
+            track.fit_to(total)
+
+    def restart(self) -> None:
+        for track in self.all:
+            track.restart()
+
+    def factor_at(self, step: int) -> float:
+        """The highest factor of any layer."""
+        return max(track.factor_at(step) for track in self.tracks)
+
+    def factors(self, first: int, count: int) -> np.ndarray:
+        """A row for each of `count` steps from `first`, with the factor of each of `tracks`."""
+        return np.array([track.factors(first, count) for track in self.tracks], float).T
+
+    def has_run_out(self, step: int) -> bool:
+        """Whether some schedule has an end, and all of those have come to it."""
+        return {track.has_run_out(step) for track in self.tracks} - {None} == {True}
+
+    # Following the losses
+
+    def horizon(self, step: int) -> int:
+        """How many steps may be taken from here before it must see their losses."""
+        return min((plateau._horizon(step) for plateau in self.plateaus), default=sys.maxsize)
+
+    def observe_steps(self, sums: np.ndarray, step: int) -> None:
+        """`sums` has the summed loss and weight of each update that led up to this step."""
+        for plateau in self.plateaus:
+            plateau._observe_steps(sums[:, 0] / np.where(sums[:, 1], sums[:, 1], 1), step)
+
+    def observe_epoch(self, validation_loss: float, steps: int) -> None:
+        for plateau in self.plateaus if np.isfinite(validation_loss) else ():
+            plateau._observe_epoch(validation_loss, steps)
+
+    # Files
+
+    def save(self, record: Record) -> None:
+        self.main.save(record)
+        record.settings.update(schedule_is_chosen=self.is_chosen, layer_schedules=[])
+        for k, (selector, track) in enumerate(self.rules):
+            track.save(own := Record({}, record.arrays), f"plateaus/{k}")
+            record.settings["layer_schedules"].append([selector, own.settings])
+
+    def restore(self, record: Record) -> None:
+        self.main.restore(record)
+        held, self.rules = {repr(selector): track for selector, track in self.rules}, []
+        for k, (selector, settings) in enumerate(record.settings.get("layer_schedules", ())):
+            decode_selector(selector)
+            self.rules.append((selector, track := held.get(repr(selector), Track())))
+            track.restore(Record(settings, record.arrays), f"plateaus/{k}")
+        self.is_chosen = bool(record.settings.get("schedule_is_chosen"))
+        Edits.count += 1
 
 
 class _Missing:

@@ -21,7 +21,9 @@ from ..runtime.sums import mean
 from ..storage import Record
 from . import rollback
 from .assignment import Assignment
+from .average import Average
 from .best import BestWeights
+from .choice import Choice, Outlook
 from .log import Log, Rates, added
 from .options import Clipping, Options
 from .progress import History, Progress, Provenance
@@ -60,8 +62,10 @@ class Run:
     def __init__(self, model: Model, options: Options | None = None) -> None:
         self.model, self.options = model, options or Options()
         self.clipping = Clipping()
-        self.scheduler = Scheduler()
-        self.solvers = Assignment(model)
+        self.scheduler = Scheduler(model)
+        self.choice = Choice(model)
+        self.solvers = Assignment(model, self.choice)
+        self.average = Average(model)
         self.progress = Progress()
         self.history = History()
         self.log = Log()
@@ -78,13 +82,14 @@ class Run:
     @property
     def parts(self) -> list[Part]:
         """In the order in which they are saved and restored."""
-        settings: list[Part] = [self.options, self.clipping, self.scheduler, self.solvers]
-        return [*settings, self.progress, self.history, self.log, self.snapshots, self.best, self.provenance]
+        settings: list[Part] = [self.options, self.clipping, self.scheduler, self.choice, self.solvers]
+        copies: list[Part] = [self.snapshots, self.best, self.average]
+        return [*settings, self.progress, self.history, self.log, *copies, self.provenance]
 
     @property
     def configured(self) -> list[object]:
         """All the objects that a file would name by their classes."""
-        return [*self.model.parts, *self.solvers.all, *filter(None, [self.scheduler.schedule])]
+        return [*self.model.parts, *self.solvers.all, *(x.schedule for x in self.scheduler.all if x.schedule)]
 
     def save(self, record: Record) -> None:
         for part in self.parts:
@@ -101,19 +106,37 @@ class Run:
         )
         self.loss, self.is_resumed = float(record.settings.get("latest_loss", nan)), True
 
+    def choose_for(self, outlook: Outlook) -> None:
+        """Fit what the trainer has chosen to a new fit or loop. One that is only taken up again keeps its own."""
+        choice, scheduler, step = self.choice, self.scheduler, self.progress.steps_in_stage
+        is_spent = outlook.steps and scheduler.is_chosen and scheduler.main.has_run_out(step)
+        is_under_way = choice.made_at is not None and choice.made_at < self.progress.steps
+        if is_under_way and outlook.target == choice.outlook.target and not is_spent:
+            return
+        with self.operation():
+            with self.solvers.revising():
+                choice.outlook, choice.made_at = outlook, self.progress.steps
+                if not step:
+                    choice.look_at_weights()
+            if scheduler.is_chosen:
+                scheduler.choose(choice.schedule(), step)
+
+    @property
+    def chooses(self) -> bool:
+        return self.scheduler.is_chosen or self.solvers.chooses
+
     def stop(self) -> None:
         self.is_stopping = True
 
     def factors(self, count: int) -> np.ndarray:
-        """The factor on every rate, for each of the next `count` updates."""
+        """The factors on the rates: a row for each of the next `count` updates, and a column for each schedule."""
         return self.scheduler.factors(self.progress.steps_in_stage, count) * self.options.lr_scale
 
     def moving_arrays(self) -> dict[str, Array]:
         """Every array that an update changes in place."""
         layers, arrays = self.model.layers, self.model.arrays()
-        return {
-            "/".join(key): x for key, x in arrays.items() if not layers[key[0]].frozen
-        } | self.solvers.buffers()
+        weights = {"/".join(key): x for key, x in arrays.items() if not layers[key[0]].frozen}
+        return weights | self.solvers.buffers() | {f"average./{k}": x for k, x in self.average.arrays.items()}
 
     @contextmanager
     def operation(self) -> Iterator[None]:
@@ -202,6 +225,9 @@ class Run:
             None,
         )
         self.scheduler.restart()
+        if self.chooses:
+            self.choice.made_at = None
+            self.choose_for(Outlook(batch_size=self.options.update_size))
         self.best.clear()
 
     def restore_best(self, contest: str) -> None:
@@ -210,6 +236,17 @@ class Run:
                 self.snapshots.clear()
                 self.solvers.forget_curvature()
                 Edits.count += 1  # so that the engine takes fresh snapshots
+
+    @property
+    def has_reached_floor(self) -> bool:
+        """Whether a `Plateau` ends the fit. A chosen one leaves that to any target that the fit has."""
+        scheduler, has_target = self.scheduler, self.choice.outlook.target != (None, None)
+        plateaus = [
+            x
+            for x in scheduler.plateaus
+            if not (scheduler.is_chosen and has_target and x is scheduler.main.plateau)
+        ]
+        return bool(plateaus) and self.has_finished
 
     @property
     def has_finished(self) -> bool:

@@ -7,7 +7,7 @@ memory, behind which every later kernel does nothing, so the host need not wait 
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -66,6 +66,8 @@ class PlannedStep:
     nominal_weight: float | None = None
     batches: int = 1  # to an update, at most
     gradient_factor: float = 1.0  # unlike `loss_scale`, it is not divided out again
+    lanes: Sequence[int] = (0,)  # each parameter's column of `factors`
+    afterwards: Callable[[Plan], None] | None = None  # adds what is to follow each update
     is_private: bool = False  # whether it has gradients of its own, in place of each `.grad`
 
     def __post_init__(self) -> None:
@@ -74,9 +76,8 @@ class PlannedStep:
         self.counters = backend.zeros((len(Counters._fields),), np.int64)
         self.totals = backend.zeros((len(Totals._fields),), dtype)
         self.samples = backend.zeros((), dtype)  # in the update under way
-        self.factors = backend.zeros(
-            (LONGEST_REPLAY,), np.float64
-        )  # on the rates, for each update of a replay
+        # The factors on the rates have a row for each update of a replay, and a column for each schedule.
+        self.factors = backend.zeros((LONGEST_REPLAY, max(self.lanes) + 1), np.float64)
         self.losses = backend.zeros((LONGEST_REPLAY, 2), dtype)  # each one's loss and weight
         self.figures = backend.zeros((3, count), dtype)  # each parameter's Σg², Σw² and Σ(change)²
         self.statistics = {
@@ -212,10 +213,10 @@ class PlannedStep:
 
             plan.assign((figures[0], squares))
             if self.update:
-                factor = plan.array(self.factors).rows(counters.done).stored()
+                factors = plan.array(self.factors).rows(counters.done).stored()
                 self.update.trace(
                     plan,
-                    factor,
+                    [factors[lane] for lane in self.lanes],
                     gradients,
                     self._clipped(scale, squares),
                     lambda k, *sums: plan.assign(*zip((figures[1, k], figures[2, k]), sums, strict=True)),
@@ -224,6 +225,8 @@ class PlannedStep:
             for committed, staged in self.statistics.values():
                 plan.assign((plan.array(committed), plan.array(staged)))
                 plan.fence()
+            if self.afterwards:
+                self.afterwards(plan)
             plan.assign((plan.array(self.losses).rows(counters.done), plan.array(self.totals)[:2]))
             plan.assign((counters.done, counters.done + 1), (counters.pending, 0))
         return plan

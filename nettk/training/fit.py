@@ -15,6 +15,7 @@ from ..data.sparse import is_sparse
 from ..interrupts import Abandoned, terminating_late
 from ..net import Net
 from ..parallel.hogwild import Hogwild
+from ..run.choice import Outlook
 from ..run.engine import Divergence, Engine
 from ..run.loop import Loop
 from ..run.state import Outcome
@@ -37,10 +38,12 @@ class Fit:
         self._read_data()
         self.processes.require_same(self._description)
         self._check()
+        self.total = self._total()  # counted, like the target, from the stage's start
+        if self.run.chooses and not self.progress.reached(request.epochs, request.steps):
+            self.run.choose_for(self._outlook())
         engine.refresh()
         threads, augment = checked("hogwild", Count | None, request.hogwild) or 1, request.augment or None
         self.loop = Hogwild(engine, threads, self.feed, augment) if threads > 1 else Loop(engine, augment)
-        self.total = self._total()  # counted, like the target, from the stage's start
         self.run.scheduler.fit_to(self.total)
         self.scorer.seen.teach(self.run.model)
 
@@ -72,8 +75,9 @@ class Fit:
         }
 
     def _check(self) -> None:
-        request, progress, plateau = self.request, self.progress, self.run.scheduler.plateau
-        if request.epochs is None and request.steps is None and not (plateau or self.callbacks.can_stop):
+        request, progress, scheduler = self.request, self.progress, self.run.scheduler
+        can_end = scheduler.plateaus or scheduler.is_chosen or self.callbacks.can_stop
+        if request.epochs is None and request.steps is None and not can_end:
             raise ValueError(
                 "say how long to train: give epochs= or steps=, a Plateau schedule, or EarlyStopping"
             )
@@ -89,7 +93,7 @@ class Fit:
         checked("augment", Callable[..., Any] | None, request.augment or None)
         if request.augment and is_sparse(request.x):
             raise ValueError("augment takes dense batches; for sparse ones, give fit an iterable of batches")
-        if plateau and plateau.monitor == "val_loss" and not self.scorer.held_out:
+        if any(x.monitor == "val_loss" for x in scheduler.plateaus) and not self.scorer.held_out:
             raise ValueError("this Plateau watches the validation loss; pass validation=(x, y)")
         self.callbacks.require(["loss", *self.scorer.names])
 
@@ -109,9 +113,17 @@ class Fit:
             ends.append(progress.steps_in_stage + this + (epochs - progress.epochs_in_stage - 1) * whole)
         return max(0, min(ends)) if ends else None
 
+    def _outlook(self) -> Outlook:
+        options, length = self.run.options, self.feed.length
+        steps = self.total and self.total - self.progress.steps_in_stage
+        stride = options.update_size if isinstance(self.feed, ArrayFeed) else options.accumulate
+        epochs = self.total / -(-length // stride) if self.total and length else None
+        return Outlook((self.request.epochs, self.request.steps), steps or None, epochs, options.update_size)
+
     def _warn_of_spent_schedule(self) -> None:
-        scheduler, length = self.run.scheduler, self.run.scheduler.length
-        if length and (self.total or 0) > length and (factor := scheduler.factors(length, 1)[0]) < SPENT:
+        ends = [track.end for track in self.run.scheduler.tracks]
+        length = all(ends) and max(filter(None, ends))
+        if length and (self.total or 0) > length and (factor := self.run.scheduler.factor_at(length)) < SPENT:
             self.processes.warn(
                 f"the schedule is {factor:.1g} from step {length} on, so nothing is learnt there; "
                 "set trainer.schedule, whose steps count from the start of the run or its stage"
@@ -196,7 +208,7 @@ class Fit:
         """Why no further step is to be taken, if none is."""
         if reason := self.progress.reached(self.request.epochs, self.request.steps):
             return reason
-        if self.run.scheduler.has_reached_floor:
+        if self.run.has_reached_floor:
             return "its Plateau schedule has reached its floor; to train further, set trainer.schedule"
         if not self.progress.position and self.callbacks.have_stopped:
             return "it has already stopped early; to train further, give EarlyStopping start_epoch=trainer.epochs"

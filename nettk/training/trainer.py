@@ -26,6 +26,7 @@ from ..net.net import Net, is_repeated_save, model_of, restored
 from ..parallel.replicas import joined
 from ..run import records
 from ..run.assignment import Solvers
+from ..run.choice import Outlook
 from ..run.engine import Engine
 from ..run.methods import method_for
 from ..run.options import OPTIONS, ClipNorm, OnNonFinite, Options
@@ -74,6 +75,8 @@ class _Reading(Generic[T]):
 class Trainer:
     """Each layer gets its own clone of `solver`, or of the last entry of `per_layer` that matches it.
 
+    With no `solver` it chooses them itself, and the schedule unless one is given; `report()` shows the choices.
+    `schedule` may map selectors to schedules. `average` is the decay of a running average of the weights.
     `clip_norm` bounds the norm of all gradients, or maps selectors to bounds on theirs. If the `checkpoint`
     file exists, the trainer and the net carry on from it. Most options are attributes, to be set at any time.
     With `comm`, an mpi4py communicator, its ranks share each batch; docs/scaling.md has the rules.
@@ -90,11 +93,12 @@ class Trainer:
     def __init__(
         self,
         net: Net,
-        solver: Solver,
+        solver: Solver | None = None,
         *,
         per_layer: Mapping[Any, Solver] | None = None,
         batch_size: int = 128,
         schedule: AnySchedule = None,
+        average: float | None = None,
         accumulate: int = 1,
         clip_norm: ClipNorm = None,
         loss_scale: float | None = None,
@@ -114,14 +118,21 @@ class Trainer:
             seed,
         )
         self.on_nonfinite, self.checkpoint_every, self.lr_scale = on_nonfinite, checkpoint_every, 1.0
-        self.schedule, self.clip_norm = schedule, clip_norm
+        if solver is None:
+            run.scheduler.choose(run.choice.schedule(), 0)
+        if solver is not None or schedule is not None:
+            self.schedule = schedule
+        self.clip_norm, run.options.average = clip_norm, average
         if checkpoint_every and checkpoint is None:
             raise ValueError("checkpoint_every needs a file to save to; give checkpoint= too")
-        run.solvers.assign(None, solver)
+        if solver is None:
+            run.solvers.leave_to_choice()
+        else:
+            run.solvers.assign(None, solver)
         for selector, own in checked("per_layer", Mapping | None, per_layer or {}).items():
             run.solvers.assign(selector, own)
         method_for(run, processes).check(run.solvers.trainees())
-        run.provenance.began = outline.settings_of(run)
+        run.provenance.began = outline.settings_of(run, is_start=True)
         if checkpoint is not None:
             run.provenance.began[outline.START] = outline.weights_checksum(run.model)
         self._stages = Stages(Saver(self._engine, checkpoint))
@@ -149,6 +160,8 @@ class Trainer:
     def __setattr__(self, name: str, value: Any) -> None:
         if type(self) is Trainer and not (name.startswith("_") or hasattr(Trainer, name)):
             raise UnknownOptionError(f"a Trainer has no option {name!r}; {nearest(name, OVERRIDES)}")
+        if name == "average" and (type(self) is Trainer or self._run_options.average is not None):
+            return setattr(self._run_options, name, value)  # else it is a subclass's own attribute
         if type(self) is Trainer and isinstance(vars(Trainer).get(name), _Reading):
             raise UnknownOptionError(f"a Trainer's {name} can only be read")
         super().__setattr__(name, value)
@@ -186,7 +199,7 @@ class Trainer:
 
     @_Reading
     def lr_factor(self) -> float:
-        """The factor on every rate at the next update: the schedule's, times `lr_scale`."""
+        """The factor on the rates at the next update: the schedule's, or the highest of several, times `lr_scale`."""
         return self._run_state.scheduler.factor_at(self._run_state.progress.steps_in_stage) * self.lr_scale
 
     @_Reading
@@ -194,6 +207,20 @@ class Trainer:
         """Whether the schedule has run out: a `Plateau` has reached its floor, or another its length."""
         self._stages.end_edits()
         return self._run_state.has_finished
+
+    @_Reading
+    def average(self) -> float | None:
+        """The decay of the weights' running average, if one is kept. It may be set at any time."""
+        return self._run_options.average
+
+    @_Reading
+    def averaged(self) -> Net:
+        """A new net with the running average of the weights, and of batch norm's statistics."""
+        if self._run_options.average is None:
+            raise AttributeError("this trainer keeps no average of the weights; give it average=0.999, say")
+        with self._run_state.operation():
+            self._run_state.average.write_to(model_of(net := copy.copy(self._net)))
+        return net
 
     @property
     def history(self) -> dict[str, list[float]]:
@@ -261,6 +288,8 @@ class Trainer:
             lambda: {"the size of the batch": source.shape.size, "the step": run.progress.steps}
         )
         self._stages.enter_step()
+        if run.chooses:
+            run.choose_for(Outlook(batch_size=source.shape.size * run.options.accumulate))
         engine.refresh()
         saver.claim()
 
@@ -434,7 +463,7 @@ class Trainer:
         trainer._stages = Stages(Saver(trainer._engine, checkpoint, loaded_from=path))
         trainer._stages.note_loaded()
         for name, value in overrides.items():
-            setattr(trainer, name, value)
+            setattr(trainer._run_options if name == "average" else trainer, name, value)
         processes.require_same(lambda: outline.state_of(trainer._run_state))
         return trainer
 
@@ -450,15 +479,17 @@ class Trainer:
         with self._run_state.operation():
             record = records.described(self._engine).copied()
         scheduler = self._run_state.scheduler
-        function = {"_schedule": scheduler.schedule} if scheduler.function_name else None
+        functions = {k: x.schedule for k, x in enumerate(scheduler.all) if x.function_name}
         return (
             rebuilt,
             (type(self), *record, self._net, travelling(self._run_state.configured)),
-            function,
+            functions or None,
         )
 
-    def __setstate__(self, function: Mapping[str, Any]) -> None:
-        self._run_state.scheduler.schedule = function["_schedule"]
+    def __setstate__(self, functions: Mapping[Any, Any]) -> None:
+        """They are keyed by their schedules' places, or in a pickle from 0.1.0 by a name."""
+        for key, function in functions.items():
+            self._run_state.scheduler.all[0 if key == "_schedule" else key].schedule = function
 
     def __copy__(self) -> Self:
         _, (cls, settings, arrays, net, classes), function = self.__reduce__()

@@ -111,10 +111,10 @@ def _set(net: Net, multipliers: dict[str, float], bias_multipliers: dict[str, fl
 
 def _peak_factor(run: Run, steps: int) -> float:
     """The schedule's highest factor from here on; or 1, if it has yet to get its length or has run out."""
-    scheduler, done = run.scheduler, run.progress.steps
+    scheduler, done = run.scheduler.main, run.progress.steps
     if getattr(scheduler.schedule, "steps", 0) is None:
         return 1
-    ahead = steps if scheduler.function_name else max(1, (scheduler.length or steps) - done)
+    ahead = steps if scheduler.function_name else max(1, (scheduler.end or steps) - done)
     return float(scheduler.factors(done, ahead).max()) or 1
 
 

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 from support import reference
-from support.runs import X, Y, dense_net, fit
+from support.runs import X, Y, conv_net, dense_net, fit
 
 import nettk as nt
 import solvers
@@ -64,3 +64,16 @@ def test_plateau_lowers_the_rate_and_ends_the_fit(monitor):
     assert sorted(set(trainer.history["lr_factor"])) == pytest.approx([0.01, 0.1, 1])
     with pytest.warns(UserWarning, match="floor"):
         fit(trainer, validation=(X, Y))
+
+
+def test_each_layer_follows_the_last_schedule_that_matches_it(device, tmp_path):
+    own = {"*": Cosine(12), "head": Linear(12, warmup=4), "norm": Plateau(3)}
+    trainer = nt.Trainer(conv_net(device), solvers.SGD(0.1), schedule=own, batch_size=len(X))
+    fit(trainer, steps=5, shuffle=False).save(tmp_path / "run.h5")
+    trainer = fit(nt.Trainer.load(tmp_path / "run.h5", device), steps=10, shuffle=False)
+    by_hand = nt.Trainer(conv_net(device), solvers.SGD(0.1))
+    for step in range(10):
+        by_hand.solvers["conv"].lr, by_hand.solvers["head"].lr = (0.1 * own[x](step) for x in ("*", "head"))
+        by_hand.step(X, Y)
+    np.testing.assert_allclose(trainer.net(X).tolist(), by_hand.net(X).tolist(), atol=1e-5)
+    assert trainer.report()["head"]["lr"] == pytest.approx(0.1 * own["head"](9))
