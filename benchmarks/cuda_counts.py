@@ -2,7 +2,7 @@
 
     python benchmarks/cuda_counts.py [--kernels]
 
-Launches and waits are counted by the tests' double of CuPy, and registers and spills come from NVRTC.
+Launches and waits are counted by the tests' stand-in for CUDA's driver, and registers and spills come from NVRTC.
 """
 
 import argparse
@@ -11,13 +11,11 @@ import sys
 from functools import partial
 from pathlib import Path
 
-TESTS = Path(__file__).parents[1] / "tests" / "cuda"
-sys.path[:0] = [str(TESTS / "double"), str(TESTS)]
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "cuda"))
 
 import compiler_report  # noqa: E402
-import cupy  # noqa: E402
 from gpu import UPDATES, adam_update  # noqa: E402
-from host_runner import HostKernel  # noqa: E402
+from stand_in import cards, linking, runner  # noqa: E402
 from workloads import WORKLOADS  # noqa: E402
 
 from nettk.run import loop  # noqa: E402
@@ -28,15 +26,16 @@ SAMPLES = 60_000
 
 def pretend_to_be_fast():
     """Only scalar kernels, which keep the counters, really run, and `fit` pays no heed to the clock."""
-    bound = HostKernel.bound
-    HostKernel.bound = lambda self, *args: bound(self, *args) if "scalar" in self.name else lambda: None
+    linking.install()
+    bound, skipped = runner.bound, ("nettk_map", "nettk_reduce", "nettk_product", "nettk_in_order")
+    runner.bound = lambda text, name, *rest: (lambda: None) if name in skipped else bound(text, name, *rest)
     loop.ATTENTION = 1e9
 
 
 def counted(action):
-    cupy.cuda.counts.clear()
+    cards.counts.clear()
     action()
-    return cupy.cuda.counts.copy()
+    return cards.counts.copy()
 
 
 def per_step(counts, steps):
@@ -72,7 +71,12 @@ def main():
     for name in [*WORKLOADS, *UPDATES]:
         launches.clear()
         counts = measure(name)
-        reports = {source: compiler_report.report(source, backend.OPTIONS).values() for source in launches}
+        reports = {
+            source: [
+                compiler_report.report(source, backend.OPTIONS, x) for x in compiler_report.ARCHITECTURES
+            ]
+            for source in launches
+        }
         every = [found for report in reports.values() for found in report]
         wide = {source for source, report in reports.items() if any(found["float64"] for found in report)}
         counts["Most registers"] = max(found["registers"] for found in every)

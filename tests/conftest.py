@@ -7,16 +7,22 @@ from support import ROOT, need
 
 sys.path.append(str(ROOT / "tests" / "cuda"))
 
-import gpu_or_double  # noqa: E402
+import gpu_or_stand_in  # noqa: E402
 
 os.environ.setdefault("NETTK_DEVICE", "cpu")  # tests that want a GPU ask for one
 
 
+def pytest_collection_modifyitems(items):
+    """`-k cuda` selects every test that uses a card."""
+    for item in items:
+        if "cupy" in item.fixturenames:
+            item.extra_keyword_matches.add("cuda")
+
+
 def pytest_terminal_summary(terminalreporter):
-    if "cupy" in sys.modules:
-        terminalreporter.write_line(
-            f"CUDA tests ran on {'a GPU' if gpu_or_double.has_gpu() else 'the double of CuPy'}"
-        )
+    reports = [report for outcome in ("passed", "failed") for report in terminalreporter.getreports(outcome)]
+    for place in {value for report in reports for name, value in report.user_properties if name == "cuda"}:
+        terminalreporter.write_line(f"The CUDA tests ran under CuPy on {place}")
 
 
 @pytest.hookimpl(wrapper=True)
@@ -30,24 +36,35 @@ def pytest_make_collect_report(collector):
 
 
 @pytest.fixture
-def cupy(monkeypatch):
-    """Real CuPy where a GPU is usable. Elsewhere the double, for this process and those that it starts."""
-    if not gpu_or_double.has_gpu():
-        lack = gpu_or_double.what_the_double_lacks()
-        need(not lack, lack)
-        gpu_or_double.install_double()
-        monkeypatch.setenv("PYTHONPATH", os.pathsep.join(gpu_or_double.DOUBLE_PATH), prepend=os.pathsep)
-    import cupy
-
-    return cupy
+def cupy(monkeypatch, record_property):
+    """CuPy on a GPU. With none it is on the stand-in, in this process and those that it starts."""
+    if gpu_or_stand_in.has_gpu():
+        record_property("cuda", "a GPU")
+        yield pytest.importorskip("cupy")
+        return
+    need(not (lack := gpu_or_stand_in.what_the_stand_in_lacks()), lack)
+    record_property("cuda", "the stand-in for its driver, not on a GPU")
+    cards = gpu_or_stand_in.install_stand_in()
+    monkeypatch.setattr(cards, "is_visible", True)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(gpu_or_stand_in.STAND_IN_PATH), prepend=os.pathsep)
+    yield sys.modules["cupy"]
+    cards.synchronize()
+    faults, cards.faults[:] = list(cards.faults), []
+    assert not faults, faults[0]
 
 
 @pytest.fixture
-def double(cupy):
-    """For tests that count calls or plant faults, which only the double can see."""
-    if gpu_or_double.has_gpu():
-        pytest.skip("needs the double of CuPy; NETTK_TEST_DOUBLE=1 selects it")
-    return cupy
+def stand_in(cupy):
+    """The stand-in's cards, for tests that count calls or plant faults."""
+    if gpu_or_stand_in.has_gpu():
+        pytest.skip("needs the stand-in for the driver; NETTK_TEST_STAND_IN=1 selects it")
+    return gpu_or_stand_in.install_stand_in()
+
+
+@pytest.fixture
+def two_cards(cupy):
+    if cupy.cuda.runtime.getDeviceCount() < 2:
+        pytest.skip("needs two cards")
 
 
 @pytest.fixture(params=["numpy", "cpu", "cuda"])

@@ -68,7 +68,7 @@ class Batch:
                 self.backend.write(array, part)
             else:
                 self.backend.write(array[: len(part)], part)
-                self.backend.write(array[len(part) :], part[:1].repeat(self.size - len(part), 0))
+                self.backend.write(array[len(part) :], part[:1])
 
     def tensors(self, plan: Plan) -> list[Tensor]:
         return [

@@ -11,7 +11,7 @@ import numpy as np
 
 from solvers.checks import warn
 from solvers.compiler import Array
-from solvers.compiler.backend import is_on_gpu, to_host
+from solvers.compiler.backend import is_on_gpu, on_card_of, to_host
 from solvers.compiler.view import Shape
 
 Names = tuple[str, ...] | None  # of a data frame's columns
@@ -43,16 +43,18 @@ class Column:
         return prod(self.shape) * self.dtype.itemsize
 
     def read(self, start: int, stop: int) -> Array:
-        rows = self.source[start:stop]
-        return (self.convert(rows, start) if self.convert else rows).reshape(len(rows), *self.shape)
+        with on_card_of(self.source):
+            rows = self.source[start:stop]
+            return (self.convert(rows, start) if self.convert else rows).reshape(len(rows), *self.shape)
 
     def capacity(self, start: int, stop: int) -> Capacity | None:
         """What a batch of these rows must be able to hold, if they are sparse."""
         return None
 
-    def pieces(self) -> Iterator[Array]:
+    def pieces(self) -> Iterator[np.ndarray]:
+        """All the rows, on the host."""
         step = max(1, PIECE // prod(self.shape))
-        return (self.read(start, start + step) for start in range(0, len(self), step))
+        return (to_host(self.read(start, start + step)) for start in range(0, len(self), step))
 
     def checked(self) -> "Column":
         """Converts every row once, so that a bad one is found before anything changes."""

@@ -11,7 +11,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from solvers.compiler import Backend, Plan, Program, Segment
-from solvers.compiler.backend import is_on_gpu, to_host
+from solvers.compiler.backend import is_on_gpu, on_card_of, to_host
 
 from .batch import Batch, BatchShape, Field, Source
 from .columns import Capacity, Column, checksum
@@ -92,9 +92,7 @@ class ArrayFeed:
         )
         dense = self.columns[bool(self.sparse) :]
         if self.is_resident:
-            self.arrays = [
-                self.backend.upload(x.read(0, self.length).astype(x.dtype, copy=False)) for x in dense
-            ]
+            self.arrays = [self.backend.upload(_converted(x.read(0, self.length), x.dtype)) for x in dense]
         else:
             self.arrays = [self.backend.zeros((self.window, *x.shape), x.dtype) for x in dense]
         self._is_own = [not _may_alias(array, x.source) for array, x in zip(self.arrays, dense, strict=True)]
@@ -225,6 +223,11 @@ def fingerprint(columns: Sequence[Column]) -> str:
     rows = [x.read(k, k + 1) for x in columns[:2] for k in (0, count // 2, count - 1)]
     values = [np.float32(row.sum() if is_sparse(row) else to_host(row)) for row in rows]
     return f"{count} samples with checksum {checksum(*map(np.ascontiguousarray, values))}"
+
+
+def _converted(rows: Any, dtype: np.dtype) -> Any:
+    with on_card_of(rows):
+        return rows.astype(dtype, copy=False)
 
 
 def _address(array: Any) -> int:

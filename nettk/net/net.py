@@ -11,7 +11,7 @@ import numpy as np
 from solvers import NonFiniteError
 from solvers.checks import nearest, warn
 from solvers.compiler import Array, backend_for
-from solvers.compiler.backend import to_host
+from solvers.compiler.backend import on_card_of, to_host
 from solvers.registry import preferring, travelling
 
 from .. import storage
@@ -189,7 +189,9 @@ class Net:
 
     def _finite_outputs(self, x: Any) -> Array:
         outputs = self(x)
-        if not np.isfinite(outputs).all():
+        with on_card_of(outputs):
+            is_finite = bool(np.isfinite(outputs).all())
+        if not is_finite:
             row = np.argwhere(~np.isfinite(to_host(outputs)))[0][0]
             raise NonFiniteError(
                 f"the output for row {row} is not finite; look for NaN in that row or in the weights"
@@ -199,12 +201,15 @@ class Net:
     def predict(self, x: Any) -> Array:
         """A classifier's labels, or else the outputs."""
         loss, classes, outputs = self._model.loss, self._model.classes, self._finite_outputs(x)
-        predicted = loss.predict(outputs) if loss else outputs
+        with on_card_of(outputs):
+            predicted = loss.predict(outputs) if loss else outputs
         return predicted if classes is None else np.array(classes)[to_host(predicted)]
 
     def predict_proba(self, x: Any) -> Array:
         """A classifier's probabilities, in the outputs' shape."""
-        return self._model.require_loss().predict_proba(self._finite_outputs(x))
+        loss, outputs = self._model.require_loss(), self._finite_outputs(x)
+        with on_card_of(outputs):
+            return loss.predict_proba(outputs)
 
     def evaluate(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
         """The "loss" in inference mode, and for a classifier the "accuracy". Without y, x is an iterable of batches."""

@@ -1,8 +1,9 @@
 """What a device must offer, and what all of them share."""
 
+import sys
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from math import prod
 from typing import Any
@@ -18,6 +19,9 @@ Segment = Sequence[Any]  # a compiled plan: launches that only their back end un
 Program = Callable[[int], None]  # replays so many times, perhaps without waiting for the device
 
 Scratch = WeakValueDictionary[object, Array]  # memory that lasts for as long as any plan uses it
+
+# By each card's number, the context of any work on it. Its back end puts that here.
+CARDS_IN_USE: dict[int, Callable[..., AbstractContextManager[object]]] = {}
 
 _scratch: ContextVar[Scratch] = ContextVar("scratch")
 
@@ -57,7 +61,7 @@ class Backend:
         return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
     def write(self, target: Array, values: Array) -> None:
-        """target[...] = values, which have its shape but may lie on any device."""
+        """target[...] = values, which broadcast to its shape and may lie on any device."""
         np.copyto(target, to_host(values), casting="unsafe")
 
     def read(self, array: Array) -> np.ndarray:
@@ -128,13 +132,23 @@ class Backend:
 
 
 def is_on_gpu(array: object) -> bool:
-    return type(array).__module__.partition(".")[0] == "cupy"
+    return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def on_card_of(array: object) -> AbstractContextManager[object]:
+    """The context in which to compute with an array: its card is selected, and our own work there comes first."""
+    if not is_on_gpu(array):
+        return nullcontext()
+    card = array.device  # type: ignore[attr-defined]
+    return CARDS_IN_USE[card.id](array) if card.id in CARDS_IN_USE else card
 
 
 def to_host(values: Any) -> np.ndarray:
     """A NumPy array of anything like one, from CuPy, PyTorch or JAX too. Floats that NumPy lacks become float32."""
     if is_on_gpu(values):
-        return values.get()
+        order = np.argsort([-abs(stride) for stride in values.strides], kind="stable").tolist()
+        with on_card_of(values):  # read in the order of its memory, which even a full card has room for
+            return values.transpose(order).get().transpose(np.argsort(order))
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         values = values.float() if values.is_floating_point() and values.element_size() < 4 else values

@@ -38,4 +38,4 @@ def _backend(device: str) -> Backend:
 
     if device == "auto":
         return _backend("cuda:0" if cuda.is_usable() else "cpu")
-    return cuda.Cuda(int(device.removeprefix("cuda:")))
+    return cuda.card(int(device.removeprefix("cuda:")))

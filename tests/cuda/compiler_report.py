@@ -44,21 +44,21 @@ def _compile(source, flags):
         nvrtc().nvrtcDestroyProgram(ctypes.byref(program))
 
 
-def report(source, options):
-    """For each architecture: registers, bytes spilled, bytes of stack and float64 instructions."""
-    flags = {x: [*options, *CUPY_FLAGS, f"-arch={x}", "--ptxas-options=-v"] for x in ARCHITECTURES}
+def report(source, options, architecture):
+    """A kernel's registers, bytes spilled, bytes of stack and float64 instructions."""
+    flags = [*options, *CUPY_FLAGS, f"-arch={architecture}", "--ptxas-options=-v"]
 
     def make(path):
-        path.write_text(json.dumps({x: _compile(source, flags[x]) for x in ARCHITECTURES}))
+        path.write_text(json.dumps(_compile(source, flags)))
 
     return json.loads(cached(make, ".json", source, flags, nvrtc()._name).read_text())
 
 
-def check(source, options):
+@cache
+def check(source, options, architecture=ARCHITECTURES[-1]):
+    found, where = report(source, options, architecture), f"on {architecture}:\n{source}"
     # The library's sine and cosine reduce huge arguments in float64, in a table on the stack.
     has_sine = re.search(r"\b(sin|cos)f?\(", source)
-    for architecture, found in report(source, options).items():
-        where = f"on {architecture}:\n{source}"
-        assert not found["spilled"], f"{found['spilled']} bytes of registers spill {where}"
-        assert has_sine or not found["stack"], f"an array is not in registers {where}"
-        assert has_sine or "double" in source or not found["float64"], f"stray float64 {where}"
+    assert not found["spilled"], f"{found['spilled']} bytes of registers spill {where}"
+    assert has_sine or not found["stack"], f"an array is not in registers {where}"
+    assert has_sine or "double" in source or not found["float64"], f"stray float64 {where}"

@@ -240,9 +240,9 @@ def test_periodic_work_sees_the_gradient_that_the_rule_did():
     np.testing.assert_allclose(state["seen"], state["traced"], rtol=1e-4)
 
 
-def test_a_gpu_is_waited_for_only_when_periodic_work_is_due(double, monkeypatch):
+def test_a_gpu_is_waited_for_only_when_periodic_work_is_due(stand_in, cupy, monkeypatch):
     w, gradients = problem((4, 6), 1)
-    solver, parameter, reads = Shampoo(period=25), Parameter(double.asarray(w)), []
+    solver, parameter, reads = Shampoo(period=25), Parameter(cupy.asarray(w)), []
     solver.step({"w": parameter})
     backend = backend_for(parameter.device)
     read = backend.read

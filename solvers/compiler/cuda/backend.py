@@ -1,17 +1,16 @@
 """Memory, streams and graphs: every call that is made to CuPy."""
 
-import os
+import threading
 import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property, partial
 from itertools import groupby
 from math import prod
 from typing import Any
 
 import numpy as np
 
-from ..backend import Array, Program, Segment, is_on_gpu
+from ..backend import CARDS_IN_USE, Array, Program, Segment, is_on_gpu, to_host
 from ..kernel import Call, Instruction, Loop
 from ..view import Shape, View
 from . import driver
@@ -19,6 +18,7 @@ from .launch import Card, Launch
 from .loops import loop_jobs
 from .product import product_jobs
 from .schedule import Repeated, Stage, grouped
+from .streams import Streams
 
 # Left alone, the compiler fuses a * b + c in one kernel and not in the next. Then a value that the backward
 # pass recomputes could differ from the forward one, and max pooling would not find its maximum again.
@@ -26,6 +26,18 @@ OPTIONS = ("--fmad=false",)
 STAGED_BYTES = 2**26  # an upload up to this size is copied on the host rather than waited for
 
 _INSTALL = 'in nettk\'s folder, run pip install ".[cuda13]", or ".[cuda12]" if nvidia-smi shows CUDA 12'
+_starting = threading.RLock()
+
+
+def card(index: int) -> "Cuda":
+    """The one back end of a card. Threads take turns, because CuPy's first loading of NVRTC is not safe for them."""
+    with _starting:
+        return _card(index)
+
+
+@cache
+def _card(index: int) -> "Cuda":
+    return Cuda(index)
 
 
 def is_usable() -> bool:
@@ -33,7 +45,7 @@ def is_usable() -> bool:
     if not driver.probe()[0]:
         return False
     try:
-        Cuda(0)
+        card(0)
     except (ImportError, RuntimeError, MemoryError) as error:
         warnings.warn(f'{error}. Using the CPU instead; device="cpu" says so without a warning', stacklevel=2)
         return False
@@ -52,7 +64,7 @@ def describe_cards() -> dict[str, str]:
 
 
 class Cuda(Card):
-    """All work goes on the caller's current stream, so it is ordered with the caller's own."""
+    """Whatever reads or writes a card's memory does so inside `_current`, which knows its streams."""
 
     accumulator = np.dtype(np.float32)  # its sums are trees, and most cards are very slow in float64
 
@@ -61,9 +73,9 @@ class Cuda(Card):
         self._cupy = cupy = _working_cupy()
         if index >= (count := cupy.cuda.runtime.getDeviceCount()):
             raise ValueError(f'there is no "{self.name}": this machine\'s GPUs are numbered 0 to {count - 1}')
-        self._stream: Any = None
+        self._current = CARDS_IN_USE.setdefault(index, Streams(cupy.cuda, index).current)
         self._kernels: dict[str, Any] = {}
-        self._can_capture, self._process = True, os.getpid()
+        self._can_capture = True
         try:
             self.kernel('extern "C" __global__ void nettk_probe() {}', "nettk_probe")
         except Exception as error:  # a missing NVRTC, a card too old for it and a busy one share no class
@@ -71,45 +83,27 @@ class Cuda(Card):
                 f"CuPy cannot load a kernel on {self.name} ({error}). If a library is missing: {_INSTALL}"
             ) from error
 
-    @contextmanager
-    def _current(self) -> Iterator[Any]:
-        """Select the card, and put the caller's stream behind whatever we left running on another."""
-        if os.getpid() != self._process:
-            raise RuntimeError(
-                f"{self.name} was in use before this process was forked, and CUDA does not survive that; start "
-                'workers with multiprocessing.get_context("spawn"), or give their nets device="cpu"'
-            )
-        cuda = self._cupy.cuda
-        with cuda.Device(self.index):
-            stream = cuda.get_current_stream()
-            if self._stream is not None and stream.ptr != self._stream.ptr:
-                stream.wait_event(self._stream.record())
-            self._stream = stream
-            try:
-                yield stream
-            except cuda.memory.OutOfMemoryError as error:
-                raise MemoryError(f"{self.name}: {error} Use a smaller batch, or free some memory") from None
-
     # Memory
 
     def zeros(self, shape: Shape, dtype: Any) -> Array:
-        with self._current():
-            return self._cupy.zeros(shape, dtype)
+        array = self._empty(shape, dtype)
+        with self._current(array) as stream:
+            array.data.memset_async(0, array.nbytes, stream)
+        return array
 
     def _empty(self, shape: Shape, dtype: Any) -> Array:
         with self._current():
             return self._cupy.empty(shape, np.dtype(dtype).newbyteorder("="))
 
     def write(self, target: Array, values: Array) -> None:
-        with self._current() as stream:
-            if not is_on_gpu(values):
-                self._send(target, np.broadcast_to(values, target.shape), stream)
-            elif values.device.id == self.index:
+        is_here = is_on_gpu(values) and values.device.id == self.index
+        if not is_here:  # streams of different cards know nothing of each other
+            values = to_host(values)
+        with self._current(target, is_here and values) as stream:
+            if is_here:
                 self._cupy.copyto(target, values, casting="unsafe")
-            else:  # streams of different cards know nothing of each other
-                values.device.synchronize()
-                self._cupy.copyto(target, values.copy(), casting="unsafe")
-                stream.synchronize()
+            else:
+                self._send(target, np.broadcast_to(values, target.shape), stream)
 
     def _send(self, target: Array, values: np.ndarray, stream: Any) -> None:
         order = sorted(range(target.ndim), key=lambda axis: -abs(target.strides[axis]))
@@ -126,8 +120,7 @@ class Cuda(Card):
             self._cupy.copyto(target, landing)
 
     def read(self, array: Array) -> np.ndarray:
-        with self._current():
-            return array.get()
+        return to_host(array)
 
     def upload(self, values: Array) -> Array:
         if not is_on_gpu(values):
@@ -184,11 +177,22 @@ class Cuda(Card):
             return []
         kernel = instruction.flattened()
         return (
-            product_jobs(kernel, self._matmul if may_call else None) if kernel.factors else loop_jobs(kernel)
+            product_jobs(kernel, self._library if may_call else lambda: None)
+            if kernel.factors
+            else loop_jobs(kernel)
         )
 
-    def _matmul(self, a: Array, b: Array, out: Array) -> None:
-        self._cupy.matmul(a, b, out=out)
+    def _library(self) -> Callable[..., None] | None:
+        """cuBLAS's product, where that is installed."""
+        return (lambda a, b, out: self._cupy.matmul(a, b, out=out)) if self._has_cublas else None
+
+    @cached_property
+    def _has_cublas(self) -> bool:
+        with _starting, self._current():
+            try:
+                return bool(self._cupy.cuda.device.get_cublas_handle())
+            except (ImportError, RuntimeError, OSError):
+                return False
 
     # Replaying
 
@@ -200,7 +204,7 @@ class Cuda(Card):
                 pieces += self._captured(entries) if kind is Launch else entries
 
         def replay(times: int) -> None:
-            with self._current():
+            with self._current(pieces):
                 for _ in range(times):
                     for piece in pieces:
                         piece()

@@ -41,12 +41,12 @@ TILES = [
 ]
 
 
-def product_jobs(kernel: Kernel, matmul: Callable[..., None] | None) -> list[Job | Call]:
-    """`kernel` is flattened and has factors. `matmul(a, b, out)` is the library's product, if that may be used."""
+def product_jobs(kernel: Kernel, library: Callable[[], Callable[..., None] | None]) -> list[Job | Call]:
+    """`kernel` is flattened and has factors. `library()` gives cuBLAS's `matmul(a, b, out)`, if that may be used."""
     product = _Product(kernel)
     if min(product.rows, product.columns) < THINNEST or kernel.reductions[0].dtype.kind != "f":
         return [*loop_jobs(kernel)]
-    if matmul and prod(kernel.shape) >= LARGE and product.is_plain:
+    if prod(kernel.shape) >= LARGE and product.is_plain and (matmul := library()):
         return product.by_library(matmul)
     tile, parts = product.quickest()
     if parts == 1:

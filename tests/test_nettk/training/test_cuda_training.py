@@ -1,6 +1,7 @@
 """Whole nets on CUDA: one graph a step, few waits, and moving between devices."""
 
 import gc
+import pickle
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import nettk as nt
 import solvers
 from nettk.run import loop
 from nettk.tools import device_check as check
+from solvers.compiler.backend import to_host
 from solvers.compiler.cuda import Cuda, driver, launch
 from solvers.rule import Trainee
 from solvers.update import Stepper
@@ -34,47 +36,47 @@ def assert_same_weights(a, b, tolerance=0.0):
         np.testing.assert_allclose(a.net.state_dict()[name], expected, rtol=0, atol=tolerance, err_msg=name)
 
 
-def test_a_step_is_one_graph_and_edits_need_no_new_capture(double):
+def test_a_step_is_one_graph_and_edits_need_no_new_capture(stand_in):
     trainers = [small_trainer(device, schedule=nt.schedules.Cosine(6)) for device in ("numpy", "cuda")]
     for trainer in trainers:
         trainer.step(X[:16], Y[:16])
-        double.cuda.counts.clear()
+        stand_in.counts.clear()
         trainer.solvers["dense1"].lr = 0.03
         trainer.step(X[16:32], Y[16:32])
         trainer.net.configure("dense2", lr_mult=3, bias_lr_mult=0.5)
         trainer.lr_scale = 0.7
         trainer.step(X[32:48], Y[32:48])
-    assert (double.cuda.counts["graphs"], double.cuda.counts["captures"]) == (2, 0)
+    assert (stand_in.counts["graphs"], stand_in.counts["captures"]) == (2, 0)
     assert_same_weights(*trainers, tolerance=1e-5)
 
 
-def test_fit_keeps_the_data_on_the_device_and_seldom_waits(double, monkeypatch):
-    monkeypatch.setattr(loop, "ATTENTION", 1e9)  # the host runner is slow, which would make `fit` look in
-    trainer, waited_at, synchronize = small_trainer(batch_size=1), set(), double.cuda.Stream.synchronize
+def test_fit_keeps_the_data_on_the_device_and_seldom_waits(stand_in, monkeypatch):
+    monkeypatch.setattr(loop, "ATTENTION", 1e9)  # the stand-in is slow, which would make `fit` look in
+    trainer, waited_at, finish = small_trainer(batch_size=1), set(), stand_in.Work.finish
 
-    def noted(stream):
-        waited_at.add(double.cuda.counts["graphs"])
-        synchronize(stream)
+    def noted(work):
+        waited_at.add(stand_in.counts["graphs"])
+        finish(work)
 
-    monkeypatch.setattr(double.cuda.Stream, "synchronize", noted)
-    double.cuda.counts.clear()
+    monkeypatch.setattr(stand_in.Work, "finish", noted)
+    stand_in.counts.clear()
     fitted(trainer, 1)
-    assert trainer.steps == 64 == double.cuda.counts["graphs"] - len(trainer._run_state.log.points)
+    assert trainer.steps == 64 == stand_in.counts["graphs"] - len(trainer._run_state.log.points)
     assert len(waited_at) <= 64 / 4
 
 
-def test_launches_do_not_grow_with_the_number_of_solvers(double):
+def test_launches_do_not_grow_with_the_number_of_solvers(stand_in, cupy):
     def launches(count):
         trainees = [
-            Trainee(solvers.Adam(lr=1 + k), "w", solvers.Parameter(double.zeros(10 + k, np.float32)))
+            Trainee(solvers.Adam(lr=1 + k), "w", solvers.Parameter(cupy.zeros(10 + k, np.float32)))
             for k in range(count)
         ]
         for trainee in trainees:
             trainee.parameter.grad = 1
         stepper = Stepper(trainees)
-        double.cuda.counts.clear()
+        stand_in.counts.clear()
         stepper.run(1)
-        counts = double.cuda.counts.copy()
+        counts = stand_in.counts.copy()
         for solver, _, parameter, _ in trainees:
             np.testing.assert_allclose(parameter.value.get(), -solver.lr, rtol=1e-6)
         return counts
@@ -104,12 +106,58 @@ def test_cupy_arrays_go_in_and_come_out(cupy):
         np.testing.assert_allclose(result.get(), method(X[:21]), atol=1e-6)
 
 
-def test_outputs_for_cupy_arrays_never_visit_the_host(double):
-    net, x = small_trainer().net, double.asarray(X[:21])
+@pytest.mark.parametrize("device, card", [("cuda:1", 1), ("cuda:1", 0), ("cuda:0", 1), ("numpy", 1)])
+def test_data_may_lie_on_any_card_whichever_is_current(cupy, two_cards, device, card):
+    with cupy.cuda.Device(card):
+        x, y = cupy.asarray(X.astype(np.float64).T.copy()).T, cupy.asarray(Y)
+    ours, expected = small_trainer(device), small_trainer(device)
+    with cupy.cuda.Stream():
+        for trainer, inputs, labels in (ours, x, y), (expected, X, Y):
+            trainer.fit(
+                inputs, labels, epochs=1, validation=(inputs, labels), sample_weight=labels, progress=False
+            )
+            trainer.step(inputs[:16], labels[:16])
+        assert_same_weights(ours, expected)
+        for method in ours.net, ours.net.predict, ours.net.predict_proba:
+            np.testing.assert_allclose(to_host(method(x[:21])), method(X[:21]), atol=1e-6)
+        assert ours.net.evaluate(x[:21], y[:21]) == ours.net.evaluate(X[:21], Y[:21])
+        gradients = [ours.net.backward(inputs[:16], inputs[:16, :3]) for inputs in (x, X)]
+        np.testing.assert_array_equal(*map(to_host, gradients))
+
+
+@pytest.mark.parametrize("way_out", ["to", "pickle", "file", "other card"])
+def test_work_on_a_non_blocking_stream_is_in_whatever_leaves_the_card(cupy, two_cards, tmp_path, way_out):
+    trainer, expected = fitted(small_trainer("cuda:1"), 1), fitted(small_trainer("cuda:1"), 1)
+    weights = {name: array / 2 for name, array in trainer.net.state_dict().items()}
+    expected.net.load_state_dict(weights)
+    with cupy.cuda.Device(1), cupy.cuda.Stream(non_blocking=True):
+        trainer.net.load_state_dict(weights)
+    with cupy.cuda.Stream(non_blocking=True):
+        if way_out == "pickle":
+            trainer = pickle.loads(pickle.dumps(trainer))
+        elif way_out == "file":
+            trainer.save(tmp_path / "run.h5")
+            trainer = nt.Trainer.load(tmp_path / "run.h5", "cuda:1")
+        else:
+            trainer.net.to("numpy" if way_out == "to" else "cuda:0")
+    assert_same_weights(trainer, expected)
+    assert_same_weights(fitted(trainer, 2), fitted(expected, 2), tolerance=1e-5)
+
+
+def test_a_pickled_solver_has_the_step_that_a_non_blocking_stream_took(cupy):
+    parameter, solver = solvers.Parameter(cupy.zeros(40, np.float32)), solvers.Adam()
+    solver.step({"w": parameter})
+    with cupy.cuda.Stream(non_blocking=True):
+        solver.step({"w": parameter})
+    assert pickle.loads(pickle.dumps(solver)).state["w"]["step"] == 2
+
+
+def test_outputs_for_cupy_arrays_never_visit_the_host(stand_in, cupy):
+    net, x = small_trainer().net, cupy.asarray(X[:21])
     net(x)
-    double.cuda.counts.clear()
+    stand_in.counts.clear()
     net(x)
-    assert set(double.cuda.counts) == {"graphs", "kernels"}
+    assert set(stand_in.counts) == {"graphs", "kernels"}
 
 
 def test_training_is_ordered_on_the_callers_stream(cupy):
@@ -136,15 +184,16 @@ def test_solver_state_follows_the_net_and_its_checkpoints(cupy, tmp_path, route)
 
 
 @pytest.mark.parametrize("steps_before", [0, 1])
-def test_a_trainer_survives_running_out_of_memory_at_any_point(double, monkeypatch, steps_before):
+def test_a_trainer_survives_running_out_of_memory_at_any_point(stand_in, cupy, monkeypatch, steps_before):
     trainer, unbroken, refusals = small_trainer(), small_trainer(), 0
     for each in [trainer, unbroken] * steps_before:
         each.step(X[:16], Y[:16])
     unbroken.step(X, Y)
     gc.collect()
-    room = double.cuda.used[0]
+    cupy.get_default_memory_pool().free_all_blocks()
+    room = stand_in.used(0)
     while trainer.steps == steps_before:
-        monkeypatch.setattr(double.cuda, "capacity", room := room + 1500)
+        monkeypatch.setattr(stand_in, "capacity", room := room + 3000)
         try:
             trainer.step(X, Y)
         except MemoryError as error:
@@ -154,15 +203,13 @@ def test_a_trainer_survives_running_out_of_memory_at_any_point(double, monkeypat
     assert_same_weights(trainer, unbroken)
 
 
-def test_check_passes_every_card(double, monkeypatch, capsys):
-    monkeypatch.setattr(driver, "probe", lambda: (True, None))
+def test_check_passes_every_card(stand_in, monkeypatch, capsys):
     assert check.check()
     assert capsys.readouterr().out.endswith("All passed: cpu, cuda:0, cuda:1.\n")
 
 
-def test_check_fails_a_card_that_computes_wrongly(double, monkeypatch, capsys):
+def test_check_fails_a_card_that_computes_wrongly(stand_in, monkeypatch, capsys):
     write_source = launch._source
-    monkeypatch.setattr(driver, "probe", lambda: (True, None))
     monkeypatch.setattr(launch, "_source", lambda *args: write_source(*args).replace("sqrtf(", "fabsf("))
     assert not check.check()
     assert capsys.readouterr().out.endswith("Failed: cuda:0, cuda:1.\n")

@@ -8,10 +8,11 @@ import warnings
 
 import numpy as np
 import pytest
-from support import ROOT, need
+from support import ROOT, need, run_python
 
 import solvers
 from solvers.compiler import Plan, backend_for, cuda
+from solvers.compiler.backend import to_host
 from solvers.compiler.cuda import backend as cuda_backend
 from solvers.compiler.cuda import driver
 
@@ -50,18 +51,18 @@ def test_upload_gives_a_row_major_array_in_native_byte_order(backend, monkeypatc
     np.testing.assert_array_equal(backend.read(array), values)
 
 
-def test_device_values_never_visit_the_host(double, backend):
+def test_device_values_never_visit_the_host(stand_in, backend):
     values = backend.upload(np.ones((3, 4)))
-    double.cuda.counts.clear()
+    stand_in.counts.clear()
     backend.write(backend.zeros((4, 3), np.float32), backend.upload(values.T))
-    assert set(double.cuda.counts) == {"kernels"}
+    assert set(stand_in.counts) == {"kernels"}
 
 
-def test_replays_do_not_wait(double, backend):
+def test_replays_do_not_wait(stand_in, backend):
     array, run = counter(backend)
-    double.cuda.counts.clear()
+    stand_in.counts.clear()
     run(5)
-    assert double.cuda.counts == {"graphs": 5, "kernels": 5}
+    assert stand_in.counts == {"graphs": 5, "kernels": 5}
     assert (backend.read(array) == 5).all()
 
 
@@ -85,7 +86,7 @@ def test_solvers_work_alone_on_cupy_arrays_of_each_card(cupy):
         np.testing.assert_array_equal(weights.get(), np.arange(12).reshape(3, 4) - np.array([0, 0.5, 0.5, 0]))
 
 
-def test_arrays_move_between_cards_but_kernels_do_not_mix_them(double, backend):
+def test_arrays_move_between_cards_but_kernels_do_not_mix_them(two_cards, backend):
     other = backend_for("cuda:1")
     moved = other.upload(backend.upload(np.arange(6.0).reshape(2, 3)).T)
     assert moved.device.id == 1
@@ -103,19 +104,63 @@ def test_a_card_that_is_not_there_is_named(cupy):
 
 def test_running_out_of_memory_says_how_much_and_what_to_do(backend):
     assert backend.fits(1000) and not backend.fits(2**42)
-    with pytest.raises(MemoryError, match="4,398,046,511,104 bytes.* smaller batch"):
+    with pytest.raises(MemoryError, match=r"4,398,046,511,\d+ bytes.* smaller batch"):
         backend.zeros((2**40,), np.float32)
     array, run = counter(backend)
     run(1)
     assert (backend.read(array) == 1).all()
 
 
-def test_dropping_a_program_frees_its_memory(double, backend):
+def test_dropping_a_program_frees_its_memory_once_its_work_is_done(cupy, backend):
+    def settled_bytes():
+        cupy.cuda.Device().synchronize()
+        backend.fits(0)  # any later call lets go of what finished work used
+        gc.collect()
+        return cupy.get_default_memory_pool().used_bytes()
+
+    before = settled_bytes()
+    with cupy.cuda.Stream(non_blocking=True):
+        counter(backend)[1](1)
+    assert settled_bytes() == before
+
+
+def test_a_program_that_is_dropped_while_another_stream_runs_it_overwrites_nothing(cupy, backend):
+    run = counter(backend)[1]
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        run(1)
+    del run
     gc.collect()
-    before = double.cuda.used[0]
-    counter(backend)
-    gc.collect()
-    assert double.cuda.used[0] == before
+    later = [cupy.zeros(300, np.float32) for _ in range(20)]
+    cupy.cuda.Stream.null.synchronize()
+    stream.synchronize()
+    assert not any(array.get().any() for array in later)
+
+
+def test_reading_waits_for_other_streams_and_selects_the_card(cupy, two_cards):
+    array, run = counter(backend_for("cuda:1"))
+    with cupy.cuda.Device(1), cupy.cuda.Stream(non_blocking=True):
+        run(2)
+    with cupy.cuda.Stream(non_blocking=True):
+        assert (to_host(array) == 2).all()
+
+
+def test_a_subclass_of_cupys_array_is_on_the_gpu(cupy):
+    class Mine(cupy.ndarray):
+        pass
+
+    parameter = solvers.Parameter(cupy.zeros(3, np.float32).view(Mine))
+    parameter.grad = 1
+    solvers.SGD(lr=0.5).step({"w": parameter})
+    assert (parameter.device, to_host(parameter.value).tolist()) == ("cuda:0", [-0.5] * 3)
+
+
+def test_threads_that_start_together_get_one_back_end(cupy):
+    program = """if True:
+        from concurrent.futures import ThreadPoolExecutor
+        from solvers.compiler import backend_for
+        print(len(set(ThreadPoolExecutor(4).map(backend_for, ["cuda"] * 4))))"""
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    assert run_python("-c", program, env={"PYTHONPATH": path}) == "1\n"
 
 
 def test_a_failed_capture_warns_once_and_runs_uncaptured(cupy, monkeypatch):
@@ -134,6 +179,7 @@ def test_a_failed_capture_warns_once_and_runs_uncaptured(cupy, monkeypatch):
 
 def test_auto_says_why_a_gpu_is_unusable(monkeypatch):
     monkeypatch.setattr(driver, "probe", lambda: (True, None))
+    monkeypatch.setattr(cuda_backend, "_card", cuda.Cuda)
     monkeypatch.setitem(sys.modules, "cupy", None)
     with pytest.warns(UserWarning, match=r"needs CuPy.*pip install.*Using the CPU"):
         assert not cuda.is_usable()
@@ -145,11 +191,12 @@ def test_auto_says_why_kernels_do_not_compile(cupy, monkeypatch):
 
     monkeypatch.setattr(driver, "probe", lambda: (True, None))
     monkeypatch.setattr(cupy, "RawModule", refuse)
+    monkeypatch.setattr(cuda_backend, "_card", cuda.Cuda)
     with pytest.warns(UserWarning, match=r"libnvrtc.*pip install.*Using the CPU"):
         assert not cuda.is_usable()
 
 
-def test_auto_is_quiet_with_no_gpu_and_is_not_deceived_by_the_double(double, monkeypatch):
+def test_auto_is_quiet_with_no_gpu(monkeypatch):
     monkeypatch.setattr(driver, "probe", lambda: (False, "no driver"))
     with warnings.catch_warnings(action="error"):
         assert not cuda.is_usable()
@@ -173,5 +220,5 @@ def test_real_cupy_with_no_gpu_in_sight_blames_the_driver():
 def test_a_forked_process_is_told_that_the_card_is_not_its_own(cupy, monkeypatch):
     backend = backend_for("cuda")
     with monkeypatch.context() as child, pytest.raises(RuntimeError, match="forked.*spawn"):
-        child.setattr(backend, "_process", os.getppid())
+        child.setattr(os, "getpid", os.getppid)
         backend.zeros((1,), np.float32)

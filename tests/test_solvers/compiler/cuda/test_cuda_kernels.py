@@ -7,7 +7,7 @@ import pytest
 from support.traced import CASES, traced, windows
 
 from solvers.compiler import Plan, backend_for
-from solvers.compiler.cuda import launch, loops, product, source
+from solvers.compiler.cuda import Cuda, launch, loops, product, source
 
 pytestmark = pytest.mark.usefixtures("cupy")
 
@@ -88,6 +88,17 @@ def test_large_plain_products_go_to_the_library(monkeypatch, launches, function,
     monkeypatch.setattr(product, "LARGE", 1000)
     assert_matches_numpy(function, *shapes)
     assert kinds(launches) == [kind]
+
+
+def test_without_cublas_large_products_take_our_own_kernel(cupy, monkeypatch, launches):
+    def refuse():
+        raise ImportError("libcublas.so.13: cannot open shared object file")
+
+    monkeypatch.setattr(product, "LARGE", 1000)
+    monkeypatch.setattr(cupy.cuda.device, "get_cublas_handle", refuse)
+    monkeypatch.setattr("support.traced.backend_for", lambda device: Cuda(0))
+    assert_matches_numpy(lambda a, b: a @ b, (33, 20), (20, 45))
+    assert kinds(launches) == ["product"]
 
 
 def test_a_guard_covers_a_product_by_the_library(monkeypatch):
