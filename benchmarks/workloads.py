@@ -33,8 +33,8 @@ def dense(*widths):
     return [layer for width in widths for layer in (nt.Dense(width), nt.ReLU())][:-1]
 
 
-def conv_block(filters):
-    return [nt.Conv(filters, 3, padding=1, bias=False), nt.BatchNorm(), nt.ReLU(), nt.MaxPool(2)]
+def conv_block(filters, pool=True):
+    return [nt.Conv(filters, 3, padding=1, bias=False), nt.BatchNorm(), nt.ReLU(), *[nt.MaxPool(2)] * pool]
 
 
 def transformer_block(width):
@@ -45,6 +45,7 @@ def transformer_block(width):
 
 
 LENET = [nt.Conv(6, 5, padding=2), nt.ReLU(), nt.MaxPool(2), nt.Conv(16, 5), nt.ReLU(), nt.MaxPool(2)]
+VGG = [*conv_block(64), *conv_block(64, pool=False), *conv_block(128), *conv_block(128, pool=False)]
 WORKLOADS = {
     "tiny": Workload((64,), dense(64, 10), 32, solvers.Adam()),
     "mlp": Workload((784,), dense(256, 128, 10), 128, solvers.Adam()),
@@ -54,6 +55,7 @@ WORKLOADS = {
     "convbn": Workload(
         (1, 28, 28), [*conv_block(32), *conv_block(64), nt.Flatten(), *dense(128, 10)], 128, solvers.AdamW()
     ),
+    "vgg": Workload((3, 32, 32), [*VGG, nt.GlobalAvgPool(), nt.Dense(10)], 32, solvers.AdamW()),
 }
 SEQUENCES = {
     "transformer": Workload(
