@@ -19,16 +19,9 @@ class Gated(nt.Layer):
         self.add_param("weight", (self.outputs, shape[0]))
         self.add_param("gate", (self.outputs, shape[0]))
         self.add_param("bias", (self.outputs,), init=0.0)
-        return (self.outputs,)
 
-    def forward(self, x, weight, gate, bias):
-        linear, opening = x @ weight.T + bias, np.tanh(x @ gate.T)
-
-        def backward(dy):
-            d_linear, d_gate = dy * opening, dy * linear * (1 - opening**2)
-            return d_linear @ weight + d_gate @ gate, d_linear.T @ x, d_gate.T @ x, d_linear.sum(0)
-
-        return linear * opening, backward
+    def function(self, x, weight, gate, bias):
+        return (x @ weight.T + bias) * np.tanh(x @ gate.T)
 
 
 class Lion(solvers.Solver):

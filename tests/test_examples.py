@@ -49,6 +49,21 @@ def test_tabular(tmp_path):
     assert figures("tabular", tmp_path)[0] > 0.3
 
 
+def test_forecast(tmp_path):
+    error, naive, inside = figures("forecast", tmp_path)
+    assert error < 0.7 * naive and 75 < inside < 85
+
+
+def test_cartpole(tmp_path):
+    assert figures("cartpole", tmp_path)[0] > 200  # a random policy lasts about 22 moves
+
+
+def test_transformer(tmp_path):
+    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 100)
+    printed = run_python(ROOT / "examples" / "transformer.py", "text", "--steps", 150, cwd=tmp_path)
+    assert "the quick brown fox jumps over the lazy dog. " * 2 in printed
+
+
 def test_fashion_mnist(fashion, tmp_path):
     assert figures("fashion_mnist", tmp_path, "--samples", 1280)[0] > 70
 
