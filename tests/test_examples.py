@@ -59,9 +59,9 @@ def test_cartpole(tmp_path):
 
 
 def test_transformer(tmp_path):
-    (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 100)
-    printed = run_python(ROOT / "examples" / "transformer.py", "text", "--steps", 150, cwd=tmp_path)
-    assert "the quick brown fox jumps over the lazy dog. " * 2 in printed
+    (tmp_path / "text").write_text("cwm fjörd-bank." * 100, "utf-8")
+    printed = run_python(ROOT / "examples" / "transformer.py", "text", "--steps", 100, cwd=tmp_path)
+    assert "cwm fjörd-bank." * 3 in printed
 
 
 def test_fashion_mnist(fashion, tmp_path):
