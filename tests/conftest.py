@@ -7,7 +7,10 @@ from support import ROOT, need
 
 sys.path.append(str(ROOT / "tests" / "cuda"))
 
+import compiler_report  # noqa: E402
 import gpu_or_stand_in  # noqa: E402
+
+from solvers.compiler.cuda import backend as cuda_backend  # noqa: E402
 
 os.environ.setdefault("NETTK_DEVICE", "cpu")  # tests that want a GPU ask for one
 
@@ -59,6 +62,18 @@ def stand_in(cupy):
     if gpu_or_stand_in.has_gpu():
         pytest.skip("needs the stand-in for the driver; NETTK_TEST_STAND_IN=1 selects it")
     return gpu_or_stand_in.install_stand_in()
+
+
+@pytest.fixture
+def without_spills(cupy, monkeypatch):
+    """NVIDIA's own compiler also checks the registers of each kernel, which takes as long again."""
+    load = cuda_backend.Cuda.kernel
+
+    def checked(self, source, name):
+        compiler_report.check(source, cuda_backend.OPTIONS)
+        return load(self, source, name)
+
+    monkeypatch.setattr(cuda_backend.Cuda, "kernel", checked)
 
 
 @pytest.fixture

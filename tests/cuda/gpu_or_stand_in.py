@@ -9,9 +9,7 @@ from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 
-import compiler_report
-
-from solvers.compiler.cuda import Cuda, backend, driver
+from solvers.compiler.cuda import driver
 
 HERE = Path(__file__).parent
 STAND_IN_PATH = [str(HERE / "startup"), str(HERE)]  # as PYTHONPATH, it gives other processes the stand-in
@@ -37,15 +35,9 @@ def what_the_stand_in_lacks():
 
 @cache
 def install_stand_in():
-    """Returns the stand-in's state. From here on, NVIDIA's own compiler also checks each of our kernels."""
+    """Returns the stand-in's state."""
     from stand_in import cards, linking
 
     linking.install()
-    load = Cuda.kernel
-
-    def checked(self, source, name):
-        compiler_report.check(source, backend.OPTIONS)
-        return load(self, source, name)
-
-    Cuda.kernel, cards.is_visible = checked, False
+    cards.is_visible = False
     return cards

@@ -2,6 +2,7 @@
 
 import gc
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from solvers.compiler.cuda import Cuda, driver, launch
 from solvers.rule import Trainee
 from solvers.update import Stepper
 
-pytestmark = pytest.mark.usefixtures("cupy")
+pytestmark = pytest.mark.usefixtures("without_spills")
 
 X = np.random.default_rng(0).normal(size=(64, 12)).astype(np.float32)
 Y = X[:, :3].argmax(1)
@@ -190,6 +191,7 @@ def test_a_trainer_survives_running_out_of_memory_at_any_point(stand_in, cupy, m
         each.step(X[:16], Y[:16])
     unbroken.step(X, Y)
     gc.collect()
+    monkeypatch.setattr(gc, "collect", partial(gc.collect, 1))  # CuPy's, at each refusal, would take seconds
     cupy.get_default_memory_pool().free_all_blocks()
     room = stand_in.used(0)
     while trainer.steps == steps_before:

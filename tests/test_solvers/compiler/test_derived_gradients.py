@@ -1,6 +1,5 @@
 """Derived gradients against PyTorch's, on random functions."""
 
-import compiler_report
 import numpy as np
 import pytest
 import torch
@@ -12,9 +11,7 @@ from solvers.compiler.autodiff.variable import FUNCTIONS
 
 
 @pytest.mark.parametrize("seed", SEEDS)
-def test_a_random_function_matches_pytorchs_autograd(device, seed, monkeypatch):
-    # Only results are at stake here: some float64 kernels spill a few bytes around a division.
-    monkeypatch.setattr(compiler_report, "check", compiler_report.report)
+def test_a_random_function_matches_pytorchs_autograd(device, seed):
     arrays = [torch.tensor(x, requires_grad=True) for x in leaves(seed)]
     expected = results(seed, *arrays)
     weights = np.random.default_rng(seed).normal(size=(1, len(expected)))

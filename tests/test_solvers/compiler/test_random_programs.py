@@ -7,7 +7,6 @@ import copy
 import os
 from contextlib import suppress
 
-import compiler_report
 import numpy as np
 import pytest
 from support import PROCESSORS, host, use_processor
@@ -29,8 +28,6 @@ def target(request, monkeypatch):
         return "cpu"
     if request.param == "cuda":
         request.getfixturevalue("cupy")
-        # Only results are at stake here: some float64 kernels spill a few bytes around a division.
-        monkeypatch.setattr(compiler_report, "check", compiler_report.report)
     return request.param
 
 

@@ -9,7 +9,7 @@ from support.traced import CASES, traced, windows
 from solvers.compiler import Plan, backend_for
 from solvers.compiler.cuda import Cuda, launch, loops, product, source
 
-pytestmark = pytest.mark.usefixtures("cupy")
+pytestmark = pytest.mark.usefixtures("without_spills")
 
 
 def assert_matches_numpy(function, *shapes, dtype=np.float32):

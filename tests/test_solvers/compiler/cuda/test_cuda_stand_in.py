@@ -16,7 +16,7 @@ from solvers.compiler.cuda import backend as cuda_backend
 from solvers.compiler.cuda.product import TILES
 from solvers.compiler.kernel import Node
 
-pytestmark = pytest.mark.usefixtures("stand_in")
+pytestmark = pytest.mark.usefixtures("stand_in", "without_spills")
 
 
 @pytest.fixture
