@@ -49,7 +49,9 @@ class _Hold:
     def _remind(self, number: int) -> None:
         """Send a signal again while it waits, in case a callback is stuck and it is the only way out."""
         while time.sleep(PATIENCE) or (self.process and number in self.arrived):  # type: ignore[func-returns-value]
-            if not self.is_strict:
+            if not self.is_strict and os.name == "nt":  # where `kill` ends a process outright
+                signal.raise_signal(number)
+            elif not self.is_strict:
                 os.kill(os.getpid(), number)
 
     def begin(self) -> None:
@@ -155,4 +157,5 @@ def _free_locks() -> None:
 
 
 _locks: WeakSet[Any] = WeakSet()
-os.register_at_fork(after_in_child=_free_locks)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_free_locks)

@@ -28,14 +28,22 @@ def pytest_terminal_summary(terminalreporter):
         terminalreporter.write_line(f"The CUDA tests ran under CuPy on {place}")
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_make_collect_report(collector):
-    """A machine with a GPU and no network may lack what other files compare with. CI may not."""
-    report = yield
+def skipped_if_lacking(report, path):
+    """A machine with no network, or an emulated one, may lack what tests compare with. CI may not."""
     missing = report.failed and re.search(r"No module named '(?!nettk|solvers)\w+'", report.longreprtext)
     if missing and not os.environ.get("CI"):
-        report.outcome, report.longrepr = "skipped", (str(collector.path), 0, missing[0])
+        report.outcome, report.longrepr = "skipped", (str(path), 0, missing[0])
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    return skipped_if_lacking((yield), collector.path)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    return skipped_if_lacking((yield), item.path)
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from . import locks
+from . import system
 
 AnyPath = str | os.PathLike[str]
 
@@ -27,7 +27,7 @@ def replacing(path: AnyPath) -> Iterator[BinaryIO]:
     try:
         old = _replaceable(target)
         for leftover in target.parent.glob(_TEMPORARY.format("[0-9a-f]" * _RANDOM_DIGITS)):
-            locks.remove_if_abandoned(leftover)
+            system.remove_if_abandoned(leftover)
         descriptor, temporary = _create_beside(target, 0o600 if old else 0o666)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
@@ -36,16 +36,17 @@ def replacing(path: AnyPath) -> Iterator[BinaryIO]:
         with open(descriptor, "r+b", closefd=False) as file:
             yield file
         if old:
-            _inherit(descriptor, old)
-        os.fsync(descriptor)
-        os.replace(temporary, target)
-        _sync_folder(target.parent)
+            system.inherit(descriptor, old)
+        system.sync(descriptor)
+        system.patiently(os.replace, temporary, target)
+        with suppress(OSError):  # The rename has happened, so a refusal is not a failed write.
+            system.sync_name(descriptor, target.parent)
     except OSError as error:
         if error.errno and error.filename is None:
             error.filename = os.fspath(path)
         raise
     finally:
-        locks.remove_locked(descriptor, temporary)
+        system.remove_locked(descriptor, temporary)
 
 
 def _replaceable(target: Path) -> os.stat_result | None:
@@ -65,23 +66,4 @@ def _create_beside(target: Path, mode: int) -> tuple[int, Path]:
     while True:
         temporary = target.with_name(_TEMPORARY.format(os.urandom(_RANDOM_DIGITS // 2).hex()))
         with suppress(BlockingIOError):  # A sweeper took it in the instant before our lock.
-            return locks.open_locked(temporary, os.O_RDWR | os.O_CREAT | os.O_EXCL, mode), temporary
-
-
-def _inherit(descriptor: int, old: os.stat_result) -> None:
-    """Hand on group, owner and mode, each as far as this user and this file system allow."""
-    for owner, group in (-1, old.st_gid), (old.st_uid, -1):
-        with suppress(OSError):
-            os.fchown(descriptor, owner, group)
-    with suppress(OSError):
-        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
-
-
-def _sync_folder(folder: Path) -> None:
-    """Make the rename survive a power cut. It has happened by now, so a refusal is not a failed write."""
-    with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+            return system.open_locked(temporary, os.O_CREAT | os.O_EXCL, mode), temporary

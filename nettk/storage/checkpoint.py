@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from . import locks, migrations
+from . import migrations, system
 from .atomic import AnyPath, replacing
 from .errors import DamagedFileError, FileFormatError
 from .reader import verify
@@ -26,7 +26,8 @@ PATIENCE = 5.0
 
 # This process's latest claim on each lock file. Calling one gives it up; a second call does nothing.
 _claims: dict[Path, weakref.finalize] = {}
-os.register_at_fork(after_in_child=_claims.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_claims.clear)
 
 
 class Checkpoint:
@@ -49,7 +50,8 @@ class Checkpoint:
             if keeps_previous and self.path.exists() and self._beside("previous").exists():
                 return
             # With no `path` the user has started afresh, and this belongs to the run that they gave up.
-            self._beside("previous").unlink(missing_ok=True)
+            with suppress(FileNotFoundError):
+                system.patiently(os.unlink, self._beside("previous"))
             if self.path.exists():
                 self._keep_as(self._beside("previous"))
 
@@ -78,7 +80,7 @@ class Checkpoint:
         if earlier := _claims.pop(lock, None):
             earlier()
         descriptor = self._wait_for(lock)
-        self._claim = _claims[lock] = weakref.finalize(self, locks.remove_locked, descriptor, lock)
+        self._claim = _claims[lock] = weakref.finalize(self, system.remove_locked, descriptor, lock)
 
     def release(self) -> None:
         """Give up the claim, if this object still holds it."""
@@ -89,7 +91,7 @@ class Checkpoint:
         deadline = time.monotonic() + PATIENCE
         while True:
             with suppress(BlockingIOError):
-                return locks.open_locked(lock, os.O_RDWR | os.O_CREAT)
+                return system.patiently(system.open_locked, lock, os.O_CREAT)
             if time.monotonic() > deadline:
                 raise RuntimeError(
                     f"another process is training with the checkpoint {self.path}; stop it, or give this run "
@@ -125,7 +127,7 @@ class Checkpoint:
             names = (self._beside(f"damaged-{number}") for number in itertools.count(1))
             aside = next(name for name in names if not os.path.lexists(name))
             self._keep_as(aside)
-            os.replace(self._beside("previous"), os.path.realpath(self.path))
+            system.patiently(os.replace, self._beside("previous"), os.path.realpath(self.path))
             outcome = f"It is kept as {aside}, and the previous checkpoint has taken its place"
             warnings.warn(str(damage).replace(ADVICE, outcome), RuntimeWarning, stacklevel=3)
 
@@ -135,7 +137,7 @@ class Checkpoint:
             os.link(os.path.realpath(self.path), name)
         except OSError:  # Not every file system has hard links.
             with open(self.path, "rb") as source, replacing(name) as copy:
-                os.fchmod(copy.fileno(), os.fstat(source.fileno()).st_mode)
+                system.inherit(copy.fileno(), os.fstat(source.fileno()))
                 shutil.copyfileobj(source, copy)
 
     def _beside(self, suffix: str) -> Path:

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from . import migrations, seal
+from . import migrations, seal, system
 from .atomic import AnyPath, replacing
 from .errors import FileFormatError, quoted
 from .slabs import bytes_of, copy_in_tiles, is_packed, slabs
@@ -93,10 +93,11 @@ def reseal(path: AnyPath) -> None:
         survey = Survey(file)
         with replacing(path) as output, survey.refusing():
             dump(output, survey.settings, survey.datasets, survey.unpack, survey.version)
+            file.close()  # Windows replaces no file that is open.
 
 
 def _open(path: AnyPath) -> BinaryIO:
     name = os.fspath(path)
     if not stat.S_ISREG(os.stat(name).st_mode):  # Opening a pipe would wait for ever.
         raise FileFormatError(f"{name} is not a nettk file: it is a folder, a pipe or a device")
-    return open(name, "rb")
+    return system.patiently(lambda: open(name, "rb"))  # noqa: SIM115

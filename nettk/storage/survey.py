@@ -5,7 +5,6 @@ from costing much more time or memory than its size suggests.
 """
 
 import itertools
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -113,8 +112,9 @@ class Survey:
 def _source(file: BinaryIO) -> Source:
     """Look where our seal ends, and at the very start, for a copy that was made without the seal."""
     for base in seal.SEAL_BYTES, 0:
-        if os.pread(file.fileno(), len(SIGNATURE), base) == SIGNATURE:
-            source = Source(file.fileno(), base)
+        file.seek(base)
+        if file.read(len(SIGNATURE)) == SIGNATURE:
+            source = Source(file, base)
             if source.declared_size > source.size:
                 raise seal.damaged(file.name, f"it is cut short, at {source.size:,} bytes")
             if source.is_supported:

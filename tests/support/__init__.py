@@ -23,6 +23,8 @@ _VECTORS = {  # features and lanes
 }
 PROCESSORS = list(_VECTORS)
 
+posix_only = pytest.mark.skipif(os.name != "posix", reason="Windows has no such thing")
+
 
 class _Imitation(Host):
     """The widest tiles on a processor without such registers, where LLVM splits each vector."""
@@ -39,9 +41,13 @@ def use_processor(name, monkeypatch):
         fitted = _Imitation(*here)
     else:
         pytest.skip(f"this processor cannot run code for {name}")
+    assert fitted.lanes == lanes
+    use_host(fitted, monkeypatch)
+
+
+def use_host(fitted, monkeypatch):
     backend, real = Cpu(fitted), devices._backend
     monkeypatch.setattr(devices, "_backend", lambda device: backend if device == "cpu" else real(device))
-    assert backend.lanes == lanes
 
 
 def need(condition, why):

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from enum import IntEnum
 from struct import Struct, calcsize, unpack_from
-from typing import Any
+from typing import Any, BinaryIO
 
 SIGNATURE = b"\x89HDF\r\n\x1a\n"
 UNDEFINED = 2**64 - 1
@@ -49,13 +49,14 @@ class Source:
     keep time and memory in proportion to its size, whatever its pointers and lengths say.
     """
 
-    def __init__(self, descriptor: int, base: int):
+    def __init__(self, file: BinaryIO, base: int):
         self.base = base
-        self.size = os.fstat(descriptor).st_size
-        self._descriptor = descriptor
+        self.size = file.seek(0, os.SEEK_END)
+        self._file = file
         self._allowance = 3 * self.size
         self._entered: set[int] = set()
-        superblock = os.pread(descriptor, 72, base).ljust(72, b"\xff")
+        file.seek(base)
+        superblock = file.read(72).ljust(72, b"\xff")
         if superblock[8] == 0:
             sizes, self.declared_size, self.root = unpack_from("<2s25xQ16xQ", superblock, 13)
         else:
@@ -64,8 +65,9 @@ class Source:
 
     def read(self, address: int, size: int) -> bytes:
         self._allowance -= size
-        require(self.base + address + size <= self.size and self._allowance >= 0, "address or length")
-        return os.pread(self._descriptor, size, self.base + address)
+        require(0 <= size <= self.size - self.base - address and self._allowance >= 0, "address or length")
+        self._file.seek(self.base + address)
+        return self._file.read(size)
 
     def read_number(self, address: int, size: int) -> int:
         return number(self.read(address, size), 0, size)

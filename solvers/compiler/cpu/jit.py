@@ -14,6 +14,7 @@ from pathlib import Path
 
 import llvmlite
 import llvmlite.binding as llvm
+from platformdirs import user_cache_dir
 
 from .host import Host, this_host
 
@@ -41,8 +42,7 @@ def compiled(signature: object, source: Callable[[], str], host: Host) -> int:
 
 
 def cache_folder() -> Path:
-    caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(os.environ.get("NETTK_CACHE") or Path(caches, "nettk"))
+    return Path(os.environ.get("NETTK_CACHE") or user_cache_dir("nettk", appauthor=False))
 
 
 def _seal(name: str, code: bytes) -> bytes:

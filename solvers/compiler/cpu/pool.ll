@@ -1,5 +1,10 @@
 ; The native half of pool.py. A job's word is its serial number times 65536, plus its number of chunks.
 ; A share's word is the serial number of the last job taken from it, times 65536, plus its next chunk.
+;
+; Nothing here counts on x86's strong ordering of memory. The caller releases the job's word and a worker acquires
+; it, which publishes the entry and all that earlier kernels wrote. Each thread releases its count of finished
+; chunks and the caller acquires the total, which publishes their results, and ends every read of the entry before
+; the next is stored. A stale share's word only fails the exchange. Whether a replay is under way is a mere hint.
 
 %Entry = type { ptr, ptr, i64, i64, i64, ptr }  ; as in pool.py
 %Table = type { ptr, i64, [0 x %Entry] }        ; the pool or null, the number of entries, the entries

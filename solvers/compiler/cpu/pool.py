@@ -9,11 +9,9 @@ from __future__ import annotations
 
 import atexit
 import ctypes
-import math
 import os
 import threading
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,10 +19,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..backend import Backend, Program
+from .cores import available_cores
 from .host import Host, this_host
 from .jit import compiled
 
-CGROUP = Path("/sys/fs/cgroup")
 LINE = 16  # int64s between words that different threads write
 THREADS, ACTIVE = 0, 1  # places in the shared state; pool.ll describes the rest
 
@@ -40,7 +38,8 @@ class Entry(NamedTuple):
 
 def source(host: Host) -> str:
     files = ("pool.ll", "x86.ll" if host.is_x86 else "generic.ll")
-    return "".join(Path(__file__).with_name(file).read_text() for file in files)
+    text = "".join(Path(__file__).with_name(file).read_text("utf-8") for file in files)
+    return text.replace("@sched_yield", "@SwitchToThread") if "windows" in host.triple else text
 
 
 @cache
@@ -48,16 +47,6 @@ def _native(name: str) -> Any:
     """A function of pool.ll, which releases the GIL."""
     text = source(this_host()).replace(f"internal void @{name}(", "void @main(")
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(compiled(text, lambda: text, this_host()))
-
-
-def available_cores() -> int:
-    """The cores that this process may use, within its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # no such file, or "max"
-            quota, period = map(int, " ".join((CGROUP / name).read_text() for name in files).split())
-            cores = min(cores, math.ceil(quota / period)) if quota > 0 else cores
-    return cores
 
 
 class _Pool:

@@ -16,7 +16,7 @@ from .source import C_TYPES, Function, Job
 
 MOST_PARAMETERS = 4096 // 8  # a kernel's parameters may fill 4 kB
 
-_PRELUDE = files(__package__).joinpath("prelude.cuh").read_text()
+_PRELUDE = files(__package__).joinpath("prelude.cuh").read_text("utf-8")
 
 
 class Card(Backend):

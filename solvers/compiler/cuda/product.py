@@ -19,7 +19,7 @@ THINNEST = 4  # with fewer rows or columns there is too little to reuse, and a p
 DEPTH = 16
 MULTIPROCESSORS = 128  # fixed rather than asked, so that the order of a sum depends on shapes alone
 
-_TEMPLATE = Template(files(__package__).joinpath("product.cu").read_text())
+_TEMPLATE = Template(files(__package__).joinpath("product.cu").read_text("utf-8"))
 
 
 class Tile(NamedTuple):

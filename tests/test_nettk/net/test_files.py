@@ -1,6 +1,5 @@
 """Model files and checkpoints as a whole. The container beneath them is tried in test_storage*.py."""
 
-import fcntl
 import gc
 import json
 import os
@@ -15,13 +14,13 @@ import tracemalloc
 import h5py
 import numpy as np
 import pytest
-from support import ROOT, need
+from support import ROOT, need, posix_only
 from support.released_files import BATCH, RUNS, begun
 
 import nettk as nt
 import solvers
 from nettk import storage
-from nettk.storage import migrations
+from nettk.storage import migrations, system
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +55,7 @@ def test_a_reader_written_from_the_manual(tmp_path):
     (net := nt.Net(layers, 3, device="numpy")).save(tmp_path / "net.h5")
 
     with h5py.File(tmp_path / "net.h5") as file:
-        assert file.attrs["format_version"] == 1
+        assert file.attrs["format_version"] == 2
         normalize, residual = json.loads(file["settings"][()])["net"]["layers"]
         (dense,), (tanh, again) = residual["layers"], residual["shortcut"]
         assert (tanh["class"], again) == ("Tanh", {"same_as": f"{residual['name']}.{dense['name']}"})
@@ -157,14 +156,16 @@ def test_what_a_run_wrote_while_another_waited_for_its_lock_is_kept(tmp_path, mo
     waiting, ending = nt.Trainer(net, solvers.SGD(), checkpoint=path), nt.Trainer(net, solvers.SGD())
     ending.step([[1]], [1])
     ending.save(tmp_path / "last.h5")
-    with open(f"{path}.lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        monkeypatch.setattr(time, "sleep", lambda _: (os.replace(tmp_path / "last.h5", path), lock.close()))
-        with pytest.raises(RuntimeError, match="another trainer has written"):
-            waiting.save(path)
+    lock = system.open_locked(name := tmp_path / "run.h5.lock", os.O_CREAT)
+    monkeypatch.setattr(
+        time, "sleep", lambda _: (os.replace(tmp_path / "last.h5", path), system.remove_locked(lock, name))
+    )
+    with pytest.raises(RuntimeError, match="another trainer has written"):
+        waiting.save(path)
     assert nt.Trainer.load(path, "numpy").steps == 1
 
 
+@posix_only
 def test_saving_under_a_reader_and_no_handle_stays_open(path):
     gc.collect()  # an earlier trainer may still hold its lock
     net, handles = nt.load(path, "numpy"), len(os.listdir("/dev/fd"))

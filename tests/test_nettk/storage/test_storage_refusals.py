@@ -135,7 +135,7 @@ def test_one_long_name_over_many_objects(path, monkeypatch):
         (WEIGHT.tobytes(), r"'a\\x1b/weight' changed"),
         (b"0.25", "'settings' changed"),
         (b"OHDR", "its structure changed"),
-        (b"1\nsize", "seal is unreadable"),
+        (b"2\nsize", "seal is unreadable"),
         (b"nettk", "seal is unreadable"),
     ],
     ids=range(5),
@@ -165,7 +165,13 @@ def test_truncation_while_open(path):
 
 @pytest.mark.parametrize("verify", [True, False])
 @pytest.mark.parametrize(
-    "make", [lambda p: p.write_text("hello"), lambda p: h5py.File(p, "w").close(), os.mkdir, os.mkfifo]
+    "make",
+    [
+        lambda p: p.write_text("hello"),
+        lambda p: h5py.File(p, "w").close(),
+        os.mkdir,
+        getattr(os, "mkfifo", os.mkdir),
+    ],
 )
 def test_foreign_and_missing_files(tmp_path, make, verify):
     with pytest.raises(FileNotFoundError), storage.read(path := tmp_path / "other.h5", verify):

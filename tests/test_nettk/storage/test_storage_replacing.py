@@ -1,7 +1,6 @@
 """Atomic replacement, generations and the lock."""
 
 import errno
-import fcntl
 import gc
 import io
 import os
@@ -9,15 +8,17 @@ import signal
 import stat
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 
 import h5py
 import numpy as np
 import pytest
+from support import posix_only
 
 from nettk import storage
-from nettk.storage import migrations, writer
+from nettk.storage import migrations, system, writer
 
 
 @pytest.fixture
@@ -114,6 +115,7 @@ def test_no_single_failed_write_goes_unnoticed(path):
     assert h5py.h5f.get_obj_count(types=h5py.h5f.OBJ_FILE) == open_before
 
 
+@posix_only
 def test_links_and_permissions_are_respected(path):
     (link := path.with_name("link.h5")).symlink_to(path.name)
     umask = os.umask(0o027)
@@ -133,16 +135,18 @@ def test_what_cannot_be_replaced(path, monkeypatch):
         storage.write(path / "x.h5", *state(1))
     with pytest.raises(IsADirectoryError):
         storage.write(path.parent, *state(1))
-    os.mkfifo(pipe := path.with_name("pipe"))
-    with pytest.raises(OSError, match="regular"):
-        storage.write(pipe, *state(1))
+    if os.name == "posix":
+        os.mkfifo(pipe := path.with_name("pipe"))
+        with pytest.raises(OSError, match="regular"):
+            storage.write(pipe, *state(1))
     path.touch(0o444)
-    if os.geteuid() == 0:  # Root may write to anything.
+    if os.access(path, os.W_OK):  # Root may write to anything.
         monkeypatch.setattr(os, "access", lambda *args: False)
     with pytest.raises(PermissionError, match="read-only"):
         storage.write(path, *state(1))
 
 
+@posix_only
 def test_readers_keep_the_old_contents_and_no_handle_stays_open(path):
     storage.write(path, *state(1))
     gc.collect()  # an earlier trainer may still hold its lock
@@ -152,6 +156,41 @@ def test_readers_keep_the_old_contents_and_no_handle_stays_open(path):
         assert contents.arrays["w"].read()[0] == other["w"][0] == 1
     assert step_of(path) == 2
     assert len(os.listdir("/dev/fd")) == handles
+
+
+def test_a_save_outlasts_a_brief_reader(path):
+    checkpoint = written(path, 1, 2)
+    with open(path, "rb") as newest, open(f"{path}.previous", "rb") as previous:
+        threading.Timer(0.1, previous.close).start()
+        threading.Timer(0.3, newest.close).start()
+        checkpoint.write(*state(3))
+    assert (step_of(path), step_of(f"{path}.previous")) == (3, 2)
+
+
+@pytest.mark.skipif(os.name != "nt", reason="only Windows refuses")
+def test_a_reader_that_stays_fails_the_save_and_loses_nothing(path, monkeypatch):
+    monkeypatch.setattr("nettk.storage.windows.PATIENCE", 0.1)
+    checkpoint = written(path, 1)
+    with open(path, "rb"), pytest.raises(PermissionError, match="has the file open, close it.*run.h5"):
+        checkpoint.write(*state(2))
+    assert step_of(path) == 1
+    checkpoint.write(*state(3))
+    assert folder(path).keys() == {"run.h5", "run.h5.previous"}
+
+
+@posix_only
+def test_the_drive_is_told_to_empty_its_cache_as_on_macos(path, monkeypatch):
+    calls = []
+    monkeypatch.setattr("fcntl.F_FULLFSYNC", 51, raising=False)
+    monkeypatch.setattr("fcntl.fcntl", lambda descriptor, command: calls.append((command, path.exists())))
+    storage.write(path, *state(1))
+    assert calls == [(51, False), (51, True)]  # the file before it is renamed, and its folder after
+    monkeypatch.setattr("fcntl.fcntl", failing(errno.ENOTSUP))  # as on a network's drive
+    storage.write(path, *state(2))
+    monkeypatch.setattr("fcntl.fcntl", failing(errno.EIO))
+    with pytest.raises(OSError, match="run.h5"):
+        storage.write(path, *state(3))
+    assert step_of(path) == 2
 
 
 def test_a_temporary_file_is_swept_only_once_its_writer_is_dead(path):
@@ -174,7 +213,8 @@ def test_saving_at_exit(path):
 def test_damage_falls_back_and_is_never_overwritten(path, monkeypatch, plain_file_system):
     if plain_file_system:
         monkeypatch.setattr(os, "link", failing(errno.EPERM))
-        monkeypatch.setattr(fcntl, "flock", failing(errno.ENOLCK))
+        if os.name == "posix":
+            monkeypatch.setattr("fcntl.flock", failing(errno.ENOLCK))
     assert storage.Checkpoint(path).newest() is None
     assert written(path, 1, 2).newest() == path
     kept = {}
@@ -208,6 +248,18 @@ def test_what_has_no_fallback_is_left_alone(path, monkeypatch, case):
     assert folder(path) == before
 
 
+def test_a_live_run_keeps_writers_out_until_it_is_killed(path, monkeypatch):
+    monkeypatch.setattr(storage.checkpoint, "PATIENCE", 0.1)
+    checkpoint = written(path, 1)
+    with other_process(path, "run = storage.Checkpoint(path); run.claim(); print()"):
+        with pytest.raises(RuntimeError, match="another process.*run.h5"):
+            checkpoint.write(*state(2))
+        assert step_of(checkpoint.newest()) == 1
+    checkpoint.write(*state(3))
+    assert folder(path).keys() == {"run.h5", "run.h5.previous"}
+
+
+@posix_only
 def test_a_live_run_keeps_writers_out_but_its_children_do_not(path, monkeypatch):
     monkeypatch.setattr(storage.checkpoint, "PATIENCE", 0.1)
     checkpoint = written(path, 1)
@@ -240,7 +292,7 @@ def test_a_run_that_is_still_dying_does_not_keep_its_successor_out(path, monkeyp
         # It dies only once the successor has found the lock taken, and waits.
         monkeypatch.setattr(time, "sleep", lambda seconds: process.kill())
         checkpoint.write(*state(2))
-        assert process.wait() == -signal.SIGKILL
+        assert process.wait() != 0
     assert step_of(path) == 2
 
 
@@ -251,8 +303,8 @@ def test_a_second_object_takes_over_and_collection_releases(path):
     first.release()
     first.write(*state(1))
     del first
-    with open(f"{path}.lock") as lock, pytest.raises(BlockingIOError):
-        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with pytest.raises(BlockingIOError):
+        system.open_locked(path.with_name("run.h5.lock"), 0)
     del second
     gc.collect()
     assert folder(path).keys() == {"run.h5"}

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PROCESSORS, ROOT, run_python, snapshot, use_processor
+from support import PROCESSORS, ROOT, posix_only, run_python, snapshot, use_host, use_processor
 
 import nettk as nt
 import solvers
@@ -18,7 +18,7 @@ from nettk.data.batch import BatchShape
 from nettk.model.samples import labelled
 from nettk.net import model_of
 from solvers.compiler import Plan, backend_for
-from solvers.compiler.cpu import Cpu, jit, pool
+from solvers.compiler.cpu import cores, jit, pool
 from solvers.compiler.cpu.host import Host, this_host
 
 HERE = Path(__file__).parent
@@ -71,10 +71,10 @@ def test_every_kernel_and_the_pool_compile_for_arm(monkeypatch):
     monkeypatch.setattr(
         "solvers.compiler.cpu.compiled", lambda signature, source, host: sources.append(source()) or 0
     )
-    run = trainer()
-    run.net._backend = Cpu(arm)
-    run._engine.refresh()
-    assert run._engine.step.gradients(64, run.net._columns(X, Y)[0]) and run._engine.step.commit
+    monkeypatch.setattr(pool, "replayer", lambda entries, keep: lambda times: None)  # none of them can run
+    use_host(arm, monkeypatch)
+    trainer().step(X[:64], Y[:64])
+    assert len(sources) > 20
     machine = llvm.Target.from_triple(arm.triple).create_target_machine(opt=0)
     assert all(machine.emit_object(llvm.parse_assembly(source)) for source in [*sources, pool.source(arm)])
 
@@ -108,6 +108,7 @@ def forks_and_neighbours():
     print(bits() == expected)
 
 
+@posix_only
 def test_it_works_after_fork_and_beside_other_thread_pools():
     assert (
         run_python("-c", "from test_cpu_runtime import *; forks_and_neighbours()", cwd=HERE).strip() == "True"
@@ -119,12 +120,31 @@ def test_the_callers_floating_point_mode_is_left_alone():
     assert np.float32(1e-30) * np.float32(1e-10) > 0
 
 
-def test_affinity_and_container_quotas_are_respected(monkeypatch, tmp_path):
+V1 = {"cpu.cfs_quota_us": "200000\n", "cpu.cfs_period_us": "100000\n"}
+# the process's groups, the group at which the mount starts, its kind, the files under it, and the cores
+GROUPS = [
+    ("0::/", "/", "cgroup2", {"cpu.max": "max 100000"}, 6),
+    ("0::/", "/", "cgroup2", {"cpu.max": "250000 100000"}, 3),
+    ("0::/a/b", "/", "cgroup2", {"a/b/cpu.max": "200000 100000", "a/c/cpu.max": "1000 100000"}, 2),
+    ("0::/a/b:c", "/", "cgroup2", {"a/b:c/cpu.max": "400000 100000", "a/cpu.max": "50000 100000"}, 1),
+    ("0::/docker/1/a", "/docker/1", "cgroup2", {"a/cpu.max": "200000 100000"}, 2),
+    ("4:cpu,cpuacct:/a/b\n3:cpuset:/c\n0::/", "/", "cgroup", {f"a/{x}": V1[x] for x in V1}, 2),
+    ("4:cpu:/docker/1", "/docker/1", "cgroup", V1, 2),
+    ("4:cpu:/", "/", "cgroup", V1 | {"cpu.cfs_quota_us": "-1"}, 6),
+    ("unknown", "/", "cgroup2", {}, 6),
+]
+
+
+@posix_only
+@pytest.mark.parametrize(("groups", "root", "kind", "files", "count"), GROUPS)
+def test_affinity_and_quotas_are_respected(groups, root, kind, files, count, monkeypatch, tmp_path):
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(6), raising=False)
-    monkeypatch.setattr(pool, "CGROUP", tmp_path)
-    for quota, cores in (("max 100000", 6), ("250000 100000", 3)):
-        (tmp_path / "cpu.max").write_text(quota)
-        assert nt.get_threads() == cores
+    monkeypatch.setattr(cores, "PROCESS", tmp_path)
+    mounts = f"22 1 8:1 / / rw - ext4 /dev/sda1 rw\n30 22 0:26 {root} {tmp_path} rw shared:4 - {kind} none rw"
+    for name, text in (files | {"cgroup": groups, "mountinfo": mounts}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert nt.get_threads() == count
 
 
 STEP = """
@@ -185,7 +205,10 @@ def test_no_kernel_reaches_outside_its_buffers(seed):
 
 def test_a_cold_start_says_once_that_it_is_compiling_and_a_warm_one_says_nothing(tmp_path):
     program = "from test_cpu_runtime import trained; trained(steps=1)"
-    env = os.environ | {"NETTK_CACHE": str(tmp_path), "PYTHONPATH": str(ROOT / "tests")}
+    env = os.environ | {
+        "NETTK_CACHE": str(tmp_path),
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT, ROOT / "tests"])),
+    }
     runs = [
         subprocess.run([sys.executable, "-c", program], env=env, cwd=HERE, capture_output=True, check=True)
         for _ in range(2)

@@ -1,9 +1,19 @@
-"""Files that are locked for as long as the process that opened them wants them, and no longer."""
+"""Locks, permissions and syncing on Linux and macOS. A file stays locked while its process wants it, and no longer."""
 
-import fcntl
+import errno
 import os
+import stat
+import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any, TypeVar
+
+assert sys.platform != "win32"  # which a type checker heeds too
+
+import fcntl  # noqa: E402
+
+T = TypeVar("T")
 
 _held: set[int] = set()
 
@@ -14,19 +24,19 @@ def open_locked(path: Path, flags: int, mode: int = 0o666) -> int:
     On a file system with no locks the file is merely opened: saving matters more than exclusion.
     """
     while True:
-        descriptor = os.open(path, flags | os.O_NOFOLLOW, mode)
+        descriptor = os.open(path, flags | os.O_RDWR | os.O_NOFOLLOW, mode)
         _held.add(descriptor)
         try:
             _try_lock(descriptor)
         except BaseException:
-            close_locked(descriptor)
+            _close_locked(descriptor)
             raise
         if _is_at(descriptor, path):
             return descriptor
-        close_locked(descriptor)  # Its last holder removed it between our open and our lock.
+        _close_locked(descriptor)  # Its last holder removed it between our open and our lock.
 
 
-def close_locked(descriptor: int) -> None:
+def _close_locked(descriptor: int) -> None:
     _held.discard(descriptor)
     os.close(descriptor)
 
@@ -36,7 +46,7 @@ def remove_locked(descriptor: int, path: Path) -> None:
     with suppress(OSError):
         if _is_at(descriptor, path):
             path.unlink()
-    close_locked(descriptor)
+    _close_locked(descriptor)
 
 
 def remove_if_abandoned(path: Path) -> None:
@@ -47,6 +57,40 @@ def remove_if_abandoned(path: Path) -> None:
                 path.unlink()
         finally:
             os.close(descriptor)
+
+
+def patiently(action: Callable[..., T], *arguments: Any) -> T:
+    """Here an open file can be replaced or removed, so there is nothing to wait for."""
+    return action(*arguments)
+
+
+def inherit(descriptor: int, old: os.stat_result) -> None:
+    """Hand on group, owner and mode, each as far as this user and this file system allow."""
+    for owner, group in (-1, old.st_gid), (old.st_uid, -1):
+        with suppress(OSError):
+            os.fchown(descriptor, owner, group)
+    with suppress(OSError):
+        os.fchmod(descriptor, stat.S_IMODE(old.st_mode))
+
+
+def sync(descriptor: int) -> None:
+    """Make what was written survive a power cut. On macOS, `fsync` leaves it in the drive's own cache."""
+    os.fsync(descriptor)
+    if hasattr(fcntl, "F_FULLFSYNC"):
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
+        except OSError as error:
+            if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):  # or else the file system lacks it
+                raise
+
+
+def sync_name(descriptor: int, folder: Path) -> None:
+    """Make the file's new name in this folder survive a power cut."""
+    opened = os.open(folder, os.O_RDONLY)
+    try:
+        sync(opened)
+    finally:
+        os.close(opened)
 
 
 def _try_lock(descriptor: int) -> bool:
