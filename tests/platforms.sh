@@ -6,10 +6,10 @@
 #   newest   the latest Python that h5py has wheels for, and the latest dependencies      micromamba
 #   oldest   the earliest Python and dependencies that setup.cfg allows                   micromamba
 #
-# Each is set up once, in .platforms_cache/. Tests that compare with PyTorch or JAX are skipped.
+# Each is set up once, in ~/.cache/nettk-platforms. Tests that compare with PyTorch or JAX are skipped.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-platform=${1:-} home=$PWD/.platforms_cache/${1:-}
+platform=${1:-} home=${XDG_CACHE_HOME:-$HOME/.cache}/nettk-platforms/${1:-}
 shift || true
 
 share=(

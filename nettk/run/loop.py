@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from time import monotonic
+from time import perf_counter  # Windows' other clocks may not tick during a step
 from typing import Any
 
 import numpy as np
@@ -42,7 +42,7 @@ class Loop:
 
     def _replay(self, feed: ArrayFeed, most: int, then: Then) -> bool:
         """False if no update could be taken so."""
-        engine, options, progress, began = self.engine, self.run.options, self.run.progress, monotonic()
+        engine, options, progress, began = self.engine, self.run.options, self.run.progress, perf_counter()
         position, size = progress.position, options.update_size
         start, ready = feed.seek(self.run.model.backend, progress.epochs, position)
         most = min(most, ready // size, engine.horizon())
@@ -57,7 +57,7 @@ class Loop:
             if error := engine.error:
                 engine.error = None
                 raise error
-        engine.pace = max(1, min(4 * engine.pace, int(ATTENTION * count / (monotonic() - began))))
+        engine.pace = max(1, min(4 * engine.pace, int(ATTENTION * count / (perf_counter() - began))))
         return progress.position > position
 
     def take_many(self, feed: ArrayFeed, start: int, shape: BatchShape, count: int) -> Outcome:

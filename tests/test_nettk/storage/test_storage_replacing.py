@@ -131,7 +131,7 @@ def test_links_and_permissions_are_respected(path):
 
 
 def test_what_cannot_be_replaced(path, monkeypatch):
-    with pytest.raises(FileNotFoundError, match="run.h5/x.h5'"):
+    with pytest.raises(FileNotFoundError, match="run.h5.+x.h5'"):
         storage.write(path / "x.h5", *state(1))
     with pytest.raises(IsADirectoryError):
         storage.write(path.parent, *state(1))

@@ -162,7 +162,7 @@ def test_the_cache_survives_a_crowd_damage_and_a_home_that_cannot_be_written(tmp
         subprocess.Popen([sys.executable, "-c", STEP], env=os.environ | env, cwd=ROOT, stdout=subprocess.PIPE)
         for _ in range(4)
     ]
-    assert [process.communicate()[0] for process in crowd] == [b"50.0\n"] * 4
+    assert [process.communicate()[0].strip() for process in crowd] == [b"50.0"] * 4
     entries = {path: path.read_bytes() for path in (tmp_path / "cache").iterdir()}
     for number, (path, code) in enumerate(entries.items()):
         path.write_bytes(code[:200] if number % 2 else code[:150] + bytes([code[150] ^ 1]) + code[151:])
