@@ -64,6 +64,11 @@ def test_transformer(tmp_path):
     assert "cwm fjörd-bank." * 3 in printed
 
 
+def test_metric_learning(tmp_path):
+    before, after = figures("metric_learning", tmp_path, "--steps", 100)
+    assert before < 70 and after > 93
+
+
 def test_fashion_mnist(fashion, tmp_path):
     assert figures("fashion_mnist", tmp_path, "--samples", 1280)[0] > 70
 
