@@ -1,0 +1,99 @@
+"""Whether `Trainer(net)`, with no trials, matches a tuned AdamW in half the steps.
+
+    python benchmarks/choice.py [TASK ...] [--seeds 3 4 5] [--grid FILE]
+
+AdamW has a warm-up over 5% of its N steps, and then a cosine. Its rate and decay are the best of a grid on seed 0,
+by the validation loss. Losses are means over the seeds. Times are the processor's, on one thread, for making the
+trainer and its whole fit, with kernels already in the cache; they are the median of the seeds' ratios.
+"""
+
+import argparse
+import json
+import time
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+from choice_tasks import TASKS, UNTOUCHED
+from threadpoolctl import threadpool_limits
+from timing import header, row
+
+import nettk as nt
+import solvers
+
+DECAYS = 0.01, 0.1, 1, 10  # the last is tried only if the one before it is the best
+
+
+def run(task, data, seed, steps, setting=None):
+    """The validation loss and the seconds taken. `setting` is AdamW's rate and decay, or None for no solver."""
+    net, start, options = task.net(seed), time.process_time(), {}
+    if setting:
+        options["solver"] = solvers.AdamW(setting[0], weight_decay=setting[1])
+        options["schedule"] = nt.schedules.Cosine(steps, warmup=steps // 20)
+    try:
+        trainer = nt.Trainer(net, batch_size=task.batch_size, seed=seed, **options)
+        trainer.fit(*data[0], steps=steps, progress=False)
+        seconds = time.process_time() - start
+        return net.evaluate(*data[1])["loss"], seconds
+    except nt.NonFiniteError:
+        return np.inf, np.nan
+
+
+def best_setting(task, data):
+    """For each decay, the rate moves by doublings until it has a worse one on each side."""
+    loss = cache(lambda setting: run(task, data, 0, task.steps, setting)[0])
+    lr, found = task.guess, []
+    for decay in DECAYS:
+        if decay == DECAYS[-1] and min(found, key=loss) != found[-1]:
+            break
+        while (best := min([(lr * x, decay) for x in (1, 0.5, 2)], key=loss))[0] != lr:
+            lr = best[0]
+        found.append(best)
+    return min(found, key=loss)
+
+
+def compare(task, data, setting, seeds):
+    """AdamW's loss at N, the choice's at N/2 and at N, and the share of AdamW's time that N/2 takes."""
+    runs = [(task.steps, setting), (task.steps // 2, None), (task.steps, None)]
+    for _, each in runs[:2]:  # past the end of an epoch, whose last batch has kernels of its own
+        run(task, data, 0, min(task.steps, len(data[0][0]) // task.batch_size + 2), each)
+    losses, seconds = np.transpose([[run(task, data, seed, *each) for each in runs] for seed in seeds])
+    return *losses.mean(1), np.median(seconds[1] / seconds[0])
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("tasks", nargs="*", metavar="TASK", help=", ".join(TASKS))
+    parser.add_argument(
+        "--seeds", nargs="*", type=int, default=[3, 4, 5], help="with none, only the grid runs"
+    )
+    parser.add_argument("--grid", type=Path, help="a JSON file that keeps AdamW's settings between runs")
+    args = parser.parse_args()
+    if unknown := set(args.tasks) - set(TASKS):
+        parser.error(f"there is no task {min(unknown)!r}; choose from {', '.join(TASKS)}")
+    nt.set_threads(1)
+    threadpool_limits(1)
+    settings = json.loads(args.grid.read_text()) if args.grid and args.grid.exists() else {}
+    header("Task", "N", "AdamW's rate, decay", "Its loss", "Chosen, N/2", "Time", "Chosen, N")
+    for name in args.tasks or TASKS:
+        task, data = TASKS[name], TASKS[name].data()
+        if name not in settings:
+            settings[name] = best_setting(task, data)
+            if args.grid:
+                args.grid.write_text(json.dumps(settings))
+        if args.seeds:
+            theirs, half, whole, share = compare(task, data, settings[name], args.seeds)
+            mark = "**" if half <= 1.01 * theirs and share <= 0.8 else ""
+            row(
+                name + (" †" if name in UNTOUCHED else ""),
+                f"{task.steps:,}",
+                "{:g}, {:g}".format(*settings[name]),
+                f"{theirs:.4g}",
+                f"{mark}{half / theirs - 1:+.1%}{mark}",
+                f"{share:.2f}",
+                f"{whole / theirs - 1:+.1%}",
+            )
+
+
+if __name__ == "__main__":
+    main()
