@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from math import isnan, nan
+from itertools import dropwhile, groupby
+from math import hypot, isnan, nan, sqrt
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from solvers.compiler.backend import to_host
 from solvers.rule import Trainee
 
-from ..layers import Embedding, Layer
+from ..layers import BatchNorm, Conv, Dense, Embedding, GroupNorm, Layer, LayerNorm, RMSNorm
 from ..layers.layer import LayerParameter, is_bias
 from ..run.log import Figures, Point
 from ..run.state import Run
@@ -22,9 +23,11 @@ Row = dict[str, Any]
 RACING, STALLED = 30, 100  # times faster, and slower, than the usual layer
 SLOW_BY_NATURE = 100  # more slack for gains and embeddings, which are near 1 and so move by a small share
 BRISK = 1e-4  # an update ratio that is no cause for alarm, however slow the other layers are
-WILD = 0.5  # one that is, however fast they are
+STILL = 1e-5  # one that is too slow, even for the fastest layer
+WILD = 0.5  # one that is too fast, however fast the others are
 RUN_OUT = 20  # the fall of the schedule, within the last tenth of the run, that shows it to be ending
 DEAD = 0.75  # of the units; healthy ReLU layers reach half
+UNSCALED = 10  # a size of inputs that is to blame for dead units
 
 ADVICE = {
     "racing": f"over {RACING} times the usual update ratio, or above {WILD}; lower its lr_mult, or the rate",
@@ -32,6 +35,7 @@ ADVICE = {
     "dead": f"{DEAD:.0%} or more of its units get no gradient; lower the rate, or try another init or LeakyReLU",
     "no gradient": "nothing reaches it; look for dead units or zero weights next to it, or a loss that is already 0",
 }
+ALL_STALLED = "every layer has all but stopped; unless the loss is as low as it can go, raise the rate"
 COLUMNS = {
     "lr": "lr",
     "bias_lr": "bias lr",
@@ -49,8 +53,8 @@ class Report(Mapping[str, Row]):
     `ranking` lists the layers being trained, from the highest update ratio to the lowest.
     """
 
-    def __init__(self, rows: dict[str, Row], ranking: list[str], step: int, judged_at: int) -> None:
-        self._rows, self.ranking, self.step, self._judged_at = rows, ranking, step, judged_at
+    def __init__(self, rows: dict[str, Row], ranking: list[str], step: int, notes: list[str]) -> None:
+        self._rows, self.ranking, self.step, self._notes = rows, ranking, step, notes
 
     def __getitem__(self, path: str) -> Row:
         if path not in self._rows:
@@ -64,24 +68,17 @@ class Report(Mapping[str, Row]):
         return len(self._rows)
 
     def _table(self) -> Table:
-        rows = [
-            [
-                path,
-                row["solver"],
-                *(_short(row[key]) for key in COLUMNS),
-                "-" if isnan(row["dead"]) else f"{row['dead']:.0%}",
-                _size(row["state_bytes"]),
-                row["remark"],
-            ]
-            for path, row in self.items()
-        ]
-        notes = [f"At step {self.step:,}." if self.step else "No step has been taken yet."]
+        rows = []
+        for is_frozen, group in groupby(self, lambda path: self[path]["remark"] == "frozen"):
+            if len(paths := list(group)) > 1 and is_frozen:
+                rows.append(_cells(f"{paths[0]} to {paths[-1]}", _folded([self[path] for path in paths])))
+            else:
+                rows += [_cells(path, self[path]) for path in paths]
+        when = f"At step {self.step:,}." if self.step else "No step has been taken yet."
         if len(self.ranking) > 1:
-            notes[0] += f" Fastest: {self.ranking[0]}. Slowest: {self.ranking[-1]}."
-        if self._judged_at != self.step:
-            notes.append(f"The rate has all but run out, so layers are compared at step {self._judged_at:,}.")
-        notes += [f"{remark}: {ADVICE[remark]}" for remark in ADVICE if any(x[-1] == remark for x in rows)]
-        return Table(["layer", "solver", *COLUMNS.values(), "dead", "state", ""], rows, "<<>>>>>>>>><", notes)
+            when += f" Fastest: {self.ranking[0]}. Slowest: {self.ranking[-1]}."
+        header = ["layer", "solver", *COLUMNS.values(), "dead", "state", ""]
+        return Table(header, rows, "<<>>>>>>>>><", [when, *self._notes])
 
     def __repr__(self) -> str:
         return str(self._table())
@@ -102,11 +99,46 @@ def report(run: Run, planned: Mapping[str, LayerParameter] | None) -> Report:
         figures = [x for x in run.log.series_of(path, weights_of(layers[path])) if x.step <= point.step]
         if figures and figures[-1].step == point.step and figures[-1].lr:
             series[path] = figures
-    if not run.solvers.whole_net:  # LBFGS has no rates to put right
-        for path, remark in _remarks(layers, series, point.factor).items():
-            rows[path]["remark"] = remark
     ratios = {path: x[-1].update_ratio for path, x in series.items() if not isnan(x[-1].update_ratio)}
-    return Report(rows, sorted(ratios, key=lambda path: -ratios[path]), run.progress.steps, int(point.step))
+    remarks = {} if run.solvers.whole_net else _remarks(layers, series, point.factor)  # LBFGS has no rates
+    advice = dict(ADVICE)
+    is_still = 0 < max(ratios.values(), default=0) * run.options.lr_scale < STILL * point.factor
+    if is_still and not run.solvers.whole_net:
+        remarks = dict.fromkeys(ratios, "stalled") | {k: x for k, x in remarks.items() if x != "racing"}
+        advice["stalled"] = ALL_STALLED
+    for path, remark in remarks.items():
+        rows[path]["remark"] = remark
+    notes = _choices(run)
+    if point.step != run.progress.steps:
+        notes.append(f"The rate has all but run out, so layers are compared at step {int(point.step):,}.")
+    notes += [f"{remark}: {text}" for remark, text in advice.items() if remark in remarks.values()]
+    if {"dead", "no gradient"} & set(remarks.values()) and (size := _size_of_inputs(run)) > UNSCALED:
+        notes.append(
+            f"The likely cause is unscaled inputs: they seem to be about {size:.0f} in size; standardise them"
+        )
+    return Report(rows, sorted(ratios, key=lambda path: -ratios[path]), run.progress.steps, notes)
+
+
+def _choices(run: Run) -> list[str]:
+    """What the trainer has chosen that the table does not show."""
+    notes = []
+    if paths := run.solvers.chosen_paths:
+        rates = sorted({run.solvers.of(path).lr for path in paths})
+        listed = " to ".join(dict.fromkeys(map(_short, (rates[0], rates[-1]))))
+        notes.append(f"Chosen: trainer.solvers, with rates of {listed} before the schedule.")
+    if run.scheduler.is_chosen:
+        notes.append(f"Chosen: trainer.schedule, {run.scheduler.main.schedule!r}.")
+    return notes
+
+
+def _size_of_inputs(run: Run) -> float:
+    """Their rough RMS, or NaN. A weight's gradient is its bias's times its input, so the log has it already."""
+    first, *later = dropwhile(lambda place: not place.layer.params, run.model.wiring.places)
+    is_normalised = later and isinstance(later[0].layer, BatchNorm | GroupNorm | LayerNorm | RMSNorm)
+    weight, bias = (run.log.series_of(first.path, [name]) for name in ("weight", "bias"))
+    if is_normalised or not (isinstance(first.layer, Dense | Conv) and weight and bias and bias[0].grad_norm):
+        return nan
+    return weight[0].grad_norm / bias[0].grad_norm / sqrt(first.layer.params["weight"].value[0].size)
 
 
 def weights_of(layer: Layer) -> dict[str, LayerParameter]:
@@ -182,6 +214,21 @@ def _remarks(
 
 def _is_slow_by_nature(layer: Layer) -> bool:
     return isinstance(layer, Embedding) or all(p.value.ndim < 2 for p in weights_of(layer).values())
+
+
+def _cells(label: str, row: Row) -> list[str]:
+    dead = "-" if isnan(row["dead"]) else f"{row['dead']:.0%}"
+    figures = (_short(row[key]) for key in COLUMNS)
+    return [label, row["solver"], *figures, dead, _size(row["state_bytes"]), row["remark"]]
+
+
+def _folded(rows: list[Row]) -> Row:
+    """One row for a run of frozen layers."""
+    return rows[0] | {
+        "solver": f"{len(rows)} layers",
+        "weight_norm": hypot(*(row["weight_norm"] for row in rows)),
+        "state_bytes": sum(row["state_bytes"] for row in rows),
+    }
 
 
 def _short(number: float) -> str:

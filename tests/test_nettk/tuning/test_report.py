@@ -1,5 +1,6 @@
 import copy
 import math
+import re
 import sys
 
 import numpy as np
@@ -113,11 +114,43 @@ def test_vanishing_gradients_stall_the_early_layers_and_blame_no_other():
     assert {"dense1", "dense2"} <= set(found) and set(found.values()) == {"stalled"}
 
 
+def test_it_is_said_when_every_layer_is_stalled():
+    slowed = nt.Trainer(mlp(), solvers.SGD(0.1))
+    slowed.lr_scale = 1e-5
+    slowed.step(*BATCH)
+    for trainer in trained(mlp(), solvers.SGD(1e-5)), trained(mlp(), solvers.Adam(1e-7)), slowed:
+        assert remarks(trainer) == dict.fromkeys("abc", "stalled")
+        assert "every layer has all but stopped" in str(trainer.report())
+
+
+def test_unscaled_inputs_are_blamed_for_the_units_that_they_kill():
+    text = str(trained(mlp(), solvers.SGD(0.03), 100, (X * 255, Y)).report())
+    size = float(re.search(r"unscaled inputs: they seem to be about (\d+)", text)[1])
+    assert 0.5 < size / np.sqrt(np.mean((X * 255) ** 2)) < 2
+
+
+def test_a_run_of_frozen_layers_is_one_line():
+    trainer = nt.Trainer(mlp(), solvers.SGD())
+    trainer.net.freeze(["a", "b"])
+    report = trainer.report()
+    assert list(report) == ["a", "b", "c"]
+    assert re.fullmatch(r"a to b +2 layers .* frozen", str(report).splitlines()[1])
+    assert str(report).splitlines()[2].startswith("c ")
+
+
+def test_a_trainers_own_choices_are_shown():
+    trainer = trained(mlp(), None, 40)
+    text = str(trainer.report())
+    assert "WhitenedAdam" in text and repr(trainer.schedule) in text
+    assert "Chosen" not in str(trained(mlp(), solvers.SGD()).report())
+
+
 def test_dead_units():
     net = mlp()
     net["a"].params["bias"].value[:14] = -100
     trainer = trained(net, solvers.SGD())
     assert trainer.report()["a"]["dead"] >= 14 / 16 and remarks(trainer) == {"a": "dead"}
+    assert "unscaled" not in str(trainer.report())
     net["a"].params["bias"].value = -100
     trainer.step(*BATCH)
     assert remarks(trainer) == {"a": "no gradient", "b": "no gradient"}
