@@ -20,16 +20,30 @@ from workloads import WORKLOADS  # noqa: E402
 
 from nettk.run import loop  # noqa: E402
 from solvers.compiler.cuda import backend, launch  # noqa: E402
+from solvers.compiler.cuda.schedule import Bundle  # noqa: E402
 
 SAMPLES = 60_000
 
 
-def pretend_to_be_fast():
-    """Only scalar kernels, which keep the counters, really run, and `fit` pays no heed to the clock."""
+def pretend_to_be_fast(launches):
+    """Only scalar jobs, which keep the counters, really run, and `fit` pays no heed to the clock.
+
+    `launches` gains each real launch that is captured, by its source.
+    """
     linking.install()
-    bound, skipped = runner.bound, ("nettk_map", "nettk_reduce", "nettk_product", "nettk_in_order")
-    runner.bound = lambda text, name, *rest: (lambda: None) if name in skipped else bound(text, name, *rest)
-    loop.ATTENTION = 1e9
+    bound, loop.ATTENTION = runner.bound, 1e9
+
+    def scalars_alone(card, bundle, tables):
+        real = launch.Launch(card, bundle, tables)
+        scalars = [group for group in bundle.head + bundle.tail if group[0].function.kind == "scalar"]
+        run = launch.Launch(card, Bundle(scalars[:1], scalars[1:]), tables) if scalars else real
+        return lambda: (launches.setdefault(real.source, real), run())
+
+    def bound_if_scalar(text, name, *rest):
+        is_skipped = name.startswith("nettk") and name != "nettk_scalar"
+        return (lambda: None) if is_skipped else bound(text, name, *rest)
+
+    backend.Launch, runner.bound = scalars_alone, bound_if_scalar
 
 
 def counted(action):
@@ -58,15 +72,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kernels", action="store_true", help="also list every kernel")
     options = parser.parse_args()
-    pretend_to_be_fast()
-    launches, call = {}, launch.Launch.__call__
-
-    def noted(self):
-        launches.setdefault(self.source, self)
-        call(self)
-
-    launch.Launch.__call__ = noted
-
+    pretend_to_be_fast(launches := {})
     summary, details = [], []
     for name in [*WORKLOADS, *UPDATES]:
         launches.clear()

@@ -14,10 +14,11 @@ from ..backend import CARDS_IN_USE, Array, Program, Segment, is_on_gpu, to_host
 from ..kernel import Call, Instruction, Loop
 from ..view import Shape, View
 from . import driver
+from .graph import Branches, Graph
 from .launch import Card, Launch
 from .loops import loop_jobs
 from .product import product_jobs
-from .schedule import Repeated, Stage, grouped
+from .schedule import Level, Repeated, Stage, grouped, levels
 from .streams import Streams
 
 # Left alone, the compiler fuses a * b + c in one kernel and not in the next. Then a value that the backward
@@ -158,21 +159,26 @@ class Cuda(Card):
     def compile(self, instructions: Sequence[Instruction]) -> Segment:
         stages = grouped([work for instruction in instructions for work in self._lowered(instruction)])
         self.allocate([_instructions_of(stage) for stage in stages])
-        return [launch for stage in stages for launch in self._launches(stage)]
+        tables: dict[int, Any] = {}
+        return [entry for stage in stages for entry in self._entries(stage, tables)]
 
-    def _launches(self, stage: Stage) -> list[Callable[[], None]]:
+    def _entries(self, stage: Stage, tables: dict[int, Any]) -> list[Callable[[], None]]:
         if isinstance(stage, Call):
             return [partial(stage.function, *map(self.window, stage.inputs + stage.outputs))]
         if isinstance(stage, Repeated):
-            return [Launch(self, [job]) for _ in stage.loop.taking_turns(self.window) for job in stage.jobs]
-        return [Launch(self, stage)]
+            turns = stage.loop.taking_turns(self.window)
+            return [self._branches(level, tables) for _ in turns for level in stage.levels]
+        return [self._branches(stage, tables)]
+
+    def _branches(self, level: Level, tables: dict[int, Any]) -> Branches:
+        return Branches([Launch(self, bundle, tables) for bundle in level])
 
     def _lowered(self, instruction: Instruction, may_call: bool = True) -> Sequence[Any]:
         if isinstance(instruction, Call):
             return [instruction]
         if isinstance(instruction, Loop):  # a call at each turn would cut the graph into as many pieces
             jobs = [job for kernel in instruction.body for job in self._lowered(kernel, may_call=False)]
-            return [Repeated(Loop(tuple(job.kernel for job in jobs), instruction.turns), jobs)]
+            return [Repeated(Loop(tuple(job.kernel for job in jobs), instruction.turns), levels(jobs))]
         if not prod(instruction.shape):
             return []
         kernel = instruction.flattened()
@@ -201,7 +207,7 @@ class Cuda(Card):
         with self._current():
             for kind, run in groupby((entry for segment in segments for entry in segment), type):
                 entries = list(run)
-                pieces += self._captured(entries) if kind is Launch else entries
+                pieces += self._captured(entries) if kind is Branches else entries
 
         def replay(times: int) -> None:
             with self._current(pieces):
@@ -211,10 +217,10 @@ class Cuda(Card):
 
         return replay
 
-    def _captured(self, launches: Sequence[Launch]) -> Sequence[Callable[[], None]]:
+    def _captured(self, launches: Sequence[Branches]) -> Sequence[Callable[[], None]]:
         if self._can_capture:
             try:
-                return [_Graph(self._cupy.cuda.Stream(non_blocking=True), launches)]
+                return [Graph(self._cupy.cuda, launches)]
             except RuntimeError as error:
                 self._can_capture = False
                 warnings.warn(
@@ -227,23 +233,8 @@ class Cuda(Card):
 
 def _instructions_of(stage: Stage) -> list[Instruction]:
     if isinstance(stage, list):
-        return [job.kernel for job in stage]
+        return [job.kernel for bundle in stage for job in bundle.jobs]
     return [stage.loop if isinstance(stage, Repeated) else stage]
-
-
-class _Graph:
-    def __init__(self, stream: Any, launches: Sequence[Launch]) -> None:
-        self._launches = launches  # CuPy's graph does not keep their arrays alive
-        with stream:  # nothing runs on it, but the default stream cannot capture
-            stream.begin_capture()
-            try:
-                for launch in launches:
-                    launch()
-            finally:
-                self._graph = stream.end_capture()
-
-    def __call__(self) -> None:
-        self._graph.launch()
 
 
 def _working_cupy() -> Any:

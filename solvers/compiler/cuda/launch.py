@@ -3,20 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import cache
-from importlib.resources import files
-from textwrap import indent
 from typing import Any
 
 import numpy as np
 
 from ..backend import Backend, is_on_gpu
 from ..view import View
-from .source import C_TYPES, Function, Job
+from .entry import Part, entry_name, source_of
+from .schedule import Bundle, Group, blocks_of
+from .source import Function
 
-MOST_PARAMETERS = 4096 // 8  # a kernel's parameters may fill 4 kB
-
-_PRELUDE = files(__package__).joinpath("prelude.cuh").read_text("utf-8")
+FEW = 256  # blocks that a card runs at once, however many registers they take
+MOST_PARAMETERS = 440  # passed directly. With those that find the jobs, they must fit in 4 kB
 
 
 class Card(Backend):
@@ -30,40 +28,73 @@ class Card(Backend):
 
 
 class Launch:
-    """One job passes its arguments directly. Several put theirs in a table, in which each block looks."""
+    """A job that is alone in its group passes its arguments directly. Several put theirs in a table.
 
-    def __init__(self, backend: Card, jobs: Sequence[Job]) -> None:
-        self.jobs, function = jobs, jobs[0].function
-        # A graph or a table holds bare addresses: these arrays are what keeps the memory there.
-        self._arrays = [[_on_device(backend, x) for x in job.arguments] for job in jobs]
-        for arguments in self._arrays:
-            check_arguments(function, arguments, backend.index)
-        is_tabled = len(jobs) > 1 or len(function.parameters) > MOST_PARAMETERS
-        self._arguments = tuple(map(backend.upload, self._tables()) if is_tabled else self._arrays[0])
-        self._sizes = (sum(job.blocks for job in jobs),), (function.threads,)
-        self.source = _source(function, is_tabled)
-        self._kernel = backend.kernel(self.source, f"nettk_{function.kind}")
+    `tables` holds what has been uploaded, by the id of the host's array, for the other turns of a loop.
+    """
+
+    def __init__(self, backend: Card, bundle: Bundle, tables: dict[int, Any]) -> None:
+        self.bundle, self._backend, self._tables = bundle, backend, tables
+        self._arrays: list[Any] = []  # graphs and tables hold bare addresses; these keep the memory there
+        groups, parts, arguments = bundle.head + bundle.tail, [], list[Any]()
+        for group in groups:
+            function = _as_shared(group, groups) if bundle.tail else group[0].function
+            is_tabled = len(group) > 1 or len(arguments) + len(function.parameters) > MOST_PARAMETERS
+            rows = [self._checked(function, job.arguments) for job in group]
+            arguments.append(np.uint32(sum(job.blocks for job in group)))
+            arguments += map(backend.upload, _table(group, rows)) if is_tabled else rows[0]
+            parts.append(Part(function, is_tabled))
+        if bundle.tail:
+            arguments.append(backend.zeros((), np.uint32))  # counts the blocks that have finished
+        threads = max(part.function.threads for part in parts)
+        blocks = sum(blocks_of(group, threads) for group in bundle.head)
+        self._sizes, self._arguments = ((blocks,), (threads,)), tuple(arguments)
+        has_scalars = any(part.function.threads == 1 for part in parts)  # whose float64 needs many registers
+        self.source = source_of(
+            tuple(parts), len(bundle.head), len(parts) > 1 and (blocks <= FEW or has_scalars)
+        )
+        self._kernel = backend.kernel(self.source, entry_name(parts))
 
     def __call__(self) -> None:
         self._kernel(*self._sizes, self._arguments)
 
-    def _tables(self) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes of each job's `struct Job`, and the job to which each block belongs."""
-        fields = [(x.name, np.uint64 if x.is_pointer else x.dtype) for x in self.jobs[0].function.parameters]
-        blocks = [job.blocks for job in self.jobs]
-        rows = [
-            (sum(blocks[:number]), *(x.data.ptr if is_on_gpu(x) else x for x in arguments))
-            for number, arguments in enumerate(self._arrays)
-        ]
-        table = np.array(rows, np.dtype([("first_block", np.int64), *fields], align=True))
-        return table.view(np.uint8), np.repeat(np.arange(len(blocks), dtype=np.int32), blocks)
+    def _checked(self, function: Function, arguments: Sequence[Any]) -> list[Any]:
+        self._arrays.append(found := list(map(self._on_device, arguments)))
+        check_arguments(function, found, self._backend.index)
+        return found
+
+    def _on_device(self, argument: Any) -> Any:
+        if isinstance(argument, View):
+            onwards = argument.span[1] - argument.offset + 1
+            return self._backend.window(View.strided(argument.buffer, [onwards], [1], argument.offset))
+        if isinstance(argument, np.ndarray) and id(argument) not in self._tables:
+            self._tables[id(argument)] = self._backend.upload(argument)
+        return self._tables[id(argument)] if isinstance(argument, np.ndarray) else argument
 
 
-def _on_device(backend: Backend, argument: Any) -> Any:
-    if isinstance(argument, View):
-        onwards = argument.span[1] - argument.offset + 1
-        return backend.window(View.strided(argument.buffer, [onwards], [1], argument.offset))
-    return backend.upload(argument) if isinstance(argument, np.ndarray) else argument
+def _as_shared(group: Group, groups: Sequence[Group]) -> Function:
+    """The group's function, less its promise of sole use for memory that it shares with another in the launch."""
+    others = [job.kernel for other in groups if other is not group for job in other]
+    written = {x.value.buffer.whole for kernel in others for x in kernel.writes}
+    touched = written | {x.value.buffer.whole for kernel in others for x in kernel.reads}
+    function, parameters = group[0].function, []
+    for parameter, *given in zip(function.parameters, *(job.arguments for job in group), strict=True):
+        buffers = {x.buffer.whole for x in given if isinstance(x, View) and x.buffer}
+        is_shared = bool(buffers & (touched if parameter.is_written else written))
+        parameters.append(parameter._replace(is_aliased=parameter.is_aliased or is_shared))
+    return function._replace(parameters=tuple(parameters))
+
+
+def _table(group: Group, rows: Sequence[Sequence[Any]]) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes of each job's `struct Job`, and the job to which each block belongs."""
+    fields = [(x.name, np.uint64 if x.is_pointer else x.dtype) for x in group[0].function.parameters]
+    blocks = [job.blocks for job in group]
+    records = [
+        (sum(blocks[:number]), *(x.data.ptr if is_on_gpu(x) else x for x in arguments))
+        for number, arguments in enumerate(rows)
+    ]
+    table = np.array(records, np.dtype([("first_block", np.int64), *fields], align=True))
+    return table.view(np.uint8), np.repeat(np.arange(len(blocks), dtype=np.int32), blocks)
 
 
 def check_arguments(function: Function, arguments: Sequence[Any], device: int) -> None:
@@ -86,31 +117,3 @@ def check_arguments(function: Function, arguments: Sequence[Any], device: int) -
                 f"{where} runs on cuda:{device}, but was given an array on cuda:{given.device.id}; "
                 "keep all the arrays of one step on one card"
             )
-
-
-@cache
-def _source(function: Function, is_tabled: bool) -> str:
-    parameters = function.parameters
-    declarations = ", ".join(x.declaration() for x in parameters)
-    entry = f'extern "C" __global__ void __launch_bounds__(THREADS) nettk_{function.kind}'
-    if is_tabled:
-        fields = "".join(f"  {x.declaration(restrict=False)};\n" for x in parameters)
-        entry = f"struct Job {{\n  long long first_block;\n{fields}}};\n\n{entry}"
-        entry += f"""(const Job* __restrict__ jobs, const int* __restrict__ owners) {{
-  const Job& job = jobs[owners[blockIdx.x]];
-  work(blockIdx.x - job.first_block, threadIdx.x, {", ".join(f"job.{x.name}" for x in parameters)});
-}}"""
-    else:
-        entry += f"""({declarations}) {{
-  work(blockIdx.x, threadIdx.x, {", ".join(x.name for x in parameters)});
-}}"""
-    return f"""{_PRELUDE}
-using Index = {C_TYPES[function.index_type]};
-constexpr int THREADS = {function.threads};
-
-static __device__ __forceinline__ void work(const Index block, const int thread, {declarations}) {{
-{indent(function.body, "  ")}
-}}
-
-{entry}
-"""

@@ -23,3 +23,20 @@ __device__ __forceinline__ long long peel(long long& rest, long long base) {
   rest /= base;
   return digit;
 }
+
+// Four neighbours in memory, which are loaded or stored at once.
+template <class T> struct __align__(4 * sizeof(T)) Wide { T at[4]; };
+
+// True in just one block of the grid, which then sees all that the others wrote. `finished` returns to zero.
+__device__ __forceinline__ bool is_last_to_finish(unsigned* finished) {
+  __shared__ bool is_last;
+  __syncthreads();
+  if (gridDim.x == 1) return true;
+  if (threadIdx.x == 0) {
+    __threadfence();
+    is_last = atomicInc(finished, gridDim.x - 1) == gridDim.x - 1;
+    __threadfence();
+  }
+  __syncthreads();
+  return is_last;
+}

@@ -11,8 +11,8 @@ import numpy as np
 
 from ..kernel import Call, Kernel, load
 from ..view import Buffer, View
-from .loops import THREADS, loop_jobs, second_stage
-from .source import C_TYPES, Job, Writer, ceil_divide
+from .loops import loop_jobs, second_stage
+from .source import C_TYPES, THREADS, Job, Writer, ceil_divide
 
 LARGE = 2**28  # multiplications from which cuBLAS is worth leaving the graph for
 THINNEST = 4  # with fewer rows or columns there is too little to reuse, and a plain reduction does better
@@ -38,6 +38,10 @@ TILES = [
     Tile(32, 128, 4, 4),
     Tile(128, 16, 4, 2),
     Tile(16, 128, 2, 4),
+    Tile(128, 8, 2, 2),
+    Tile(8, 128, 2, 2),
+    Tile(32, 8, 1, 1),
+    Tile(8, 32, 1, 1),
 ]
 
 
@@ -151,7 +155,9 @@ class _Product(Writer):
         self.number("a_runs_deep", self._runs_deep(self.a, self.row_loops), bool)
         self.number("b_runs_deep", self._runs_deep(self.b, self.column_loops), bool)
         blocks = self.batches * row_tiles * column_tiles * parts
-        return self.job("product", [*self.guard(), body.rstrip()], THREADS, blocks)
+        shared_bytes = DEPTH * (tile.rows + tile.columns + 8) * total.dtype.itemsize
+        trips = ceil_divide(self.depth, DEPTH * parts) + 2
+        return self.job("product", [*self.guard(), body.rstrip()], THREADS, blocks, trips, shared_bytes)
 
     def _places(self, walks: Sequence[Sequence[int]], loops: Sequence[int]) -> np.ndarray:
         indices = np.indices([self.kernel.shape[loop] for loop in loops]).reshape(len(loops), -1)

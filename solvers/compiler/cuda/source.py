@@ -13,6 +13,7 @@ import numpy as np
 from ..kernel import INT64, REDUCTIONS, Kernel, Node, Store, walk
 from ..view import View
 
+THREADS = 256  # in a block
 NARROW = 2**30  # counts and positions below this are safe in 32 bits, a loop's last overshoot included
 
 C_TYPES = {
@@ -72,7 +73,8 @@ class Function(NamedTuple):
     parameters: tuple[Parameter, ...]
     body: str
     index_type: np.dtype
-    threads: int
+    threads: int  # with fewer than a whole block's, it has no barrier
+    shared_bytes: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +85,7 @@ class Job:
     function: Function
     arguments: tuple[Any, ...]
     blocks: int
+    trips: int  # to memory, which a block makes one after another: a rough measure of its time
 
 
 class Writer:
@@ -97,9 +100,11 @@ class Writer:
         self._pointers: dict[View, str] = {}
         self._names = {node: f"v{number}" for number, node in enumerate(kernel.nodes)}
 
-    def job(self, kind: str, lines: Iterable[str], threads: int, blocks: int) -> Job:
-        function = Function(kind, tuple(self._arguments), "\n".join(lines), self.index, threads)
-        return Job(self.kernel, function, tuple(self._arguments.values()), blocks)
+    def job(
+        self, kind: str, lines: Iterable[str], threads: int, blocks: int, trips: int, shared_bytes: int = 0
+    ) -> Job:
+        function = Function(kind, tuple(self._arguments), "\n".join(lines), self.index, threads, shared_bytes)
+        return Job(self.kernel, function, tuple(self._arguments.values()), blocks, trips)
 
     # Parameters
 

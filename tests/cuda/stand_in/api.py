@@ -26,6 +26,7 @@ ERRORS = {
     (NOT_READY := 600): "cudaErrorNotReady",
     (LAUNCH_FAILURE := 719): "cudaErrorLaunchFailure",
     (NOT_WHILE_CAPTURING := 900): "cudaErrorStreamCaptureUnsupported",
+    (NOT_JOINED := 904): "cudaErrorStreamCaptureUnjoined",
 }
 # By their numbers in cudaDeviceAttr: the limits of a block and a grid, the warp, and compute capability 9.0.
 ATTRIBUTES = {1: 1024, 5: 2**31 - 1, 8: 48 * 1024, 10: 32, 16: 132, 39: 2048, 75: 9}
@@ -272,7 +273,7 @@ def cudaStreamSynchronize(handle):
 
 class _Event:
     def __init__(self):
-        self.card, self.work = selected.card, None
+        self.card, self.work, self.captured = selected.card, None, None
 
 
 @exported("pi")
@@ -282,11 +283,11 @@ def cudaEventCreateWithFlags(out, flags):
 
 @exported("pp")
 def cudaEventRecord(event, handle):
-    if stream(handle).captured is not None:  # which CUDA would make an edge of the graph
-        return NOT_WHILE_CAPTURING
-    if stream(handle).card != handles[event].card:
+    event, its = handles[event], stream(handle)
+    if its.card != event.card:
         return INVALID_HANDLE
-    handles[event].work = stream(handle).add()
+    event.captured, event.edges = its.captured, its.edges
+    event.work = its.add() if its.captured is None else None
 
 
 @exported("p")
@@ -303,9 +304,14 @@ def cudaEventSynchronize(event):
 
 @exported("ppi")
 def cudaStreamWaitEvent(handle, event, flags):
-    if stream(handle).captured is not None:
+    """An event that was recorded in a capture draws the stream into it, and makes edges."""
+    event, its = handles[event], stream(handle)
+    if its.captured is not None and its.captured is not event.captured:
         return NOT_WHILE_CAPTURING
-    stream(handle).add(after=handles[event].work)
+    if event.captured is None:
+        its.add(after=event.work)
+    else:
+        its.captured, its.edges = event.captured, its.edges | event.edges
 
 
 # Graphs, which hold addresses and values as they were at capture
@@ -325,11 +331,16 @@ def cudaStreamBeginCapture(handle, mode):
 
 @exported("pp")
 def cudaStreamEndCapture(handle, out):
-    if stream(handle).captured is None:
+    if (nodes := stream(handle).captured) is None:
         return ILLEGAL_STATE
+    joined = stream(handle).edges.union(*(edges for _, edges in nodes))
+    for each in list(handles.values()):
+        if isinstance(each, cards.Stream) and each.captured is nodes:
+            each.captured, each.edges = None, set()
+    if len(joined) < len(nodes):
+        return NOT_JOINED
     counts["captures"] += 1
-    put_handle(out, (stream(handle).card, stream(handle).captured))
-    stream(handle).captured = None
+    put_handle(out, (stream(handle).card, nodes))
 
 
 @exported("ppz")
@@ -343,7 +354,7 @@ def cudaGraphLaunch(graph, handle):
     if card != stream(handle).card:
         return INVALID_HANDLE
     counts.update(graphs=1, kernels=len(nodes))
-    stream(handle).submit(lambda: next((x for x in (node() for node in nodes) if isinstance(x, str)), None))
+    stream(handle).submit(partial(cards.run_graph, nodes))
 
 
 # Kernels

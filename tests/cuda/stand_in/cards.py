@@ -44,7 +44,11 @@ class Stream:
 
     def __init__(self, card, is_blocking):
         self.card, self.is_blocking = card, is_blocking
-        self.last = self.captured = None
+        self.last = None
+        self.captured, self.edges = (
+            None,
+            set(),
+        )  # a graph's nodes, and those that this stream's next will follow
 
     def add(self, run=lambda: None, after=None):
         default = default_streams[self.card]
@@ -58,7 +62,17 @@ class Stream:
         if self.captured is None:
             self.add(run)
         else:
-            self.captured.append(run)
+            self.captured.append((run, self.edges))
+            self.edges = {len(self.captured) - 1}
+
+
+def run_graph(nodes):
+    """The last node first, after only what it waits for, so that a missing edge gives wrong values."""
+    works = []
+    for run, edges in nodes:
+        works.append(Work(run, [works[edge] for edge in sorted(edges)]))
+    for work in reversed(works):
+        work.finish()
 
 
 default_streams = [Stream(card, True) for card in range(CARDS)]

@@ -21,7 +21,7 @@ extern struct { u32 x, y, z; } tid, ntid, ctaid, nctaid;
 extern u32 laneid;
 extern char shared_memory[];
 void *checked_load(u64, int), *checked_constant_load(u64, int), *checked_store(u64, int), *checked_atomic(u64, int);
-void barrier(int which), fail(const char* what);
+void barrier(int which), fence(void), fail(const char* what);
 u32 exchange(u32 value, int lane);
 
 // The host rounds to the nearest. This moves a result one step if that was the wrong way.

@@ -58,6 +58,7 @@ INTEGER_FORMULAS = {
     "clz": "{0} ? __builtin_clzll({0}) + {n} - 64 : {n}",
 }
 ATOMIC_FORMULAS = INTEGER_FORMULAS | {"add": "{0} + {1}", "exch": "{1}", "cas": "{0} == {1} ? {2} : {0}"}
+ATOMIC_FORMULAS["inc"] = "{0} >= {1} ? 0 : {0} + 1"
 TESTS = {"finite": "isfinite", "infinite": "isinf", "notanumber": "isnan"}
 
 
@@ -228,6 +229,11 @@ class _Module:
         return "exchange(0, 0);" if "warp" in modes else f"barrier({self._barriers});"
 
     _do_barrier = _do_bar
+
+    def _do_membar(self, name, modes, kind):
+        return "" if "cta" in modes else "fence();"
+
+    _do_fence = _do_membar
 
     def _do_shfl(self, name, modes, kind, results, value, distance, bounds, _):
         self._barriers += 1

@@ -59,9 +59,16 @@ jmp_buf abandon;
 
 enum Access { LOAD, CONSTANT_LOAD, STORE, ATOMIC };
 
-// Blocks are never ordered against each other, and a block's threads only by a barrier.
+// A block hands its work on by a barrier, a fence and an atomic, in that order. Once all the others have done so,
+// a block that follows the same with a fence and a barrier has taken it over.
+enum Handing { WORKING, FENCED, HANDED_ON, FENCED_AGAIN };
+Handing handing;
+Stamp unordered_since, last_access;
+unsigned blocks_handed_on;
+
+// Otherwise blocks are not ordered against each other, and a block's threads only by a barrier.
 bool races_in_block(Stamp other) { return other >= phase && other != now; }
-bool races_across_blocks(Stamp other) { return other >= launch_began && other < block_began; }
+bool races_across_blocks(Stamp other) { return other >= unordered_since && other < block_began; }
 
 template <Access ACCESS> inline void touch_shared(Cell& cell) {
   if (races_in_block(cell.written) || (ACCESS == STORE && races_in_block(cell.read))) fail("race in shared memory");
@@ -73,6 +80,7 @@ template <Access ACCESS> inline void touch_shared(Cell& cell) {
 template <Access ACCESS> inline void touch_global(Cell& cell) {
   auto races = [](Stamp other) { return races_in_block(other) || races_across_blocks(other); };
   if (races(cell.written) || (ACCESS == STORE && races(cell.read))) fail("race in global memory");
+  last_access = now, handing = WORKING;
   if (ACCESS == CONSTANT_LOAD && cell.written >= launch_began) fail("read-only load of what this launch wrote");
   if (ACCESS == STORE) cell.written = now;
   else if (!races_across_blocks(cell.read)) cell.read = races_in_block(cell.read) ? phase + SEVERAL : now;
@@ -150,8 +158,11 @@ void run_block(unsigned threads) {
       run_warp(first, first + WARP < threads ? first + WARP : threads);
       if (module->barriers && fibers[first].stop != fibers[0].stop) fail("not all threads reached the same barrier");
     }
+    if (handing == FENCED_AGAIN && blocks_handed_on == block && fibers[0].stop != FINISHED) unordered_since = block_began;
     next_phase();
   } while (module->barriers && fibers[0].stop != FINISHED);
+  blocks_handed_on += handing >= HANDED_ON;
+  handing = WORKING;
 }
 
 Triple coordinate(unsigned number, Triple sizes) {
@@ -179,8 +190,17 @@ void fail(const char* what) {
 void* checked_load(char* address, int bytes) { return checked<LOAD>(address, bytes); }
 void* checked_constant_load(char* address, int bytes) { return checked<CONSTANT_LOAD>(address, bytes); }
 void* checked_store(char* address, int bytes) { return checked<STORE>(address, bytes); }
-void* checked_atomic(char* address, int bytes) { return checked<ATOMIC>(address, bytes); }
 void barrier(int which) { stop_at(which); }
+
+void* checked_atomic(char* address, int bytes) {
+  if (handing == FENCED) handing = HANDED_ON;
+  return checked<ATOMIC>(address, bytes);
+}
+
+void fence() {
+  if (handing == HANDED_ON) handing = FENCED_AGAIN;
+  else if (last_access < phase) handing = FENCED;
+}
 
 // There are two places for an offer, since a lane may make its next before another has taken its last.
 unsigned exchange(unsigned value, int lane) {
@@ -215,7 +235,7 @@ const char* run_grid(void (*entry)(void**), const Module* its_module, const Laun
   for (thread = 0; thread < threads; thread++) coordinates[thread] = coordinate(thread, ntid);
   while (module->barriers && fibers_started < threads) start_fiber();
   if (_setjmp(abandon)) return fibers_started = 0, next_phase(), fault;
-  launch_began = phase;
+  launch_began = unordered_since = phase, blocks_handed_on = 0, handing = WORKING;
   for (block = 0; block < blocks; block++) block_began = phase, ctaid = coordinate(block, nctaid), run_block(threads);
   return 0;
 }

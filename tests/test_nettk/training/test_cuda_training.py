@@ -82,14 +82,14 @@ def test_launches_do_not_grow_with_the_number_of_solvers(stand_in, cupy):
             np.testing.assert_allclose(parameter.value.get(), -solver.lr, rtol=1e-6)
         return counts
 
-    assert launches(40) == launches(2) == {"graphs": 1, "kernels": 2}
+    assert launches(40) == launches(8) == {"graphs": 1, "kernels": 2}
 
 
 def test_only_scalar_kernels_of_a_float32_net_use_float64(monkeypatch):
-    sources, call = [], launch.Launch.__call__
-    monkeypatch.setattr(launch.Launch, "__call__", lambda self: sources.append(self.source) or call(self))
+    jobs, call = [], launch.Launch.__call__
+    monkeypatch.setattr(launch.Launch, "__call__", lambda self: jobs.extend(self.bundle.jobs) or call(self))
     check._trained("cuda")
-    assert {"nettk_scalar" in source for source in sources if "double" in source} == {True}
+    assert {job.function.kind for job in jobs if "double" in job.function.body} == {"scalar"}
 
 
 def test_replay_equals_uncaptured_launches_bit_for_bit(monkeypatch):
@@ -211,8 +211,8 @@ def test_check_passes_every_card(stand_in, monkeypatch, capsys):
 
 
 def test_check_fails_a_card_that_computes_wrongly(stand_in, monkeypatch, capsys):
-    write_source = launch._source
-    monkeypatch.setattr(launch, "_source", lambda *args: write_source(*args).replace("sqrtf(", "fabsf("))
+    write_source = launch.source_of
+    monkeypatch.setattr(launch, "source_of", lambda *args: write_source(*args).replace("sqrtf(", "fabsf("))
     assert not check.check()
     assert capsys.readouterr().out.endswith("Failed: cuda:0, cuda:1.\n")
 

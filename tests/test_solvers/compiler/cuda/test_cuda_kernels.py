@@ -4,10 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.traced import CASES, traced, windows
+from support.traced import CASES, softmax, traced, windows
 
 from solvers.compiler import Plan, backend_for
-from solvers.compiler.cuda import Cuda, launch, loops, product, source
+from solvers.compiler.cuda import Cuda, launch, loops, product, schedule, source
+from solvers.compiler.cuda.schedule import Bundle
 
 pytestmark = pytest.mark.usefixtures("without_spills")
 
@@ -22,19 +23,19 @@ def assert_matches_numpy(function, *shapes, dtype=np.float32):
 
 @pytest.fixture
 def launches(monkeypatch):
-    """The jobs of every launch that is compiled."""
+    """The bundle of every launch that is compiled."""
     seen, prepare = [], launch.Launch.__init__
 
-    def noted(self, backend, jobs):
-        seen.append(jobs)
-        prepare(self, backend, jobs)
+    def noted(self, backend, bundle, tables):
+        seen.append(bundle)
+        prepare(self, backend, bundle, tables)
 
     monkeypatch.setattr(launch.Launch, "__init__", noted)
     return seen
 
 
 def kinds(launches):
-    return [jobs[0].function.kind for jobs in launches]
+    return [job.function.kind for bundle in launches for job in bundle.jobs]
 
 
 @pytest.mark.parametrize("tile", product.TILES, ids=lambda tile: f"{tile.rows}x{tile.columns}")
@@ -65,7 +66,7 @@ def test_a_grouped_convolution_with_bias_and_relu_is_one_launch(launches):
 def test_a_long_product_is_split(launches):
     assert_matches_numpy(lambda a, b: a.T @ b, (3001, 6), (3001, 25))
     assert kinds(launches) == ["product", "reduce"]
-    assert launches[0][0].blocks > 16
+    assert launches[0].jobs[0].blocks > 16
 
 
 def test_an_infinity_stays_in_its_own_row_of_a_product():
@@ -120,7 +121,7 @@ def test_a_guard_covers_a_product_by_the_library(monkeypatch):
 def test_huge_arrays_get_64_bit_indices(monkeypatch, launches, case):
     monkeypatch.setattr(source, "NARROW", 1)
     assert_matches_numpy(CASES[case][0], *CASES[case][1])
-    assert all(jobs[0].function.index_type == np.int64 for jobs in launches)
+    assert all(job.function.index_type == np.int64 for bundle in launches for job in bundle.jobs)
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -133,12 +134,52 @@ def test_sums_over_any_axes_of_any_shape(seed):
                 assert_matches_numpy(lambda x, axes=axes: abs(x).sum(axes), shape)
 
 
-@pytest.mark.parametrize("case", ["arithmetic", "transpose"])
-def test_a_large_map_takes_several_elements_to_a_thread(monkeypatch, launches, case):
+@pytest.mark.parametrize(
+    "function, wide",
+    [
+        (lambda a, b: a * b[0], 3),
+        (lambda a, b: a + b.T, 2),  # b's neighbours are far apart
+        (lambda a, b: a[:, 1:37] - b[:, 4:], 2),  # a starts in mid-piece
+        (lambda a, b: a[:, :39] - b[:, :39], 0),
+        (lambda a, b: (a * a + b * b).sum(), 2),
+        (lambda a, b: (a[:, :36] * b[:, 1:37]).max(), 1),
+    ],
+)
+def test_large_loops_take_four_neighbours_at_once_where_they_are_aligned(
+    monkeypatch, launches, function, wide
+):
+    monkeypatch.setattr(loops, "FULL", 1024)
+    assert_matches_numpy(function, (40, 40), (40, 40))
+    assert launches[0].jobs[0].function.body.count(">*)(p") == wide
+
+
+def test_a_users_array_may_start_anywhere(cupy, monkeypatch):
     monkeypatch.setattr(loops, "FULL", 1)
-    assert_matches_numpy(CASES[case][0], *CASES[case][1])
-    job = launches[-1][0]
-    assert job.blocks * job.function.threads < np.prod(job.kernel.shape)
+    backend, whole = backend_for("cuda"), cupy.zeros(44, np.float32)
+    plan = Plan(backend, np.float32)
+    plan.assign((x := plan.array(whole[3:-1]), x + 1))
+    backend.program(plan.compile())(1)
+    assert whole.get().tolist() == [0] * 3 + [1] * 40 + [0]
+
+
+def test_many_sums_of_one_kernel_take_turns_in_shared_memory(launches):
+    assert_matches_numpy(lambda x: sum(abs(x - k).sum() for k in range(19)), (250,))
+    assert len(launches[0].jobs[0].kernel.reductions) == 19
+
+
+def test_unlike_jobs_share_a_launch_whose_last_block_finishes_the_small_ones(launches):
+    assert_matches_numpy(lambda a, b, c: softmax(a @ b) * abs(c).sum(), (70, 20), (20, 10), (9000,))
+    (bundle,) = launches
+    assert {group[0].function.kind for group in bundle.head} == {"product", "reduce"}
+    assert len(bundle.tail) >= 3 and sum(job.blocks for (job,) in bundle.head) > 10
+
+
+def test_independent_launches_are_branches_of_the_graph(monkeypatch, stand_in):
+    monkeypatch.setattr(schedule, "WAVE", 1)
+    edges, run = [], stand_in.run_graph
+    monkeypatch.setattr(stand_in, "run_graph", lambda nodes: edges.extend(x for _, x in nodes) or run(nodes))
+    assert_matches_numpy(lambda a: (b := a @ a).max(0) + (b @ b).T, (70, 70))
+    assert edges[0] == set() and edges[1] == edges[2] == {0} and edges[3] == {1, 2}
 
 
 def test_a_long_scatter_is_shared_out_and_still_adds_in_order(launches):
@@ -152,7 +193,7 @@ def test_a_long_scatter_is_shared_out_and_still_adds_in_order(launches):
         return table
 
     np.testing.assert_array_equal(traced("cuda", scatter, 0 * expected, index, values), expected)
-    assert launches[0][0].blocks > 2
+    assert launches[0].jobs[0].blocks > 2
 
 
 def test_like_kernels_share_a_launch_unless_one_needs_the_other(launches):
@@ -163,7 +204,7 @@ def test_like_kernels_share_a_launch_unless_one_needs_the_other(launches):
         plan.fence()
         plan.assign((plan.array(array), plan.array(array) * factor))
     backend.program(plan.compile())(1)
-    assert [len(jobs) for jobs in launches] == [4, 1]
+    assert [[list(map(len, groups)) for groups in bundle] for bundle in launches] == [[[4], [1]]]
     assert [set(backend.read(array)) for array in arrays] == [{2}, {18}, {4}, {5}]
 
 
@@ -191,7 +232,7 @@ def test_nothing_moves_across_a_call():
 )
 def test_the_launcher_checks_every_argument(cupy, launches, spoil, error, words):
     traced("cuda", lambda x: -x, np.ones(8, np.float32))
-    function, good = launches[0][0].function, (np.int32(8), cupy.zeros(8, "f4"), cupy.zeros(8, "f4"))
+    function, good = launches[0].jobs[0].function, (np.int32(8), cupy.zeros(8, "f4"), cupy.zeros(8, "f4"))
     launch.check_arguments(function, good, 0)
     with pytest.raises(error, match=words):
         launch.check_arguments(function, spoil(*good), 0)
@@ -199,7 +240,11 @@ def test_the_launcher_checks_every_argument(cupy, launches, spoil, error, words)
 
 def test_the_launcher_refuses_a_view_beyond_its_array(launches):
     traced("cuda", lambda x: -x, np.ones(8, np.float32))
-    (job,) = launches[0]
+    (job,) = launches[0].jobs
     *others, view = job.arguments
     with pytest.raises(IndexError, match="not all within"):
-        launch.Launch(backend_for("cuda"), [replace(job, arguments=(*others, view._replace(offset=1)))])
+        launch.Launch(
+            backend_for("cuda"),
+            Bundle([[replace(job, arguments=(*others, view._replace(offset=1)))]], []),
+            {},
+        )

@@ -11,8 +11,7 @@ from support.traced import traced
 
 import solvers
 from solvers.compiler.backend import to_host
-from solvers.compiler.cuda import Cuda, launch
-from solvers.compiler.cuda import backend as cuda_backend
+from solvers.compiler.cuda import Cuda, graph, launch, schedule
 from solvers.compiler.cuda.product import TILES
 from solvers.compiler.kernel import Node
 
@@ -33,7 +32,9 @@ def caught(stand_in):
 
 WORK = {
     "map": (lambda x: x * 3, (300,)),
-    "reduce": (lambda x: x.sum(1), (5, 70)),
+    "reduce": (lambda x: x.sum(1), (3, 170)),
+    "tail": (lambda x: x / x.sum(), (1000,)),
+    "two stages": (lambda x: x.sum(), (9000,)),
     "product": (lambda x: x @ x.T, (20, 70)),
 }
 
@@ -44,25 +45,32 @@ WORK = {
         ("reduce", "__syncthreads();", "", "shared memory"),
         ("product", "break;\n      __syncthreads();", "break;", "race in shared memory"),
         ("product", "}\n    __syncthreads();", "}", "shared memory"),
-        ("reduce", "__syncthreads();", "if (lane < half) __syncthreads();", "the same barrier"),
+        ("reduce", "__syncthreads();", "if (threadIdx.x != 3) __syncthreads();", "the same barrier"),
         ("map", "result >= results", "result > results", "past the end"),
-        ("reduce", "term < terms", "term <= terms", "past the end"),
+        ("reduce", "turn < turns", "turn <= turns", "past the end"),
         ("product", "row < rows", "row <= rows", "past the end|race in global"),
         ("product", "d < DEPTH", "d <= DEPTH", "outside a shared array"),
         ("map", "block * THREADS + thread", "thread", "race in global memory"),
+        ("reduce", "smaller(span, 32)", "smaller(span, 32 - thread)", "the same barrier or shuffle"),
+        ("tail", "__syncthreads();\n  if (gridDim.x == 1)", "if (gridDim.x == 1)", "race in global memory"),
+        ("two stages", "__threadfence();\n    is_last", "is_last", "race in global memory"),
+        ("two stages", "1;\n    __threadfence();", "1;", "race in global memory"),
+        ("two stages", "is_last;\n  __syncthreads();", "is_last;", "race in global memory"),
+        ("two stages", "== gridDim.x - 1", "== 0", "not equal|race"),
+        ("two stages", "turn * 4", "turn * 2", "misaligned"),
         ("map", " * v2;", " * (v2 + 0.1);", "stray float64"),
-        ("map", "float v2_value", "double v2_value", "not equal"),
+        ("map", "float f0_v2_value", "double f0_v2_value", "not equal"),
         ("map", " * v2;", " * INFINITY;", "NVRTC refused"),
-        ("product", "(THREADS)", "(1024, 2)", "spill|not in registers"),
+        ("product", "bounds__(256)", "bounds__(1024, 2)", "spill|not in registers"),
     ],
 )
 def test_a_fault_in_a_kernel_is_caught(monkeypatch, caught, kind, right, wrong, found):
     function, shape = WORK[kind]
-    x, write_source = np.ones(shape, np.float32), launch._source
+    x, write_source = np.ones(shape, np.float32), launch.source_of
     if "spill" in found:
         monkeypatch.setattr("solvers.compiler.cuda.product._Product.quickest", lambda _: (TILES[3], 1))
     np.testing.assert_array_equal(traced("cuda", function, x), function(x))
-    monkeypatch.setattr(launch, "_source", lambda *args: write_source(*args).replace(right, wrong))
+    monkeypatch.setattr(launch, "source_of", lambda *args: write_source(*args).replace(right, wrong))
     with caught(found):
         np.testing.assert_array_equal(traced("cuda", function, x), function(x))
 
@@ -101,12 +109,12 @@ def test_a_rate_frozen_into_the_graph_is_caught(cupy, monkeypatch):
 
 
 def test_a_float64_passed_for_a_float_is_caught(monkeypatch):
-    on_device = launch._on_device
+    on_device = launch.Launch._on_device
 
-    def widened(backend, x):
-        return np.float64(x) if isinstance(x, np.float32) else on_device(backend, x)
+    def widened(self, x):
+        return np.float64(x) if isinstance(x, np.float32) else on_device(self, x)
 
-    monkeypatch.setattr(launch, "_on_device", widened)
+    monkeypatch.setattr(launch.Launch, "_on_device", widened)
     with pytest.raises(TypeError, match="takes `float .* not a numpy.float64"):
         traced("cuda", lambda x: x * 3, np.ones(5, np.float32))
     monkeypatch.setattr(launch, "check_arguments", lambda *_: None)
@@ -114,9 +122,17 @@ def test_a_float64_passed_for_a_float_is_caught(monkeypatch):
 
 
 def test_a_buffer_freed_under_a_graph_is_caught(cupy, monkeypatch, caught):
-    monkeypatch.setattr(cuda_backend._Graph, "_launches", property(fset=lambda *_: None), raising=False)
+    monkeypatch.setattr(graph.Graph, "_levels", property(fset=lambda *_: None), raising=False)
     with caught("freed"):
         two_steps_at_two_rates(cupy)
+
+
+def test_dependent_launches_on_two_branches_are_caught(monkeypatch):
+    function, x = lambda x: (x @ x) @ x, np.ones((20, 20), np.float32)
+    np.testing.assert_array_equal(traced("cuda", function, x), function(x))
+    levels = schedule.levels
+    monkeypatch.setattr(schedule, "levels", lambda jobs: [sum(levels(jobs), [])[::-1]])
+    assert (traced("cuda", function, x) != function(x)).all()
 
 
 def test_work_on_two_streams_with_no_event_is_caught(cupy):
