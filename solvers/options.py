@@ -277,6 +277,8 @@ def encoded(value: Any, arrays: dict[str, np.ndarray] | None = None) -> Any:
         return {"array": name}
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
+    if isinstance(value, slice):
+        return {"slice": [value.start, value.stop, value.step]}
     if value is None or isinstance(value, str | int | float):
         return value
     raise TypeError(
@@ -292,6 +294,8 @@ def decoded(value: Any, array: Callable[[str], np.ndarray] | None = None) -> Any
         return value
     if array and set(value) == {"array"}:
         return array(value["array"])
+    if set(value) == {"slice"}:
+        return slice(*value["slice"])
     options = {name: decoded(item, array) for name, item in value.items()}
     if "class" not in options:
         return options

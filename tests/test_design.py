@@ -74,4 +74,4 @@ nt.schedules.Plateau(10, patients=3)
         returncode=1,
     )
     assert set(re.findall(r":(\d): error", found)) == {"5", "6", "7"}
-    assert "Net, dict[str, list[float]], int, int, tuple[int, ...]]" in found.replace("builtins.", "")
+    assert "Net, dict[str, list[float]], int, int, tuple[int, ...] | Any]" in found.replace("builtins.", "")

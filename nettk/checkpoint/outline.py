@@ -13,7 +13,7 @@ from solvers.options import Configurable, attributes_of, options_of, values_of
 
 from ..data.columns import checksum
 from ..layers.containers import Container, chains_of
-from ..model.model import Model
+from ..model.model import Model, listed
 from ..run.schedules import Function
 from ..run.state import Run
 
@@ -30,7 +30,7 @@ def settings_of(run: Run, is_start: bool = False) -> dict[str, str]:
         name: repr(value) for name, value in vars(run.options).items() if name not in FREE_OPTIONS
     } | {
         "the net's seed": repr(model.seed),
-        "the classes": repr(model.classes and list(model.classes)),
+        "the classes": repr(listed(model.classes)),
         "clip_norm": repr(clipping.rules if isinstance(clipping.bounds, dict) else clipping.bounds),
         "input_shape": repr(model.input_shape),
         "dtype": model.dtype.name,
@@ -49,7 +49,13 @@ def settings_of(run: Run, is_start: bool = False) -> dict[str, str]:
                 }
             )
 
-    add("the loss", model.loss)
+    add("the loss", None)
+    for path, loss in model.losses.items():
+        add(
+            "the loss" + (path and f" on {path!r}"),
+            loss,
+            **({"its weight": model.loss_weights[path]} if path else {}),
+        )
     add(SCHEDULE, run.scheduler.main.schedule)
     for path, track in run.scheduler.by_path.items():
         if track is not run.scheduler.main:

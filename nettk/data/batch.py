@@ -10,20 +10,12 @@ import numpy as np
 
 from solvers.compiler import Array, Backend, Plan, Tensor
 
-from .columns import Capacity, Column, Shape
+from .columns import Column, Field, Role
 from .sparse import Entries, SparseTensor
 
 
-class Field(NamedTuple):
-    """One of a batch's arrays, by the shape and type of a sample. It is sparse if it has a capacity."""
-
-    shape: Shape
-    dtype: np.dtype
-    capacity: Capacity | None = None
-
-
 class BatchShape(NamedTuple):
-    """All that a plan needs to know of a batch. Its inputs come first, and then any targets and weights."""
+    """All that a plan needs to know of a batch. Its inputs come first."""
 
     size: int
     fields: tuple[Field, ...]
@@ -31,9 +23,7 @@ class BatchShape(NamedTuple):
     @staticmethod
     def of(columns: Sequence[Column], start: int, stop: int) -> BatchShape:
         """The description of these rows of the columns."""
-        return BatchShape(
-            stop - start, tuple(Field(x.shape, x.dtype, x.capacity(start, stop)) for x in columns)
-        )
+        return BatchShape(stop - start, tuple(x.field(start, stop) for x in columns))
 
     @property
     def bytes(self) -> int:
@@ -42,6 +32,9 @@ class BatchShape(NamedTuple):
             3 * 4 * prod(x.capacity) if x.capacity else self.size * prod(x.shape) * x.dtype.itemsize
             for x in self.fields
         )
+
+    def has(self, kind: str) -> bool:
+        return any(field.role.kind == kind for field in self.fields)
 
     def resized(self, size: int) -> BatchShape:
         return BatchShape(size, self.fields)
@@ -64,17 +57,20 @@ class Batch:
         for array, part in zip(self.arrays, parts, strict=True):
             if isinstance(array, Entries):
                 array.load(self.backend, part)
+            elif part.shape[1:] != array.shape[1:]:  # these sequences are shorter than others in their batch
+                margins = [(0, size - own) for size, own in zip(array.shape, part.shape, strict=True)]
+                self.backend.write(array, np.pad(part, margins, "edge"))
             elif len(part) == self.size:
                 self.backend.write(array, part)
             else:
                 self.backend.write(array[: len(part)], part)
                 self.backend.write(array[len(part) :], part[:1])
 
-    def tensors(self, plan: Plan) -> list[Tensor]:
-        return [
-            SparseTensor(plan, array, (self.size, *field.shape)) if field.capacity else plan.array(array)
-            for array, field in zip(self.arrays, self.shape.fields, strict=True)
-        ]
+    def tensors(self, plan: Plan) -> dict[Role, Tensor]:
+        return {
+            field.role: SparseTensor(plan, x, (self.size, *field.shape)) if field.capacity else plan.array(x)
+            for x, field in zip(self.arrays, self.shape.fields, strict=True)
+        }
 
 
 class Source(NamedTuple):
@@ -90,3 +86,8 @@ class Source(NamedTuple):
             batch.load([column.read(first, first + batch.size) for column in columns])
 
         return Source(BatchShape.of(columns, 0, len(columns[0])), fill)
+
+    @staticmethod
+    def of_rows(columns: Sequence[Column], rows: np.ndarray) -> Source:
+        source = Source.of([column.taken(rows) for column in columns])
+        return source._replace(row=lambda index: f"row {rows[index]}")

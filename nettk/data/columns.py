@@ -1,10 +1,11 @@
 """Data as people hold it: lists, arrays and tensors of any kind, memory maps, h5py datasets and data frames."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
 from math import prod
 from numbers import Real
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 from zlib import crc32
 
 import numpy as np
@@ -26,6 +27,28 @@ class Capacity(NamedTuple):
     length: int = 1
 
 
+X, Y, WEIGHTS, OUTPUT_GRAD, LENGTHS = "x", "y", "sample_weight", "output_grad", "lengths"
+
+
+class Role(NamedTuple):
+    """What one of a batch's arrays is for: its kind, and the name of its input or head, if that has one."""
+
+    kind: str = X
+    name: str = ""
+
+    def __str__(self) -> str:
+        return self.kind + (self.name and f"[{self.name!r}]")
+
+
+class Field(NamedTuple):
+    """One of a batch's arrays, by the shape and type of a sample. It is sparse if it has a capacity."""
+
+    shape: Shape
+    dtype: np.dtype
+    role: Role = Role()
+    capacity: Capacity | None = None
+
+
 @dataclass
 class Column:
     """Samples or their targets, converted only as they are read."""
@@ -34,6 +57,7 @@ class Column:
     shape: Shape  # of one row, once converted
     dtype: np.dtype
     convert: Callable[[Array, int], Array] | None = None  # given rows, and the number of the first
+    role: Role = Role()
 
     def __len__(self) -> int:
         return len(self.source)
@@ -47,9 +71,13 @@ class Column:
             rows = self.source[start:stop]
             return (self.convert(rows, start) if self.convert else rows).reshape(len(rows), *self.shape)
 
-    def capacity(self, start: int, stop: int) -> Capacity | None:
-        """What a batch of these rows must be able to hold, if they are sparse."""
-        return None
+    def field(self, start: int, stop: int) -> Field:
+        """What a batch of these rows must be able to hold."""
+        return Field(self.shape, self.dtype, self.role)
+
+    def taken(self, rows: np.ndarray) -> "Column":
+        distinct, places = np.unique(rows, return_inverse=True)  # as h5py takes rows only in order
+        return replace(self, source=self.source[distinct][places])
 
     def pieces(self) -> Iterator[np.ndarray]:
         """All the rows, on the host."""
@@ -61,6 +89,11 @@ class Column:
         for _ in self.pieces() if self.convert else ():
             pass
         return self
+
+
+def is_named(values: object) -> TypeGuard[Mapping[str, Any]]:
+    """Whether it is a dict of arrays. SciPy's sparse `dok` is a dict too, but is itself one array."""
+    return isinstance(values, Mapping) and not hasattr(values, "shape")
 
 
 def as_array(values: Any, what: str) -> Any:
@@ -166,35 +199,62 @@ def indices(rows: Array, start: int, count: int, what: str, allowed: int | None 
     return whole
 
 
-def samples(x: Any, shape: Shape, dtype: np.dtype, index_count: int | None) -> Column:
-    """A net's inputs. With an `index_count` they are an embedding's indices."""
-    array = numbers(x, "x")
+def fits(given: Shape, shape: tuple[int | None, ...]) -> bool:
+    return len(given) == len(shape) and all(
+        size in (None, own) for own, size in zip(given, shape, strict=True)
+    )
+
+
+def samples(array: Any, shape: tuple[Any, ...], dtype: np.dtype, limits: np.ndarray) -> Column:
+    """A net's inputs. None in the shape is any size. Where `limits` is finite they are indices, and below it."""
     given = tuple(array.shape[1:])
-    if given != shape and {given, shape} != {(), (1,)}:
-        if array.shape == shape:
+    if None in shape and fits(given, shape):
+        if 0 in given:
+            raise ValueError(f"x has shape {array.shape}, so its sequences are empty; drop them")
+        shape = given
+    elif given != shape and {given, shape} != {(), (1,)}:
+        if fits(array.shape, shape):
             advice = "for one sample, pass x[None]"
-        elif len(given) > 1 and (given[-1], *given[:-1]) == shape:
+        elif len(given) > 1 and fits((given[-1], *given[:-1]), shape):
             advice = "channels come first, so transpose it with np.moveaxis(x, -1, 1)"
+        elif None not in shape and prod(given) == prod(shape):
+            advice = f"use x.reshape{(-1, *shape)}"
         else:
-            advice = f"use x.reshape{(-1, *shape)}" if prod(given) == prod(shape) else "check input_shape"
+            advice = "check input_shape"
         raise ValueError(f"x has shape {array.shape}, but the net takes samples of shape {shape}; {advice}")
-    if index_count is None:
+    if limits.min() == np.inf:
         return Column(array, shape, dtype)
+    largest = limits.max(initial=0, where=np.isfinite(limits))
+    exact = np.int64 if limits.max() < np.inf else np.float64 if largest > 2**24 else dtype
+    if limits.ndim:
+        return Column(array, shape, np.dtype(exact), partial(_with_indices, limits)).checked()
     return Column(
-        array, shape, np.dtype(np.int64), lambda rows, start: indices(rows, start, index_count, "the index")
+        array, shape, np.dtype(exact), partial(indices, count=int(limits), what="the index")
     ).checked()
 
 
-def sample_weights(weights: Any, dtype: np.dtype) -> Column:
+def _with_indices(limits: np.ndarray, rows: Array, start: int) -> np.ndarray:
+    rows = to_host(rows)
+    if (bad := np.isfinite(limits) & ~((rows >= 0) & (rows < limits) & (np.floor(rows) == rows))).any():
+        place = tuple(np.argwhere(bad)[0])
+        largest = np.broadcast_to(limits, bad.shape)[place] - 1
+        refuse_rows(
+            bad,
+            rows,
+            start,
+            "the index",
+            f"and column {place[1]} is not a whole number from 0 to {largest:.0f}",
+        )
+    return rows
+
+
+def sample_weights(weights: Any, shape: Shape, dtype: np.dtype) -> Column:
     def convert(rows: Array, start: int) -> np.ndarray:
         rows = to_host(rows)
         refuse_rows(~(np.isfinite(rows) & (rows >= 0)), rows, start, "the sample weight", "must be 0 or more")
         return rows
 
-    array = numbers(weights, "sample_weight")
-    if prod(array.shape[1:]) != 1:
-        raise ValueError(f"sample_weight has shape {array.shape}; give one number for each sample")
-    return Column(array, (), dtype, convert).checked()
+    return Column(weights, shape, dtype, convert).checked()
 
 
 def checksum(*arrays: np.ndarray) -> str:
@@ -204,8 +264,14 @@ def checksum(*arrays: np.ndarray) -> str:
     return f"{value:08x}"
 
 
-def same_lengths(**columns: Column) -> None:
-    if len(lengths := {len(column) for column in columns.values()}) > 1:
-        raise ValueError(" but ".join(f"{name} has {len(column)} rows" for name, column in columns.items()))
-    if lengths == {0}:
+def same_lengths(columns: Sequence[Column], may_be_empty: bool = False) -> None:
+    if len(lengths := set(map(len, columns))) > 1:
+        raise ValueError(
+            " but ".join(f"{x.role} has {len(x)} rows" for x in columns if x.role.kind != LENGTHS)
+        )
+    if lengths == {0} and not may_be_empty:
         raise ValueError("there are no samples: x has 0 rows")
+
+
+def inputs_and_targets(columns: Sequence[Column]) -> list[Column]:
+    return [column for column in columns if column.role.kind in (X, Y)]

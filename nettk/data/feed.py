@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -13,8 +12,8 @@ import numpy as np
 from solvers.compiler import Backend, Plan, Program, Segment
 from solvers.compiler.backend import is_on_gpu, on_card_of, to_host
 
-from .batch import Batch, BatchShape, Field, Source
-from .columns import Capacity, Column, checksum
+from .batch import Batch, BatchShape, Source
+from .columns import Column, Field, X, checksum, inputs_and_targets
 from .order import permutation
 from .recent import Recent
 from .sparse import SparseColumn, is_sparse
@@ -55,8 +54,8 @@ class ArrayFeed:
         """
         self._spare = spare
         self.columns, self.shuffle = columns, shuffle
-        self.length, self.row_bytes = len(columns[0]), sum(column.row_bytes for column in columns[:2])
-        self._is_small = self.length * self.row_bytes <= WHOLE or isinstance(columns[0], SparseColumn)
+        self.length, self.row_bytes = len(columns[0]), sum(x.row_bytes for x in inputs_and_targets(columns))
+        self._is_small = self.length * self.row_bytes <= WHOLE or any(type(x) is not Column for x in columns)
         self.window, self.seed = self._window(group), seed
         match under_way:
             case [self.length, int(window), _, int(seed)] if 0 < window <= self.length and 0 <= seed < 2**63:
@@ -64,6 +63,7 @@ class ArrayFeed:
         self.signature = [self.length, self.window, shuffle, self.seed]  # what a place in an epoch depends on
         self.is_resident = self._is_small or self._can_stay(backend)
         self.backend: Backend | None = None
+        self.loaded = -1, -1  # the epoch and the window
 
     def _window(self, group: int) -> int:
         return self.length if self._is_small else max(1, WINDOW // self.row_bytes // group) * group
@@ -73,24 +73,26 @@ class ArrayFeed:
 
     def _can_stay(self, backend: Backend) -> bool:
         """Whether data too large to shuffle whole may yet lie on the device whole."""
-        x = self.columns[0]
-        if any(_is_file(column.source) for column in self.columns[:2]):
+        if any(_is_file(column.source) for column in inputs_and_targets(self.columns)):
             return False
         if backend.name.startswith("cuda"):
             return backend.fits(self.length * self.row_bytes)
-        return not is_on_gpu(x.source) and x.source.dtype == x.dtype and x.source.flags.c_contiguous
+        inputs = [x for x in self.columns if x.role.kind == X]
+        return all(
+            not is_on_gpu(x.source) and x.source.dtype == x.dtype and x.source.flags.c_contiguous
+            for x in inputs
+        )
 
     def _allocate(self, backend: Backend) -> None:
         self.backend, self.loaded = backend, (-1, -1)
         self.order = self.backend.zeros((self.window,), np.int64)
         self._readers: WeakKeyDictionary[Batch, Reader] = WeakKeyDictionary()
-        first = self.columns[0]
-        self.sparse = (
-            SparseRows(self.backend, first, self._order(self.length, 0, 0))
-            if isinstance(first, SparseColumn)
-            else None
-        )
-        dense = self.columns[bool(self.sparse) :]
+        self.sparse = {
+            k: SparseRows(backend, x, self._order(self.length, 0, 0))
+            for k, x in enumerate(self.columns)
+            if isinstance(x, SparseColumn)
+        }
+        dense = [x for k, x in enumerate(self.columns) if k not in self.sparse]
         if self.is_resident:
             self.arrays = [self.backend.upload(_converted(x.read(0, self.length), x.dtype)) for x in dense]
         else:
@@ -140,8 +142,8 @@ class ArrayFeed:
             if not self.is_resident:
                 self._read(ranges)
             backend.write(self.order[:count], self.rows if self.is_resident else order)
-            if self.sparse:
-                self.sparse.begin(order)
+            for rows in self.sparse.values():
+                rows.begin(order)
             self.loaded = epoch, index
         return cursor, count - cursor
 
@@ -166,14 +168,15 @@ class ArrayFeed:
 
     def alike(self, start: int, size: int, batches: int, updates: int) -> tuple[BatchShape, int]:
         """The shape of the batches from here, and for how many of these updates they all have it."""
-        if not (self.sparse and updates):
-            return self._shape(size, None), updates
-        shape = self._shape(size, self.sparse.capacity(start, start + size, size))
-        return shape, self.sparse.usual_batches(start, size, batches * updates) // batches
+        for rows in self.sparse.values():
+            updates = updates and rows.usual_batches(start, size, batches * updates) // batches
+        return self._shape(start, start + size if updates else start, size), updates
 
-    def _shape(self, size: int, capacity: Capacity | None) -> BatchShape:
-        x, *rest = self.columns
-        return BatchShape(size, (Field(x.shape, x.dtype, capacity), *(Field(y.shape, y.dtype) for y in rest)))
+    def _shape(self, start: int, stop: int, size: int) -> BatchShape:
+        """Of the batch at these places, among batches of this size."""
+        capacities = {k: rows.capacity(start, stop, size) for k, rows in self.sparse.items()}
+        fields = (Field(x.shape, x.dtype, x.role, capacities.get(k)) for k, x in enumerate(self.columns))
+        return BatchShape(stop - start, tuple(fields))
 
     def program(self, batch: Batch, start: int, stride: int, *after_each: Sequence[Segment]) -> Program:
         """Fills the batch before each list of segments: from `start`, and `stride` further each time."""
@@ -189,10 +192,11 @@ class ArrayFeed:
         start, stride = plan.array(cursor)[0], plan.array(cursor)[1]
         if batch.size:
             rows = plan.array(self.order).rows(start + plan.positions((batch.size,))).stored()
-            for target, array in zip(batch.arrays[bool(self.sparse) :], self.arrays, strict=True):
+            dense = [array for k, array in enumerate(batch.arrays) if k not in self.sparse]
+            for target, array in zip(dense, self.arrays, strict=True):
                 plan.assign((plan.array(target), plan.array(array).rows(rows)))
-            if self.sparse:
-                self.sparse.gather(plan, batch.arrays[0], start, batch.size, plan.array(self.order))
+            for k, sparse in self.sparse.items():
+                sparse.gather(plan, batch.arrays[k], start, batch.size, plan.array(self.order))
         plan.assign((start, start + stride))
         return Reader(cursor, plan.compile(), Recent())
 
@@ -201,26 +205,20 @@ class ArrayFeed:
     ) -> tuple[list[Source], int]:
         """Up to `count` batches from this place in the epoch, and how far they take it."""
         cursor, ready = self.seek(backend, epoch, position)
-        starts = range(cursor, cursor + min(ready, size * count), size)
+        end = cursor + min(ready, size * count)
+        return [self._source(k, min(k + size, end), size) for k in range(cursor, end, size)], end - cursor
 
-        def fill(start: int, batch: Batch, first: int) -> None:
+    def _source(self, start: int, stop: int, size: int) -> Source:
+        def fill(batch: Batch, first: int) -> None:
             self.program(batch, start + first, 0, [])(1)
 
-        def row(start: int, index: int) -> str:
-            return f"row {self.rows[start + index]}"
-
-        def source(start: int) -> Source:
-            samples = min(size, starts.stop - start)
-            capacity = self.sparse.capacity(start, start + samples, size) if self.sparse else None
-            return Source(self._shape(samples, capacity), partial(fill, start), partial(row, start))
-
-        return list(map(source, starts)), starts.stop - cursor
+        return Source(self._shape(start, stop, size), fill, lambda index: f"row {self.rows[start + index]}")
 
 
 def fingerprint(columns: Sequence[Column]) -> str:
     """Text that tells this data from other data, by its size and a few samples, whatever their form."""
     count = len(columns[0])
-    rows = [x.read(k, k + 1) for x in columns[:2] for k in (0, count // 2, count - 1)]
+    rows = [x.read(k, k + 1) for x in inputs_and_targets(columns) for k in (0, count // 2, count - 1)]
     values = [np.float32(row.sum() if is_sparse(row) else to_host(row)) for row in rows]
     return f"{count} samples with checksum {checksum(*map(np.ascontiguousarray, values))}"
 

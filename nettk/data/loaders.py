@@ -1,5 +1,6 @@
 """Data that comes as an iterable of batches, such as a list, a generator or PyTorch's DataLoader."""
 
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from copy import deepcopy
 from itertools import chain, islice
@@ -10,8 +11,10 @@ import numpy as np
 from solvers.compiler import Backend
 
 from .batch import Source
-from .columns import Column, as_array
+from .columns import Column, as_array, is_named
 from .feed import fingerprint
+from .ragged import is_ragged
+from .sparse import is_sparse
 
 T = TypeVar("T")
 
@@ -21,8 +24,8 @@ class IterableFeed:
 
     columns: Sequence[Column] = ()  # all the samples, if they are known beforehand
 
-    def __init__(self, batches: Iterable[Any], read: Callable[..., list[Column]]) -> None:
-        """read(x, y, sample_weight) checks a batch, and gives its columns."""
+    def __init__(self, batches: Iterable[Any], read: Callable[[Any, int], list[Column]]) -> None:
+        """read(batch, number) checks a batch, and gives its columns."""
         self.batches, self.read = batches, read
         self.length = _length(batches)
         self.signature = [self.length]
@@ -44,7 +47,7 @@ class IterableFeed:
             is_spent = self._place is not None and isinstance(self.batches, Iterator)
             self._iterator = iter(self.batches)
             if self.watch and not is_spent and (first := list(islice(self._iterator, 1))):
-                self.watch(fingerprint(read(self.read, first[0], 0)))
+                self.watch(fingerprint(self.read(first[0], 0)))
                 self._iterator = chain(first, self._iterator)
             if not is_spent and sum(1 for _ in islice(self._iterator, position)) < position:
                 raise ValueError(
@@ -65,7 +68,7 @@ class IterableFeed:
         return sources, len(sources)
 
     def _source(self, batch: Any, number: int) -> Source:
-        columns = read(self.read, batch, number)
+        columns = self.read(batch, number)
         for column in columns:  # a loader may use its buffers again for the next batch
             column.source = column.source[:].copy()
         return Source.of(columns)
@@ -73,18 +76,23 @@ class IterableFeed:
 
 def require_batches(who: str, x: Any, sample_weight: Any) -> None:
     """Raise unless x, given without y, can be an iterable of batches."""
-    if hasattr(x, "shape") or not isinstance(x, Iterable) or sample_weight is not None:
+    if (
+        hasattr(x, "shape")
+        or isinstance(x, Mapping)
+        or not isinstance(x, Iterable)
+        or sample_weight is not None
+    ):
         raise TypeError(f"{who} takes x and y, or one iterable of batches (x, y) or (x, y, sample_weight)")
 
 
-def read(function: Callable[..., T], batch: Any, number: int) -> T:
+def read(function: Callable[..., T], needs_y: bool, batch: Any, number: int) -> T:
     """function(x, y, sample_weight) of one batch, with the batch's number in any error."""
-    if not _is_batch(batch):
+    if not (parts := _parts(batch, needs_y)):
         raise TypeError(
             f"without y, x must have batches (x, y) or (x, y, sample_weight), but number {number} is {batch!r:.80}"
         )
     try:
-        return function(*batch)
+        return function(*parts)
     except ValueError as error:
         raise ValueError(f"batch {number}: {error}") from None
 
@@ -101,33 +109,64 @@ def _length(batches: Any) -> int | None:
         return None
 
 
-def joined(batches: Iterable[Sequence[Any]], look: Callable[[Any], object]) -> list[Any]:
-    """The batches as whole arrays. `look` is shown each x as it came, while a frame still has its names."""
-    parts = []
+def joined(batches: Iterable[Any], look: Callable[[Any], object], needs_y: bool) -> list[Any]:
+    """One batch for all those whose samples have one shape. `look` is shown each x while a frame has its names."""
+    groups: dict[str, list[Any]] = {}
     for number, batch in enumerate(batches):
-        if not _is_batch(batch):
+        if not (parts := _parts(batch, needs_y)):
             raise TypeError(
                 f"validation takes batches (x, y) or (x, y, sample_weight), but number {number} is {batch!r:.80}"
             )
-        look(batch[0])
-        # A loader may use its buffers again for the next batch.
-        parts.append([as_array(part, "validation")[:].copy() for part in batch])
-    return [np.concatenate(column) for column in zip(*parts, strict=True)]
+        look(parts[0])
+        copies = [_each(_copied, part) for part in parts]
+        shapes = [_each(lambda x: getattr(x, "shape", [0, None])[1:], part) for part in copies]
+        groups.setdefault(repr(shapes), []).append(copies)
+    return [tuple(map(concatenated, zip(*group, strict=True))) for group in groups.values()]
 
 
-def _is_batch(batch: Any) -> bool:
-    return isinstance(batch, tuple | list) and len(batch) in (2, 3)
+def _each(change: Callable[[Any], Any], part: Any) -> Any:
+    return {name: change(x) for name, x in part.items()} if is_named(part) else change(part)
 
 
-def is_loader(validation: Any) -> bool:
+def _copied(values: Any) -> Any:
+    """A loader may use its buffers again for the next batch."""
+    if values is None or is_sparse(values) or is_ragged(values):
+        return deepcopy(values)
+    return as_array(values, "validation")[:].copy()
+
+
+def concatenated(parts: Sequence[Any]) -> Any:
+    """Several batches' x, y or results as one: a list of the samples, if they differ in shape."""
+    if len(parts) == 1 or parts[0] is None:
+        return parts[0]
+    if is_named(parts[0]):
+        return {name: concatenated([part[name] for part in parts]) for name in parts[0]}
+    if is_sparse(parts[0]):
+        return sys.modules["scipy.sparse"].vstack(parts)
+    if all(hasattr(part, "shape") and part.shape[1:] == parts[0].shape[1:] for part in parts):
+        return np.concatenate(parts)
+    return [sample for part in parts for sample in part]
+
+
+def _parts(batch: Any, needs_y: bool) -> Sequence[Any]:
+    """Its x and any y and weights; or nothing, if it is no batch."""
+    if isinstance(batch, tuple | list):
+        return batch if 1 + needs_y <= len(batch) <= 3 else ()
+    return () if needs_y else (batch,)
+
+
+def is_loader(validation: Any, needs_y: bool) -> bool:
     """Whether it is an iterable of batches, and not the one pair (x, y)."""
     if not isinstance(validation, list):
         return isinstance(validation, Iterable) and not (
             isinstance(validation, Sequence | Mapping) or hasattr(validation, "shape")
         )
-    if not all(_is_batch(batch) and getattr(batch[0], "shape", ()) for batch in validation):
+    batches = [_parts(batch, needs_y) for batch in validation]
+    if not all(
+        x and (isinstance(x[0], Mapping) or getattr(x[0], "shape", ()) or is_ragged(x[0])) for x in batches
+    ):
         return False
     # PyTorch's batches are lists. So might x and y be, but then their rows would have one shape.
-    return not _is_batch(validation) or all(
-        isinstance(batch, tuple) or batch[0].shape != getattr(batch[1], "shape", None) for batch in validation
+    return not (needs_y and _parts(validation, needs_y)) or all(
+        isinstance(x, tuple) or getattr(x[0], "shape", 0) != getattr(x[1], "shape", None) for x in batches
     )

@@ -11,7 +11,7 @@ from solvers.compiler import Backend
 from solvers.compiler.backend import to_host
 
 from .batch import Source
-from .columns import Column
+from .columns import Column, Y
 from .feed import WHOLE
 from .loaders import IterableFeed
 from .order import permutation
@@ -24,8 +24,11 @@ class PerClassFeed(IterableFeed):
     """
 
     def __init__(self, columns: Sequence[Column], per_class: int, batch_size: int, seed: int) -> None:
-        labels = columns[1]
-        super().__init__(range(-(-len(labels) // batch_size)), list)
+        targets = [column for column in columns if column.role.kind == Y]
+        if not targets:
+            raise ValueError("per_class needs labels, but this net's loss takes none")
+        labels = next((column for column in targets if column.dtype.kind == "i"), targets[0])
+        super().__init__(range(-(-len(labels) // batch_size)), lambda batch, number: [])
         self._per_class, self._seed = checked("per_class", Count, per_class), seed
         if prod(labels.shape) != 1:
             raise ValueError(
@@ -56,6 +59,4 @@ class PerClassFeed(IterableFeed):
         for label in permutation(len(self._members), self._seed, epoch, number)[: self._classes].tolist():
             order = permutation(len(self._members[label]), self._seed, epoch, number, label)
             rows += self._members[label][np.resize(order, self._per_class)].tolist()
-        distinct, places = np.unique(rows, return_inverse=True)  # as h5py takes rows only in order
-        source = Source.of([replace(x, source=x.source[distinct][places]) for x in self.columns])
-        return source._replace(row=lambda index: f"row {rows[index]}")
+        return Source.of_rows(self.columns, np.array(rows))

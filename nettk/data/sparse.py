@@ -10,7 +10,7 @@ import numpy as np
 
 from solvers.compiler import Array, Backend, Plan, Tensor
 
-from .columns import Capacity, Column, Shape
+from .columns import Capacity, Column, Field, Shape
 
 SMALLEST = 64  # entries that any batch can hold
 
@@ -44,8 +44,9 @@ class SparseColumn(Column):
     def read(self, start: int, stop: int) -> Array:
         return self.source if (start, stop) == (0, len(self)) else self.source[start:stop]
 
-    def capacity(self, start: int, stop: int) -> Capacity:
-        return Capacity(doubled(SMALLEST, int(self.source.indptr[stop] - self.source.indptr[start])))
+    def field(self, start: int, stop: int) -> Field:
+        entries = int(self.source.indptr[stop] - self.source.indptr[start])
+        return Field(self.shape, self.dtype, self.role, Capacity(doubled(SMALLEST, entries)))
 
 
 def samples(x: Any, shape: Shape, dtype: np.dtype) -> SparseColumn:

@@ -62,7 +62,7 @@ def imported(
         if None in shape:
             raise ValueError("it does not say what size an image has; pass input_shape")
         builder = Builder(records, shape, has_bytes=pixels == "uint8")
-        net = Net(builder.layers, shape, builder.loss, device=device)  # type: ignore[arg-type]
+        net = Net(builder.layers, shape, builder.loss, device=device)
     for (where, name), array in model_of(net).arrays().items():
         if name in (given := builder.arrays[net[where]]):
             model_of(net).backend.write(array, given[name])

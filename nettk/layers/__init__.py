@@ -1,6 +1,6 @@
 from .activations import ELU, GELU, Activation, LeakyReLU, PReLU, ReLU, Sigmoid, SiLU, Softmax, Tanh
 from .augmentation import RandomCrop, RandomFlip
-from .containers import Concat, Residual, Sequential
+from .containers import Concat, Multiply, Residual, Sequential
 from .conv import Conv, ConvTranspose
 from .dense import Dense
 from .dropout import Dropout
@@ -11,6 +11,7 @@ from .pooling import AvgPool, GlobalAvgPool, MaxPool, Upsample
 from .rectifiers import ClippedReLU, Mish, SmeLU
 from .reshaping import Flatten, Reshape, Transpose
 from .resizing import Resize
+from .routing import From, Take
 from .sample_norms import GroupNorm, L2Normalize
 from .sequences import GRU, LSTM, Attention, Positions
 
@@ -32,6 +33,9 @@ __all__ = [
     "AvgPool",
     "BatchNorm",
     "Concat",
+    "Multiply",
+    "From",
+    "Take",
     "Conv",
     "ConvTranspose",
     "Dense",

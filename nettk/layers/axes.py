@@ -20,6 +20,10 @@ class SequenceShape(FeaturesLast):
     """(length, features), from a layer that is made for sequences. Only this changes what `axis=None` means."""
 
 
+class Several(tuple[Any, ...]):
+    """The shapes of the samples in a tuple, such as `From(a, b)` gives."""
+
+
 def has_channels(shape: Shape) -> bool:
     return len(shape) > 2 or isinstance(shape, Channels)
 

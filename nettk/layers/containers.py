@@ -3,25 +3,26 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import reduce
-from operator import add, call
+from operator import mul
 from typing import Any, Self
 
 import numpy as np
 
-from solvers.compiler import Backend, Tensor
+from solvers.compiler import Backend
 from solvers.compiler.autodiff import Variable, gradients
 from solvers.options import values_of
 
-from .axes import AlongAxis, Axis, SequenceShape, marked_like
-from .layer import Layer, Plain, Shape, Traced, inside, trace_chain
+from .axes import AlongAxis, Axis, FeaturesLast, SequenceShape, marked_like
+from .layer import Declaration, Layer, Plain, Shape, Traced, inside
 from .passes import Pass
 from .resizing import padded, resized
 
 
 class Container(Plain):
-    """Chains of layers that all take the same input, and a way to join their outputs."""
+    """Chains of layers that all take the same input, and a way to join their outputs.
 
-    _takes_indices = True  # it hands its input on as it is
+    The wiring connects the layers inside. So what a container itself traces is the join, from a tuple.
+    """
 
     @property
     def _chains(self) -> Sequence[Sequence[Layer]]:
@@ -32,6 +33,9 @@ class Container(Plain):
         for chain in self._chains:
             yield from inside(*chain)
 
+    def _declare(self, shape: Any) -> tuple[Shape, dict[str, Declaration]]:
+        return self._joined_shape(shape), {}
+
     def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
         """The first, unless another is a sequence's."""
         return max(shapes, key=lambda shape: isinstance(shape, SequenceShape))
@@ -40,24 +44,10 @@ class Container(Plain):
         """The container's output from its chains', as a traced function."""
         raise NotImplementedError
 
-    def _trace_branches(self, x: Tensor, run: Pass) -> list[Traced]:
-        before, traced, needs = run.needs_gradient, [], []
-        for layers in self._chains:
-            run.needs_gradient = before
-            traced.append(trace_chain(layers, x, run))
-            needs.append(run.needs_gradient)
-        run.needs_gradient = any(needs)
-        return traced
-
-    def _trace(self, x: Tensor, run: Pass) -> Traced:
-        parts, backwards = zip(*self._trace_branches(x, run), strict=True)
-        inputs = [Variable.input(part, needs_gradient=True) for part in parts]
-        y = self._join(inputs)
-
-        def backward(dy: Tensor) -> Tensor:
-            return reduce(add, map(call, backwards, gradients(y, dy, inputs)))
-
-        return y.tensor, backward
+    def _trace(self, x: Any, run: Pass) -> Traced:
+        parts = [Variable.input(part, needs_gradient=True) for part in x]
+        y = self._join(parts)
+        return y.tensor, lambda dy: tuple(gradients(y, dy, parts))
 
     def _can_stand_for(self, other: Layer) -> bool:
         return type(self) is type(other)
@@ -109,9 +99,6 @@ class Sequential(Container):
     def _chains(self) -> Sequence[Sequence[Layer]]:
         return [self.layers]
 
-    def _trace(self, x: Tensor, run: Pass) -> Traced:
-        return trace_chain(self.layers, x, run)
-
 
 class Residual(Container):
     """layers(x) + shortcut(x), where no shortcut means x itself.
@@ -141,11 +128,10 @@ class Residual(Container):
         shape = tuple(map(max, *(part.shape[1:] for part in parts)))
         return padded(parts[0], shape) + padded(parts[1], shape)
 
-    def _trace(self, x: Tensor, run: Pass) -> Traced:
-        if self.pad is True:
+    def _trace(self, x: Any, run: Pass) -> Traced:
+        if x[0].shape != x[1].shape:
             return super()._trace(x, run)
-        (y, main), (bypass, shortcut) = self._trace_branches(x, run)
-        return y + bypass, lambda dy: main(dy.stored()) + shortcut(dy)
+        return x[0] + x[1], lambda dy: (dy.stored(), dy)
 
 
 class Concat(AlongAxis, Container):
@@ -180,3 +166,39 @@ class Concat(AlongAxis, Container):
             sizes = self._to_first(parts[0]).shape[2:]
             parts = [self._from_first(resized(self._to_first(part), sizes)) for part in parts]
         return np.concatenate(parts, self._feature_axis)
+
+
+class Multiply(AlongAxis, Container):
+    """The product of the branches' outputs. An empty branch gives x.
+
+    One number for each channel is spread over an image or a sequence, and so is an axis of size 1.
+    """
+
+    branches: Sequence[Sequence[Layer]]
+
+    @property
+    def _chains(self) -> Sequence[Sequence[Layer]]:
+        return self.branches
+
+    def _joined_shape(self, shapes: Sequence[Shape]) -> Shape:
+        if not shapes:
+            raise ValueError("it needs a branch")
+        model = max(shapes, key=lambda shape: (len(shape), isinstance(shape, SequenceShape)))
+        if any(len(shape) == 1 for shape in shapes):
+            self._axis_for(SequenceShape(model) if isinstance(model, FeaturesLast) else model)
+        spread = [self._spread(shape, len(model)) for shape in shapes]
+        if set(map(len, spread)) == {len(model)}:
+            sizes = [set(axis) - {1} or {1} for axis in zip(*spread, strict=True)]
+            if all(len(size) == 1 for size in sizes):
+                return marked_like(model, map(max, sizes))
+        raise ValueError(
+            f"its branches give {list(shapes)}; each must give the same shape, or one number for each channel"
+        )
+
+    def _spread(self, shape: Shape, axes: int) -> Shape:
+        ones = (1,) * (axes - len(shape)) if len(shape) < 2 else ()
+        return (*shape, *ones) if self._feature_axis == 1 else (*ones, *shape)
+
+    def _join(self, parts: Sequence[Any]) -> Any:
+        axes = max(part.ndim for part in parts) - 1
+        return reduce(mul, (x.reshape(len(x), *self._spread(x.shape[1:], axes)) for x in parts))

@@ -1,5 +1,7 @@
 from dataclasses import KW_ONLY
 
+import numpy as np
+
 from solvers.checks import Count
 from solvers.compiler import Tensor
 
@@ -9,7 +11,8 @@ from .passes import Pass
 
 
 class Embedding(Layer):
-    """y = W[x], with W of shape (count, size). The net's inputs are then whole numbers below `count`.
+    """y = W[x], with W of shape (count, size). x is an input of the net, or columns that `Take` picks
+    from one, and holds whole numbers below `count`.
 
     With `lazy`, a trainer updates only the rows that a batch uses.
     """
@@ -27,6 +30,8 @@ class Embedding(Layer):
         return features_last(shape, (*shape, self.size))
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
+        x = x.astype(np.int64, copy=False)
+
         def backward(dy: Tensor) -> Tensor:
             run.add_to_rows(self.params["weight"], x, dy.stored(), axis=0)
             return run.plan.full(x.shape, 0)

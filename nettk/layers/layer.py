@@ -20,13 +20,13 @@ from solvers.options import Configurable, Edits, attributes_of, encoded, with_at
 from solvers.registry import is_built_in, overrides
 from solvers.regularizers import Regularizers, check_fit
 
-from .axes import FeaturesLast, marked_like
+from .axes import FeaturesLast, Several, marked_like
 from .initializers import Init
 from .passes import Pass, Random
 from .traceable import TUNABLE as TUNABLE
 from .traceable import Traceable, arguments_of
 
-Backward = Callable[[Tensor], Tensor]
+Backward = Callable[[Tensor], Any]  # to the gradient of x, which is a tuple if x is
 Traced = tuple[Tensor, Backward]
 
 Name = Annotated[
@@ -99,7 +99,7 @@ class Layer(Traceable, Configurable):
 
     `function(self, x, ...)` returns a batch's outputs, in NumPy that is traced, differentiated and compiled.
     It takes each parameter by name, and may also name `training`, `rng` and `mask`. For what cannot be
-    traced, define `forward` instead.
+    traced, define `forward` instead. After `From(a, b)`, x is a tuple, and so is the shape that `build` gets.
 
     The weight's rate and decay are the solver's times `lr_mult` and `wd_mult`. A parameter whose name ends
     in "bias" multiplies those further by `bias_lr_mult` and `bias_wd_mult`, and has no regularizers.
@@ -119,6 +119,7 @@ class Layer(Traceable, Configurable):
 
     _path = ""  # set once it belongs to a net
     _frozen = False
+    _built_for: Shape | None = None
 
     def _begin(self, args: Sequence[Any]) -> None:
         cls = type(self)
@@ -192,23 +193,25 @@ class Layer(Traceable, Configurable):
         """Whether its backward pass is derived from its `function`."""
         return self._has_function
 
-    def _apply(self, x: Variable, params: Mapping[str, Variable], run: Pass) -> Variable:
+    def _apply(self, x: Any, params: Mapping[str, Variable], run: Pass) -> Variable:
         """Trace `function` on a batch."""
         named = [name for name in arguments_of(self.function)[1:] if name not in params]  # type: ignore[attr-defined]
-        key = run.key(self._path) if "rng" in named else None
+        key, first = run.key(self._path) if "rng" in named else None, members(x)[0]
 
         def use(layer: Any) -> Any:
             if overrides(type(self), "build"):
-                layer._rebuild(x.shape[1:], params)
+                layer._rebuild(sample_shape(x), params)
             mask = None if run.mask is None else Variable(run.mask)
-            extras = {"training": run.training, "rng": Random(run, key, len(x)), "mask": mask}
+            extras = {"training": run.training, "rng": Random(run, key, len(first)), "mask": mask}
             given = {name: value.copy() for name, value in params.items()}
-            return layer.function(x.copy(), **given, **{k: extras[k] for k in named if k in extras})
+            return layer.function(
+                each(Variable.copy, x), **given, **{k: extras[k] for k in named if k in extras}
+            )
 
         y = self._traced(run.plan, use)
-        if y.shape[:1] != x.shape[:1]:
+        if y.shape[:1] != first.shape[:1]:
             raise ValueError(
-                f"{type(self).__name__}.function gives shape {y.shape} for a batch of shape {x.shape}; "
+                f"{type(self).__name__}.function gives shape {y.shape} for a batch of shape {first.shape}; "
                 "its first axis must stay the batch's"
             )
         return y
@@ -223,60 +226,70 @@ class Layer(Traceable, Configurable):
                     f"layer {self._path!r} has a {name} of {parameter.shape}, but now needs {needed}"
                 )
 
-    def _trace_derived(self, x: Tensor, run: Pass) -> Traced:
-        batch = Variable.input(x, run.needs_gradient)
+    def _trace_derived(self, x: Any, run: Pass) -> Traced:
+        batch = each(lambda part: Variable.input(part, run.needs_gradient), x)
         params = {name: Variable.input(run.read(p), p in run.wanted) for name, p in self._params.items()}
         y = self._apply(batch, params, run)
 
-        def backward(dy: Tensor) -> Tensor:
-            dx, *found = gradients(y, dy, [batch, *params.values()])
-            for parameter, gradient in zip(self._params.values(), found, strict=True):
-                run.add_gradient(parameter, gradient)
-            return dx
+        return y.tensor, lambda dy: self._handed_over(
+            gradients(y, dy, [*members(batch), *params.values()]), x, run
+        )
 
-        return y.tensor, backward
+    def _handed_over(self, found: Sequence[Tensor], x: Any, run: Pass) -> Any:
+        """Of the gradients of x and then of the parameters, the pass takes the latter. Returns that of x."""
+        inputs = len(members(x))
+        for parameter, gradient in zip(self._params.values(), found[inputs:], strict=True):
+            run.add_gradient(parameter, gradient)
+        return shaped_like(x, found)
 
-    def _trace(self, x: Tensor, run: Pass) -> Traced:
+    def _trace(self, x: Any, run: Pass) -> Traced:
         """Add the layer to a plan. Built-in layers do so with kernels; this calls `forward` between them."""
         wanted, latest = arguments_of(self.forward), {}
         backend, training = run.plan.backend, run.training  # a plan must not hold its own pass, in a cycle
-        where, output_shape = f"layer {self._path!r}", (len(x), *self.build(x.shape[1:]))
+        where, shape, is_tuple = f"layer {self._path!r}", sample_shape(x), isinstance(x, tuple)
+        names = [*([f"x[{k}]" for k in range(len(x))] if is_tuple else "x"), *self._params]
 
-        def forward(x: Array, key: Array, y: Array) -> None:
+        def forward(key: Array, *arrays: Array) -> None:
+            *inputs, y = arrays
             extras: dict[str, Any] = {"training": training} if "training" in wanted else {}
             if "rng" in wanted:
                 rng = np.random.default_rng(int(key))
-                extras["rng"] = _Uploading(rng, backend) if is_on_gpu(x) else rng
-            result = self.forward(x, **{name: p.value for name, p in self._params.items()}, **extras)
+                extras["rng"] = _Uploading(rng, backend) if is_on_gpu(y) else rng
+            if self._built_for != shape:  # what its `build` works out must suit these sizes
+                self._build(shape)
+            values = {name: p.value for name, p in self._params.items()}
+            result = self.forward(tuple(inputs) if is_tuple else inputs[0], **values, **extras)
             if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
                 raise TypeError(f"{where}: forward must return the outputs and a backward function")
             fill(y, result[0], f"{where}: the output", backend)
             latest["backward"] = result[1]
 
-        def backward(dy: Array, x: Array, y: Array, *gradients: Array) -> None:
+        def backward(dy: Array, *arrays: Array) -> None:
             results = latest["backward"](dy)
             results = results if isinstance(results, tuple | list) else (results,)
-            if len(results) != len(gradients):
-                raise TypeError(
-                    f"{where}: backward must return the gradients of {', '.join(['x', *self._params])}"
-                )
-            for name, target, result in zip(["x", *self._params], gradients, results, strict=True):
+            if is_tuple and results and isinstance(results[0], tuple | list):
+                results = [*results[0], *results[1:]]
+            if len(results) != len(names):
+                raise TypeError(f"{where}: backward must return the gradients of {', '.join(names)}")
+            for name, target, result in zip(names, arrays[-len(names) :], results, strict=True):
                 fill(target, result, f"{where}: the gradient of {name}", backend)
 
-        kept = x.copy().moved_to(run.plan.empty(x.shape))  # its own, to change or to look at again
-        (y,) = run.plan.call(forward, [kept, run.key(self._path)], [output_shape])
+        # Its own copies, to change or to look at again
+        kept = [part.copy().moved_to(run.plan.empty(part.shape)) for part in members(x)]
+        (y,) = run.plan.call(forward, [run.key(self._path), *kept], [(len(kept[0]), *self._build(shape))])
 
-        def trace_backward(dy: Tensor) -> Tensor:
-            shapes = [x.shape, *(p.value.shape for p in self._params.values())]
+        def trace_backward(dy: Tensor) -> Any:
+            shapes = [*(part.shape for part in kept), *(p.value.shape for p in self._params.values())]
             dy = dy.copy().moved_to(run.plan.empty(dy.shape))
-            dx, *gradients = run.plan.call(backward, [dy, kept, y], shapes)
-            for parameter, gradient in zip(self._params.values(), gradients, strict=True):
-                run.add_gradient(parameter, gradient)
-            return dx
+            return self._handed_over(run.plan.call(backward, [dy, *kept, y], shapes), x, run)
 
         for parameter in self._params.values():
             run.read(parameter)
         return y, trace_backward
+
+    def _build(self, shape: Shape) -> Shape:
+        self._built_for = shape
+        return self.build(shape)
 
     # Options
 
@@ -308,7 +321,7 @@ class Layer(Traceable, Configurable):
     def _declare(self, shape: Shape) -> tuple[Shape, dict[str, Declaration]]:
         """The shape of its output for such a sample, and the arrays that it would need."""
         self._declared = {}
-        output = self.build(shape)
+        output = self._build(shape)
         declared, self._declared = self._declared, {}
         if is_built_in(type(self)):
             return output, declared
@@ -324,10 +337,12 @@ class Layer(Traceable, Configurable):
 
     def _try_out(self, shape: Shape, declared: Mapping[str, Declaration]) -> Shape:
         """Trace `function` with no data, so that its faults come up early. This gives its output's shape."""
-        batch = next(size for size in count(3) if size not in shape)  # so that it is taken for no other axis
+        inputs = shape if isinstance(shape, Several) else [shape]
+        size = next(n for n in count(3) if not any(n in x for x in inputs))  # so that it is no other axis's
+        batch = Several((size, *x) for x in inputs) if inputs is shape else (size, *shape)
         shapes, unused = {name: each.shape for name, each in declared.items()}, list(declared)
         for training in (True, False):
-            _, params, y = trace_alone(self, (batch, *shape), shapes, training)
+            _, params, y = trace_alone(self, batch, shapes, training)
             unused = [name for name in unused if params[name] not in set(ancestors([y]))]
         if unused:
             raise ValueError(
@@ -388,7 +403,7 @@ def path_of(layer: Layer) -> str:
 
 def inside(*layers: Layer) -> list[Layer]:
     """These layers, and all that they hold."""
-    return [each for layer in layers for each in layer._inside()]
+    return [inner for layer in layers for inner in layer._inside()]
 
 
 def arrays_of(layer: Layer) -> dict[str, Array]:
@@ -409,41 +424,54 @@ def move(layers: Sequence[Layer], backend: Backend) -> None:
 
 def trace_alone(
     layer: Layer, shape: Shape, shapes: Mapping[str, Shape], training: bool = False
-) -> tuple[Variable, dict[str, Variable], Variable]:
-    """The layer's `function` with no data: a batch of this shape, parameters of those, and the result."""
+) -> tuple[Any, dict[str, Variable], Variable]:
+    """The layer's `function` with no data: a batch of this shape or several, parameters of those, and the result."""
     plan = Plan(backend_for("numpy"), np.float32)
-    x, params = (
-        Variable(plan.empty(shape)),
-        {name: Variable(plan.empty(each)) for name, each in shapes.items()},
-    )
+
+    def empty(shape: Shape) -> Variable:
+        return Variable(plan.empty(shape))
+
+    x = tuple(map(empty, shape)) if isinstance(shape, Several) else empty(shape)
+    params = {name: empty(each) for name, each in shapes.items()}
     return x, params, layer._apply(x, params, Pass(plan, training))
 
 
-def trace_chain(layers: Sequence[Layer], x: Tensor, run: Pass) -> Traced:
-    """Add the layers to the plan, one after another. The backward pass stops where no gradient is wanted."""
-    backwards, shape = [], x.shape
-    for layer in layers:
-        trace = layer._trace_derived if layer._is_derived else layer._trace
-        x, backward = trace(x if layer._takes_indices else x.astype(run.plan.dtype, copy=False), run)
-        run.watch(layer._path, "output", x)
-        if run.needs_gradient:
-            backwards.append((layer._path, backward))
-
-    def chained(gradient: Tensor) -> Tensor:
-        for path, backward in reversed(backwards):
-            gradient = backward(gradient)
-            run.watch(path, "backward pass", gradient)
-        return gradient if len(backwards) == len(layers) else run.plan.full(shape, 0)
-
-    return x, chained
+def with_random_arrays(layer: Layer, shape: Shape, rng: np.random.Generator) -> Layer:
+    """A layer like this one, for NumPy in float64, in which no weight of 0 hides what it does."""
+    if not arrays_of(layer):
+        return layer
+    _, declared = (twin := layer.clone())._declare(shape)
+    arrays = {
+        name: np.ones(x.shape) if x.statistic else rng.standard_normal(x.shape) / max((1, *x.shape)) ** 0.5
+        for name, x in declared.items()
+    }
+    twin._attach(layer._path, declared, arrays, backend_for("numpy"))
+    return twin
 
 
-def trace_output(layers: Sequence[Layer], x: Tensor, run: Pass, of: str | None) -> Tensor:
-    """The output of the chain, or of the first use of the layer at that path."""
-    seen: list[Tensor] = []
-    run.watch = lambda path, stage, y: seen.append(y) if path == of else None
-    y, _ = trace_chain(layers, x, run)
-    return seen[0] if seen else y
+def trace_layer(layer: Layer, x: Any, run: Pass) -> Traced:
+    """Add one layer to the pass's plan. x is a batch, or a tuple of them."""
+    if not layer._takes_indices:
+        x = each(lambda part: part.astype(run.plan.dtype, copy=False), x)
+    return (layer._trace_derived if layer._is_derived else layer._trace)(x, run)
+
+
+def members(x: Any) -> tuple[Any, ...]:
+    """A layer is given one thing, or a tuple of them. Here it is a tuple in either case."""
+    return x if isinstance(x, tuple) else (x,)
+
+
+def shaped_like(x: Any, items: Sequence[Any]) -> Any:
+    """The inverse of `members`."""
+    return tuple(items[: len(x)]) if isinstance(x, tuple) else items[0]
+
+
+def each(change: Callable[[Any], Any], x: Any) -> Any:
+    return shaped_like(x, list(map(change, members(x))))
+
+
+def sample_shape(x: Any) -> Shape:
+    return Several(part.shape[1:] for part in x) if isinstance(x, tuple) else x.shape[1:]
 
 
 class _Uploading:

@@ -54,9 +54,7 @@ class Pass:
     mask: Tensor | None = None  # (batch, length): 1 at real positions and 0 at padding, if there is any
 
     def __post_init__(self) -> None:
-        self._slots: dict[
-            Parameter, Tensor
-        ] = {}  # a lazy layer takes the net's input, so each use has the same
+        self._rows: dict[RowGradient, list[tuple[Tensor, Tensor]]] = {}  # from each use of a lazy weight
         self._uses: Counter[object] = Counter()
 
     def read(self, parameter: Parameter) -> Tensor:
@@ -71,7 +69,7 @@ class Pass:
         if parameter in self.wanted:
             total = self.plan.array(self.wanted[parameter])
             gradient = gradient.reshape(total.shape)
-            if self._count(parameter):
+            if self._count(id(self.wanted[parameter])):
                 gradient = gradient + total
             elif self.pending is not None:
                 gradient = gradient + self.carried(total)
@@ -84,14 +82,20 @@ class Pass:
         """The gradient of only these indices along an axis of a matrix. They may repeat, and -1 is none."""
         target = self.wanted.get(parameter)
         if isinstance(target, RowGradient):
-            if parameter not in self._slots:
-                self._slots[parameter] = target.claim(rows.reshape(-1).stored(), self.pending)
-            slots = self._slots[parameter].reshape(rows.shape)
-            self.plan.scatter(self.plan.array(target.gradient), slots, gradient, add=True)
+            self._rows.setdefault(target, []).append((rows, gradient))
         elif target is not None:
             self.add_gradient(parameter, self.plan.full(parameter.value.shape, 0))
             table = self.plan.array(target)
             self.plan.scatter(table.T if axis else table, rows, gradient, add=True)
+
+    def end_backward(self) -> None:
+        """Gradients that nothing has reached become zeros, and a lazy weight's rows are given their slots."""
+        for parameter, target in self.wanted.items():
+            if isinstance(target, RowGradient):
+                nothing = self.plan.full((1,), -1, np.int64), self.plan.full((1, target.gradient.shape[1]), 0)
+                target.add(self._rows.pop(target, [nothing]), self.pending)
+            elif not self._uses[id(target)]:
+                self.add_gradient(parameter, self.plan.full(parameter.value.shape, 0))
 
     def statistic(self, path: str, name: str) -> tuple[Tensor, Tensor]:
         """Where a buffer's next value is staged, and its value so far."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,18 @@ class RowGradient:
     def rows(self, plan: Plan) -> Rows:
         return Rows(plan.array(self.index), plan.array(self.gradient), self.axis)
 
-    def claim(self, rows: Tensor, earlier: Tensor | None) -> Tensor:
-        """The slot of each entry of a batch, given how many batches came before it in this update."""
+    def add(self, uses: Sequence[tuple[Tensor, Tensor]], earlier: Tensor | None) -> None:
+        """Take a batch's rows and their gradients, given how many batches came before it in this update."""
+        plan, ends = uses[0][0].plan, np.cumsum([0, *(rows.size for rows, _ in uses)]).tolist()
+        every, places = plan.empty((ends[-1],), np.int64), list(map(slice, ends, ends[1:]))
+        for place, (rows, _) in zip(places, uses, strict=True):
+            plan.assign((every[place], rows.reshape(-1)))
+        slots = self._claim(every, earlier)
+        for place, (rows, gradient) in zip(places, uses, strict=True):
+            plan.scatter(plan.array(self.gradient), slots[place].reshape(rows.shape), gradient, add=True)
+
+    def _claim(self, rows: Tensor, earlier: Tensor | None) -> Tensor:
+        """The slot of each entry of a batch."""
         plan = rows.plan
         marks, index, gradient = map(plan.array, (self.marks, self.index, self.gradient))
         everywhere, count = plan.positions(index.shape), len(rows)

@@ -20,8 +20,6 @@ from ..layers.traceable import Traceable, arguments_of
 
 Classes = tuple[Any, ...] | None  # the labels that a classifier's outputs stand for, if not 0, 1, 2, ...
 
-NO_WEIGHTS = "this loss is one number for the whole batch, so it takes no sample_weight; return each sample's"
-
 
 class Terms(NamedTuple):
     """The loss is Σ losses / Σ weights. All but `gradient` may have any shape that starts with the batch."""

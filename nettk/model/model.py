@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from typing import Any
@@ -14,14 +14,21 @@ from solvers.checks import Whole, checked, warn
 from solvers.compiler import Array, Backend, backend_for
 from solvers.options import Edits, attributes_of, is_alike, with_attributes
 
+from ..data.columns import Names, is_named
 from ..interrupts import new_lock, uninterrupted
-from ..layers import Layer, Sigmoid, Softmax
+from ..layers import Layer
+from ..layers.axes import marked_like
 from ..layers.containers import swap_inside
 from ..layers.initializers import initial_values
 from ..layers.layer import Declaration, LayerParameter, Shape, arrays_of, inside, is_bias, move, path_of
 from ..losses.loss import Classes, Loss
+from .heads import Head, LossWeights, checked_losses, heads_of, warn_of_mistakes
+from .padding import Padding
 from .selectors import no_match
+from .sizes import checked_inputs, require_same_parameters, wired
 from .wiring import Wiring, shapes_of
+
+MOST_SIZES = 128  # of input, whose wirings are kept
 
 # How `import_dlib` names them; nets that 0.1.0 imported have no other mark.
 DLIB_STAND_IN = re.compile(r"affine_(con|fc)\d+|add_prev\d+_(convtranspose|dense)\d+")
@@ -30,20 +37,24 @@ Fill = Callable[[str, str, Declaration, Array], None]  # gives an array its valu
 
 
 class Model:
-    """It has no arrays until `allocate`, so that a file's shapes can be checked before memory is taken."""
+    """It has no arrays until `allocate`, so that a file's shapes can be checked before memory is taken.
+
+    Inputs and heads are kept by name. A net's one unnamed input, and its one loss, have the name "".
+    """
 
     def __init__(self, layers: Any, input_shape: Any, loss: Any, seed: Any, device: str, dtype: Any) -> None:
         self.chain: tuple[Layer, ...] = checked("layers", Sequence[Layer], layers)  # the top-level layers
-        shape = checked("input_shape", int | tuple[int, ...], input_shape)
-        self.input_shape: Shape = (shape,) if isinstance(shape, int) else shape
+        self.inputs = checked_inputs(input_shape)
         if dtype not in ("float32", "float64", np.float32, np.float64, float):
             raise ValueError(f'dtype must be "float32" or "float64", not {dtype!r}')
         self.seed: int = checked("seed", Whole, seed)
         self.dtype = np.dtype(dtype)
         _refuse_owned(self.chain)
-        self.wiring, self.backend = Wiring(self.chain, self.input_shape), backend_for(device)
-        self.classes: Classes = None
-        self.features: tuple[str, ...] | None = None  # the columns of the frame that it was trained on
+        self.wiring, self.backend = wired(self.chain, self.inputs), backend_for(device)
+        self.heads: dict[str, Head] = {}
+        self.loss_weights = LossWeights({})
+        self.classes: dict[str, Classes] = {}  # by head
+        self.features: dict[str, Names] = {}  # by input: the columns of the frame that it was trained on
         self.draws = 0  # passes in training mode without a trainer, which seeds their dropout
         self.awaits_backward = False  # whether the latest of those went only forward
         self.loads = 0  # of weights, or of a new layer
@@ -54,6 +65,8 @@ class Model:
         self._gradients_of: object = None
         self._moves = 0  # between devices; even back on the same one, its arrays are new
         self._edits, self._structure = -1, object()
+        self._sized: dict[tuple[Any, ...], Wiring] = {}
+        self._padding: Padding | None = None
         self.set_loss(loss)
 
     # What it is
@@ -65,8 +78,8 @@ class Model:
 
     @property
     def parts(self) -> list[Layer | Loss]:
-        """Its layers and its loss."""
-        return [*self.layers.values(), *filter(None, [self.loss])]
+        """Its layers and its losses."""
+        return [*self.layers.values(), *self.losses.values()]
 
     def layer(self, path: str) -> Layer:
         if path not in self.layers:
@@ -74,8 +87,39 @@ class Model:
         return self.layers[path]
 
     @property
-    def output_shape(self) -> Shape:
-        return self.wiring.output_shape  # whose class tells a loss where the features are
+    def losses(self) -> dict[str, Loss]:
+        return {path: head.loss for path, head in self.heads.items()}
+
+    @property
+    def ends(self) -> dict[str, int]:
+        """The nodes that are its outputs, by name."""
+        return {path: head.node for path, head in self.heads.items()} or {"": self.wiring.output}
+
+    @property
+    def input_shape(self) -> Any:
+        return as_given(self.inputs)
+
+    @property
+    def output_shape(self) -> Any:
+        return as_given({name: self.wiring.free_shape(node) for name, node in self.ends.items()})
+
+    def sized(self, shapes: Sequence[Shape]) -> Wiring:
+        """Its wiring for inputs of these shapes. This raises if a layer cannot take what it would get."""
+        if not self.wiring.twin:
+            return self.wiring
+        if (key := (self.wiring, *shapes)) not in self._sized:
+            inputs = {
+                k: marked_like(x, shape) for (k, x), shape in zip(self.inputs.items(), shapes, strict=True)
+            }
+            require_same_parameters(self.wiring, wiring := Wiring(self.chain, inputs))
+            self._sized = {**dict(list(self._sized.items())[-MOST_SIZES:]), key: wiring}
+        return self._sized[key]
+
+    @property
+    def padding(self) -> Padding:
+        if not self._padding or self._padding.wiring is not self.wiring:
+            self._padding = Padding(self.chain, self.inputs, self.wiring)
+        return self._padding
 
     @property
     def parameters(self) -> dict[str, LayerParameter]:
@@ -94,7 +138,7 @@ class Model:
         """
         if self._edits != (edits := Edits.count):
             layers = [(x, bool(x.params) and x.frozen, x._traced_options()) for x in self.layers.values()]
-            loss = self.loss and (self.loss, self.loss._traced_options())
+            loss = [(path, x, x._traced_options()) for path, x in self.losses.items()]
             if (structure := (self.backend, self._moves, loss, layers)) != self._structure:
                 self._structure = structure
             self._edits = edits
@@ -111,41 +155,51 @@ class Model:
         was_owner, self._gradients_of = self._gradients_of is owner, owner
         return was_owner
 
-    # Its loss and its classes
+    @property
+    def backward_draw(self) -> int:
+        """The draw of a backward pass from the user's gradient: that of the forward pass before it, if any."""
+        return self.draws - self.awaits_backward
 
-    def set_loss(self, loss: Loss | None) -> None:
-        _check_loss_fits(checked("loss", Loss | None, loss), self.output_shape)
-        self.loss, places = loss, self.wiring.places
-        if self.class_count and places and isinstance(places[-1].layer, Sigmoid | Softmax):
-            warn(
-                f"{type(loss).__name__} takes raw outputs, so {places[-1].path!r} squashes them twice; "
-                "leave it out, and use predict_proba for probabilities"
-            )
-        if self.classes and not (isinstance(self.classes[0], str) and len(self.classes) == self.class_count):
-            self.classes = None
+    def note_draw(self, draw: int) -> None:
+        self.draws, self.awaits_backward = draw + 1, False
+
+    # Its losses and their classes
+
+    def set_loss(self, loss: Any) -> None:
+        """A head that stays keeps its weight, and its class names if they still fit."""
+        heads = heads_of(self.wiring, checked_losses(loss))
+        if heads:
+            warn_of_mistakes(self.wiring, heads)
+        self._take_heads(heads)
+        self.classes = {
+            path: names
+            for path, names in self.classes.items()
+            if names and path in heads and isinstance(names[0], str) and len(names) == heads[path].class_count
+        }
+
+    def _take_heads(self, heads: dict[str, Head]) -> None:
+        if (named := [path for path in heads if path]) != list(self.loss_weights):
+            before, self.loss_weights = self.loss_weights, LossWeights(dict.fromkeys(named))
+            self.loss_weights.assign({path: weight for path, weight in before.items() if path in heads})
+        self.heads = heads
         Edits.count += 1
 
-    def require_loss(self) -> Loss:
-        if self.loss is None:
+    def require_loss(self) -> dict[str, Head]:
+        if not self.heads:
             raise ValueError("this net has no loss; give it one, as in net.loss = nt.SoftmaxCrossEntropy()")
-        return self.loss
+        return self.heads
 
-    @property
-    def class_count(self) -> int:
-        """How many classes its outputs tell apart: 0 unless it is a classifier."""
-        return self.loss._class_count(self.output_shape) if self.loss else 0
-
-    def name_classes(self, classes: Sequence[str] | None) -> None:
-        names = checked("classes", Sequence[str] | None, classes)
-        if (
-            names is not None
-            and self.require_loss()
-            and not len(names) == len(set(names)) == self.class_count
-        ):
-            raise ValueError(
-                f"classes must be {self.class_count} different names for this net and loss, not {names!r:.200}"
-            )
-        self.classes = names
+    def name_classes(self, classes: Any) -> None:
+        """`classes` is a list of names, or with several heads {path: names}; or None."""
+        given = {} if classes is None else by_name("classes", classes, self.require_loss(), is_partial=True)
+        named = {path: checked("classes", Sequence[str] | None, names) for path, names in given.items()}
+        for path, names in named.items():
+            if names is not None and not len(names) == len(set(names)) == self.heads[path].class_count:
+                what = f"the head {path!r}" if path else "this net and loss"
+                raise ValueError(
+                    f"classes must be {self.heads[path].class_count} different names for {what}, not {names!r:.200}"
+                )
+        self.classes = {path: names for path, names in named.items() if names}
 
     # Its layers
 
@@ -206,27 +260,32 @@ class Model:
             try:
                 layer.name = old.name
                 self._swap({old: layer})
+                heads = heads_of(self.wiring, self.losses)
                 self._check_others_fit(before)
                 self.allocate()
             except BaseException:
                 self._swap({layer: old}, before)
                 layer.name = given_name
                 raise
-            last = [place.layer for place in self.wiring.places if place.layer.params][-1:]
-            if self.wiring.output_shape != before.output_shape or set(last) & set(inside(layer)):
-                self.classes = None  # a new head answers a new question
+            for name, head in heads.items():
+                leading = (
+                    self.wiring.nodes[number].layer for number in sorted(self.wiring.ancestors([head.node]))
+                )
+                last = [each for each in leading if each and each.params][-1:]
+                is_reshaped = self.wiring.free_shape(head.node) != before.free_shape(self.heads[name].node)
+                if is_reshaped or set(last) & set(inside(layer)):
+                    self.classes.pop(name, None)  # a new head answers a new question
             self.loads += 1
-            Edits.count += 1
+            self._take_heads(heads)
 
     def _swap(self, swaps: dict[Layer, Layer], wiring: Wiring | None = None) -> None:
         """Put layers in the place of others, wherever those are used."""
         self.chain = tuple(swaps.get(layer, layer) for layer in self.chain)
         for layer in self.layers.values():
             swap_inside(layer, swaps)
-        self.wiring = wiring or Wiring(self.chain, self.input_shape)
+        self.wiring = wiring or wired(self.chain, self.inputs)
 
     def _check_others_fit(self, before: Wiring) -> None:
-        _check_loss_fits(self.loss, self.output_shape)
         for path, layer in self.layers.items():
             if path_of(layer) not in ("", path):
                 raise ValueError(f"layer {path_of(layer)!r} is also used at {path!r}; replace it first")
@@ -256,13 +315,13 @@ class Model:
         for layer in saved.layers.values():
             swap_inside(kept.get(layer, layer), kept)
         self.chain = tuple(kept.get(layer, layer) for layer in saved.chain)
-        self.wiring = Wiring(self.chain, self.input_shape)
-        if self.loss and saved.loss and is_alike(self.loss, saved.loss):
-            with_attributes(self.loss, attributes_of(saved.loss))
-        else:
-            self.loss = saved.loss
+        self.wiring, losses = wired(self.chain, self.inputs), saved.losses
+        for path, own_loss in self.losses.items():
+            if path in losses and is_alike(own_loss, losses[path]):
+                losses[path] = with_attributes(own_loss, attributes_of(losses[path]))
+        self._take_heads(heads_of(self.wiring, losses))
+        self.loss_weights.assign(saved.loss_weights)
         self.classes, self.features, self.draws = saved.classes, saved.features, saved.draws
-        Edits.count += 1
 
 
 def _refuse_owned(layers: Sequence[Layer]) -> None:
@@ -270,9 +329,28 @@ def _refuse_owned(layers: Sequence[Layer]) -> None:
         raise ValueError(f"layer {path!r} already belongs to a net; use layer.clone() for a fresh one")
 
 
-def _check_loss_fits(loss: Loss | None, shape: Shape) -> None:
-    try:
-        if loss:
-            loss.target_shape(shape)
-    except ValueError as error:
-        raise ValueError(f"{type(loss).__name__} cannot take outputs of shape {shape}: {error}") from None
+def as_given(named: Mapping[str, Any]) -> Any:
+    """Things by the name of their input or head, as users see them: a dict, or the one unnamed thing."""
+    return named[""] if "" in named else dict(named)
+
+
+def listed(names: Mapping[str, Any]) -> Any:
+    """The names of classes or columns as users and files see them, or None if there are none."""
+    return as_given({key: list(x) for key, x in names.items()}) if names else None
+
+
+def by_name(what: str, given: Any, names: Collection[str], is_partial: bool = False) -> dict[str, Any]:
+    """The inverse of `as_given`, for what a user gives. It must have these names, or if `is_partial` some of them."""
+    if "" in names:
+        if is_named(given):
+            raise TypeError(
+                f"{what} is a dict, but this net takes one array; for several, give the net dicts as its "
+                "input_shape and loss"
+            )
+        return {"": given}
+    if not is_named(given):
+        raise TypeError(f"{what} must be a dict with the keys {list(names)}, not a {type(given).__name__}")
+    missing = [] if is_partial else [f"lacks {name!r}" for name in names if name not in given]
+    if faults := missing + [f"has the spare key {key!r}" for key in given if key not in names]:
+        raise ValueError(f"{what} {' and '.join(faults[:8])}; its keys must be {list(names)}")
+    return {name: given[name] for name in names if name in given}

@@ -1,105 +1,237 @@
 """Checks a user's data against a model, before anything is changed."""
 
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from solvers.compiler import Array
+
 from ..data import columns, sparse
-from ..data.columns import Column, Names, Shape
-from ..data.loaders import is_loader, joined
+from ..data.columns import LENGTHS, OUTPUT_GRAD, WEIGHTS, Column, Names, Role, Shape, X, Y
+from ..data.ragged import RaggedColumn, end_to_end, is_ragged, with_length
 from ..layers.axes import FeaturesLast, marked_like
 from ..losses.loss import Classes
-from .model import Model
+from ..losses.weighting import weight_shape
+from .model import Model, by_name
 
 
 class Samples(NamedTuple):
     """Checked data, and what a model that trains on it learns of its labels and columns."""
 
-    columns: list[Column]  # x, y and any weights
-    classes: Classes
-    features: Names
+    columns: list[Column]  # the inputs and any lengths, and then each head's targets and weights
+    classes: dict[str, Classes]
+    features: dict[str, Names]
 
     def teach(self, model: Model) -> list[Column]:
         model.classes, model.features = self.classes, self.features
         return self.columns
 
 
-def inputs(model: Model, x: Any, after: Samples | None = None) -> Column:
-    """Every x comes through here, so this is where a frame's columns are checked."""
-    if sparse.is_sparse(x):
-        model.wiring.require_sparse_readers()
-        return sparse.samples(x, model.input_shape, model.dtype)
-    columns.check_columns(columns.column_names(x), (after or model).features)
-    return columns.samples(x, model.input_shape, model.dtype, model.wiring.index_count)
+def takes_targets(model: Model) -> bool:
+    return any(head.loss.takes_targets() for head in model.require_loss().values())
 
 
-def unaugmented(model: Model, x: Any, y: Any, sample_weight: Any = None) -> Samples:
-    """Like `labelled`, for samples that `augment` may bring to the net's size, with any map of targets."""
-    if (
-        sparse.is_sparse(x)
-        or prod(shape := columns.numbers(x, "x").shape[1:]) == 1
-        or shape == model.input_shape
-    ):
-        return labelled(model, x, y, sample_weight)
-    output, given = model.output_shape, columns.as_array(y, "y").shape[1:]
-    if 0 < (axes := len(output) - 1) <= len(given):
-        is_last = isinstance(output, FeaturesLast)
-        output = marked_like(output, (*given[:axes], output[-1]) if is_last else (output[0], *given[-axes:]))
-    first = columns.samples(x, shape, model.dtype, model.wiring.index_count)
-    return _with_targets(model, first, y, sample_weight, output, model.classes, model.features)
+def is_data(model: Model, x: Any, y: Any) -> bool:
+    """Whether x is samples, and not an iterable of batches."""
+    return y is not None or (not takes_targets(model) and (isinstance(x, Mapping) or hasattr(x, "shape")))
+
+
+def inputs(model: Model, x: Any, after: Samples | None = None) -> list[Column]:
+    return _Reader(model, x, after).columns
 
 
 def labelled(
-    model: Model, x: Any, y: Any, sample_weight: Any = None, after: Samples | None = None
+    model: Model, x: Any, y: Any = None, sample_weight: Any = None, after: Samples | None = None
 ) -> Samples:
     """Inputs with their targets, for the model as it is, or as it will be `after` training on other samples."""
     model.require_loss()
-    first, known = inputs(model, x, after), after or model
-    features = columns.column_names(x) or known.features
-    return _with_targets(model, first, y, sample_weight, model.output_shape, known.classes, features)
+    return _Reader(model, x, after).with_targets(y, sample_weight)
 
 
-def _with_targets(
-    model: Model, x: Column, y: Any, sample_weight: Any, output: Shape, classes: Classes, features: Names
-) -> Samples:
-    found = {"x": x}
-    found["y"], classes = model.require_loss()._targets(y, output, model.dtype, classes)
-    if sample_weight is not None:
-        found["sample_weight"] = columns.sample_weights(sample_weight, model.dtype)
-    columns.same_lengths(**found)
-    return Samples(list(found.values()), classes, features)
+def unaugmented(model: Model, x: Any, y: Any = None, sample_weight: Any = None) -> Samples:
+    """Like `labelled`, for samples that `augment` may bring to the net's size, with any map of targets."""
+    model.require_loss()
+    return _Reader(model, x, None, is_any_size=True).with_targets(y, sample_weight)
 
 
-def held_out(model: Model, validation: Any, after: Samples | None = None) -> tuple[list[Any], Samples]:
-    """The x, y and sample weights of `validation`, as the user gave them and as checked samples."""
-    features = (after or model).features
-
-    def look(x: Any) -> None:
-        nonlocal features
-        columns.check_columns(names := columns.column_names(x), features)
-        features = features or names
-
-    if is_loader(validation):
-        validation = joined(validation, look)
-    if not (isinstance(validation, tuple | list) and len(validation) in (2, 3)):
-        raise TypeError("validation must be (x, y) or (x, y, sample_weight), or a loader of such batches")
-    x, y, weights = [*validation, None][:3]
-    try:
-        samples = labelled(model, x, y, weights, after)
-        _refuse_non_finite(samples.columns)
-    except ValueError as error:
-        raise ValueError(f"validation: {error}") from None
-    return list(validation), samples._replace(features=features or samples.features)
+def with_output_grad(model: Model, x: Any, output_grad: Any) -> Samples:
+    return _Reader(model, x, None).with_output_grad(output_grad)
 
 
-def _refuse_non_finite(data: list[Column]) -> None:
-    """One NaN would make every epoch's score NaN, and early stopping blind."""
-    for name, column in zip("xy", data, strict=False):
-        start = 0
-        for rows in column.pieces() if not isinstance(column, sparse.SparseColumn) else ():
-            if not (finite := np.isfinite(rows).reshape(len(rows), -1).all(1)).all():
+def unpadded(model: Model, batch: Array, node: int, data: Sequence[Column]) -> Any:
+    """A node's values for this data, as users get them: a list, if they are sequences of unequal lengths."""
+    lengths = {column.role.name: column.source for column in data if column.role.kind == LENGTHS}
+    if not lengths or node not in model.padding.tracks:
+        return batch
+    before, own = (slice(None),) * model.padding.axes[node], lengths[str(model.padding.tracks[node])].tolist()
+    return [sample[(*before, slice(length))].copy() for sample, length in zip(batch, own, strict=True)]
+
+
+class _Reader:
+    """Every x comes through here, so this is where a frame's columns are checked."""
+
+    def __init__(self, model: Model, x: Any, after: Samples | None, is_any_size: bool = False) -> None:
+        self.model, self.columns = model, list[Column]()
+        self.classes, self.features = dict((after or model).classes), dict((after or model).features)
+        self._tracks: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # lengths and rooms, if any are unequal
+        self._ragged: dict[int, np.ndarray] = {}  # the lengths of each input that is such a list
+        self._is_resized = False
+        for number, (name, values) in enumerate(by_name(X, x, model.inputs).items()):
+            with _about(role := Role(X, name)):
+                self._add(role, self._input(number, name, values, is_any_size))
+        if self._ragged:
+            self._pad()
+        elif len(self.columns) > 1:
+            columns.same_lengths(self.columns, may_be_empty=True)
+        self._wiring = (
+            model.wiring
+            if self._is_resized
+            else model.sized([x.shape for x in self.columns[: len(model.inputs)]])
+        )
+
+    def _add(self, role: Role, column: Column) -> None:
+        column.role = role
+        self.columns.append(column)
+
+    def _input(self, number: int, name: str, x: Any, is_any_size: bool) -> Column:
+        model, shape = self.model, self.model.inputs[name]
+        if sparse.is_sparse(x):
+            model.wiring.require_sparse_readers(number, model.ends.values())
+            return sparse.samples(x, shape, model.dtype)
+        if names := columns.column_names(x):
+            columns.check_columns(names, self.features.get(name))
+            self.features[name] = names
+        limits, free = model.wiring.index_limits[number], [k for k, size in enumerate(shape) if size is None]
+        limits = limits.min(tuple(free), keepdims=True) if limits.ndim and free else limits
+        if free and is_ragged(x):
+            if len(free) > 1:
                 raise ValueError(
-                    f"{name} is not finite in row {start + int(finite.argmin())}; drop or fill it"
+                    "x has samples of unequal sizes, which can share a batch only if one axis is None; "
+                    "give it batches that each have one size"
                 )
-            start += len(rows)
+            positions, self._ragged[number] = end_to_end(x, free[0], X)
+            if positions.shape[1:] != (wanted := with_length(shape, free[0], 1)):
+                raise ValueError(f"x has sequences of shape {np.shape(x[0])}, but the net takes {shape}")
+            with _by_position():
+                return columns.samples(positions, wanted, model.dtype, limits)
+        array = columns.numbers(x, X)
+        if is_any_size and prod(given := array.shape[1:]) != 1 and not columns.fits(given, shape):
+            shape, self._is_resized = given, True
+        return columns.samples(array, shape, model.dtype, limits)
+
+    def _pad(self) -> None:
+        """The inputs that have been read as single positions become sequences again."""
+        padding, given = self.model.padding, list(self.columns)
+        shapes = [column.shape for column in given]
+        lengths = {
+            k: np.full(len(x), x.shape[padding.axes[k]]) for k, x in enumerate(given) if k in padding.axes
+        }
+        lengths |= self._ragged
+        for number, own in self._ragged.items():
+            shapes[number] = with_length(shapes[number], padding.axes[number], int(own.max()))
+            self.columns[number] = Column(own, (), own.dtype, role=given[number].role)
+        columns.same_lengths(self.columns)
+        self._tracks = padding.measure(lengths, shapes)
+        for number in self._ragged:
+            self.columns[number] = RaggedColumn.of(given[number], padding.axes[number], *self._tracks[number])
+            self.columns[number].role = given[number].role
+        for track, (own, _) in sorted(self._tracks.items()):
+            self._add(Role(LENGTHS, str(track)), Column(own, (), np.dtype(np.int64)))
+
+    def with_targets(self, y: Any, sample_weight: Any) -> Samples:
+        heads = self.model.heads
+        wanted = [path for path, head in heads.items() if head.loss.takes_targets()]
+        if wanted and y is None:
+            raise TypeError("this net's loss needs y")
+        targets = by_name(Y, y, wanted) if wanted else {}
+        weights = dict.fromkeys(heads, sample_weight)
+        if isinstance(sample_weight, Mapping):
+            weights = by_name(WEIGHTS, sample_weight, heads, is_partial=True)
+        for path, (_, node, _) in heads.items():
+            if path in targets:
+                self._add_for(Role(Y, path), node, targets[path], partial(self._targets, path))
+            if weights.get(path) is not None:
+                self._add_for(Role(WEIGHTS, path), node, weights[path], partial(self._weights, path))
+        return self._samples()
+
+    def with_output_grad(self, output_grad: Any) -> Samples:
+        def read(values: Any, shape: Shape) -> Column:
+            if (array := columns.numbers(values, OUTPUT_GRAD)).shape[1:] != shape:
+                raise ValueError(
+                    f"output_grad has shape {array.shape}, but the outputs have {(len(array), *shape)}"
+                )
+            return Column(array, shape, self.model.dtype)
+
+        for name, values in by_name(OUTPUT_GRAD, output_grad, ends := self.model.ends).items():
+            self._add_for(Role(OUTPUT_GRAD, name), ends[name], values, read)
+        return self._samples()
+
+    def _samples(self) -> Samples:
+        columns.same_lengths(self.columns)
+        return Samples(self.columns, self.classes, self.features)
+
+    def _targets(self, path: str, y: Any, output: Shape) -> Column:
+        if self._is_resized and 0 < (axes := len(output) - 1) <= len(
+            given := columns.as_array(y, Y).shape[1:]
+        ):
+            is_last = isinstance(output, FeaturesLast)
+            output = marked_like(
+                output, (*given[:axes], output[-1]) if is_last else (output[0], *given[-axes:])
+            )
+        column, classes = self.model.heads[path].loss._targets(
+            y, output, self.model.dtype, self.classes.get(path)
+        )
+        if classes:
+            self.classes[path] = classes
+        return column
+
+    def _weights(self, path: str, weights: Any, output: Shape) -> Column:
+        array = columns.numbers(weights, WEIGHTS)
+        shape = weight_shape(self.model.heads[path].loss, array.shape[1:], output)
+        return columns.sample_weights(array, shape, self.model.dtype)
+
+    def _add_for(self, role: Role, node: int, values: Any, read: Callable[[Any, Shape], Column]) -> None:
+        """Add what goes with a node's outputs. read(values, shape) checks it against outputs of that shape."""
+        with _about(role):
+            shape = self._wiring.nodes[node].shape
+            if not (self._tracks and node in self.model.padding.tracks and np.ndim(next(iter(values), 0))):
+                return self._add(role, read(values, shape))
+            axis, (lengths, rooms) = (
+                self.model.padding.axes[node],
+                self._tracks[self.model.padding.tracks[node]],
+            )
+            place = axis and axis - len(shape)  # counted from the end, since labels lack the classes' axis
+            positions, given = end_to_end(values, place, role.kind)
+            if len(given) == len(lengths) and (rows := np.flatnonzero(given != lengths)).size:
+                row = rows[0]
+                raise ValueError(
+                    f"{role.kind} has {given[row]} positions in row {row}, but the outputs there have {lengths[row]}"
+                )
+            with _by_position():
+                column = read(positions, one := marked_like(shape, with_length(shape, axis, 1)))
+            column.shape = column.shape or (1,) * len(one)
+            self._add(
+                role, RaggedColumn.of(column, place % len(column.shape), given, np.resize(rooms, len(given)))
+            )
+        return None
+
+
+@contextmanager
+def _prefixed(prefix: str) -> Iterator[None]:
+    try:
+        yield
+    except (TypeError, ValueError) as error:
+        if not prefix:
+            raise
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{prefix}: {error}") from None
+
+
+def _about(role: Role) -> Any:
+    return _prefixed(role.name and str(role))
+
+
+_by_position = partial(_prefixed, "with the sequences end to end, and each position as a row")

@@ -1,5 +1,6 @@
 """The table of `Net.summary`."""
 
+from ..layers import From
 from ..layers.layer import is_bias
 from ..tables import Table
 from .model import Model
@@ -7,7 +8,8 @@ from .model import Model
 
 def summary(model: Model) -> Table:
     rows, seen = [], set()
-    for layer, path, _, _, shape in model.wiring.places:
+    for layer, path, *_, gives in model.wiring.places:
+        shape = model.wiring.free_shape(gives)
         count, multipliers, notes = "", ["", "", "", ""], []
         if layer in seen:
             notes = ["shared"]
@@ -18,6 +20,10 @@ def summary(model: Model) -> Table:
                 multipliers[2:] = f"{layer.bias_lr_mult:g}", f"{layer.bias_wd_mult:g}"
             notes = ["frozen"] if layer.frozen else []
             notes += [type(prior).__name__ for prior in layer.regularizers]
+        if isinstance(layer, From):
+            notes.append(f"from {' and '.join(layer.sources)}")
+        if path in model.heads:
+            notes.append(f"{model.loss_weights[path]:g} * {type(model.heads[path].loss).__name__}")
         rows.append([path, type(layer).__name__, str(tuple(shape)), count, *multipliers, ", ".join(notes)])
         seen.add(layer)
     total = sum(parameter.value.size for parameter in model.parameters.values())

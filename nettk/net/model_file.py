@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal
 
@@ -13,9 +13,11 @@ from solvers.compiler import Array
 from solvers.options import decoded, encoded, header_of, values_of
 from solvers.registry import class_named
 
+from ..layers.axes import SequenceShape
 from ..layers.containers import Container
 from ..layers.layer import Declaration, Layer, path_of
-from ..model.model import Model
+from ..model.model import Model, as_given, by_name, listed
+from ..model.sizes import checked_inputs
 from ..model.wiring import MOST_LAYERS, MOST_TEXT
 from ..storage import FileFormatError, Record, StoredArray
 from ..storage.errors import quoted
@@ -27,15 +29,19 @@ def described(model: Model) -> Record:
     arrays = {f"layers/{path}/{name}": model.backend.read(x) for (path, name), x in model.arrays().items()}
     settings = {
         "layers": _described(model.chain, arrays, set()),
-        "input_shape": list(model.input_shape),
-        "loss": encoded(model.loss, arrays),
+        "input_shape": as_given({name: list(shape) for name, shape in model.inputs.items()}),
+        "loss": encoded(model.losses.get(""), arrays),
         "dtype": model.dtype.name,
         "seed": model.seed,
         "frozen": [path for path, layer in model.layers.items() if layer.params and layer.frozen],
-        "classes": model.classes and list(model.classes),
-        "features": model.features and list(model.features),
+        "classes": listed(model.classes),
+        "features": listed(model.features),
         "draws": model.draws,
     }
+    if model.loss_weights:
+        settings["losses"] = [[k, encoded(x, arrays), model.loss_weights[k]] for k, x in model.losses.items()]
+    if sequences := [name for name, shape in model.inputs.items() if isinstance(shape, SequenceShape)]:
+        settings["sequence_inputs"] = sequences
     return Record(settings, arrays)
 
 
@@ -100,7 +106,11 @@ def rebuilt(record: Record, device: str) -> Model:
     outline(settings["layers"])
     layers, loss = _built(settings["layers"], "", {}, option_array), decoded(settings["loss"], option_array)
     dtype = checked("dtype", Literal["float32", "float64"], settings["dtype"])
-    model = Model(layers, settings["input_shape"], loss, settings["seed"], device, dtype)
+    heads, inputs = settings.get("losses", ()), checked_inputs(settings["input_shape"])
+    inputs |= {name: SequenceShape(inputs[name]) for name in settings.get("sequence_inputs", ())}
+    loss = {path: decoded(x, option_array) for path, x, _ in heads} or loss
+    model = Model(layers, as_given(inputs), loss, settings["seed"], device, dtype)
+    model.loss_weights.assign({path: weight for path, _, weight in heads})
     shapes = {
         f"layers/{path}/{name}": x.shape
         for path, each in model.wiring.declared.items()
@@ -124,13 +134,18 @@ def rebuilt(record: Record, device: str) -> Model:
 
     model.allocate(fill)
     model.freeze(checked("frozen", Sequence[str], settings["frozen"]))
-    if settings["classes"] == [-1, 1] and model.class_count == 2:
-        model.classes = (-1, 1)
-    else:
-        model.name_classes(settings["classes"])
-    model.features = checked("features", Sequence[str] | None, settings["features"])
+    classes = _named("classes", settings["classes"], model.heads)
+    signs = {k: (-1, 1) for k, x in classes.items() if x == [-1, 1] and model.heads[k].class_count == 2}
+    model.name_classes(as_given({k: x for k, x in classes.items() if k not in signs}) or None)
+    model.classes |= signs
+    features = _named("features", settings["features"], model.inputs)
+    model.features = {name: checked("features", Sequence[str], x) for name, x in features.items()}
     model.draws = checked("draws", Whole, settings["draws"])
     return model
+
+
+def _named(what: str, saved: Any, names: Collection[str]) -> dict[str, Any]:
+    return {} if saved is None else by_name(what, saved, names, is_partial=True)
 
 
 def _built(value: Any, prefix: str, built: dict[str, Layer], array: Callable[[str], np.ndarray]) -> Any:

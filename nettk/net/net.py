@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -17,17 +18,19 @@ from solvers.registry import preferring, travelling
 from .. import storage
 from ..data import loaders
 from ..data.columns import Column
-from ..layers.layer import TUNABLE, Layer, LayerParameter, Shape
+from ..layers.layer import TUNABLE, Layer, LayerParameter
 from ..losses import Loss
-from ..model import samples
-from ..model.model import Model
+from ..model import parts, samples
+from ..model.model import Model, as_given, listed
 from ..model.selectors import Selector, select, select_with_params
 from ..model.summary import summary
 from ..runtime.plans import Plans
-from ..runtime.sums import scores_from
+from ..runtime.sums import evaluated
 from ..storage import AnyPath, Record
 from ..tables import Table
 from . import model_file, weights
+
+InputShape = int | Sequence[int | None]
 
 
 class Net:
@@ -35,19 +38,24 @@ class Net:
 
     A layer's path is its name after its containers' paths; an unnamed one is called like "dense2".
     A *selector* is a path, a glob, a layer class, or a list of those.
+
+    None in `input_shape` is an axis of any size. With {name: shape} there are several inputs, and x is a dict.
+    With `loss={path: loss}` there are several heads, and y and the results are dicts.
     """
 
     def __init__(
         self,
         layers: Sequence[Layer],
-        input_shape: int | Sequence[int],
-        loss: Loss | None = None,
+        input_shape: InputShape | Mapping[str, InputShape],
+        loss: Loss | Mapping[str, Loss] | None = None,
         *,
+        loss_weights: Mapping[str, float] | None = None,
         seed: int = 0,
         device: str = "auto",
         dtype: Any = "float32",
     ) -> None:
         model = Model(layers, input_shape, loss, seed, device, dtype)
+        model.loss_weights.assign(loss_weights)
         model.allocate()
         self._hold(model)
 
@@ -68,11 +76,13 @@ class Net:
         return self._model.chain
 
     @property
-    def input_shape(self) -> Shape:
+    def input_shape(self) -> tuple[int, ...] | Any:
+        """One sample's shape, with None for a free size; or {name: shape}."""
         return self._model.input_shape
 
     @property
-    def output_shape(self) -> Shape:
+    def output_shape(self) -> tuple[int, ...] | Any:
+        """The same for its outputs; with several heads, {path: shape}."""
         return self._model.output_shape
 
     @property
@@ -93,20 +103,34 @@ class Net:
         return self._model.parameters
 
     @property
-    def loss(self) -> Loss | None:
-        return self._model.loss
+    def loss(self) -> Any:
+        """The loss or None; or {path: loss}, which can be assigned but not edited."""
+        losses = self._model.losses
+        return MappingProxyType(losses) if self._model.loss_weights else losses.get("")
 
     @loss.setter
-    def loss(self, loss: Loss | None) -> None:
+    def loss(self, loss: Loss | Mapping[str, Loss] | None) -> None:
         self._model.set_loss(loss)
 
     @property
-    def classes(self) -> list[Any] | None:
+    def loss_weights(self) -> Any:
+        """{path: the factor on that head's loss}, which may be edited or assigned at any time."""
+        return self._model.loss_weights if self._model.loss_weights else vars(self).get("loss_weights", {})
+
+    @loss_weights.setter
+    def loss_weights(self, weights: Any) -> None:
+        if type(self) is Net or (hasattr(self, "_model") and self._model.loss_weights):
+            self._model.loss_weights.assign(weights)
+        else:  # a subclass's own attribute
+            vars(self)["loss_weights"] = weights
+
+    @property
+    def classes(self) -> Any:
         """The labels that `predict` gives, in the outputs' order. Training on strings sets them, sorted."""
-        return None if self._model.classes is None else list(self._model.classes)
+        return listed(self._model.classes)
 
     @classes.setter
-    def classes(self, classes: Sequence[str] | None) -> None:
+    def classes(self, classes: Sequence[str] | Mapping[str, Sequence[str]] | None) -> None:
         self._model.name_classes(classes)
 
     def __getitem__(self, path: str) -> Layer:
@@ -156,6 +180,11 @@ class Net:
         """Put a fresh layer at this path. All the others keep their values and their solvers' state."""
         self._model.replace(path, layer)
 
+    def part(self, first: str, last: str) -> Net:
+        """A new net, with no loss, of copies of those top-level layers and all between, with their weights."""
+        with self._model.updating:
+            return Net.__new__(Net)._hold(parts.part(self._model, first, last))
+
     def to(self, device: str) -> Self:
         """Move to another device. A trainer's solver state follows."""
         self._model.move_to(backend_for(device))
@@ -183,51 +212,72 @@ class Net:
                 and (run := plans.inference.shortcuts.get((x.shape, x.dtype)))
             ):
                 return run(x)
-            return (plans.training.forward if training else plans.inference.outputs)(
-                samples.inputs(model, x), layer
+            ends = model.ends if layer is None else {"": model.wiring.node_at(layer)}
+            compute = plans.training.forward if training else plans.inference.outputs
+            return as_given(
+                dict(zip(ends, compute(samples.inputs(model, x), tuple(ends.values())), strict=True))
             )
 
-    def _finite_outputs(self, x: Any) -> Array:
-        outputs = self(x)
-        with on_card_of(outputs):
-            is_finite = bool(np.isfinite(outputs).all())
-        if not is_finite:
-            row = np.argwhere(~np.isfinite(to_host(outputs)))[0][0]
+    def _answers(self, x: Any, answer: Callable[[str, Array], Array], paths: Iterable[str]) -> Any:
+        """answer(path, outputs) for each of these heads, once its outputs are found to be finite."""
+
+        def checked(path: str, outputs: Array, first: int = 0) -> Array:
+            with on_card_of(outputs):
+                if np.isfinite(outputs).all():
+                    return answer(path, outputs)
+            row = first + np.argwhere(~np.isfinite(to_host(outputs)))[0][0]
+            what = f"the output of {path!r}" if path else "the output"
             raise NonFiniteError(
-                f"the output for row {row} is not finite; look for NaN in that row or in the weights"
+                f"{what} for row {row} is not finite; look for NaN in that row or in the weights"
             )
-        return outputs
+
+        def each(path: str, outputs: Any) -> Any:
+            if isinstance(outputs, list):
+                return [checked(path, sequence[None], row)[0] for row, sequence in enumerate(outputs)]
+            return checked(path, outputs)
+
+        outputs = self(x)
+        return as_given({path: each(path, outputs[path] if path else outputs) for path in paths})
 
     def predict(self, x: Any) -> Array:
         """A classifier's labels, or else the outputs."""
-        loss, classes, outputs = self._model.loss, self._model.classes, self._finite_outputs(x)
-        with on_card_of(outputs):
-            predicted = loss.predict(outputs) if loss else outputs
-        return predicted if classes is None else np.array(classes)[to_host(predicted)]
+        losses, classes = self._model.losses, self._model.classes
+
+        def labels(path: str, outputs: Array) -> Array:
+            predicted = losses[path].predict(outputs) if losses else outputs
+            return np.array(classes[path])[to_host(predicted)] if path in classes else predicted
+
+        return self._answers(x, labels, self._model.ends)
 
     def predict_proba(self, x: Any) -> Array:
-        """A classifier's probabilities, in the outputs' shape."""
-        loss, outputs = self._model.require_loss(), self._finite_outputs(x)
-        with on_card_of(outputs):
-            return loss.predict_proba(outputs)
+        """A classifier's probabilities, in the outputs' shape. Heads that have none are left out."""
+        heads = self._model.require_loss()
+        paths = [
+            path for path, head in heads.items() if type(head.loss).predict_proba is not Loss.predict_proba
+        ]
+        return self._answers(x, lambda path, outputs: heads[path].loss.predict_proba(outputs), paths or heads)
 
     def evaluate(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:
-        """The "loss" in inference mode, and for a classifier the "accuracy". Without y, x is an iterable of batches."""
-        if y is not None:
-            return scores_from(self._sums(x, y, sample_weight))
-        loaders.require_batches("evaluate", x, sample_weight)
-        return scores_from(sum(loaders.read(self._sums, batch, k) for k, batch in enumerate(x)))
+        """The "loss" in inference mode, and for a classifier the "accuracy". Without y, x is an iterable of batches.
 
-    def _sums(self, x: Any, y: Any, sample_weight: Any = None) -> np.ndarray:
+        Named heads each have their "<path>_loss", without its weight, and "<path>_accuracy".
+        """
+        if samples.is_data(model := self._model, x, y):
+            return evaluated(model, self._sums(x, y, sample_weight))
+        loaders.require_batches("evaluate", x, sample_weight)
+        needs_y = samples.takes_targets(model)
+        return evaluated(model, sum(loaders.read(self._sums, needs_y, batch, k) for k, batch in enumerate(x)))
+
+    def _sums(self, x: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
         sums = sums_of(self, samples.labelled(self._model, x, y, sample_weight).columns)
-        if not np.isfinite(sums[0]):
-            self._finite_outputs(x)  # which names the row
+        if not np.isfinite(sums[:, 0]).all():
+            self._answers(x, lambda path, outputs: outputs, self._model.ends)  # which names the row
             raise NonFiniteError("the loss is not finite; look for NaN in y")
         return sums
 
-    def compute_gradients(self, x: Any, y: Any) -> float:
+    def compute_gradients(self, x: Any, y: Any = None, sample_weight: Any = None) -> float:
         """A forward and backward pass in training mode. Overwrites each `.grad`, and returns the loss."""
-        data = samples.labelled(self._model, x, y)
+        data = samples.labelled(self._model, x, y, sample_weight)
         with self._model.in_use:
             loss = self._current_plans().training.of_loss(data.columns)
             data.teach(self._model)
@@ -235,8 +285,11 @@ class Net:
 
     def backward(self, x: Any, output_grad: Any) -> Array:
         """The same from your own gradient of the outputs. Returns the gradient of x."""
-        with self._model.in_use:
-            return self._current_plans().training.of_outputs(samples.inputs(self._model, x), output_grad)
+        with (model := self._model).in_use:
+            found = self._current_plans().training.of_outputs(
+                samples.with_output_grad(model, x, output_grad).columns
+            )
+            return as_given(dict(zip(model.inputs, found, strict=True)))
 
     # Weights and files
 
@@ -307,7 +360,7 @@ def is_repeated_save(model: Model, path: AnyPath) -> bool:
 def sums_of(net: Net, columns: Sequence[Column]) -> np.ndarray:
     """The sums that `evaluate`'s scores are made from, for data that has been checked already."""
     with net._model.in_use:
-        return net._current_plans().inference.sums(*columns)
+        return net._current_plans().inference.sums(columns)
 
 
 def restored(

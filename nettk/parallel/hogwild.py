@@ -12,6 +12,7 @@ import numpy as np
 
 from ..data.batch import BatchShape
 from ..data.feed import ArrayFeed
+from ..data.ragged import RaggedFeed
 from ..run.engine import Engine
 from ..run.loop import Feed, Loop
 from ..run.state import Outcome
@@ -31,6 +32,8 @@ class Hogwild(Loop):
             _refuse("comm", "replicas must all take the same steps")
         if augment or not isinstance(feed, ArrayFeed):
             _refuse("augment or an iterable of batches", "Python would make the batches on one thread")
+        if isinstance(feed, RaggedFeed):
+            _refuse("sequences of unequal lengths", "Python would make the batches on one thread")
         self._team()
 
     def _team(self) -> list[PlannedStep]:

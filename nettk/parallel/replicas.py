@@ -190,7 +190,8 @@ class Replicas(SingleProcess):
         """Sums the update's gradients and totals over the ranks, and averages its statistics, in one buffer."""
         plan, counters, _ = step.new_plan()
         samples = plan.array(step.samples).reshape(1)
-        summed = [plan.array(step.totals), *(_flat(plan.array(p.grad)) for p in step.parameters.values())]
+        gradients = [_flat(plan.array(x)) for share in step.store.shares for x in share.values()]
+        summed = [plan.array(step.totals), *gradients]
         statistics = [tuple(_flat(plan.array(array)) for array in pair) for pair in step.statistics.values()]
         # Averaging the changes keeps a statistic that no rank has moved exactly as it is.
         changes = [(staged - committed).astype(plan.dtype) * samples for committed, staged in statistics]

@@ -14,11 +14,11 @@ from solvers.options import Edits
 from solvers.rule import Trainee
 
 from ..data.batch import Batch, BatchShape, Source
+from ..data.columns import OUTPUT_GRAD
 from ..data.feed import ArrayFeed
 from ..layers.row_gradient import RowGradient
 from ..runtime.diagnosis import OVERFLOW, diagnose
 from ..runtime.step import LONGEST_REPLAY, Counters, PlannedStep
-from ..runtime.sums import mean
 from ..storage import Record
 from . import rollback
 from .log import Rates, next_point
@@ -173,14 +173,14 @@ class Engine:
             reader.start()
         done = step.get_counters().done
         reader.has_run &= done == count
-        loss = mean(*step.get_totals()[-2:]) if step.batches > 1 and done == count else nan
+        loss = step.loss_of(step.get_totals(), is_latest=True) if step.batches > 1 and done == count else nan
         return Outcome(
             self._sums(done), done * step.batches, step, *self.rates_at(factors[done - 1]), loss=loss
         )
 
     def update(self, sources: Sequence[Source], commit: bool = True) -> Outcome:
         """Add these batches to the update under way, and take it if told to."""
-        step, progress = self.step, self.run.progress
+        step, model, progress = self.step, self.run.model, self.run.progress
         rates, factor = self.rates_at(self._set_factors(1)[0])
         for number, source in enumerate(sources):
             pending, drawn, share = (
@@ -189,6 +189,9 @@ class Engine:
                 self.processes.share(source.shape.size),
             )
             batch, gradients = step.gradients(source.shape.resized(len(share)), continues=pending > 0)
+            if is_given := source.shape.has(OUTPUT_GRAD):
+                self.method.check_output_grad()
+                model.note_draw(drawn := model.backward_draw)
             if share:
                 source.fill(batch, share.start)
             step.set_counters(Counters(0, 0, pending, drawn, share.start))
@@ -203,9 +206,8 @@ class Engine:
                 self._recover(batch, source, drawn, share.start)
                 return Outcome(self._sums(0), len(sources), step, self.rates, is_skipped=True)
         pending = 0 if commit else pending + 1
-        return Outcome(
-            self._sums(int(commit)), len(sources), step, rates, factor, pending, loss=mean(*totals[-2:])
-        )
+        loss = None if is_given else step.loss_of(totals, is_latest=True)
+        return Outcome(self._sums(int(commit)), len(sources), step, rates, factor, pending, loss=loss)
 
     def _set_factors(self, count: int) -> np.ndarray:
         target = self.step.factors[:count]
@@ -221,7 +223,8 @@ class Engine:
         return rates, float(factors.max())
 
     def _sums(self, count: int) -> np.ndarray:
-        return self.step.backend.read(self.step.losses[:count]).astype(float) if count else np.zeros((0, 2))
+        table = self.step.losses[:count]
+        return self.step.backend.read(table).astype(float) if count else np.zeros(table.shape)
 
     # Values that are not finite
 
@@ -317,10 +320,12 @@ class Engine:
         if not self.run.progress.pending:
             return {}
         arrays = {"pending/totals": self.step.totals}
-        for name, target in zip(self.step.parameters, self.step.store.targets.values(), strict=True):
-            if isinstance(target, RowGradient):
-                arrays[f"pending/rows/{name}"], target = target.index, target.gradient
-            arrays[f"pending/gradients/{name}"] = target
+        for number, share in enumerate(self.step.store.shares):
+            for name, target in zip(self.step.parameters, share.values(), strict=True):
+                key = f"{name}.{number}" if number else name
+                if isinstance(target, RowGradient):
+                    arrays[f"pending/rows/{key}"], target = target.index, target.gradient
+                arrays[f"pending/gradients/{key}"] = target
         return arrays | {
             f"pending/statistics/{k}": x.staged for k, x in enumerate(self.step.statistics.values())
         }

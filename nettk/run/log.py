@@ -165,9 +165,9 @@ class FigureReader:
         return self.step.backend.read(self.result).T.tolist()
 
 
-def added(sums: np.ndarray, loss: float, weight: float) -> list[float]:
+def added(sums: np.ndarray, *totals: float) -> list[float]:
     """Running totals, added one by one so that they do not depend on where a run was stopped."""
-    return np.add.accumulate(np.concatenate([[[loss, weight]], sums]))[-1].tolist()
+    return np.add.accumulate(np.concatenate([[totals], sums]))[-1].tolist()
 
 
 def _rows(kind: Any, table: np.ndarray) -> list[Any]:

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from ..data.batch import Batch, BatchShape, Source
+from ..data.columns import LENGTHS, WEIGHTS, X, Y
 from ..data.feed import ArrayFeed
 from ..data.loaders import IterableFeed
+from ..model.model import as_given
 from ..model.samples import labelled
 from .engine import Engine
 from .state import Outcome, Stride
@@ -51,7 +53,9 @@ class Loop:
             return False
         with self.run.operation():
             take = partial(self.take_many, feed, start, shape, count)
-            self.run.book(take, Stride(None, feed.signature), lambda done: then(done, len(done.sums) * size))
+            self.run.book(
+                take, Stride(None, feed.signature), lambda done: then(done, len(done.totals) * size)
+            )
             for number in self.left_out():
                 self._update(feed, position + number * size, then)
             if error := engine.error:
@@ -88,22 +92,30 @@ class Loop:
         return bool(sources)
 
     def _augmented(self, augment: Callable[..., Any], source: Source, number: int) -> Source:
-        if source.shape.fields[0].capacity:
-            raise ValueError("augment takes dense batches; change sparse ones in the iterable itself")
+        if any(field.capacity for field in source.shape.fields) or source.shape.has(LENGTHS):
+            raise ValueError(
+                "augment takes dense batches; change sparse or ragged ones in the iterable itself"
+            )
         step = self.engine.step
         batch = step.plans.get_or_make(
             ("augment", source.shape), lambda: Batch(step.backend, source.shape), source.shape.bytes
         )
         source.fill(batch, 0)
-        x, y, *weights = (np.array(step.backend.read(array)) for array in batch.arrays)
+        arrays = {
+            x.role: step.backend.read(array)
+            for x, array in zip(batch.shape.fields, batch.arrays, strict=True)
+        }
+        x, y, weights = (
+            as_given({role.name: np.array(x) for role, x in arrays.items() if role.kind == kind})
+            if source.shape.has(kind)
+            else None
+            for kind in (X, Y, WEIGHTS)
+        )
         result = augment(x, y, np.random.default_rng([self.run.options.seed, number]))
         if result is None:
             raise TypeError("augment(x, y, rng) must return x, or (x, y)")
+        x, y, weights = [*(result if isinstance(result, tuple) else (result, y)), weights][:3]
         try:
-            return Source.of(
-                labelled(
-                    self.run.model, *(result if isinstance(result, tuple) else (result, y)), *weights
-                ).columns
-            )
+            return Source.of(labelled(self.run.model, x, y, weights).columns)
         except ValueError as error:
             raise ValueError(f"the result of augment: {error}") from None

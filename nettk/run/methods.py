@@ -12,7 +12,6 @@ from solvers.update import Update, is_elementwise
 
 from ..layers.layer import lazy_axis
 from ..runtime.step import Counters, PlannedStep
-from ..runtime.sums import mean
 from .processes import SingleProcess
 from .state import Run
 
@@ -43,6 +42,9 @@ class PerLayerRules:
 
     def _is_elementwise(self, trainee: Trainee) -> bool:
         return is_elementwise(trainee)
+
+    def check_output_grad(self) -> None:
+        """Raise unless it can take an update from gradients alone."""
 
     def adapt(self, step: PlannedStep, trainees: Mapping[str, Trainee]) -> bool:
         """Take up edited numbers. False if more has changed, so that the step needs a new `traced` update."""
@@ -83,6 +85,11 @@ class LineSearch(PerLayerRules):
     def _is_elementwise(self, trainee: Trainee) -> bool:
         return False
 
+    def check_output_grad(self) -> None:
+        raise ValueError(
+            "LBFGS searches along the loss, so it takes no output_grad; give the net a loss, and y"
+        )
+
     def adapt(self, step: PlannedStep, trainees: Mapping[str, Trainee]) -> bool:
         self.check(trainees)
         return step.update is None
@@ -103,7 +110,7 @@ class LineSearch(PerLayerRules):
             if not first:
                 first.extend(np.array(backend.read(array)) for array in watched)
             is_finite = all(np.isfinite(x).all() for x in first[: 1 + len(step.statistics)])
-            return mean(*step.get_totals()[:2]) if is_finite else np.nan
+            return step.loss_of(step.get_totals()) if is_finite else np.nan
 
         try:
             self.solver.minimize(step.parameters, closure, factor)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from math import nan
 from typing import Any, get_type_hints
 
@@ -32,12 +32,13 @@ class Progress:
     epoch_steps: int = 0
     epoch_loss: float = 0.0
     epoch_weight: float = 0.0
+    epoch_heads: Mapping[str, Sequence[float]] = field(default_factory=dict)  # the sums of each named one
     augmented: bool = False
 
     def next_epoch(self) -> None:
         self.epochs += 1
         self.position, self.signature = 0, None
-        self.epoch_steps, self.epoch_loss, self.epoch_weight = 0, 0.0, 0.0
+        self.epoch_steps, self.epoch_loss, self.epoch_weight, self.epoch_heads = 0, 0.0, 0.0, {}
 
     @property
     def steps_in_stage(self) -> int:
@@ -63,7 +64,10 @@ class Progress:
 
     def restore(self, record: Record) -> None:
         vars(self).update(
-            _fields(Progress, {"stage_steps": 0, "stage_epochs": 0} | record.settings["progress"])
+            _fields(
+                Progress,
+                {"stage_steps": 0, "stage_epochs": 0, "epoch_heads": {}} | record.settings["progress"],
+            )
         )
         if self.steps_in_stage < 0 or self.epochs_in_stage < 0:
             raise ValueError("its stage begins after the point that it has reached")

@@ -32,7 +32,6 @@ def halves(settings: Mapping[str, Any], arrays: Mapping[str, Any]) -> tuple[Reco
 
 def restore(engine: Engine, record: Record) -> None:
     """Put an engine and its run in a saved state. The model is in that state already."""
-    engine.run.model.require_loss()
     engine.run.restore(record)
     engine.restore(record)
 

@@ -17,7 +17,7 @@ from solvers.options import Edits
 from ..interrupts import PATIENCE, new_lock, uninterrupted
 from ..model.model import Model
 from ..runtime.step import PlannedStep
-from ..runtime.sums import mean
+from ..runtime.sums import mean, overall, scores_from
 from ..storage import Record
 from . import rollback
 from .assignment import Assignment
@@ -41,14 +41,19 @@ class Part(Protocol):
 class Outcome(NamedTuple):
     """What came of some batches on the device, for the run to book."""
 
-    sums: np.ndarray  # each update's summed loss and summed weight
+    totals: np.ndarray  # the step's, after each update
     batches: int  # that were drawn
     step: PlannedStep  # which still has the last update's figures
     rates: Rates
     factor: float = nan  # on those rates, at the last update
     pending: int = 0  # batches that are left accumulated
     is_skipped: bool = False
-    loss: float = nan  # of the last batch
+    loss: float | None = nan  # of the last batch; None if it came with its gradient
+
+    @property
+    def sums(self) -> np.ndarray:
+        """Each update's summed loss and summed weight."""
+        return overall(self.step.model, self.step.by_head(self.totals))
 
 
 class Stride(NamedTuple):
@@ -181,7 +186,8 @@ class Run:
     def _count(self, outcome: Outcome, stride: Stride | None) -> None:
         progress, sums = self.progress, outcome.sums
         progress.drawn, progress.pending = progress.drawn + outcome.batches, outcome.pending
-        self.loss = mean(*sums[-1].tolist()) if len(sums) and isnan(outcome.loss) else outcome.loss
+        loss = outcome.loss
+        self.loss = nan if loss is None else mean(*sums[-1].tolist()) if len(sums) and isnan(loss) else loss
         if outcome.is_skipped:
             progress.skipped, progress.skipped_in_a_row = progress.skipped + 1, progress.skipped_in_a_row + 1
         if stride:
@@ -190,10 +196,18 @@ class Run:
             progress.epoch_loss, progress.epoch_weight = added(
                 sums, progress.epoch_loss, progress.epoch_weight
             )
+            heads = zip(
+                self.model.loss_weights, outcome.step.by_head(outcome.totals).swapaxes(0, 1), strict=False
+            )
+            progress.epoch_heads = {
+                path: added(rows[:, [0, 1, -2, -1]], *progress.epoch_heads.get(path, (0,) * 4))
+                for path, rows in heads
+            }
         if len(sums):
             progress.steps, progress.skipped_in_a_row = progress.steps + len(sums), 0
             self.log.note(outcome.step, progress.steps, sums, outcome.factor, outcome.rates)
-            self.scheduler.observe_steps(sums, progress.steps)
+            if loss is not None:
+                self.scheduler.observe_steps(sums, progress.steps)
             if update := outcome.step.update:
                 update.advance(len(sums), update.trainees)
             if self.options.on_nonfinite == "rollback" and progress.steps % rollback.INTERVAL == 0:
@@ -206,8 +220,10 @@ class Run:
             with self.model.updating:
                 self.scheduler.observe_epoch(scores.get("val_loss", nan), progress.epoch_steps)
                 loss = mean(progress.epoch_loss, progress.epoch_weight) if progress.epoch_steps else nan
+                sums = {path: x for path, x in progress.epoch_heads.items() if path in self.model.heads}
+                heads = scores_from(self.model, sums) if sums and progress.epoch_steps else {}
                 counts = {"steps": progress.steps, "lr_factor": self.log.factor, "skipped": progress.skipped}
-                self.history.add(progress.epochs, {"loss": loss, **scores, **counts})
+                self.history.add(progress.epochs, {"loss": loss, **heads, **scores, **counts})
                 progress.next_epoch()
             if then:
                 self._call_back(then)

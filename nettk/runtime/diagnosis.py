@@ -7,6 +7,7 @@ import numpy as np
 from solvers.compiler import Program, Tensor
 
 from ..data.batch import Batch
+from ..data.columns import X, Y
 from ..data.sparse import Entries
 from ..layers.row_gradient import RowGradient
 from .step import Counters, PlannedStep
@@ -29,19 +30,22 @@ def diagnose(step: PlannedStep, batch: Batch, drawn: int, first_sample: int = 0)
     read = step.backend.read
     if not batch.size:
         return Finding(OVERFLOW)
-    for name, array in zip(("input", "target"), batch.arrays, strict=False):
+    for field, array in zip(batch.shape.fields, batch.arrays, strict=True):
         if not isinstance(array, Entries) and (bad := ~np.isfinite(read(array))).any():
+            kind, name = field.role
+            name = {X: "input", Y: "target"}.get(kind, kind) + (name and f" {name!r}")
             return Finding(f"the {name} is not finite", first_sample + int(np.argwhere(bad)[0][0]))
     program, probes = step.plans.get_or_make(("watched", batch), lambda: _watched(step, batch))
     step.set_counters(Counters(drawn=drawn, first_sample=first_sample))
     program(1)
     stages = [(where, read(probe)) for where, probe in probes]
-    stages.insert(
-        sum(where.startswith("the output") for where, _ in stages), ("the loss", read(step.totals)[0])
-    )
+    middle = sum(where.startswith("the output") for where, _ in stages)
+    losses = zip(step.model.ends, step.by_head(read(step.totals))[:, 0], strict=True)
+    stages[middle:middle] = [("the loss" + (path and f" on {path!r}"), loss) for path, loss in losses]
+    shares = step.store.shares
     gradients = {
-        name: read(target.gradient if isinstance(target, RowGradient) else target)
-        for name, target in zip(step.parameters, step.store.targets.values(), strict=True)
+        name: np.array([read(x[p].gradient if isinstance(x[p], RowGradient) else x[p]) for x in shares])
+        for name, p in step.parameters.items()
     }
     stages += [(f"the gradient of {name!r}", gradients[name]) for name in reversed(gradients)]
     for where, values in stages:

@@ -10,13 +10,13 @@ from solvers.compiler import Array, Program
 from solvers.compiler.backend import is_on_gpu
 
 from ..data.batch import Batch, BatchShape
-from ..data.columns import Column, numbers, same_lengths
+from ..data.columns import OUTPUT_GRAD, Column, Role, same_lengths
 from ..data.sparse import SparseColumn
-from ..layers.layer import trace_chain, trace_output
 from ..model.model import Model
+from ..model.samples import unpadded
 from .diagnosis import diagnose
 from .step import Counters, PlannedStep
-from .sums import mean
+from .tape import Tape, kept
 
 
 class TrainingPasses:
@@ -32,82 +32,77 @@ class TrainingPasses:
         }
         self.step = PlannedStep(model, wanted, model.seed)
 
-    def forward(self, x: Column, path: str | None) -> Array:
-        """The outputs of the net or of one layer. No statistic moves, and the next `backward` has this dropout."""
-        _require_dense(x)
-        same_lengths(x=x)
-        model, step, shape = self.model, self.step, BatchShape.of([x], 0, len(x))
+    def forward(self, columns: Sequence[Column], ends: tuple[int, ...]) -> list[Any]:
+        """The outputs of these nodes. No statistic or gradient moves, and the next `backward` has this dropout."""
+        same_lengths(columns)
+        model, step, shape = self.model, self.step, BatchShape.of(columns, 0, len(columns[0]))
 
-        def make() -> tuple[Batch, Array, Program]:
+        def make() -> tuple[Batch, list[Array], Program]:
             batch, (plan, counters, _) = Batch(model.backend, shape), step.new_plan()
-            y = trace_output(model.chain, batch.tensors(plan)[0], step.new_pass(plan, counters), path)
-            plan.assign((plan.array(result := model.backend.zeros(y.shape, model.dtype)), y))
-            return batch, result, model.backend.program(plan.compile())
+            tape = Tape(model, batch.tensors(plan), step.new_pass(plan, counters, model.seed))
+            return batch, [kept(tape.output(end)) for end in ends], model.backend.program(plan.compile())
 
-        batch, result, program = step.plans.get_or_make(("forward", shape, path), make, 2 * shape.bytes)
-        model.awaits_backward = self._run(batch, [x], program, model.draws)
-        return self._returned(result, x)
+        batch, results, program = step.plans.get_or_make(("forward", shape, ends), make, 2 * shape.bytes)
+        self._run(batch, columns, program, model.draws)
+        model.awaits_backward = True
+        return [self._returned(result, end, columns) for result, end in zip(results, ends, strict=True)]
 
     def of_loss(self, columns: Sequence[Column]) -> float:
         """Fill the gradients of the net's own loss, and return that loss."""
         batch, segment = self.step.gradients(BatchShape.of(columns, 0, len(columns[0])))
-        if not self._run(batch, columns, self.step.program(segment, self.step.commit), self.model.draws):
+        if not self._fill(batch, columns, self.step.program(segment, self.step.commit), self.model.draws):
             where, row = diagnose(self.step, batch, self.model.draws)
             raise NonFiniteError(
                 where + ("" if row is None else f" in row {row}") + "; no statistic was changed"
             )
-        return mean(*self.step.get_totals()[:2])
+        return self.step.loss_of(self.step.get_totals())
 
-    def of_outputs(self, x: Column, output_grad: Any) -> Array:
-        """Fill the gradients from that of the outputs, and return the gradient of x."""
-        _require_dense(x)
-        model, step = self.model, self.step
-        dy = Column(numbers(output_grad, "output_grad"), model.output_shape, model.dtype)
-        if dy.source.shape != (wanted := (len(x), *dy.shape)):
-            raise ValueError(f"output_grad has shape {dy.source.shape}, but the outputs have {wanted}")
-        same_lengths(x=x, output_grad=dy)
-        shape = BatchShape.of([x, dy], 0, len(x))
+    def of_outputs(self, columns: Sequence[Column]) -> list[Any]:
+        """Fill the gradients from those of the outputs, and return each input's."""
+        if any(isinstance(column, SparseColumn) for column in columns):
+            raise TypeError(
+                "backward returns the gradient of x, which is dense; pass x.toarray(), or use compute_gradients"
+            )
+        model, step, shape = self.model, self.step, BatchShape.of(columns, 0, len(columns[0]))
 
-        def make() -> tuple[Batch, Array, Program]:
+        def make() -> tuple[Batch, list[Array], Program]:
             batch, (plan, counters, totals) = Batch(model.backend, shape), step.new_plan()
-            dx, y = (model.backend.zeros(array.shape, model.dtype) for array in batch.arrays)
-            run = step.new_pass(plan, counters)
+            run, tensors = step.new_pass(plan, counters, model.seed), batch.tensors(plan)
             run.needs_gradient = True
-            inputs, gradient = batch.tensors(plan)
-            outputs, backward = trace_chain(model.chain, inputs, run)
-            plan.assign((plan.array(y), outputs))
-            plan.assign((plan.array(dx), backward(gradient)))
-            plan.assign((totals.loss, 0), (totals.probe, sum((plan.array(a) * 0).sum() for a in (y, dx))))
+            tape, inputs = Tape(model, tensors, run), range(len(model.inputs))
+            outputs = [kept(tape.output(end)) for end in model.ends.values()]
+            found = tape.backward((end, tensors[Role(OUTPUT_GRAD, name)]) for name, end in model.ends.items())
+            dx = [kept(found.get(k, plan.full(tape.values[k].shape, 0))) for k in inputs]
+            plan.assign((plan.array(step.totals), 0))
+            plan.assign((totals[0].probe, sum((plan.array(x) * 0).sum() for x in (*outputs, *dx))))
             return batch, dx, model.backend.program(plan.compile(), step.commit)
 
         batch, dx, program = step.plans.get_or_make(("backward", shape), make, 2 * shape.bytes)
-        if not self._run(batch, [x, dy], program, model.draws - model.awaits_backward):
+        if not self._fill(batch, columns, program, model.backward_draw):
             raise NonFiniteError(
                 "an output or a gradient is not finite; look for NaN in x, output_grad or the weights"
             )
-        return self._returned(dx, x)
+        return [self._returned(array, number, columns) for number, array in enumerate(dx)]
 
     def _run(self, batch: Batch, columns: Sequence[Column], program: Program, draw: int) -> bool:
         """Whether all was finite. Only then do the statistics move, if the program commits."""
         batch.load([column.read(0, batch.size) for column in columns])
-        self.model.claim_gradients(None)
         self.step.set_counters(Counters(drawn=draw))
         program(1)
-        if self.step.get_counters().failed:
-            return False
-        self.model.draws, self.model.awaits_backward = draw + 1, False
+        if is_finite := not self.step.get_counters().failed:
+            self.model.note_draw(draw)
+        return is_finite
+
+    def _fill(self, batch: Batch, columns: Sequence[Column], program: Program, draw: int) -> bool:
+        """The same for a program that writes each `.grad`."""
+        self.model.claim_gradients(None)
+        is_finite = self._run(batch, columns, program, draw)
         for name, parameter in self.model.parameters.items():
-            if name not in self.step.parameters:
+            if is_finite and name not in self.step.parameters:
                 parameter.grad = 0
-        return True
+        return is_finite
 
-    def _returned(self, array: Array, x: Column) -> Array:
+    def _returned(self, array: Array, node: int, columns: Sequence[Column]) -> Any:
         backend = self.model.backend
-        return backend.copy_of(array) if is_on_gpu(x.source) else np.array(backend.read(array))
-
-
-def _require_dense(x: Column) -> None:
-    if isinstance(x, SparseColumn):
-        raise TypeError(
-            "backward returns the gradient of x, which is dense; pass x.toarray(), or use compute_gradients"
-        )
+        copy = backend.copy_of(array) if is_on_gpu(columns[0].source) else np.array(backend.read(array))
+        return unpadded(self.model, copy, node, columns)

@@ -1,23 +1,25 @@
 """Runs a model in inference mode over any number of samples, in batches of a few planned sizes."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 
-from solvers.compiler import Array, Plan
+from solvers.compiler import Plan
 from solvers.compiler.backend import is_on_gpu
 from solvers.registry import is_built_in
 
 from ..data.batch import Batch, BatchShape
-from ..data.columns import Column
+from ..data.columns import Column, Field, Role
 from ..data.recent import FEWEST_ENTRIES, Recent
 from ..layers import Activation
-from ..layers.layer import trace_output
 from ..layers.passes import Pass
-from ..losses.loss import NO_WEIGHTS, trace_loss
 from ..model.model import Model
-from .sums import total
+from ..model.samples import unpadded
+from .tape import Tape, kept
+
+COUNTED = Role("counted")  # 1 for a sample, and 0 for what fills up its batch
 
 LARGEST_BATCH = 256
 LARGEST_OUTPUT = 2**23  # numbers from any one layer; it bounds a plan's memory
@@ -32,55 +34,63 @@ class Inference:
         # By an array's shape and type, once one like it has passed the checks and filled a plan exactly.
         self.shortcuts: dict[object, Callable[[np.ndarray], np.ndarray]] = {}
 
-    def outputs(self, x: Column, path: str | None) -> Array:
-        """The outputs of the net, or of the layer at that path. They are on the device if x is."""
-        model, backend = self.model, self.model.backend
-        places = [place for place in model.wiring.places if place.path == path]
-        shape = (len(x), *(places[0].output_shape if places else model.output_shape))
+    def outputs(self, columns: Sequence[Column], ends: tuple[int, ...]) -> list[Any]:
+        """The outputs of these nodes. They are on the device if x is."""
+        model, backend, x = self.model, self.model.backend, columns[0]
+        nodes = model.sized([column.shape for column in columns[: len(model.inputs)]]).nodes
         stays = is_on_gpu(x.source) and backend.name.startswith("cuda")
-        result = backend.zeros(shape, model.dtype) if stays else np.empty(shape, model.dtype)
-        for start, stop, size in self._spans(len(x)):
-            planned = self._planned(BatchShape.of([x], start, stop).resized(size), path)
-            planned.batch.load([x.read(start, stop)])
+        results = [
+            (backend.zeros if stays else np.empty)((len(x), *nodes[k].shape), model.dtype) for k in ends
+        ]
+        for start, stop, size in self._spans(columns):
+            planned = self._planned(BatchShape.of(columns, start, stop).resized(size), ends)
+            planned.batch.load([column.read(start, stop) for column in columns])
             planned.run(1)
-            if len(x) == size and planned.is_plain and not (path or x.convert):
+            if len(x) == size and planned.is_plain and not x.convert:
                 if len(self.shortcuts) >= FEWEST_ENTRIES:  # each keeps its plan alive
                     self.shortcuts.clear()
                 self.shortcuts[(size, *x.shape), x.source.dtype] = planned.unchecked
-            if stays:
-                backend.write(result[start:stop], planned.result[: stop - start])
-            else:
-                result[start:stop] = backend.read(planned.result)[: stop - start]
-        return result
+            for result, part in zip(results, planned.results, strict=True):
+                place = (
+                    slice(start, stop),
+                    *map(slice, part.shape[1:]),
+                )  # other batches' sequences may be longer
+                if stays:
+                    backend.write(result[place], part[: stop - start])
+                else:
+                    result[place] = backend.read(part)[: stop - start]
+        return [unpadded(model, result, end, columns) for result, end in zip(results, ends, strict=True)]
 
-    def sums(self, x: Column, y: Column, weights: Column | None = None) -> np.ndarray:
-        """The summed loss and weight; and for a classifier, the hits and the labels counted."""
-        sums, columns = np.zeros(()), [x, y, Column(None, (), self.model.dtype)]
-        for start, stop, size in self._spans(len(x)):
-            planned = self._planned(BatchShape.of(columns, start, stop).resized(size), None)
-            if weights and not planned.is_per_sample:
-                raise ValueError(NO_WEIGHTS)
-            share = np.zeros(size)  # padding counts for nothing
-            share[: stop - start] = weights.read(start, stop) if weights else 1
-            planned.batch.load([x.read(start, stop), y.read(start, stop), share])
+    def sums(self, columns: Sequence[Column]) -> np.ndarray:
+        """For each head, the summed loss and weight; and for a classifier, the hits and the labels counted."""
+        sums, extra = np.zeros(()), (Field((), self.model.dtype, COUNTED),) * self._is_padded
+        for start, stop, size in self._spans(columns):
+            planned = self._planned(
+                BatchShape(size, BatchShape.of(columns, start, stop).fields + extra), None
+            )
+            counted = [np.arange(size) < stop - start] * len(extra)
+            planned.batch.load([column.read(start, stop) for column in columns] + counted)
             planned.run(1)
-            sums = sums + self.model.backend.read(planned.result).astype(float)
+            sums = sums + self.model.backend.read(planned.results[0]).astype(float)
         return sums
 
-    def _planned(self, shape: BatchShape, path: str | None) -> "_Planned":
+    def _planned(self, shape: BatchShape, ends: tuple[int, ...] | None) -> "_Planned":
         return self._plans.get_or_make(
-            (shape, path), lambda: _Planned(self.model, shape, path), 2 * shape.bytes
+            (shape, ends), lambda: _Planned(self.model, shape, ends), 2 * shape.bytes
         )
 
-    def _spans(self, count: int) -> Iterator[tuple[int, int, int]]:
-        """Each batch's first and last rows, and the size of its plan.
+    @property
+    def _is_padded(self) -> bool:
+        """A user's code, or a loss that is a function, may look across the batch, so it is never shown padding."""
+        are_ours = all(is_built_in(type(x)) or isinstance(x, Activation) for x in self.model.parts)
+        return are_ours and not any(hasattr(loss, "function") for loss in self.model.losses.values())
 
-        That is a power of two, so that few plans are needed. But a user's code may look across the batch,
-        so it is never shown padding.
-        """
-        is_padded = all(is_built_in(type(x)) or isinstance(x, Activation) for x in self.model.parts)
-        widest = max((prod(place.output_shape) for place in self.model.wiring.places), default=1)
-        numbers = max(CACHED_OUTPUT, 32 * widest) if self.model.backend.name == "cpu" else LARGEST_OUTPUT
+    def _spans(self, columns: Sequence[Column]) -> Iterator[tuple[int, int, int]]:
+        """Each batch's first and last rows, and the size of its plan: a power of two, so that few are needed."""
+        model, count, is_padded = self.model, len(columns[0]), self._is_padded
+        wiring = model.sized([column.shape for column in columns[: len(model.inputs)]])
+        widest = max((prod(node.shape) for node in wiring.nodes if node.layer), default=1)
+        numbers = max(CACHED_OUTPUT, 32 * widest) if model.backend.name == "cpu" else LARGEST_OUTPUT
         size = min(LARGEST_BATCH, 1 << max(0, (min(numbers, LARGEST_OUTPUT) // widest).bit_length() - 1))
         for start in range(0, count, size):
             stop = min(start + size, count)
@@ -88,27 +98,23 @@ class Inference:
 
 
 class _Planned:
-    """Fills `result` with the outputs of the net or of one layer; or, if the batch has targets, with its sums."""
+    """Fills `results` with the outputs of these nodes; or, given none, with the heads' sums."""
 
-    def __init__(self, model: Model, shape: BatchShape, path: str | None) -> None:
+    def __init__(self, model: Model, shape: BatchShape, ends: tuple[int, ...] | None) -> None:
         backend = model.backend
         plan, self.batch = Plan(backend, model.dtype), Batch(backend, shape)
-        x, *rest = self.batch.tensors(plan)
-        y = trace_output(model.chain, x, Pass(plan), path)
-        if rest:
-            terms = trace_loss(model.require_loss(), y, rest[0])
-            self.is_per_sample = terms.is_per_sample
-            parts = terms.losses, terms.weights, terms.hits, terms.counted
-            sums = [total(part, rest[1]) for part in parts if part is not None]
-            self.result = backend.zeros((len(sums),), model.dtype)
-            for index, value in enumerate(sums):
-                plan.assign((plan.array(self.result)[index], value))
+        tape = Tape(model, tensors := self.batch.tensors(plan), Pass(plan), ends or model.ends.values())
+        if ends:
+            self.results = [kept(tape.output(end)) for end in ends]
         else:
-            self.result = backend.zeros(y.shape, model.dtype)
-            plan.assign((plan.array(self.result), y))
+            self.results = [backend.zeros((len(model.heads), 4), model.dtype)]
+            for row, path in enumerate(model.heads):
+                for index, value in enumerate(tape.sums(path, True, tensors.get(COUNTED))[:4]):
+                    plan.assign((plan.array(self.results[0])[row, index], value))
         segment = plan.compile()
         self.run = backend.program(segment)
-        self.is_plain = not (rest or shape.fields[0].capacity or is_on_gpu(self.result))
+        is_chain = ends == (model.ends.get(""),) and list(tensors) == [Role()]
+        self.is_plain = is_chain and not (shape.fields[0].capacity or is_on_gpu(self.results[0]))
         self._run_on = backend.borrowing(segment, self.batch.arrays[0]) if self.is_plain else None
 
     def unchecked(self, x: np.ndarray) -> np.ndarray:
@@ -123,4 +129,4 @@ class _Planned:
         else:
             self.batch.arrays[0][...] = x
             self.run(1)
-        return self.result.copy()
+        return self.results[0].copy()

@@ -17,15 +17,17 @@ from solvers.compiler import Plan, Program, Segment, Tensor
 from solvers.update import Rows, Update
 
 from ..data.batch import Batch, BatchShape
+from ..data.columns import OUTPUT_GRAD, Role, X
 from ..data.recent import Recent
 from ..data.sparse import SparseTensor
-from ..layers.layer import LayerParameter, trace_chain
+from ..layers.layer import LayerParameter
 from ..layers.passes import Pass, Statistic, Watch
 from ..layers.row_gradient import RowGradient
-from ..losses.loss import NO_WEIGHTS, trace_loss
+from ..losses.weighting import Sums
 from ..model.model import Model
 from .gradient_store import GradientStore
-from .sums import total, weighted
+from .sums import mean, overall
+from .tape import Tape
 
 LONGEST_REPLAY = 1024  # updates between two looks from the host
 
@@ -43,13 +45,15 @@ class Counters(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """Sums over the batches of one update."""
+    """One head's sums over the batches of one update. Only named heads count their hits."""
 
     loss: Any
     weight: Any
     probe: Any  # 0 times every input, which is NaN if any of them is not finite
     last_loss: Any  # of the latest batch alone
     last_weight: Any
+    hits: Any = None
+    counted: Any = None
 
 
 @dataclass
@@ -74,11 +78,13 @@ class PlannedStep:
         backend = self.backend = self.model.backend
         dtype, count = self.model.dtype, max(1, len(self.parameters))
         self.counters = backend.zeros((len(Counters._fields),), np.int64)
-        self.totals = backend.zeros((len(Totals._fields),), dtype)
+        self.heads = list(self.model.ends)
+        self._width = len(Totals._fields) - 2 * ("" in self.heads)
+        self.totals = backend.zeros((len(self.heads) * self._width,), dtype)
         self.samples = backend.zeros((), dtype)  # in the update under way
         # The factors on the rates have a row for each update of a replay, and a column for each schedule.
         self.factors = backend.zeros((LONGEST_REPLAY, max(self.lanes) + 1), np.float64)
-        self.losses = backend.zeros((LONGEST_REPLAY, 2), dtype)  # each one's loss and weight
+        self.losses = backend.zeros((LONGEST_REPLAY, len(self.totals)), dtype)  # each one's totals
         self.figures = backend.zeros((3, count), dtype)  # each parameter's Σg², Σw² and Σ(change)²
         self.statistics = {
             (path, name): Statistic(buffer, backend.zeros_like(buffer))
@@ -87,7 +93,10 @@ class PlannedStep:
             if not layer.frozen
         }
         wanted = list(self.parameters.values())
-        self.store = GradientStore(backend, wanted, self.batches, bool(self.update), self.is_private)
+        shares = len(self.heads) if self.nominal_weight else 1
+        self.store = GradientStore(
+            self.model, wanted, self.batches, shares, bool(self.update), self.is_private
+        )
         self.plans = Recent()
         self._commits: dict[int, Segment] = {}  # by the store's capacity
 
@@ -103,18 +112,29 @@ class PlannedStep:
         """This waits for the device."""
         return Counters(*self.backend.read(self.counters).tolist())
 
-    def new_plan(self) -> tuple[Plan, Counters, Totals]:
+    def new_plan(self) -> tuple[Plan, Counters, list[Totals]]:
         """An empty plan, with the step's counters and totals as its tensors."""
         plan = Plan(self.backend, self.model.dtype)
         counters, totals = plan.array(self.counters), plan.array(self.totals)
         return (
             plan,
             Counters(*map(counters.__getitem__, range(len(counters)))),
-            Totals(*map(totals.__getitem__, range(len(totals)))),
+            [Totals(*map(totals.__getitem__, row)) for row in self.by_head(np.arange(len(totals))).tolist()],
         )
 
-    def get_totals(self) -> Totals:
-        return Totals(*self.backend.read(self.totals).tolist())
+    def get_totals(self) -> list[float]:
+        return self.backend.read(self.totals).tolist()
+
+    def by_head(self, totals: np.ndarray) -> np.ndarray:
+        """One update's totals, or a table of them, with an axis for the heads."""
+        return totals.reshape(*totals.shape[:-1], len(self.heads), self._width)
+
+    def loss_of(self, totals: Sequence[float], is_latest: bool = False) -> float:
+        """The net's loss over the update, or on its latest batch."""
+        first = 3 * is_latest
+        if "" in self.heads:
+            return mean(*totals[first : first + 2])
+        return overall(self.model, self.by_head(np.array(totals))[:, first:])[0].item()
 
     def program(self, *segments: Segment) -> Program:
         return self.plans.program(self.backend, segments)
@@ -131,52 +151,72 @@ class PlannedStep:
             self._commits.clear()
         return self.plans.get_or_make((shape, self.store.capacity), make, shape.bytes)
 
-    def new_pass(self, plan: Plan, counters: Counters) -> Pass:
-        entropy = (self.seed, self.seed >> 32, counters.drawn)
+    def new_pass(self, plan: Plan, counters: Counters, seed: int) -> Pass:
+        entropy = (seed, seed >> 32, counters.drawn)
         pending = counters.pending if self.batches > 1 else None
-        return Pass(plan, True, self.store.targets, self.statistics, entropy, counters.first_sample, pending)
+        return Pass(
+            plan, True, self.store.shares[0], self.statistics, entropy, counters.first_sample, pending
+        )
 
     def trace_gradients(self, batch: Batch, watch: Watch | None = None) -> Plan:
-        plan, counters, totals = self.new_plan()
-        x, targets, weights = [*batch.tensors(plan), None][:3]
-        assert x is not None and targets is not None
+        """A batch with an `output_grad` has no loss, and the dropout of the net's own forward passes."""
+        (plan, counters, totals), model = self.new_plan(), self.model
+        tensors, is_given = batch.tensors(plan), batch.shape.has(OUTPUT_GRAD)
         with plan.unless(counters.failed):
-            probe = (x * 0).sum() if x.dtype.kind == "f" and not isinstance(x, SparseTensor) else 0
-            run = self.new_pass(plan, counters)
+            inputs = [x for role, x in tensors.items() if role.kind == X and not isinstance(x, SparseTensor)]
+            probe = sum((x * 0).sum() for x in inputs if x.dtype.kind == "f")
+            run = self.new_pass(plan, counters, model.seed if is_given else self.seed)
             run.watch = watch or run.watch
-            outputs, backward = trace_chain(self.model.chain, x, run)
-            terms = trace_loss(self.model.require_loss(), outputs, targets)
-            loss, weight = total(terms.losses, weights), total(terms.weights, weights)
-            divisor = self.nominal_weight or _nonzero(weight)
-            if weights is not None and not terms.is_per_sample:
-                raise ValueError(NO_WEIGHTS)
-            if callable(terms.gradient):
-                factors = plan.full((), 1) if weights is None else weights
-                backward(terms.gradient(factors * (self.loss_scale * self.gradient_factor / divisor)))
+            tape = Tape(model, tensors, run)
+            if is_given:
+                heads = [Sums(0, 0, 0, 0, tensors[Role(OUTPUT_GRAD, path)].__mul__) for path in self.heads]
+                probe += sum((tape.output(end) * 0).sum() for end in model.ends.values())
             else:
-                backward(
-                    weighted(terms.gradient, weights) * (self.loss_scale * self.gradient_factor / divisor)
+                heads = [tape.sums(path, counts_hits=bool(path)) for path in self.heads]
+            seeds = []
+            for number, (end, sums) in enumerate(zip(model.ends.values(), heads, strict=True)):
+                factor = (
+                    self.loss_scale * self.gradient_factor / (self.nominal_weight or _nonzero(sums.weight))
                 )
-            self._tally(run, counters, totals, batch.size, loss, weight, probe)
+                if model.loss_weights and not is_given:
+                    factor = factor * plan.array(model.loss_weights.on(self.backend, model.dtype))[number]
+                seeds.append((end, sums.gradient(factor)))
+            shares = self.store.shares
+            for run.wanted, own in zip(shares, zip(seeds) if len(shares) > 1 else [seeds], strict=True):
+                tape.backward(own)
+            self._tally(run, counters, totals, batch.size, probe, [sums[:4] for sums in heads])
         return plan
 
     def _trace_nothing(self) -> Plan:
         """The share of a replica for which no sample of a batch is left."""
         plan, counters, totals = self.new_plan()
         with plan.unless(counters.failed):
-            run = self.new_pass(plan, counters)
-            for parameter in self.parameters.values():
-                run.add_gradient(parameter, plan.full(parameter.value.shape, 0))
+            run = self.new_pass(plan, counters, self.seed)
+            for run.wanted in self.store.shares:
+                run.end_backward()
             for committed, staged in (map(plan.array, pair) for pair in self.statistics.values()):
                 plan.assign((staged, run.carried(staged, committed)))
-            self._tally(run, counters, totals, 0, 0, 0, 0)
+            self._tally(run, counters, totals, 0, 0, [(0,) * 4] * len(totals))
         return plan
 
-    def _tally(self, run: Pass, counters: Counters, totals: Totals, size: int, *terms: Any) -> None:
-        plan, sums = run.plan, (run.plan.array(self.samples), *totals[:3])
+    def _tally(
+        self,
+        run: Pass,
+        counters: Counters,
+        totals: Sequence[Totals],
+        size: int,
+        probe: Any,
+        heads: Sequence[Any],
+    ) -> None:
+        plan = run.plan
+        added, latest = [(plan.array(self.samples), size)], []
+        for own, (loss, weight, hits, counted) in zip(totals, heads, strict=True):
+            added += zip(
+                (*own[:3], *own[5 : self._width]), (loss, weight, probe, hits, counted), strict=False
+            )
+            latest += [(own.last_loss, loss), (own.last_weight, weight)]
         plan.fence()
-        added = [run.carried(old) + new for old, new in zip(sums, (size, *terms), strict=True)]
-        plan.assign(*zip((*sums, *totals[3:]), [*added, *terms[:2]], strict=True))
+        plan.assign(*((old, run.carried(old) + new) for old, new in added), *latest)
         plan.assign((counters.drawn, counters.drawn + 1), (counters.pending, counters.pending + 1))
 
     @property
@@ -194,11 +234,15 @@ class PlannedStep:
             x.rows(plan) if isinstance(x, RowGradient) else plan.array(x) for x in self.store.targets.values()
         ]
         with plan.unless(counters.failed):
-            weights = (
-                self.nominal_weight / _nonzero(totals.weight) if self.nominal_weight else plan.full((), 1)
-            )
+            weights: Any = plan.full((), 1)
+            if self.nominal_weight:
+                factors: Any = [self.nominal_weight / _nonzero(head.weight) for head in totals]
+                if len(factors) > 1:
+                    self.store.add_up(plan, factors)
+                else:
+                    (weights,) = factors
             scale = (weights / self.loss_scale).stored()
-            plan.assign((probes[-1], totals.probe + totals.loss))
+            plan.assign((probes[-1], sum((head.loss for head in totals), totals[0].probe)))
             for k, gradient in enumerate(gradients):
                 plan.fence()
                 values = gradient.gradient if isinstance(gradient, Rows) else gradient
@@ -227,7 +271,7 @@ class PlannedStep:
                 plan.fence()
             if self.afterwards:
                 self.afterwards(plan)
-            plan.assign((plan.array(self.losses).rows(counters.done), plan.array(self.totals)[:2]))
+            plan.assign((plan.array(self.losses).rows(counters.done), plan.array(self.totals)))
             plan.assign((counters.done, counters.done + 1), (counters.pending, 0))
         return plan
 
@@ -244,4 +288,4 @@ class PlannedStep:
 
 def _nonzero(weight: Any) -> Any:
     """With no weight at all, as when every label is ignored, the loss and its gradient are 0."""
-    return np.where(weight > 0, weight, 1)
+    return np.where(weight > 0, weight, 1) if isinstance(weight, Tensor) else weight or 1

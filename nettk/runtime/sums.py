@@ -1,29 +1,11 @@
-"""A batch's loss as a weighted sum and a sum of weights, which are divided only once for each update."""
+"""Losses and scores from their sums, which have a row for each head: loss, weight, hits and labels counted."""
 
-from math import prod
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from solvers.compiler import Tensor
-
-from ..layers.passes import widened
-
-SHORT = 1024  # terms whose sum is accurate as it is
-
-
-def weighted(terms: Tensor, weights: Tensor | None) -> Tensor:
-    """weights[sample]·terms[sample, ...]"""
-    return terms if weights is None else terms * weights.reshape(-1, *[1] * (terms.ndim - 1))
-
-
-def total(terms: Tensor, weights: Tensor | None) -> Any:
-    """Σ weights[sample]·terms[sample, ...]"""
-    if terms.node.op == "const":
-        each = terms.node.value * prod(terms.shape[1:])
-        return terms.plan.full((), each * len(terms)) if weights is None else each * weights.sum()
-    terms = weighted(terms, weights)
-    return terms.sum() if terms.size <= SHORT else widened(terms).sum().astype(terms.dtype)
+from ..model.model import Model
 
 
 def mean(loss: float, weight: float) -> float:
@@ -31,13 +13,35 @@ def mean(loss: float, weight: float) -> float:
     return loss / weight if weight else 0.0
 
 
-def scores_from(sums: Any) -> dict[str, float]:
-    """The "loss", and for a classifier the "accuracy", from what `Inference.sums` gives."""
-    if not np.ndim(sums) or sums[1] == 0:
-        raise ValueError(
-            "there is nothing to score: every label is ignored, or has a weight of 0"
-            if np.ndim(sums)
-            else "there are no batches to score"
-        )
-    pairs = zip(("loss", "accuracy"), sums[::2].tolist(), sums[1::2].tolist(), strict=False)
-    return {name: mean(top, bottom) for name, top, bottom in pairs}
+def overall(model: Model, sums: np.ndarray) -> np.ndarray:
+    """The net's summed loss and its weight, from its heads'. There may be more axes in front."""
+    if not model.loss_weights:
+        return sums[..., 0, :2]
+    losses, weights = sums[..., 0], sums[..., 1]
+    means = np.divide(losses, weights, out=np.zeros(losses.shape), where=weights > 0)
+    return np.stack([(means * list(model.loss_weights.values())).sum(-1), weights.any(-1)], -1)
+
+
+def score_names(model: Model) -> list[str]:
+    return list(scores_from(model, dict.fromkeys(model.heads, (1.0,) * 4)))
+
+
+def scores_from(model: Model, sums: Mapping[str, Any]) -> dict[str, float]:
+    """The "loss", and for a classifier the "accuracy". Named heads each have their own, by path."""
+    scores = {"loss": 0.0}
+    for path, (loss, weight, hits, counted) in sums.items():
+        prefix = path and f"{path}_"
+        scores["loss"] += model.loss_weights.get(path, 1) * mean(loss, weight)
+        scores[f"{prefix}loss"] = mean(loss, weight)
+        if model.heads[path].class_count:
+            scores[f"{prefix}accuracy"] = mean(hits, counted)
+    return scores
+
+
+def evaluated(model: Model, sums: Any) -> dict[str, float]:
+    """The scores from what `Inference.sums` gives."""
+    if not np.ndim(sums):
+        raise ValueError("there are no batches to score")
+    if not sums[:, 1].any():
+        raise ValueError("there is nothing to score: every label is ignored, or has a weight of 0")
+    return scores_from(model, dict(zip(model.heads, sums.tolist(), strict=True)))

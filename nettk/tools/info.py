@@ -37,9 +37,10 @@ def facts(path: AnyPath) -> dict[str, Any]:
             if trainer and layer["arrays"]:  # with LBFGS, the first rule's solver is that of every layer
                 layer["solver"] = trainer["solvers"].get(layer["path"]) or trainer["rules"][0][1]
         found: dict[str, Any] = {"kind": "checkpoint" if trainer else "model", "format_version": file.version}
-        found |= {name: net[name] for name in ("input_shape", "dtype", "loss", "classes")} | {
-            "layers": layers
+        found |= {
+            name: net[name] for name in ("input_shape", "dtype", "loss", "classes", "losses") if name in net
         }
+        found["layers"] = layers
         if trainer:
             found |= {name: trainer["progress"][name] for name in ("steps", "epochs")}
             found |= {name: trainer[name] for name in ("batch_size", "lr_scale", "history")}
@@ -102,9 +103,12 @@ def _heading(facts: Mapping[str, Any]) -> list[str]:
             "A dlib trainer",
             "step {steps}; batch size {batch_size}, {solver}, rate {rate}".format_map(facts),
         ]
+    shape = facts["input_shape"]
+    shape = {name: tuple(x) for name, x in shape.items()} if isinstance(shape, dict) else tuple(shape)
+    losses = [f"{weight:g} * {_call(loss)} on {path!r}" for path, loss, weight in facts.get("losses", ())]
     lines = [
         f"A {facts['kind']} of format version {facts['format_version']}",
-        f"input {tuple(facts['input_shape'])}, {facts['dtype']}; loss {_call(facts['loss'])}",
+        f"input {shape}, {facts['dtype']}; loss {' + '.join(losses) or _call(facts['loss'])}",
     ]
     if facts["classes"]:
         lines.append(f"classes {_call(facts['classes'])}")

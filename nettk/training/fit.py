@@ -10,8 +10,8 @@ from solvers.checks import Count, checked
 
 from ..checkpoint.outline import state_of
 from ..checkpoint.stages import Stages
+from ..data.columns import Column
 from ..data.feed import ArrayFeed, fingerprint
-from ..data.sparse import is_sparse
 from ..interrupts import Abandoned, terminating_late
 from ..net import Net
 from ..parallel.hogwild import Hogwild
@@ -19,6 +19,7 @@ from ..run.choice import Outlook
 from ..run.engine import Divergence, Engine
 from ..run.loop import Loop
 from ..run.state import Outcome
+from ..runtime.sums import score_names
 from .callbacks import Callbacks
 from .display import Display
 from .request import Feeds, Request
@@ -60,7 +61,7 @@ class Fit:
             samples,
         )
         request.validation = self.scorer.validation  # a loader's batches, which may come only once
-        self._read_for = model.wiring, model.loss
+        self._read_for = model.wiring, model.losses
 
     def _description(self) -> dict[str, object]:
         """All that replicas must have in common."""
@@ -69,7 +70,7 @@ class Fit:
         }
         return found | {
             "the size of the data": self.feed.length,
-            "the size of the validation data": len(self.scorer.held_out[0]) if self.scorer.held_out else None,
+            "the size of the validation data": sum(len(x[0]) for x in self.scorer.held_out) or None,
             "the callbacks' periods": self.callbacks.periods,
             "the data": fingerprint(self.feed.columns) if self.feed.columns else None,
         }
@@ -91,11 +92,15 @@ class Fit:
                 "this run used a function that cannot be saved: pass augment= again, or augment=False"
             )
         checked("augment", Callable[..., Any] | None, request.augment or None)
-        if request.augment and is_sparse(request.x):
-            raise ValueError("augment takes dense batches; for sparse ones, give fit an iterable of batches")
+        if request.augment and any(type(column) is not Column for column in self.feed.columns):
+            raise ValueError(
+                "augment takes dense batches; for sparse or ragged ones, give fit an iterable of batches"
+            )
         if any(x.monitor == "val_loss" for x in scheduler.plateaus) and not self.scorer.held_out:
             raise ValueError("this Plateau watches the validation loss; pass validation=(x, y)")
-        self.callbacks.require(["loss", *self.scorer.names])
+        self.callbacks.require(
+            [*(score_names(self.run.model) if self.run.model.loss_weights else ["loss"]), *self.scorer.names]
+        )
 
     def _total(self) -> int | None:
         """The step at which this fit will end, if that can be known."""
@@ -239,7 +244,7 @@ class Fit:
         is_reordered = isinstance(self.feed, ArrayFeed) and self.feed.is_outdated(
             options.seed, options.update_size
         )
-        if (is_reordered and not self.progress.position) or self._read_for != (model.wiring, model.loss):
+        if (is_reordered and not self.progress.position) or self._read_for != (model.wiring, model.losses):
             self._read_data()
             self.scorer.seen.teach(model)
         self.run.scheduler.fit_to(self.total)

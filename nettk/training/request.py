@@ -2,15 +2,18 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from solvers.checks import checked
 
+from ..data import loaders
 from ..data.columns import Column
 from ..data.feed import ArrayFeed
 from ..data.loaders import IterableFeed, require_batches
 from ..data.per_class import PerClassFeed
-from ..model.samples import Samples, labelled, unaugmented
+from ..data.ragged import feed_type
+from ..model.samples import Samples, is_data, labelled, takes_targets, unaugmented
 from ..run.loop import Feed
 from ..run.processes import SingleProcess
 from ..run.state import Run
@@ -46,22 +49,26 @@ class Feeds:
         """The feed, and what can be checked of its samples beforehand."""
         model, options, progress, x = self._run.model, self._run.options, self._run.progress, request.x
         read = unaugmented if request.augment else labelled
+        has_data = is_data(model, x, request.y)
         if request.per_class is not None and (request.y is None or not request.shuffle):
             raise ValueError(
                 "per_class draws its batches at random from x and y; give both, and leave shuffle on"
             )
-        if request.y is not None:
+        if has_data:
             samples = read(model, x, request.y, request.sample_weight)
             if request.per_class is not None:
                 return PerClassFeed(
                     samples.columns, request.per_class, options.batch_size, options.seed
                 ), samples
             order = checked("shuffle", bool, request.shuffle), options.seed, options.update_size
-            return ArrayFeed(model.backend, samples.columns, *order, progress.signature, self._spare), samples
+            feed = feed_type(samples.columns)(
+                model.backend, samples.columns, *order, progress.signature, self._spare
+            )
+            return feed, samples
         require_batches("fit", x, request.sample_weight)
 
-        def read_batch(*batch: Any) -> list[Column]:
-            return read(model, *batch).teach(model)
+        def read_batch(batch: Any, number: int) -> list[Column]:
+            return loaders.read(partial(read, model), takes_targets(model), batch, number).teach(model)
 
         if self._iterable and self._iterable.batches is x:  # it carries on where it stands
             self._iterable.read = read_batch

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,11 +10,13 @@ import numpy as np
 from solvers.checks import warn
 from solvers.compiler.backend import to_host
 
-from ..data.columns import Column, as_array
+from ..data.columns import Column, as_array, fits
+from ..data.loaders import concatenated
 from ..losses import Loss
-from ..model.samples import Samples, held_out
+from ..model.samples import Samples
+from ..model.validation import held_out
 from ..net.net import Net, model_of, sums_of
-from ..runtime.sums import scores_from
+from ..runtime.sums import evaluated, score_names
 
 Metric = Callable[..., Any]
 
@@ -26,30 +28,29 @@ class Scorer:
         self, net: Net, training: Sequence[Any], validation: Any, metrics: Any, seen: Samples
     ) -> None:
         """`seen` is the training data, and becomes what the net will have seen with the validation data too."""
-        self.net, self.model, self.data, self.validation, self.seen = net, model_of(net), training, None, seen
-        self.held_out: list[Column] = []
+        self.net, self.model, self.seen = net, model_of(net), seen
+        self.batches, self.held_out = [training], list[list[Column]]()
         if validation is not None:
-            self.validation, self.seen = held_out(self.model, validation, seen)
-            self.held_out, self.data = self.seen.columns, self.validation
-        prefix = "val_" if self.held_out else ""
-        self.metrics = {prefix + name: metric for name, metric in _named(metrics).items()}
-        if self.metrics and self.data[1] is None:
+            self.batches, checked = held_out(self.model, validation, seen)
+            self.seen, self.held_out = checked[-1], [samples.columns for samples in checked]
+        self.validation = self.batches if self.held_out else None
+        self.metrics = _by_head(metrics, self.model.loss_weights, "val_" if self.held_out else "")
+        if self.metrics and not self.seen.columns:
             raise ValueError("with an iterable of batches, metrics need validation=(x, y)")
-        if self.metrics and self.seen.columns[0].shape != self.model.input_shape:
+        shapes = zip(self.seen.columns, self.model.inputs.values(), strict=False)
+        if self.metrics and not all(fits(column.shape, shape) for column, shape in shapes):
             raise ValueError("where augment changes the samples' size, metrics need validation=(x, y)")
 
     @property
     def names(self) -> list[str]:
-        own = ["val_loss", "val_accuracy"] if self.model.class_count else ["val_loss"]
-        return [*(own if self.held_out else ()), *self.metrics]
+        return [*(f"val_{name}" for name in score_names(self.model) if self.held_out), *self.metrics]
 
     def scores(self) -> dict[str, float]:
-        own = scores_from(sums_of(self.net, self.held_out)) if self.held_out else {}
-        scores = {f"val_{name}": value for name, value in own.items()}
-        judged = Judged(self.net, *self.data) if self.metrics else None
-        for name, metric in self.metrics.items():
-            assert judged
-            if np.size(value := judged.by(metric, name)) != 1:
+        own = evaluated(self.model, sum(sums_of(self.net, x) for x in self.held_out)) if self.held_out else {}
+        scores, judges = {f"val_{name}": value for name, value in own.items()}, dict[str, Judged]()
+        for name, (path, metric) in self.metrics.items():
+            judges[path] = judges.get(path) or Judged(self.net, path, self.batches)
+            if np.size(value := judges[path].by(metric, name)) != 1:
                 raise ValueError(
                     f"the metric {name!r} must give one number, not an array of shape {np.shape(value)}"
                 )
@@ -58,34 +59,52 @@ class Scorer:
 
 
 class Judged:
-    """A net's answers for some samples, in the forms that scikit-learn's metrics take.
+    """A net's answers for some samples, or one head's, in the forms that scikit-learn's metrics take.
 
-    As in the built-in scores, ignored labels and samples of no weight are left out.
+    As in the built-in scores, ignored labels and samples of no weight are left out. Dicts, and lists of samples
+    of unequal sizes, are handed on as they are.
     """
 
-    def __init__(self, net: Net, x: Any, y: Any, sample_weight: Any = None) -> None:
-        self.net, self.x, self.predicted = net, x, to_host(net.predict(x))
+    def __init__(self, net: Net, path: str, batches: Sequence[Sequence[Any]]) -> None:
+        self.net, self.path, self._inputs = net, path, [batch[0] for batch in batches]
+        y, sample_weight = (self._joined([[*batch, None, None][k] for batch in batches]) for k in (1, 2))
+        self.predicted, self.truth = self._answers(net.predict), y
+        self.is_plain = y is not None and not isinstance(self.predicted, dict | list)
+        if not self.is_plain:
+            return
+        self.loss, self.classes = model_of(net).heads[path].loss, list(model_of(net).classes.get(path) or ())
         truth = to_host(as_array(y, "y")[:])
-        if truth.size > self.predicted.size and getattr(net.loss, "soft_labels", False):
-            truth = truth.argmax(1)
+        if truth.size > self.predicted.size and getattr(self.loss, "soft_labels", False):
+            truth = self.loss.predict(truth)
         # In the predictions' shape, so that comparing them can never broadcast
         truth = truth.reshape(self.predicted.shape) if truth.size == self.predicted.size else truth
-        self.weights = (
-            None if sample_weight is None else to_host(as_array(sample_weight, "sample_weight")[:]).ravel()
-        )
+        self.weights: Any = None
+        if sample_weight is not None:
+            weights = to_host(as_array(sample_weight, "sample_weight")[:])
+            shape = truth.shape if weights.size == truth.size else weights.shape
+            self.weights = weights.reshape(-1 if weights.size == len(truth) else shape)
         self.counted = np.full(len(truth), True) if self.weights is None else self.weights > 0
-        ignored = getattr(net.loss, "ignore_label", None)
+        ignored = getattr(self.loss, "ignore_label", None)
         if ignored is not None and truth.dtype.kind != "U" and (truth == ignored).any():
-            along_samples = (-1, *[1] * (truth.ndim - 1))
+            along_samples = (*self.counted.shape, *[1] * (truth.ndim - self.counted.ndim))
             self.counted = (truth != ignored) & self.counted.reshape(along_samples)
             if self.weights is not None:
                 self.weights = np.broadcast_to(self.weights.reshape(along_samples), truth.shape)
         self.truth = truth[self.counted]
         if self.predicted.dtype.kind == "U" and truth.dtype.kind != "U":
-            self.truth = np.array(net.classes)[self.truth.astype(int)]
+            self.truth = np.array(self.classes)[self.truth.astype(int)]
+
+    def _joined(self, parts: Sequence[Any]) -> Any:
+        return concatenated([x.get(self.path) if self.path and isinstance(x, Mapping) else x for x in parts])
+
+    def _answers(self, ask: Callable[[Any], Any]) -> Any:
+        found = self._joined(list(map(ask, self._inputs)))
+        return found if isinstance(found, dict | list) else to_host(found)
 
     def by(self, metric: Metric, name: str) -> Any:
         """The metric's value. One that labels would silently spoil says so by the name of its second argument."""
+        if not self.is_plain:
+            return metric(self.truth, self.predicted)
         arguments, extra = _arguments(metric), {}
         wanted = [*arguments, "", ""][1]
         if re.search("score|prob|decision", wanted):
@@ -104,15 +123,16 @@ class Judged:
 
     def _class_scores(self, is_raw: bool, positive: Any) -> np.ndarray:
         """A column for each class, in sorted order; or of two classes, that of the `positive` or else the later."""
-        net, classes = self.net, self.net.classes
-        is_raw = is_raw or type(model_of(net).require_loss()).predict_proba is Loss.predict_proba
-        scores = to_host(net(self.x) if is_raw else net.predict_proba(self.x))
+        net, classes = self.net, self.classes
+        is_raw = is_raw or type(self.loss).predict_proba is Loss.predict_proba
+        scores = self._answers(net if is_raw else net.predict_proba)
         has_class_axis = scores.ndim > self.predicted.ndim
-        if has_class_axis and classes and scores.shape[1] == len(classes):
-            scores = scores[:, np.argsort(classes)]
+        axis = self.loss._feature_axis
+        if has_class_axis and classes and scores.shape[axis] == len(classes):
+            scores = scores.take(np.argsort(classes), axis)
         elif classes and classes != sorted(classes):  # each output is for the net's second class
             scores = -scores if is_raw else 1 - scores
-        scores = (np.moveaxis(scores, 1, -1) if self.counted.ndim > 1 and has_class_axis else scores)[
+        scores = (np.moveaxis(scores, axis, -1) if self.counted.ndim > 1 and has_class_axis else scores)[
             self.counted
         ]
         if self.truth.ndim > 1 or scores.shape[1:] not in ((1,), (2,)):
@@ -128,6 +148,18 @@ def _arguments(metric: Metric) -> Mapping[str, inspect.Parameter]:
         return inspect.signature(metric).parameters
     except (TypeError, ValueError):  # it has no signature
         return {}
+
+
+def _by_head(metrics: Any, paths: Collection[str], prefix: str) -> dict[str, tuple[str, Metric]]:
+    """{name: (path, metric)}. A head's path may stand for a list or a dict of metrics on that head alone."""
+    given = metrics.items() if isinstance(metrics, Mapping) else ()
+    heads = {path: own for path, own in given if path in paths and not callable(own)}
+    groups = {"": {name: x for name, x in given if name not in heads} if heads else metrics} | heads
+    return {
+        prefix + (path and f"{path}_") + name: (path, metric)
+        for path, group in groups.items()
+        for name, metric in _named(group).items()
+    }
 
 
 def _named(metrics: Any) -> dict[str, Metric]:

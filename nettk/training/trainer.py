@@ -19,7 +19,7 @@ from ..checkpoint import outline
 from ..checkpoint.saver import Saver
 from ..checkpoint.stages import Stages
 from ..data.batch import Source
-from ..model.samples import labelled
+from ..model.samples import Samples, labelled, with_output_grad
 from ..model.selectors import Selector
 from ..net.model_file import as_file_errors
 from ..net.net import Net, is_repeated_save, model_of, restored
@@ -110,7 +110,6 @@ class Trainer:
     ) -> None:
         self._start(checked("net", Net, net), joined(comm))
         run, processes = self._run_state, self._engine.processes
-        run.model.require_loss()
         self.batch_size, self.accumulate, self.loss_scale, self.seed = (
             batch_size,
             accumulate,
@@ -275,14 +274,22 @@ class Trainer:
         """
         return self._stages.enter_stage(checked("name", str, name))
 
-    def step(self, x: Any, y: Any, sample_weight: Any = None) -> float:
-        """Train on one batch, and return its loss: NaN if it was skipped. Every `accumulate` batches make an update."""
-        with self._stages.training():
-            return self._step(x, y, sample_weight)
+    def step(self, x: Any, y: Any = None, sample_weight: Any = None, *, output_grad: Any = None) -> float:
+        """Train on one batch, and return its loss: NaN if it was skipped. Every `accumulate` batches make an update.
 
-    def _step(self, x: Any, y: Any, sample_weight: Any) -> float:
+        With `output_grad`, your own gradient of the outputs, there is no loss, and NaN is returned. Its dropout is
+        that of the `net(x, training=True)` before it, and such batches' gradients add up within an update.
+        """
+        model = self._run_state.model
+        with self._stages.training():
+            if output_grad is None:
+                return self._step(labelled(model, x, y, sample_weight))
+            if y is not None or sample_weight is not None:
+                raise TypeError("output_grad takes the place of the loss, so leave out y and sample_weight")
+            return self._step(with_output_grad(model, x, output_grad))
+
+    def _step(self, samples: Samples) -> float:
         run, engine, saver = self._run_state, self._engine, self._stages.saver
-        samples = labelled(run.model, x, y, sample_weight)
         source = Source.of(samples.columns)
         engine.processes.require_same(
             lambda: {"the size of the batch": source.shape.size, "the step": run.progress.steps}
@@ -300,9 +307,9 @@ class Trainer:
             return outcome
 
         had_finished = saver.path and run.has_finished
-        loss = run.book(take).loss
+        run.book(take)
         saver.save_if_due(is_due=bool(saver.path and run.has_finished and not had_finished))
-        return loss
+        return run.loss
 
     def fit(
         self,

@@ -14,7 +14,7 @@ from solvers.compiler.backend import to_host
 
 from ..layers import Layer
 from ..layers.layer import is_bias
-from ..model.samples import held_out
+from ..model.validation import held_out
 from ..net import Net
 from ..run.schedules import Cosine
 from ..run.state import Run
@@ -191,6 +191,6 @@ class _Search:
             elif self.validation is None:
                 score = np.repeat(losses, np.diff(ends, prepend=0).astype(int))[-(steps // 3) :].mean()
             else:
-                score = self.net.evaluate(*self.validation)["loss"]
+                score = self.net.evaluate(self.validation)["loss"]
             self.done[key] = float(score) if np.isfinite(score) else inf, curve[:2]
         return self.done[key]

@@ -11,8 +11,8 @@ from solvers import NonFiniteError
 from solvers.checks import checked
 from solvers.registry import preferring
 
-from ..data.feed import ArrayFeed
-from ..model.samples import labelled
+from ..data.ragged import feed_type
+from ..model.samples import is_data, labelled
 from ..net import Net, model_of
 from ..run import records
 from ..run.engine import Divergence
@@ -29,7 +29,7 @@ class Trials:
     def __init__(self, net: Net, run: Run, x: Any, y: Any, sample_weight: Any, augment: Any) -> None:
         if run.solvers.whole_net:
             raise ValueError("LBFGS finds the length of each step itself, so it has no rates to tune")
-        if y is None:
+        if not is_data(run.model, x, y):
             raise TypeError("trials go over the same samples many times, so give x and y, not batches")
         self.net = copy.copy(net)
         model = model_of(self.net)
@@ -43,7 +43,9 @@ class Trials:
         self._may_skip = run.options.on_nonfinite != "raise"
         self._loop.engine.refresh()
         columns = labelled(model, x, y, sample_weight).teach(model)
-        self._feed = ArrayFeed(model.backend, columns, True, twin.options.seed, twin.options.update_size)
+        self._feed = feed_type(columns)(
+            model.backend, columns, True, twin.options.seed, twin.options.update_size
+        )
         self._start = {
             name: np.array(model.backend.read(array)) for name, array in twin.moving_arrays().items()
         }

@@ -21,7 +21,7 @@ ADVICE = (
     "and write the next set with tests/support/released_files.py"
 )
 KEYED_BY_USERS = ("/trainer/solvers", "/trainer/began", "/trainer/stage/settings", "/trainer/history")
-KEYED_BY_USERS += ("/trainer/first_epochs", "/trainer/stage_edits")
+KEYED_BY_USERS += ("/trainer/first_epochs", "/trainer/stage_edits", "/trainer/progress/epoch_heads")
 NAMED_BY_USERS = ("options/", "log/series/", "log/latest/", "rollback/good/", "rollback/recent/")
 NAMED_BY_USERS += ("pending/gradients/", "pending/statistics/", "best/")
 
@@ -37,7 +37,7 @@ def assert_same(found, expected):
 @pytest.mark.parametrize("path", sorted(RELEASED.glob("*/*.npz")), ids=lambda p: f"{p.parent.name}-{p.stem}")
 def test_outputs_and_the_next_step(path):
     expected = dict(np.load(path))
-    x, y = expected.pop("x"), expected.pop("y")
+    x, y = released_files.popped(expected, "x"), released_files.popped(expected, "y")
     for file in path.parent.glob(f"{path.stem}.*h5"):
         assert_same(nt.load(file, "numpy")(x), expected["outputs"])
     found = released_files.results(nt.Trainer.load(path.with_suffix(".h5"), "numpy"), x, y)

@@ -1,6 +1,6 @@
 """Writes a numbered set of small files, which every later release must read and carry on from.
 
-    python tests/support/released_files.py 2
+    cd tests && python -m support.released_files 2
 
 Run it once for each release that changes a version. A set is never rewritten.
 """
@@ -14,6 +14,7 @@ import nettk as nt
 import solvers
 from nettk import schedules
 from nettk.run.progress import LatestFit
+from support.graphs import rows
 
 RELEASED = Path(__file__).parents[1] / "data" / "released"
 SAMPLES, BATCH, STEPS = 10, 4, 4  # which stops inside the second epoch
@@ -86,6 +87,14 @@ def recurrent(**options):
     return nt.Trainer(nt.Net(layers, (3, 1), nt.FocalLoss(), device="numpy"), solvers.SGD(0.1), **options)
 
 
+def graph(**options):
+    layers = [nt.From("b"), nt.Take([1, 0]), nt.Multiply([[], [nt.From("a"), nt.Dense(2)]], name="both")]
+    layers += [nt.Dense(1, name="one"), nt.From("both"), nt.Take(slice(1, None)), nt.Dense(2, name="two")]
+    losses = {"one": nt.Huber(), "two": nt.SoftmaxCrossEntropy()}
+    net = nt.Net(layers, {"b": 3, "a": 1}, losses, loss_weights={"one": 0.5}, device="numpy")
+    return nt.Trainer(net, solvers.Adam(0.02, eps=EPS), accumulate=2, **options)
+
+
 def small(activations, loss, solver, schedule, **chosen):
     def trainer(**options):
         net = nt.Net([nt.Dense(3), *(cls() for cls in activations), nt.Dense(1)], 2, loss(), device="numpy")
@@ -101,6 +110,7 @@ RUNS = {
     "recurrent": recurrent,
     "tolerant": small([], nt.EpsilonInsensitive, solvers.SGD(0.1), None),
     "twins": twins,
+    "graph": graph,
     "matrices": small(
         [nt.Tanh],
         nt.Huber,
@@ -122,7 +132,11 @@ RUNS = {
 
 
 def data_for(net):
-    rng, shape = np.random.default_rng(0), (SAMPLES, *net.input_shape)
+    rng = np.random.default_rng(0)
+    if net.loss_weights:
+        x = {name: rng.random((SAMPLES, *shape), np.float32) for name, shape in net.input_shape.items()}
+        return x, {"one": x["a"], "two": np.resize(["no", "yes"], SAMPLES)}
+    shape = (SAMPLES, *net.input_shape)
     x = rng.integers(5, size=shape) if isinstance(net.layers[0], nt.Embedding) else rng.normal(size=shape)
     if isinstance(net.loss, nt.SoftmaxCrossEntropy):
         return np.float32(x), np.resize(["chat", "犬", "Vogel"], SAMPLES)
@@ -138,7 +152,7 @@ def begun(name):
     x, y = data_for(trainer.net)
     trainer.fit(x, y, steps=STEPS, validation=(x, y), progress=False)
     if trainer.accumulate > 1:
-        trainer.step(x[:BATCH], y[:BATCH])  # half of an update
+        trainer.step(rows(x, slice(BATCH)), rows(y, slice(BATCH)))  # half of an update
     return trainer, x, y
 
 
@@ -146,7 +160,20 @@ def results(trainer, x, y):
     """Its outputs, and then its weights after the next step."""
     found = {"outputs": trainer.net(x), "predictions": trainer.net.predict(x)}
     trainer.fit(x, y, steps=trainer.steps + 1, progress=False)
-    return found | trainer.net.state_dict()
+    return flattened(found) | trainer.net.state_dict()
+
+
+def flattened(arrays):
+    """A dict among them gives keys such as "x:name"."""
+    named = {key: x for key, x in arrays.items() if isinstance(x, dict)}
+    inner = {f"{key}:{name}": x for key, each in named.items() for name, x in each.items()}
+    return {key: x for key, x in arrays.items() if key not in named} | inner
+
+
+def popped(arrays, key):
+    """The inverse of `flattened`, for one key."""
+    names = [name for name in arrays if name.startswith(f"{key}:")]
+    return {name.partition(":")[2]: arrays.pop(name) for name in names} or arrays.pop(key)
 
 
 def write(folder):
@@ -158,7 +185,7 @@ def write(folder):
         trainer.save(folder / f"{name}.h5")
         if name == "images":
             trainer.net.save(folder / f"{name}.model.h5")
-        np.savez_compressed(folder / f"{name}.npz", x=x, y=y, **results(trainer, x, y))
+        np.savez_compressed(folder / f"{name}.npz", **flattened({"x": x, "y": y}), **results(trainer, x, y))
 
 
 if __name__ == "__main__":

@@ -8,53 +8,6 @@ import torch
 
 import nettk as nt
 import solvers
-from nettk.layers.layer import trace_chain
-from nettk.layers.passes import Pass
-from solvers.compiler import Plan, backend_for
-
-LENGTHS = [5, 1, 3]
-
-
-def with_mask(net, device, x, mask, dy):
-    """The outputs, and the gradients of x and of each parameter."""
-    backend = backend_for(device)
-    plan, wanted = Plan(backend, np.float32), {p: backend.zeros_like(p.value) for p in net.params.values()}
-    x, mask, dy = (plan.array(backend.upload(np.float32(array))) for array in (x, mask, dy))
-    y, backward = trace_chain(net.layers, x, Pass(plan, True, wanted, needs_gradient=True, mask=mask))
-    results = [backend.zeros(each.shape, np.float32) for each in (y, x)]
-    for result, value in zip(results, (y, backward(dy)), strict=True):
-        plan.assign((plan.array(result), value))
-    backend.program(plan.compile())(1)
-    return [backend.read(array) for array in (*results, *wanted.values())]
-
-
-@pytest.mark.parametrize(
-    "layer",
-    [
-        nt.Attention(2),
-        nt.Attention(2, causal=True),
-        nt.GRU(3, sequence=False),
-        nt.GRU(3, reverse=True),
-        nt.LSTM(3),
-        nt.LSTM(3, sequence=False, reverse=True),
-        nt.GlobalAvgPool(axis=-1),
-    ],
-    ids=repr,
-)
-def test_with_a_mask_each_sequence_gets_what_it_would_alone(device, layer):
-    net, rng = nt.Net([layer.clone()], (5, 4), device=device), np.random.default_rng(0)
-    x, dy = rng.normal(size=(3, 5, 4)), rng.normal(size=(3, *net.output_shape))
-    mask = np.arange(5) < np.array(LENGTHS)[:, None]
-    x[~mask] *= 100
-    y, dx, *gradients = with_mask(net, device, x, mask, dy * mask[..., None] if dy.ndim == 3 else dy)
-    for row, length in enumerate(LENGTHS):
-        alone = nt.Net([layer.clone()], (length, 4), device="numpy")
-        real = np.s_[row : row + 1, :length]
-        kept = real if dy.ndim == 3 else real[0]
-        np.testing.assert_allclose(y[kept], alone(x[real]), atol=1e-5)
-        np.testing.assert_allclose(dx[real], alone.backward(x[real], dy[kept]), atol=1e-5)
-        gradients = [total - p.grad for total, p in zip(gradients, alone.params.values(), strict=True)]
-    assert not dx[~mask].any() and all(abs(rest).max() < 1e-5 for rest in gradients)
 
 
 @pytest.mark.filterwarnings("error")

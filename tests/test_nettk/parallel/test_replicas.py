@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import sparse
-from support import ROOT, need, snapshot
+from support import ROOT, graphs, need, snapshot
 
 import nettk as nt
 import solvers
@@ -121,6 +121,17 @@ def test_all_ranks_end_the_same_and_as_one_process_does(tmp_path, ranks):
             assert_close(first[name], alone[name])
     np.testing.assert_allclose(mean, mean_alone, atol=1e-6)
     assert threads == max(1, cores // ranks) or cores == 16  # the most that one process takes
+
+
+def job_graphs(comm):
+    return [graphs.trained(make("numpy"), count, comm=comm) for make in graphs.CASES for count in (1, 3)]
+
+
+def test_graphs_on_two_ranks_follow_pytorch(tmp_path):
+    expected = [graphs.by_pytorch(make("numpy")) for make in graphs.CASES for _ in range(2)]
+    for rank in results(2, tmp_path, job_graphs)[0]:
+        for found, wanted in zip(rank, expected, strict=True):
+            graphs.assert_weights(found, wanted)
 
 
 def job_cards(comm):

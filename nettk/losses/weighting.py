@@ -1,0 +1,130 @@
+"""A batch's loss as a weighted sum and a sum of weights, which are divided only once for each update."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from solvers.compiler import Tensor
+from solvers.registry import is_built_in
+
+from ..layers.axes import FeaturesLast
+from ..layers.layer import Shape
+from ..layers.passes import widened
+from ..layers.traceable import arguments_of
+from .loss import Loss, trace_loss
+
+SHORT = 1024  # terms whose sum is accurate as it is
+
+
+class Sums(NamedTuple):
+    loss: Any
+    weight: Any
+    hits: Any  # a classifier's accuracy is hits / counted
+    counted: Any
+    gradient: Callable[[Any], Tensor]  # from a factor, to the gradient of factor·loss by the outputs
+
+
+def trace_sums(
+    loss: Loss, outputs: Tensor, targets: Any, weights: Tensor | None, mask: Tensor | None, counts_hits: bool
+) -> Sums:
+    """`weights` has one for each sample, or like `mask` has the outputs' axes, with size 1 where it does not vary.
+
+    With a weight for each position, the loss is shown each position as a sample of its own.
+    """
+    takes_mask = loss._has_function and "mask" in arguments_of(loss.function)  # type: ignore[attr-defined]
+    if mask is not None and not (takes_mask and (weights is None or weights.ndim == 1)):
+        weights, mask = weighted(mask, weights), None
+    shape = outputs.shape
+    axes = [] if weights is None else [k for k in range(1, weights.ndim) if weights.shape[k] > 1]
+    if axes:
+        targets = (
+            None if targets is None else _folded(targets, _target_axes(loss, shape, targets.shape, axes))
+        )
+        outputs = _folded(outputs, axes)
+    weights = None if weights is None else _folded(weights, axes).reshape(-1)
+    terms = trace_loss(loss, outputs, targets, None if mask is None else mask.reshape(len(mask), -1))
+    if weights is not None and not terms.is_per_sample:
+        raise ValueError(
+            "this loss is one number for the whole batch, so it takes no sample_weight, and no outputs of "
+            "unequal lengths; return each sample's"
+        )
+
+    def gradient(factor: Any) -> Tensor:
+        if callable(terms.gradient):
+            found = terms.gradient((outputs.plan.full((), 1) if weights is None else weights) * factor)
+        else:
+            found = weighted(terms.gradient, weights) * factor
+        order = _order(len(shape), axes)
+        return (
+            found.reshape([shape[k] for k in order]).transpose(np.argsort(order).tolist()) if axes else found
+        )
+
+    parts = terms.losses, terms.weights, *((terms.hits, terms.counted) if counts_hits else (None, None))
+    summed, weight, hits, counted = (0 if part is None else _total(part, weights) for part in parts)
+    return Sums(summed, weight, hits, counted, gradient)
+
+
+def weighted(terms: Tensor, weights: Tensor | None) -> Tensor:
+    """weights[sample]·terms[sample, ...]"""
+    return (
+        terms
+        if weights is None
+        else terms * weights.reshape(*weights.shape, *[1] * (terms.ndim - weights.ndim))
+    )
+
+
+def _total(terms: Tensor, weights: Tensor | None) -> Any:
+    """Σ weights[sample]·terms[sample, ...]"""
+    if terms.node.op == "const":
+        each = terms.node.value * prod(terms.shape[1:])
+        return terms.plan.full((), each * len(terms)) if weights is None else each * weights.sum()
+    terms = weighted(terms, weights)
+    return terms.sum() if terms.size <= SHORT else widened(terms).sum().astype(terms.dtype)
+
+
+def _order(ndim: int, axes: Sequence[int]) -> list[int]:
+    return [0, *axes, *(k for k in range(1, ndim) if k not in axes)]
+
+
+def _folded(x: Tensor, axes: Sequence[int]) -> Tensor:
+    """These axes go into the batch's, and are left with size 1."""
+    rest = [1 if k in axes else x.shape[k] for k in range(1, x.ndim)]
+    return x.transpose(_order(x.ndim, axes)).reshape(-1, *rest) if axes else x
+
+
+def _target_axes(loss: Loss, outputs: Shape, targets: Shape, axes: Sequence[int]) -> list[int]:
+    """Where a batch's targets have these axes of its outputs. Labels lack the classes' axis."""
+    rest = _order(len(outputs), axes)[1 + len(axes) :]
+    lost = (
+        rest[0 if loss._feature_axis == 1 else -1] if rest and len(targets) < len(outputs) else len(outputs)
+    )
+    found = [k - (k > lost) for k in axes]
+    if [targets[k : k + 1] for k in found] != [outputs[k : k + 1] for k in axes]:
+        raise ValueError(
+            f"{type(loss).__name__} has targets of shape {targets} for outputs of shape {outputs}, "
+            "so it cannot be taken position by position; give it one weight for each sample, and one length"
+        )
+    return found
+
+
+def weight_shape(loss: Loss, given: Shape, output: Shape) -> Shape:
+    """What one sample's weights are reshaped to: () for one number, or else the output's axes."""
+    if prod(given) == 1:
+        return ()
+    is_last = loss._feature_axis == -1 or (isinstance(output, FeaturesLast) and not loss._is_classifier)
+    first, last = (1, *output[1:]), (*output[:-1], 1)
+    shapes = [last, first] if is_last else [first, last]
+    for shape in [*shapes, output] if is_built_in(type(loss)) or len(output) == 1 else shapes:
+        if [size for size in shape if size > 1] == [size for size in given if size > 1]:
+            folded = tuple(1 if own > 1 else size for own, size in zip(shape, output, strict=True))
+            try:
+                loss.target_shape(folded)
+            except ValueError:  # the weights would lie along its classes
+                continue
+            return tuple(shape)
+    raise ValueError(
+        f"sample_weight has rows of shape {given}; give one number for each sample, "
+        f"or for each position of outputs of shape {tuple(output)}"
+    )

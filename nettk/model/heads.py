@@ -1,0 +1,114 @@
+"""The layers that have a loss, and how much each loss counts."""
+
+from collections import UserDict
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from solvers.checks import NonNegative, checked, nearest, warn
+from solvers.compiler import Array, Backend
+
+from ..layers import Sigmoid, Softmax
+from ..losses.loss import Loss
+from .wiring import Wiring
+
+
+class Head(NamedTuple):
+    loss: Loss
+    node: int  # whose output it judges
+    class_count: int  # that the outputs tell apart: 0 unless it is a classifier
+
+
+def checked_losses(loss: Any) -> dict[str, Loss]:
+    """Each loss by the path of its layer. A net's one loss on its output has the path ""."""
+    if not isinstance(loss, Mapping):
+        return {} if checked("loss", Loss | None, loss) is None else {"": loss}
+    if not loss or "" in loss:
+        raise ValueError("loss must be a Loss, or {path: loss} with at least one layer's path")
+    return {checked("a loss's path", str, k): checked(f"loss[{k!r}]", Loss, x) for k, x in loss.items()}
+
+
+def heads_of(wiring: Wiring, losses: Mapping[str, Loss]) -> dict[str, Head]:
+    """This raises unless each loss has one layer's output to judge, and of a shape that it can take."""
+    heads = {}
+    for path, loss in losses.items():
+        if path and path not in wiring.layers:
+            raise ValueError(
+                f"there is a loss on {path!r}, but no such layer; {nearest(path, wiring.layers)}"
+            )
+        if sum(place.path == path for place in wiring.places) > 1:
+            raise ValueError(
+                f"layer {path!r} is used twice, so it cannot have a loss; put the use that is meant in a named "
+                "Sequential, and the loss on that"
+            )
+        node = wiring.node_at(path) if path else wiring.output
+        try:
+            counts = set()
+            for shape in (each.nodes[node].shape for each in (wiring, wiring.twin or wiring)):
+                loss.target_shape(shape)
+                counts.add(loss._class_count(shape))
+            if len(counts) > 1:
+                raise ValueError("its classes would lie along the free axis; give it axis=-1")
+        except ValueError as error:
+            name, shape = type(loss).__name__ + (path and f" on {path!r}"), wiring.free_shape(node)
+            raise ValueError(f"{name} cannot take outputs of shape {shape}: {error}") from None
+        heads[path] = Head(loss, node, counts.pop())
+    return heads
+
+
+def warn_of_mistakes(wiring: Wiring, heads: Mapping[str, Head]) -> None:
+    for loss, node, class_count in heads.values():
+        if class_count and isinstance(wiring.nodes[node].layer, Sigmoid | Softmax):
+            warn(
+                f"{type(loss).__name__} takes raw outputs, so {wiring.nodes[node].path!r} squashes them twice; "
+                "leave it out, and use predict_proba for probabilities"
+            )
+    unused = set(range(len(wiring.nodes))) - wiring.ancestors(
+        [x.node for x in heads.values()] or [wiring.output]
+    )
+    if nodes := [wiring.nodes[number] for number in sorted(unused, reverse=True)]:
+        names = [f"layer {x.path!r}" if x.layer else f"the input {x.path!r}" for x in nodes[:8]]
+        warn(
+            f"nothing uses the output of {', '.join(names)}, so no gradient comes there; "
+            "give it a loss, take it with From, or leave it out"
+        )
+
+
+class LossWeights(UserDict[str, float]):
+    """{path: the factor on that loss}. Kernels read them from memory, so setting one plans nothing again."""
+
+    def __init__(self, paths: Mapping[str, Any]) -> None:
+        self.data = dict.fromkeys(paths, 1.0)
+        self._arrays: dict[Backend, Array] = {}
+
+    def assign(self, weights: Any) -> None:
+        """Take all these weights, or none. Those left out become 1."""
+        weights = checked("loss_weights", Mapping | None, weights) or {}
+        for path in weights.keys() - self.data.keys():
+            advice = nearest(path, self.data) if self.data else "give the net loss={path: loss} first"
+            raise ValueError(f"loss_weights names {path!r}, which has no loss; {advice}")
+        self.data = {k: checked(f"loss_weights[{k!r}]", NonNegative, weights.get(k, 1)) for k in self.data}
+        for backend, array in self._arrays.items():
+            backend.write(array, np.array([*self.data.values()]))
+
+    def on(self, backend: Backend, dtype: np.dtype) -> Array:
+        if backend not in self._arrays:
+            self._arrays[backend] = backend.upload(np.array([*self.data.values()], dtype))
+        return self._arrays[backend]
+
+    def __setitem__(self, path: str, weight: float) -> None:
+        self.assign(self.data | {path: weight})
+
+    def __delitem__(self, path: str) -> None:
+        self[path] = 1.0
+
+    def __or__(self, other: Any) -> Any:
+        return self.data | dict(other)
+
+    def __ior__(self, other: Any) -> Any:
+        self.assign(self | other)
+        return self
+
+    def copy(self) -> Any:
+        return dict(self)

@@ -1,0 +1,54 @@
+"""A model made of copies of some of another's layers."""
+
+from solvers.checks import checked, nearest
+
+from ..layers import From, Sequential
+from ..layers.layer import arrays_of, inside, members, path_of
+from .model import Model, as_given
+
+
+def part(model: Model, first: str, last: str) -> Model:
+    paths = list(map(path_of, model.chain))
+    for what, path in (("first", first), ("last", last)):
+        if checked(what, str, path) not in paths:
+            raise ValueError(f"{path!r} is not a top-level layer; {nearest(path, paths)}")
+    start = paths.index(first)
+    if last not in paths[start:]:
+        raise ValueError(f"layer {last!r} comes before {first!r}; give the earlier one first")
+    layers = model.chain[start : paths.index(last, start) + 1]
+    copies = Sequential(layers).clone().layers
+    try:
+        found = Model(
+            copies, _input_shape(model, start, len(layers)), None, model.seed, model.backend.name, model.dtype
+        )
+    except ValueError as error:
+        raise ValueError(f"the part from {first!r} to {last!r} cuts away what it needs: {error}") from None
+    originals = dict(zip(inside(*copies), inside(*layers), strict=True))
+    found.allocate(
+        lambda path, name, _, array: found.backend.write(
+            array, arrays_of(originals[found.layers[path]])[name]
+        )
+    )
+    found.freeze([path for path, copy in found.layers.items() if copy.params and originals[copy].frozen])
+    if not start:
+        found.features = {name: x for name, x in model.features.items() if name in found.inputs}
+    return found
+
+
+def _input_shape(model: Model, start: int, count: int) -> object:
+    """That of the net's inputs which these top-level layers take by name, or else of what comes before them."""
+    wiring, names = model.wiring, list(model.inputs)
+    tops = [slot for slot, place in enumerate(wiring.places) if not place.container] + [len(wiring.places)]
+    places = wiring.places[tops[start] : tops[start + count]]
+    before, routes = places[0].takes, [place for place in places if isinstance(place.layer, From)]
+    named = {number for place in routes for number in members(place.gives) if number < len(names)}
+    if before is None or not (start or named):
+        named = named or set(range(len(names)))
+    elif not named:
+        return wiring.free_shape(before)
+    elif not named.issuperset(members(before)) and not isinstance(places[0].layer, From):
+        route = next(place for place in routes if named.intersection(members(place.gives)))
+        raise ValueError(
+            f"layer {route.path!r} takes the net's input, while {places[0].path!r} takes a layer's output"
+        )
+    return as_given({names[number]: model.inputs[names[number]] for number in sorted(named)})

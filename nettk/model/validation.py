@@ -1,0 +1,53 @@
+"""Checks data that is held out for scoring, which may come as a loader's batches."""
+
+from typing import Any
+
+import numpy as np
+
+from ..data import columns
+from ..data.columns import Column
+from ..data.loaders import is_loader, joined
+from ..data.sparse import SparseColumn
+from .model import Model
+from .samples import Samples, is_data, labelled, takes_targets
+
+
+def held_out(model: Model, validation: Any, after: Samples | None = None) -> tuple[list[Any], list[Samples]]:
+    """Its batches as a loader would give them, and as checked samples. Those of one shape are joined into one."""
+    known = after or Samples([], model.classes, model.features)
+    features, needs_y = dict(known.features), takes_targets(model)
+
+    def look(x: Any) -> None:
+        for name, values in x.items() if columns.is_named(x) else [("", x)]:
+            if names := columns.column_names(values):
+                columns.check_columns(names, features.setdefault(name, names))
+
+    if is_data(model, validation, None):
+        batches = [(validation,)]
+    elif is_loader(validation, needs_y):
+        batches = joined(validation, look, needs_y)
+    else:
+        batches = [tuple(validation)] if isinstance(validation, tuple | list) else []
+    if not (batches and 1 + needs_y <= len(batches[0]) <= 3):
+        raise TypeError("validation must be (x, y) or (x, y, sample_weight), or a loader of such batches")
+    checked = []
+    try:
+        for x, y, weights in ([*batch, None, None][:3] for batch in batches):
+            known = labelled(model, x, y, weights, known)
+            _refuse_non_finite(known.columns)
+            checked.append(known._replace(features=known.features | features))
+    except ValueError as error:
+        raise ValueError(f"validation: {error}") from None
+    return batches, checked
+
+
+def _refuse_non_finite(data: list[Column]) -> None:
+    """One NaN would make every epoch's score NaN, and early stopping blind."""
+    for column in data:
+        start = 0
+        for rows in column.pieces() if not isinstance(column, SparseColumn) else ():
+            if not (finite := np.isfinite(rows).reshape(len(rows), -1).all(1)).all():
+                raise ValueError(
+                    f"{column.role} is not finite in row {start + int(finite.argmin())}; drop or fill it"
+                )
+            start += len(rows)

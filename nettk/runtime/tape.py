@@ -1,0 +1,114 @@
+"""Traces a batch through a net's layers, and gradients back through them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from solvers.compiler import Array, Tensor
+
+from ..data.columns import LENGTHS, WEIGHTS, Role, X, Y
+from ..layers.layer import Backward, each, members, trace_layer
+from ..layers.passes import Pass
+from ..losses.weighting import Sums, trace_sums, weighted
+from ..model.model import Model
+
+
+class Tape:
+    """Each node is traced once, however many layers take it."""
+
+    def __init__(
+        self, model: Model, batch: Mapping[Role, Tensor], run: Pass, ends: Iterable[int] | None = None
+    ) -> None:
+        """Given `ends`, only they and what they need are traced. The inputs get gradients if the pass needs any."""
+        self.model, self._batch, self._run = model, batch, run
+        self.values = dict(enumerate(batch[Role(X, name)] for name in model.inputs))  # by node
+        wiring = self._wiring = model.sized([x.shape[1:] for x in self.values.values()])
+        self._needs = {k for k, x in self.values.items() if run.needs_gradient and x.dtype.kind == "f"}
+        self._backwards: dict[int, Backward] = {}
+        self._is_ragged = any(role.kind == LENGTHS for role in batch)
+        wanted = set(range(len(wiring.nodes))) if ends is None else wiring.ancestors(ends)
+        for number in sorted(wanted - self.values.keys()):
+            node = wiring.nodes[number]
+            run.needs_gradient = not self._needs.isdisjoint(members(node.sources))
+            y, backward = self._trace(number)
+            self.values[number] = y.stored() if number in wiring.tagged else y
+            run.watch(node.path, "output", y)
+            if run.needs_gradient:
+                self._needs.add(number)
+                self._backwards[number] = backward
+
+    def _trace(self, number: int) -> tuple[Tensor, Backward]:
+        layer, _, sources, _ = self._wiring.nodes[number]
+        assert layer
+        run, fill, self._run.mask = self._run, None, None
+        if self._is_ragged and (sequences := self.model.padding.sequences_into(number)):
+            fill = self.model.padding.fill_for(number, run.training)
+            run.mask = self._mask(sequences[0])
+        y, backward = trace_layer(layer, each(lambda k: self._filled(k, self.values[k], fill), sources), run)
+        if fill is None:
+            return y, backward
+
+        def masked(dy: Tensor) -> Any:
+            found = zip(members(sources), members(backward(dy)), strict=True)
+            return tuple(self._filled(source, gradient, 0) for source, gradient in found)
+
+        return self._filled(number, y, 0 if fill else None), masked
+
+    def _mask(self, number: int) -> Any:
+        """(batch, length), with 1 at each real position of that node; or None if it has no padding."""
+        if not self._is_ragged or number not in (padding := self.model.padding).tracks:
+            return None
+        lengths, room = (
+            self._batch[Role(LENGTHS, str(padding.tracks[number]))],
+            self._wiring.nodes[number].shape,
+        )
+        return (lengths.plan.positions((room[padding.axes[number]],)) < lengths[:, None]).astype(
+            lengths.plan.dtype
+        )
+
+    def spread_mask(self, number: int) -> Any:
+        """The same with the node's axes."""
+        if (mask := self._mask(number)) is None:
+            return None
+        axes, own = range(len(self._wiring.nodes[number].shape)), self.model.padding.axes[number]
+        return mask.reshape(len(mask), *(-1 if axis == own else 1 for axis in axes))
+
+    def _filled(self, number: int, x: Tensor, fill: float | None) -> Any:
+        mask = None if fill is None else self.spread_mask(number)
+        return x if mask is None else np.where(mask > 0, x, fill)  # type: ignore[arg-type]
+
+    def output(self, number: int) -> Tensor:
+        return self.values[number].astype(self._run.plan.dtype, copy=False)
+
+    def sums(self, path: str, counts_hits: bool, counted: Tensor | None = None) -> Sums:
+        """Those of the head at that path. `counted` is 0 for each sample that only fills the batch."""
+        (loss, number, _), weights = self.model.heads[path], self._batch.get(Role(WEIGHTS, path))
+        weights = counted if weights is None else weighted(weights, counted)
+        targets = self._batch.get(Role(Y, path))
+        return trace_sums(loss, self.output(number), targets, weights, self.spread_mask(number), counts_hits)
+
+    def backward(self, seeds: Iterable[tuple[int, Tensor]]) -> dict[int, Tensor]:
+        """Hand the pass each parameter's gradient, from those of some nodes. Returns the inputs' that are needed."""
+        found: dict[int, Tensor] = {}
+
+        def add(number: int, gradient: Tensor) -> None:
+            if number in self._needs:
+                found[number] = found[number] + gradient if number in found else gradient
+
+        for number, gradient in seeds:
+            add(number, self._filled(number, gradient, 0))
+        for number, backward in reversed(self._backwards.items()):
+            node = self._wiring.nodes[number]
+            gradients = members(backward(found.pop(number))) if number in found else ()
+            for source, gradient in zip(members(node.sources), gradients, strict=False):
+                self._run.watch(node.path, "backward pass", gradient)
+                add(source, gradient)
+        self._run.end_backward()
+        return found
+
+
+def kept(x: Tensor) -> Array:
+    """An array that will have these values when their plan has run."""
+    x.plan.assign((x.plan.array(array := x.plan.backend.zeros(x.shape, x.plan.dtype)), x))
+    return array

@@ -1,0 +1,178 @@
+import numpy as np
+import pytest
+import torch
+from support import snapshot
+from support.graphs import assert_weights
+from support.runs import Crash, crash_at
+
+import nettk as nt
+import solvers
+
+LENGTHS = [5, 2, 11, 8]
+QUIET = {"progress": False}
+
+
+def sequences(shape, lengths=LENGTHS):
+    rng = np.random.default_rng(0)
+    return [np.float32(rng.normal(size=[size or length for size in shape])) for length in lengths]
+
+
+class Largest(nt.Layer):
+    def function(self, x):
+        return x.max(1)
+
+
+class Centred(nt.Layer):
+    def function(self, x):
+        return x - x.mean(1, keepdims=True)
+
+
+@pytest.mark.parametrize(
+    "layers, shape",
+    [
+        (
+            [nt.Positions(11), nt.Attention(2), nt.Residual([nt.LayerNorm(), nt.Attention(2, causal=True)])],
+            (None, 4),
+        ),
+        ([nt.GRU(3, reverse=True), nt.LSTM(3, sequence=False)], (None, 4)),
+        ([nt.Concat([[nt.GRU(3)], [nt.LSTM(2, reverse=True)]]), nt.GlobalAvgPool()], (None, 4)),
+        (
+            [nt.Conv(3, 3, padding=1), nt.Sigmoid(), nt.Conv(2, 3, stride=2, padding=1), nt.Upsample(2)],
+            (2, None),
+        ),
+        (
+            [nt.Conv(3, 2, padding="causal"), nt.MaxPool(3, 2, 1), nt.Transpose(), nt.Dense(2), Largest()],
+            (2, None),
+        ),
+    ],
+)
+def test_each_sequence_gets_its_own_outputs_and_gradients(device, layers, shape):
+    net, alone = (nt.Net(nt.Sequential(layers).clone().layers, shape, device=x) for x in (device, "numpy"))
+    x = sequences(shape)
+    y = net(x)
+    dy = [np.cos(5 * each) for each in y]
+    dx = net.backward(x, dy)
+    rest = {name: np.array(p.grad.tolist()) for name, p in net.params.items()}
+    for row, sample in enumerate(x):
+        np.testing.assert_allclose(y[row], alone(sample[None])[0], atol=1e-5)
+        np.testing.assert_allclose(dx[row], alone.backward(sample[None], dy[row][None])[0], atol=1e-5)
+        rest = {name: rest[name] - p.grad for name, p in alone.params.items()}
+    assert max(abs(x).max() for x in rest.values()) < 2e-5
+
+
+def tagger(device="numpy", loss=None):
+    return nt.Net(
+        [nt.Embedding(6, 3), nt.GRU(4), nt.Dense(3)], (None,), loss or nt.SoftmaxCrossEntropy(), device=device
+    )
+
+
+WORDS = [np.random.default_rng(n).integers(6, size=n).tolist() for n in [*LENGTHS, 1, 20, 3]]
+TAGS = [[("noun", "verb", "other")[word % 3] for word in words] for words in WORDS]
+
+
+def test_a_loss_on_sequences_is_a_mean_over_all_real_positions():
+    net = tagger()
+    loss = net.compute_gradients(WORDS, TAGS)
+    outputs = torch.tensor(np.concatenate([net(np.array([words]))[0] for words in WORDS]))
+    labels = torch.tensor([net.classes.index(tag) for tags in TAGS for tag in tags])
+    assert loss == pytest.approx(torch.nn.functional.cross_entropy(outputs, labels).item())
+    hits = np.concatenate(net.predict(WORDS)) == np.concatenate(TAGS)
+    assert net.evaluate(WORDS, TAGS) == pytest.approx({"loss": loss, "accuracy": hits.mean()})
+    losses = torch.nn.functional.cross_entropy(outputs, labels, reduction="none").numpy()
+    for weights in [np.arange(len(words)) for words in WORDS], np.arange(7):
+        each = np.concatenate([np.broadcast_to(w, len(x)) for w, x in zip(weights, WORDS, strict=True)])
+        assert net.evaluate(WORDS, TAGS, weights)["loss"] == pytest.approx(np.average(losses, weights=each))
+
+
+def test_ragged_batches_accumulate_as_one():
+    def run(**options):
+        nt.Trainer(net := tagger(), solvers.SGD(0.5), **options).fit(WORDS, TAGS, epochs=3, **QUIET)
+        return net.state_dict()
+
+    assert_weights(run(batch_size=2, accumulate=4), run(batch_size=8))
+
+
+def test_a_ragged_run_learns_and_resumes_bit_for_bit(tmp_path):
+    def script(*callbacks, **options):
+        trainer = nt.Trainer(tagger("cpu"), solvers.Adam(0.1), batch_size=4, **options)
+        lengths = {"positions": lambda y, guesses: sum(map(len, guesses))}
+        history = trainer.fit(
+            WORDS, TAGS, epochs=15, validation=(WORDS, TAGS), metrics=lengths, callbacks=callbacks, **QUIET
+        )
+        assert history["val_accuracy"][-1] == 1 and history["val_positions"][-1] == 50
+        return history, snapshot(trainer)
+
+    with pytest.raises(Crash):
+        script(crash_at(3), checkpoint=tmp_path / "run.h5")
+    assert script(checkpoint=tmp_path / "run.h5") == script()
+
+
+def test_two_towers_may_have_their_own_lengths_until_they_join():
+    towers = [[nt.From(name), nt.GRU(2, sequence=False)] for name in "ab"]
+    net = nt.Net([nt.Concat(towers)], {"a": (None, 1), "b": (None, 2)}, device="numpy")
+    x = {"a": sequences((None, 1)), "b": sequences((None, 2), [3, 30, 1, 2])}
+    np.testing.assert_allclose(net(x)[1:2], net({name: each[1][None] for name, each in x.items()}), atol=1e-6)
+    net = nt.Net([nt.Concat([[nt.From("a")], [nt.From("b")]], axis=-1)], net.input_shape, device="numpy")
+    assert [y.shape for y in net(x | {"b": sequences((None, 2))})] == [(n, 3) for n in LENGTHS]
+    with pytest.raises(ValueError):
+        net(x)
+    with pytest.raises(ValueError, match="'concat1' joins sequences whose lengths differ, as in row 0"):
+        net(x | {"b": sequences((None, 2), [4, 2, 11, 8])})
+
+
+@pytest.mark.parametrize(
+    "layer", [Centred(), nt.Take(-1), nt.GroupNorm(1), nt.RandomFlip(), nt.BatchNorm()], ids=repr
+)
+def test_a_layer_that_would_notice_the_padding_says_so(layer):
+    shape = (None, 2) if isinstance(layer, Centred | nt.Take) else (2, None)
+    net = nt.Net([layer.clone(name="odd")], shape, device="numpy")
+    net(sequences(shape, [4, 4]), training=True)
+    with pytest.raises(ValueError, match="layer 'odd' cannot give each of these sequences"):
+        net(sequences(shape), training=True)
+
+
+@pytest.mark.parametrize(
+    "x, y, message",
+    [
+        ([[1], []], [[0], []], "x has an empty sequence in row 1"),
+        ([[1], [1, 2]], [[0], [0]], "y has 1 positions in row 1, but the outputs there have 2"),
+        ([[1], [1] * 9], [[0], [0] * 9], r"row 1 has length 9, and .* longer than Positions\(8\)"),
+        ([[1], [1, 7]], [[0], [0, 0]], "the index 7"),
+        ([[1], [1, 2]], [[0], [0, 1], [1]], "x has 2 rows but y has 3"),
+    ],
+)
+def test_bad_sequences_are_named(x, y, message):
+    net = nt.Net([nt.Embedding(6, 2), nt.Positions(8)], (None,), nt.SoftmaxCrossEntropy(), device="numpy")
+    with pytest.raises(ValueError, match=message):
+        net.evaluate(x, y)
+
+
+def test_images_may_differ_in_size_between_batches(tmp_path):
+    def layers():
+        return [nt.Conv(2, 3), nt.BatchNorm(), nt.MaxPool(2), nt.GlobalAvgPool(), nt.Dense(2)]
+
+    batches = [
+        (np.float32(np.random.default_rng(0).normal(size=(4, 1, *size))), [0, 1, 1, 0])
+        for size in ((6, 9), (8, 5))
+    ]
+    net = nt.Net(layers(), (1, None, None), nt.SoftmaxCrossEntropy(), device="numpy")
+    history = nt.Trainer(net, solvers.SGD(0.1)).fit(batches, epochs=1, validation=batches, **QUIET)
+    assert history["val_loss"] == pytest.approx(
+        [np.mean([net.evaluate(*batch)["loss"] for batch in batches])]
+    )
+    net.save(tmp_path / "net.h5")
+    for x, _ in batches:
+        fixed = nt.Net(layers(), x.shape[1:], device="numpy")
+        fixed.load_state_dict(net.state_dict())
+        np.testing.assert_array_equal(nt.load(tmp_path / "net.h5", "numpy")(x), fixed(x))
+    with pytest.raises(ValueError, match=r"layer 'conv1' cannot take samples of shape \(1, 2, 2\)"):
+        net(np.zeros((1, 1, 2, 2)))
+    with pytest.raises(ValueError, match="so the size cannot be None"):
+        nt.Net([nt.Flatten(), nt.Dense(1)], (None, 2))
+
+
+def test_a_weight_for_each_output_leaves_out_missing_targets():
+    net = nt.Net([], 3, nt.MeanSquaredError(), device="numpy")
+    assert net.evaluate([[1, 2, 3]], [[0, 0, 0]], [[1, 0, 3]])["loss"] == pytest.approx(7)
+    with pytest.raises(ValueError, match="give one number for each sample"):
+        nt.Net([], 3, nt.SoftmaxCrossEntropy(), device="numpy").evaluate([[1, 2, 3]], [0], [[1, 0, 3]])
