@@ -15,7 +15,7 @@ from ..layers.initializers import initial_values
 from ..net import Net, model_of
 from ..storage import AnyPath
 from ..storage.errors import quoted
-from .dlib_builder import Builder
+from .dlib_builder import built
 from .dlib_files import as_import_errors, read, wire
 from .dlib_xml import Record
 
@@ -59,14 +59,12 @@ def imported(
     with as_import_errors(path):
         wire(records, wiring)
         shape = shape or _implied_shape(records)
-        if None in shape:
-            raise ValueError("it does not say what size an image has; pass input_shape")
-        builder = Builder(records, shape, has_bytes=pixels == "uint8")
+        builder = built(records, shape, has_bytes=pixels == "uint8")
         net = Net(builder.layers, shape, builder.loss, device=device)
     for (where, name), array in model_of(net).arrays().items():
         if name in (given := builder.arrays[net[where]]):
             model_of(net).backend.write(array, given[name])
-    if records[0].kind == "input" and pixels is None:
+    if records[0].kind == "input" and pixels is None and all(x.kind != "embeddings" for x in records):
         warn(
             f"{path} does not say what type its input had. If that was unsigned char or rgb_pixel, dlib divided "
             'it by 256, so pass pixels="uint8"; otherwise pass pixels="float", which is assumed'

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
+from itertools import pairwise
 from math import prod
 from typing import Any
 
@@ -19,7 +20,7 @@ from ..storage.errors import quoted
 from .dlib_xml import ASK_FOR_WIRING, Record
 
 ANY_SIZE = 2**16  # stands for a size of None while shapes are worked out
-MOST_PADDING_WEIGHTS = 2**24  # in a net: the only arrays that are not in the file
+MOST_MADE_UP = 2**24  # numbers in those arrays of a net that are not in its file
 MOST_BRANCHES = 256  # of one concat
 
 MULTIPLIERS = {
@@ -71,15 +72,23 @@ class _Node:
     is_used: bool = False
 
 
+class _NotNested(Exception):
+    """Some layer's output is needed in a way that containers alone cannot express."""
+
+
 def _between(start: _Node, end: _Node) -> list[Layer]:
     chain = []
     while end is not start and end.source and end.layer:
         if end.is_used:
-            raise ValueError(f"{end.layer.name} feeds branches that cross, but nettk's branches must nest")
+            raise _NotNested
         end.is_used = True
         chain.append(end.layer)
         end = end.source
     return chain[::-1]
+
+
+def _from(node: _Node) -> Layer:
+    return layers.From(str(node.layer.name) if node.layer else "input")
 
 
 def _fork(first: _Node, second: _Node) -> _Node:
@@ -90,8 +99,17 @@ def _fork(first: _Node, second: _Node) -> _Node:
     return first
 
 
+def built(records: Sequence[Record], shape: Sequence[int | None], has_bytes: bool = False) -> Builder:
+    """With `has_bytes`, an input that does not say what its pixels are takes them from 0 to 255."""
+    try:
+        return Builder(records, shape, has_bytes, nests=True)
+    except _NotNested:
+        return Builder(records, shape, has_bytes, nests=False)
+
+
 class Builder:
-    """dlib's net is a list with tags and skips. We follow it, and nest branches where they join.
+    """dlib's net is a list with tags and skips. If it `nests`, branches go inside the layer that joins them.
+    Otherwise the list stays as it is, with a `From` for each skip.
 
     Every sample is an image to dlib. Here a vector of n features stands for one of shape (n, 1, 1).
     """
@@ -99,18 +117,26 @@ class Builder:
     record: Record
 
     def __init__(
-        self, records: Sequence[Record], shape: Sequence[int | None], has_bytes: bool = False
+        self, records: Sequence[Record], shape: Sequence[int | None], has_bytes: bool, nests: bool
     ) -> None:
-        """With `has_bytes`, an input that does not say what its pixels are takes them from 0 to 255."""
         start = self.top = _Node(tuple(size or ANY_SIZE for size in shape))
         self.arrays: dict[Layer, dict[str, np.ndarray]] = {}
         self.loss: losses.Loss | None = None
-        self._is_open, self._has_bytes = None in shape, has_bytes
-        self._tags: dict[int, _Node] = {}
-        self._helpers = self._padding_weights = 0
+        self._is_open, self._has_bytes, self._nests = None in shape, has_bytes, nests
+        self._nodes, self._tags = [start], dict[int, _Node]()
+        self._helpers = self._made_up = 0
         for record in records:
             self._read(replace(record, attributes=dict(record.attributes)))  # a copy, as it is used up
-        self.layers = _between(start, self.top)
+        self.layers = _between(start, self.top) if nests else self._listed()
+        if nests and records[0].is_binary and not all(node.is_used for node in self._nodes[1:]):
+            raise _NotNested  # it has other heads, as a YOLO net does
+
+    def _listed(self) -> list[Layer]:
+        chain = []
+        for before, node in pairwise([*self._nodes, _Node((), source=self.top)]):
+            chain += [_from(node.source)] if node.source and node.source is not before else []
+            chain += [node.layer] if node.layer else []
+        return chain
 
     def _read(self, record: Record) -> None:
         self.record, self._helpers, kind = record, 0, record.kind
@@ -142,6 +168,7 @@ class Builder:
         layer.name = layer.name or f"{self.record.kind}{self.record.index}"
         self.arrays[layer] = arrays
         self.top = _Node(shape or tuple(layer.build(self.top.shape)), layer, self.top, self.top.depth + 1)
+        self._nodes.append(self.top)
 
     def _add_helper(self, layer: Layer, **arrays: np.ndarray) -> None:
         """A layer that dlib has no need of, named like "fc1_flatten1"."""
@@ -163,6 +190,13 @@ class Builder:
         if self._is_open and shape[1:] not in ((), (1, 1)):
             raise ValueError("it needs images of one size, which the file does not give; pass input_shape")
         return shape
+
+    def _make_up(self, count: int) -> None:
+        self._made_up += count
+        if self._made_up > MOST_MADE_UP:
+            raise ValueError(
+                f"its fixed arrays would pass the limit of {MOST_MADE_UP:,} numbers; check input_shape"
+            )
 
     def _add_along_rows(self, layer: Layer, **arrays: np.ndarray) -> None:
         """A layer that acts on the last axis, but would not take an image as it is."""
@@ -291,6 +325,14 @@ class Builder:
         layer = layers.BatchNorm(1e-30, fixed_statistics=True, **_multipliers(record, bias_lr_mult=0))
         self._add(layer, weight=record.take(channels), running_var=np.full(channels, 1 / count))
 
+    def _read_embeddings(self, record: Record) -> None:
+        if self.top.layer or len(self.top.shape) != 1 or self._is_open:
+            raise ValueError("it must take the net's input, and input_shape must be the number of tokens")
+        shape = record.number("num_embeddings", int), record.number("embedding_dim", int)
+        weight = record.take(*shape)
+        self._add(layers.Embedding(*shape, lr_mult=record.number("learning_rate_mult")), weight=weight)
+        self._add_helper(layers.Reshape((1, *self.top.shape)))
+
     def _read_prelu(self, record: Record) -> None:
         record.number("initial_param_value")
         self._add(layers.PReLU(), weight=record.take(1))
@@ -301,13 +343,27 @@ class Builder:
         self._add(layers.MaxPool(*self._window(record)))
 
     def _read_avg_pool(self, record: Record) -> None:
+        """dlib leaves padding out of the mean, so ours is divided by the share of each window that is real."""
         if self._is_open and record.attributes.get("nr") == record.attributes.get("nc") == "0":
             record.attributes.clear()
             return self._add(layers.GlobalAvgPool()) if len(self.top.shape) > 1 else None
-        size, stride, padding = self._window(record)
-        if any(padding):
-            raise ValueError("dlib leaves padding out of the mean, but nettk's AvgPool counts it")
-        self._add(layers.AvgPool(size, stride))
+        window, before = self._window(record), self.top.shape
+        self._add(layers.AvgPool(*window))
+        if any(window[2]):
+            self._make_up(prod(self.top.shape[1:]))
+            shares = []
+            for size, stride, padding, length, count in zip(
+                *window, self._fixed(before)[1:], self.top.shape[1:], strict=True
+            ):
+                starts = np.arange(count) * stride - padding
+                shares.append((np.minimum(starts + size, length) - np.maximum(starts, 0)) / size)
+            self._add_helper(layers.Normalize(0, np.outer(*shares)))
+
+    def _read_positional_encodings(self, record: Record) -> None:
+        _, rows, columns = self._fixed(self._as_image())
+        self._make_up(rows * columns)
+        angles = np.arange(rows)[:, None] / 10000 ** (np.arange(columns) / columns)
+        self._add(layers.Normalize(-np.where(np.arange(columns) % 2, np.cos(angles), np.sin(angles)), 1))
 
     def _read_elu(self, record: Record) -> None:
         if (alpha := record.number("alpha")) != 1:
@@ -356,6 +412,18 @@ class Builder:
         self._as_image()
         self._add(layers.Transpose((0, 2, 1)))
 
+    def _read_extract(self, record: Record) -> None:
+        shape, length = _shape(record), self._as_vector()
+        self._add(layers.Take(_span(record.number("offset", int), prod(shape), length)))
+        self._add_helper(layers.Reshape(shape))
+
+    def _read_slice(self, record: Record) -> None:
+        """Each axis comes first in turn."""
+        sizes = zip(("k", "nr", "nc"), _shape(record), self._fixed(self._as_image()), strict=True)
+        for name, size, length in sizes:
+            self._add_helper(layers.Take(_span(record.number(f"offset_{name}", int), size, length)))
+            (self._add if name == "nc" else self._add_helper)(layers.Transpose((1, 2, 0)))
+
     def _read_reorg(self, record: Record) -> None:
         """Each block of pixels becomes channels."""
         (channels, rows, columns), names = self._fixed(self._as_image()), ("row_stride", "col_stride")
@@ -392,6 +460,16 @@ class Builder:
         layer = layers.Concat(self._branches(ends))
         self._add(layer, layer._joined_shape([end.shape for end in ends]))
 
+    def _read_mult_prev(self, record: Record) -> None:
+        """And `scale` and `scale_prev`, in which one side is a number for each channel of the other."""
+        ends = self._alike([self.top, self._tagged(record.number("tag", int))])
+        whole, factor = (end.shape for end in (ends[::-1] if record.kind == "scale" else ends))
+        if factor != (whole if record.kind == "mult_prev" else (whole[0], 1, 1)[: len(whole)]):
+            raise ValueError(f"nettk cannot multiply the shapes {whole} and {factor} as dlib does")
+        self._add(layers.Multiply(self._branches(ends)), whole)
+
+    _read_scale = _read_scale_prev = _read_mult_prev
+
     def _alike(self, ends: list[_Node]) -> list[_Node]:
         """All as images, if any is one."""
         if len({len(end.shape) for end in ends}) > 1:
@@ -402,6 +480,9 @@ class Builder:
 
     def _branches(self, ends: list[_Node]) -> list[list[Layer]]:
         """The layers on the way to each end from their fork, which becomes the top."""
+        if not self._nests:
+            self.top = self._nodes[-1]
+            return [[] if end is self.top else [_from(end)] for end in ends]
         self.top = reduce(_fork, ends)
         return [_between(self.top, end) for end in ends]
 
@@ -410,9 +491,7 @@ class Builder:
         if end.shape == shape:
             return end
         taps = [wanted - size + 1 for wanted, size in zip(shape[1:], end.shape[1:], strict=True)]
-        self._padding_weights += end.shape[0] * shape[0] * prod(taps)
-        if self._padding_weights > MOST_PADDING_WEIGHTS:
-            raise ValueError(f"the shapes that it adds, {end.shape} and {shape}, are too far apart")
+        self._make_up(end.shape[0] * shape[0] * prod(taps))
         weight = np.zeros((end.shape[0], shape[0], *taps), np.float32)
         weight.reshape(*weight.shape[:2], -1)[..., 0] = np.eye(end.shape[0], shape[0], dtype=np.float32)
         layer = (
@@ -433,6 +512,14 @@ def _bias(record: Record, count: int, is_used: bool) -> dict[str, Any]:
     """A layer whose bias was switched off after it had run still holds one."""
     bias = record.take(count) if is_used or len(record.numbers) == count else None
     return {"bias": bias} if is_used else {}
+
+
+def _span(offset: int, size: int, length: int) -> slice:
+    if not 0 <= offset <= length - size:
+        raise ValueError(
+            f"it takes {size:,} numbers from {offset:,} on, of only {length:,}; check input_shape"
+        )
+    return slice(offset, offset + size)
 
 
 def _shape(record: Record) -> Shape:

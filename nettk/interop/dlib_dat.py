@@ -47,6 +47,7 @@ _FIELDS = {
     "avg_pool_2": _WINDOW,
     "relu_2": "b:disabled",
     "prelu_": "t:numbers f:initial_param_value",
+    "embeddings_": "t:numbers i:num_embeddings i:embedding_dim f:learning_rate_mult b",
     "leaky_relu_": "f:alpha",
     "elu_": "f:alpha",
     "clipped_relu_": "f:ceiling",
@@ -75,7 +76,8 @@ _FIELDS = {
     "loss_barlow_twins_": "f:lambda",
 } | dict.fromkeys(
     """relu_ sig_ htan_ mish_ gelu_ silu_ softmax_ softmax_all_ transpose_ add_prev_ mult_prev_
-    resize_prev_to_tagged_ input<matrix> input<array2d> input<array<matrix>> input_tensor""".split(),  # noqa: SIM905
+    positional_encodings_ resize_prev_to_tagged_ input<matrix> input<array2d> input<array<matrix>>
+    input_tensor""".split(),  # noqa: SIM905
     "",
 )
 

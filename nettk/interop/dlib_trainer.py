@@ -17,7 +17,7 @@ from ..run.schedules import Schedule, Table
 from ..storage import AnyPath, FileFormatError
 from ..training.trainer import Trainer, run_of
 from .dlib import InputShape, Pixels, imported
-from .dlib_builder import Builder
+from .dlib_builder import built
 from .dlib_files import Contents, DlibRun, as_import_errors, read
 from .dlib_xml import Record
 
@@ -54,6 +54,10 @@ def import_dlib_trainer(
                 "nettk trains all its weights alike, so the steps will differ a little"
             )
             break
+    if any(record.kind == "embeddings" for record in records):
+        warn(
+            "dlib trains its embeddings by a rule of their own; nettk uses the solver, so the steps will differ"
+        )
     run = run_of(trainer)
     run.progress.steps, run.gradient_factor = saved.steps, _gradient_factor(records[-1].kind, net)
     if losses := [(loss, 1.0) for loss in saved.losses if np.isfinite(loss)]:
@@ -100,7 +104,7 @@ def _set_solvers(trainer: Trainer, records: list[Record], saved: DlibRun) -> Non
             if len(flat) not in (0, len(record.numbers)) or not np.isfinite(flat).all():
                 raise ValueError(f"the state of layer {record.index}'s solver is damaged")
             swapped.append(replace(record, numbers=flat if len(flat) else np.zeros_like(record.numbers)))
-        return {layer.name: x for layer, x in Builder(swapped, trainer.net.input_shape).arrays.items()}
+        return {layer.name: x for layer, x in built(swapped, trainer.net.input_shape).arrays.items()}
 
     first = buffers(0)
     second = buffers(1) if saved.solvers[0][0] == "adam2" else {}

@@ -21,6 +21,7 @@ from nettk.tools import info
 from .dlib_files import FOLDER, SHAPE
 
 SPARE_BYTES, SECONDS = 2**28, 2
+NEED_WIRING = "branches", "crossing", "heads", "version20"
 NUMBERS = [b"\1\0", b"\1\1", b"\1\2", b"\x81\1", b"\2\x10\x27", b"\4\xff\xff\xff\x7f", b"\x08" + b"\xff" * 8]
 
 
@@ -48,13 +49,13 @@ def fuzz(count, seed=0):
     for number in range(count):
         file = files[number % len(files)]
         copy.write_bytes(damaged(file.read_bytes(), rng))
-        wiring = file.with_suffix(".xml") if file.stem in ("branches", "version20") else None
+        wiring = file.with_suffix(".xml") if file.stem in NEED_WIRING else None
         importer = nt.import_dlib if file.suffix == ".dat" else nt.import_dlib_trainer
         signal.setitimer(signal.ITIMER_PROF, SECONDS)  # whose signal ends the process
         began = time.process_time()
         try:
             info.text(info.facts(copy))
-            importer(copy, SHAPE, wiring=wiring, device="numpy")
+            importer(copy, 8 if file.stem == "tokens" else SHAPE, wiring=wiring, device="numpy")
             outcomes["read"] += 1
         except nt.FileFormatError:
             outcomes["refused"] += 1

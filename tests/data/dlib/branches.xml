@@ -1,6 +1,6 @@
 <net>
 <layer idx='0' type='loss'>
-<loss_metric margin='0.0399999991' distance_threshold='0.600000024'/></layer>
+<loss_mean_squared_per_channel_and_pixel/></layer>
 <layer idx='1' type='comp'>
 <l2normalize eps='1e-05'/>
 </layer>

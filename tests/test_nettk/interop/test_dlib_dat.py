@@ -52,6 +52,34 @@ def test_8_bit_pixels_are_divided_by_256_and_never_silently_left(suffix):
         )
 
 
+@pytest.mark.parametrize("name", ["branches", "crossing", "heads", "version20"])
+def test_any_wiring_from_the_xml(name, tmp_path):
+    for net in imported(f"{name}.xml"), imported(f"{name}.dat", wiring=FOLDER / f"{name}.xml"):
+        assert_dlibs_outputs(net, noise(4) * (4 if name == "branches" else 1), name)
+    net.save(tmp_path / "net.h5")
+    assert nt.load(tmp_path / "net.h5", device="numpy").summary() == net.summary()
+
+
+def test_a_head_that_the_output_does_not_need_is_kept():
+    net = imported("heads.dat", wiring=FOLDER / "heads.xml")
+    assert net(noise(4), "fc3").shape == (4, 2)
+
+
+@pytest.mark.parametrize("suffix", ["dat", "xml"])
+def test_embeddings_and_their_positions(suffix):
+    tokens = np.floor(5.5 + 5 * noise(4))[:, 0, :, 0]  # dlib reads a matrix's first column
+    assert_dlibs_outputs(imported(f"tokens.{suffix}", 8, pixels=None), tokens, "tokens")
+    with pytest.raises(nt.FileFormatError, match="input_shape must be the number of tokens"):
+        imported(f"tokens.{suffix}")
+
+
+def test_the_face_detector_gives_dlibs_scores_for_images_of_any_size():
+    with pytest.warns(UserWarning, match="no 'loss_mmod', so the net gives raw outputs"):
+        net = nt.import_dlib(published("mmod_human_face_detector"))
+    assert net.input_shape == (3, None, None) and net(pictures(1, 100)[..., :61]).shape == (1, 1, 9, 5)
+    np.testing.assert_allclose(net(pictures(1, 100)).ravel(), numbers("scores")[0], rtol=0, atol=1e-4)
+
+
 def test_what_is_ambiguous_asks_for_the_right_wiring():
     with pytest.raises(nt.FileFormatError, match=r"layer \d+, 'concat': .*net_to_xml.*wiring="):
         imported("branches.dat")

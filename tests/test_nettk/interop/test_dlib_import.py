@@ -53,6 +53,13 @@ def test_outputs_multipliers_and_loss(tmp_path):
     assert_dlibs_outputs(nt.load(tmp_path / "net.h5"))
 
 
+def test_unfreezing_what_stands_for_a_fixed_part_warns(imported):
+    net = imported(XML)
+    net.freeze("*")
+    with pytest.warns(UserWarning, match="'affine_con4' .* will spoil .* import the .dat file"):
+        net.unfreeze("*")
+
+
 def test_every_layer_with_residuals_and_branches():
     net, dlib = nt.import_dlib(DATA / "dlib_layers.xml", (3, 8, 10), device="numpy"), reference("dlib_layers")
     images = np.reshape(dlib["pixels"], (3, 8, 10, 3)).transpose(0, 3, 1, 2)
@@ -120,17 +127,16 @@ def test_another_loss_is_named_and_left_out(imported):
 
 
 POOL = "nr='3' nc='3' stride_y='1' stride_x='1' padding_y='1' padding_x='1'"
-CROSSING = [("tag", 1), "<relu/>", ("tag", 2), "<sig/>", "<add_prev tag='1'/>", "<add_prev tag='2'/>"]
 REFUSALS = {
     "layer 4, 'bn_con': .* running statistics.* `affine`": (DATA / "dlib_net.xml").read_text(),
     "layer 3, 'tril': nettk has no such layer": XML.replace("<relu/>", "<tril/>"),
-    "leaves padding out": xml(f"<avg_pool {POOL}/>"),
+    "takes 9 numbers from 60 on, of only 64": xml("<extract offset='60' k='1' nr='3' nc='3'/>"),
+    "cannot multiply": xml(("tag", 1), f"<max_pool {POOL.replace('3', '10')}/>", "<mult_prev tag='1'/>"),
     "alpha is 2": xml("<elu alpha='2'/>"),
     "val must be above 0": xml("<multiply val='0'/>"),
     "attribute 'dilation'": xml(f"<max_pool {POOL} dilation='2'/>"),
     "lacks the attribute 'nr'": xml("<max_pool/>"),
     "the tag 7": xml("<add_prev tag='7'/>"),
-    "branches must nest": xml(*CROSSING),
     "document type": "<!DOCTYPE net [<!ENTITY a '1'>]>" + XML,
     "type declaration": ("<!DOCTYPE net>" + XML).encode("utf-16"),
     "not XML.*net_to_xml": XML[:-20],
