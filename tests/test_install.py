@@ -11,14 +11,15 @@ PROGRAM = """
 import numpy as np, nettk as nt, solvers
 x = np.random.default_rng(0).normal(size=(64, 3))
 net = nt.Net([nt.Dense(2)], 3, nt.SoftmaxCrossEntropy())
-nt.Trainer(net, solvers.Adam(0.1)).fit(x, x[:, 0] > 0, epochs=50)
-net.save("net.h5")
+nt.Trainer(net, solvers.Adam(0.1), checkpoint="run.h5").fit(x, x[:, 0] > 0, epochs=1)
+(trainer := nt.Trainer.load("run.h5")).fit(x, x[:, 0] > 0, epochs=50)
+trainer.net.save("net.h5")
 print(nt.load("net.h5").evaluate(x, x[:, 0] > 0)["accuracy"], nt.__file__, solvers.__file__)
 """
 
 
 @pytest.mark.parametrize("route", ["wheel", "git"])
-def test_an_installed_copy_trains_saves_and_loads(route, tmp_path):
+def test_an_installed_copy_trains_saves_and_resumes(route, tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     for package in ("nettk", "solvers"):
         shutil.copytree(ROOT / package, source / package, ignore=shutil.ignore_patterns("__pycache__"))

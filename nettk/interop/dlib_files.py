@@ -57,10 +57,7 @@ def is_from_dlib(path: AnyPath) -> bool:
     if not os.path.isfile(path):
         return False
     with open(path, "rb") as file:
-        return (
-            re.fullmatch(rb"\x01.[\x01\x02].", file.read(4), re.DOTALL) is not None
-            or Path(path).suffix.lower() == ".xml"
-        )
+        return file.read(3).startswith((b"\1", b"BZh")) or Path(path).suffix.lower() == ".xml"
 
 
 def read(path: AnyPath) -> Contents:

@@ -60,7 +60,9 @@ def check(file: BinaryIO) -> None:
     """Raise unless the file is, to the last bit, one that a release we can read has sealed."""
     name = file.name
     if not is_ours(file):
-        raise FileFormatError(f"{name} is not a nettk file: it does not begin with a seal")
+        file.seek(0)
+        advice = "; if it is a net from dlib, use nt.import_dlib" if file.read(1) == b"\1" else ""
+        raise FileFormatError(f"{name} is not a nettk file: it does not begin with a seal{advice}")
     size = file.seek(0, os.SEEK_END)
     if size < SEAL_BYTES:
         raise damaged(name, f"it is cut short, at {size} bytes")

@@ -5,6 +5,7 @@ import json
 import os
 import re
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -80,7 +81,13 @@ def _run(command: str, path: str, options: argparse.Namespace) -> None:
     elif os.path.exists(options.output) and os.path.samefile(path, options.output):
         raise ValueError(f"the export would replace {path} itself; give the output another name")
     else:
-        _EXPORTS[Path(options.output).suffix.lower()](_net(path, options), options.output)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _complain(f"warning: {message}")
+            _EXPORTS[Path(options.output).suffix.lower()](_net(path, options), options.output)
+
+
+def _complain(message: str) -> None:
+    print(printable(f"nettk: {message}"), file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -100,7 +107,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
             except (OSError, ValueError, ImportError) as error:
                 is_about_file = isinstance(error, OSError) and error.filename
                 message = f"{error.filename}: {error.strerror}" if is_about_file else str(error)  # type: ignore[union-attr]
-                print(printable(f"nettk: {message}"), file=sys.stderr)
+                _complain(message)
                 status = 1
     except KeyboardInterrupt:
         return 130

@@ -153,9 +153,17 @@ def test_a_damaged_file_is_refused(words, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["shape_predictor_5_face_landmarks", "shape_predictor_68_face_landmarks"])
-def test_another_kind_of_model_is_refused(name):
+def test_another_kind_of_model_is_refused(name, capsys):
     with pytest.raises(nt.FileFormatError, match="at byte .* holds something else"):
         nt.import_dlib(published(name))
+    assert cli.main(["info", str(published(name))]) == 1 and "holds something else" in capsys.readouterr().err
+
+
+def test_a_dlib_user_is_told_what_to_do(tmp_path, capsys):
+    with pytest.raises(nt.FileFormatError, match="if it is a net from dlib, use nt.import_dlib"):
+        nt.load(FOLDER / "repeats.dat")
+    assert cli.main(["export", str(FOLDER / "pixels.dat"), str(tmp_path / "net.npz")]) == 0
+    assert f"nettk: warning: {FOLDER / 'pixels.dat'} does not say" in capsys.readouterr().err
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs caps on memory and time")
