@@ -10,6 +10,7 @@ from .dense import Affine
 from .layer import Shape, Traced
 from .passes import Pass
 from .windows import Margins, Sizes, Slide, Windows, per_axis
+from .winograd import Winograd, best_tile
 
 TRANSPOSING = 6  # what changing an element's layout costs, in vector multiply-adds
 
@@ -33,13 +34,14 @@ class _Correlation:
             idle = batch * weight.size * prod(windows.outputs) / lanes * (1 / fill - 1)
             is_narrow &= idle > TRANSPOSING * x.size
         self.block = 1 if not is_narrow else batch if batch % lanes else lanes
+        self.filled_lanes = lanes * (_fill(batch, lanes) if is_narrow else fill)
 
-    def image(self, channels: int, positions: Shape) -> Tensor:
+    def image(self, channels: int, positions: Shape, batch: int = 0) -> Tensor:
         """Memory for (batch, group·channels, *positions), in the layout that these products want."""
-        shape, axes = (self.batch, self.groups * channels, *positions), range(1, len(positions) + 1)
+        shape, axes = (batch or self.batch, self.groups * channels, *positions), range(1, len(positions) + 1)
         if self.block == 1:
-            return self.plan.empty((self.batch, *positions, shape[1])).transpose(0, -1, *axes)
-        blocks = self.plan.empty((self.batch // self.block, *shape[1:], self.block))
+            return self.plan.empty((shape[0], *positions, shape[1])).transpose(0, -1, *axes)
+        blocks = self.plan.empty((shape[0] // self.block, *shape[1:], self.block))
         return blocks.transpose(0, -1, *axes, -2).reshape(shape)
 
     def patches(self, x: Tensor) -> Tensor:
@@ -122,6 +124,11 @@ class Conv(_Convolution):
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         passes_down, weight = run.needs_gradient, self.params["weight"]
         conv = _Correlation(self._windows(x.shape[1:]), run.read(weight), self.groups, x, passes_down)
+        if conv.plan.backend.lanes > 1 and self.groups == 1:  # the costs are those of a vector processor
+            if side := best_tile(conv.windows, len(x), conv.ins, conv.outs, conv.filled_lanes):
+                return self._trace_tiles(
+                    x, Winograd(conv.windows, run.read(weight), side, len(x), conv.block, conv.image), run
+                )
         patches = conv.patches(x)
         y, bias_backward = self._biased(conv.forward(patches), run)
 
@@ -130,6 +137,18 @@ class Conv(_Convolution):
             dy = bias_backward(dy.stored(y))
             run.add_gradient(weight, conv.weight_gradient(patches, dy))
             return run.plan.full(x.shape, 0) if padded is None else conv.backward(padded)
+
+        return y, backward
+
+    def _trace_tiles(self, x: Tensor, conv: Winograd, run: Pass) -> Traced:
+        padded = conv.padded(x)
+        y, bias_backward = self._biased(conv.forward(padded), run)
+
+        def backward(dy: Tensor) -> Tensor:
+            dx, gradient = conv.backward(padded, conv.padded_gradient(dy))
+            run.add_gradient(self.params["weight"], gradient)
+            bias_backward(dy)
+            return dx
 
         return y, backward
 

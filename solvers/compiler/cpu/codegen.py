@@ -13,7 +13,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial, reduce
-from itertools import product
+from itertools import count, product
 from math import prod
 from operator import mul
 from typing import NamedTuple
@@ -34,16 +34,32 @@ TURNS_AHEAD = 6
 
 
 class Tile(NamedTuple):
-    starts: dict[View, Value]
+    starts: dict[int, Value]  # by the place of a view that is its own anchor
     extents: tuple[int, ...]
-    later: dict[View, Value] | None = None  # the starts a few indexed rows on
+    later: dict[int, Value] | None = None  # the starts a few indexed rows on
 
 
 def signature(kernel: Kernel, tiling: Tiling) -> object:
     """All that the code depends on."""
     loops = tuple((size % step, size > step) for size, step in zip(kernel.shape, tiling.steps, strict=True))
-    views = tuple((view.strides, view.count >= STREAMING) for view in kernel.views)
-    return kernel.code, views, tiling, loops, _indexed_rows(kernel)
+    views = tuple((view.strides, _lead(view)) for view in kernel.views)
+    anchors = tuple((place, shift) for place, shift in _anchors(kernel).values())
+    return kernel.code, views, anchors, tiling, loops, _indexed_rows(kernel)
+
+
+def _anchors(kernel: Kernel) -> dict[View, tuple[int, int]]:
+    """For each view, the first that moves in step with it, and how far apart they are. They share a pointer."""
+    firsts: dict[object, tuple[int, int]] = {}
+    found = [firsts.setdefault(view[:2], (place, view.offset)) for place, view in enumerate(kernel.views)]
+    return {view: (place, view.offset - at) for view, (place, at) in zip(kernel.views, found, strict=True)}
+
+
+def _lead(view: View) -> int:
+    """How many elements ahead to prefetch in a map: a page, or to the next row of windows. 0 is not at all."""
+    if not view.buffer or view.buffer.whole.size < STREAMING or not any(view.strides):
+        return 0
+    page = BYTES_AHEAD // view.buffer.dtype.itemsize
+    return min((stride for stride in view.strides if page < stride <= 16 * page), default=page)
 
 
 def _indexed_rows(kernel: Kernel) -> tuple[int | None, int]:
@@ -67,8 +83,12 @@ class LoopWriter(Writer):
             )
             self.varies[node] = own.union(*(self.varies[arg] for arg in node.args))
 
-        fields = iter(range(len(kernel.views) + 2 * len(kernel.shape)))
-        starts = {view: self._field(next(fields), "ptr" if view.buffer else "i64") for view in kernel.views}
+        self.anchors = _anchors(kernel)
+        starts = {
+            place: self._field(place, "ptr" if kernel.views[place].buffer else "i64")
+            for place in sorted({place for place, _ in self.anchors.values()})
+        }
+        fields = count(len(kernel.views))
         self.trips = [(self._field(next(fields)), self._field(next(fields))) for _ in kernel.shape]
         kept = [loop for loop in tiling.order if loop not in kernel.reduced]
         self._nest(kept, Tile(starts, tiling.steps), [], self._kept_tile)
@@ -88,16 +108,14 @@ class LoopWriter(Writer):
         loop, size, step = loops[0], self.kernel.shape[loops[0]], self.tiling.steps[loops[0]]
 
         def inner(index: Value, extent: int, carried: list[Value]) -> list[Value]:
-            starts = {view: self._advanced(view, start, index, loop) for view, start in tile.starts.items()}
+            starts = self._advanced(tile.starts, index, loop)
             extents = (*tile.extents[:loop], extent, *tile.extents[loop + 1 :])
-            later = tile.later and {
-                view: self._advanced(view, x, index, loop) for view, x in tile.later.items()
-            }
+            later = tile.later and self._advanced(tile.later, index, loop)
             if loop == self.row_loop and size > step == 1:
                 last = self.apply("subtract", self.trips[loop][0], constant(INT64, 1))  # indices end there
                 ahead = self.apply("add", index, constant(INT64, self.rows_ahead))
                 ahead = self.apply("where", self.apply("less", ahead, last), ahead, last)
-                later = {view: self._advanced(view, x, ahead, loop) for view, x in tile.starts.items()}
+                later = self._advanced(tile.starts, ahead, loop)
             return self._nest(loops[1:], Tile(starts, extents, later), carried, body)
 
         if size <= step:
@@ -108,15 +126,27 @@ class LoopWriter(Writer):
             carried = self.repeat(ragged, carried, lambda _, sums: inner(whole, size % step, sums))
         return carried
 
-    def _advanced(self, view: View, start: Value, index: Value, loop: int) -> Value:
-        if not view.strides[loop] or index.name == "0":
-            return start
-        offset = self.apply("multiply", index, constant(INT64, view.strides[loop] * self.tiling.steps[loop]))
+    def _advanced(self, starts: dict[int, Value], index: Value, loop: int) -> dict[int, Value]:
+        moved = dict(starts)
+        for place in starts:
+            view = self.kernel.views[place]
+            if (stride := view.strides[loop] * self.tiling.steps[loop]) and index.name != "0":
+                moved[place] = self._moved(
+                    view, starts[place], self.apply("multiply", index, constant(INT64, stride))
+                )
+        return moved
+
+    def _moved(self, view: View, start: Value, offset: Value) -> Value:
         return (
             self.address(start, offset, view.buffer.dtype)
             if view.buffer
             else self.apply("add", start, offset)
         )
+
+    def _at(self, view: View, tile: Tile, *offsets: int) -> Value:
+        """The addresses, or positions, that lie so many elements beyond the start of the view's tile."""
+        place, shift = self.anchors[view]
+        return self._moved(view, tile.starts[place], constant(INT64, *(shift + x for x in offsets)))
 
     def _elements(self, tile: Tile, loops: Sequence[int]) -> Iterator[Element]:
         """The first lane of each vector in the tile, along these loops."""
@@ -175,7 +205,7 @@ class LoopWriter(Writer):
         places = [sum(map(mul, view.strides, x)) for x in self._elements(tile, range(len(tile.extents)))]
         lines = {place // line: place for place in sorted(places)}
         for place in lines.values() if len(lines) <= most else ():
-            self.prefetch(self.address(tile.starts[view], constant(INT64, place + lead), view.buffer.dtype))
+            self.prefetch(self._at(view, tile, place + lead))
 
     def _prefetch_body(self, tile: Tile, loop: int | None) -> None:
         """The processor foresees neither long strides, nor rows picked by index, nor the next page."""
@@ -191,8 +221,8 @@ class LoopWriter(Writer):
                     if address.lanes == 1:
                         self.prefetch(address)
                 self.known = {}
-            elif node.is_plain_load and node.value.count >= STREAMING and self._lane_stride(node.value) == 1:
-                self._prefetch(node.value, tile, BYTES_AHEAD // node.dtype.itemsize)
+            elif node.is_plain_load and self._lane_stride(node.value) == 1 and (lead := _lead(node.value)):
+                self._prefetch(node.value, tile, lead)
 
     def _combine(self, reduction: Node, total: Value, term: Value) -> Value:
         if reduction.op == "sum":
@@ -244,7 +274,9 @@ class LoopWriter(Writer):
         view = node.value
         first, stride = sum(map(mul, view.strides, element)), self._lane_stride(view)
         offsets = [first + lane * stride for lane in range(self.tiling.lanes if stride else 1)]
-        return self.apply("add", self.cast(tile.starts[view], node.dtype), constant(node.dtype, *offsets))
+        return self.apply(
+            "add", self.cast(self._at(view, tile, 0), node.dtype), constant(node.dtype, *offsets)
+        )
 
     def _access(
         self, node: Node, tile: Tile, element: Element, is_store: bool = False
@@ -256,17 +288,16 @@ class LoopWriter(Writer):
         mask = self._mask(tile, element) if lanes > 1 else None
         extra = self._value(node.args[0], tile, element) if node.args else None
         adjacent = lanes == 1 or (stride == 1 and (extra is None or extra.lanes == 1))
-        offset = constant(INT64, *(first + lane * stride for lane in range(1 if adjacent else lanes)))
-        address = self.address(
-            tile.starts[view], self.apply("add", offset, extra) if extra else offset, node.dtype
+        offsets = [first + lane * stride for lane in range(1 if adjacent else lanes)]
+        if not extra:
+            return self._at(view, tile, *offsets), lanes, mask
+        address = self._moved(
+            view, self._at(view, tile, 0), self.apply("add", constant(INT64, *offsets), extra)
         )
-        if extra:
-            valid = self.apply("less_equal", constant(INT64, 0), extra)
-            if adjacent:
-                address = self.or_spare(address, valid, is_store)
-            else:
-                mask = self.apply("bitwise_and", mask, valid) if mask else valid
-        return address, lanes, mask
+        valid = self.apply("less_equal", constant(INT64, 0), extra)
+        if adjacent:
+            return self.or_spare(address, valid, is_store), lanes, mask
+        return address, lanes, self.apply("bitwise_and", mask, valid) if mask else valid
 
     def _load_block(self, node: Node, tile: Tile, element: Element) -> None:
         """Load a square along the loop where its memory is adjacent, and transpose it in registers."""
@@ -276,9 +307,7 @@ class LoopWriter(Writer):
         first, mask = sum(map(mul, view.strides, corner)), self._mask(tile, corner, across)
         rows = [self.widened(constant(node.dtype, 0), lanes)] * lanes
         for row in range(min(lanes, tile.extents[vector] - corner[vector])):
-            address = self.address(
-                tile.starts[view], constant(INT64, first + row * view.strides[vector]), node.dtype
-            )
+            address = self._at(view, tile, first + row * view.strides[vector])
             rows[row] = self.load(address, node.dtype, lanes, mask)
         for offset, column in enumerate(self.transposed(rows)):
             self.known[self._key(node, (*corner[:across], offset, *corner[across + 1 :]))] = column

@@ -1,0 +1,186 @@
+"""A 3x3 convolution in a quarter of the multiplications, by Winograd's method (Lavin and Gray, 2016).
+
+A tile of outputs is Aᵀ·[(G·w·Gᵀ) ⊙ (Bᵀ·x·B)]·A, where x is the tile of inputs that it sees. The sum over the
+channels comes between the transforms, as one matrix product for each place in x. Transformed tiles are
+larger than the image, so they are made for one slice of the batch at a time, and stay in the cache.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cache
+from itertools import product
+from math import log, prod
+from typing import Any
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots
+
+from solvers.compiler import Tensor
+
+from .layer import Shape
+from .windows import Windows
+
+# By a tile's side: where its polynomials are evaluated, besides infinity. These round less than 0, ±1, ±2.
+POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.75, -0.75, 1.5, -1.5)}
+
+# Costs, in vector multiply-adds.
+TRANSFORM = 12  # of one vector of a transformed tile
+PLANNING = 10**5  # the least saving that makes up for larger kernels to plan and compile
+
+SLICE = 2**17  # transformed numbers that stay in the caches
+FEWEST_TILES = 64  # in a slice, so that each transformed weight is used often enough
+
+
+def best_tile(windows: Windows, batch: int, ins: int, outs: int, lanes: float) -> int | None:
+    """The side of the cheapest tile, if any beats the direct method. `lanes` are those that are filled."""
+    if [(s.size, s.stride, s.dilation, max(s.before, s.after) < 3) for s in windows] != [(3, 1, 1, True)] * 2:
+        return None
+
+    def cost(side: int) -> float:
+        tiles = batch * prod(_counts(windows.outputs, side))
+        return (side + 2) ** 2 * (tiles * ins * outs + TRANSFORM * (tiles * (ins + outs) + ins * outs))
+
+    direct = batch * ins * outs * prod(3 * s.outputs - s.before - s.after for s in windows)
+    side = min(POINTS, key=cost)
+    return side if (direct - cost(side)) / lanes > PLANNING else None
+
+
+@cache
+def _matrices(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Aᵀ, G and Bᵀ. The first two evaluate polynomials at the points, and the last interpolates."""
+    points = np.array(POINTS[side], float)
+    others = [np.delete(points, k) for k in range(len(points))]
+    a, g = (np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (side, 3))
+    g[:-1] /= np.prod(points[:, None] - others, 1, keepdims=True)
+    return a.T, g, np.vstack([*([*polyfromroots(roots), 0] for roots in others), polyfromroots(points)])
+
+
+class Winograd:
+    """The products of one convolution. Images are (batch, channels, height, width), laid out by `image`."""
+
+    def __init__(
+        self, windows: Windows, weight: Tensor, side: int, batch: int, block: int, image: Any
+    ) -> None:
+        self.windows, self.weight, self.side, self.plan, self.image = (
+            windows,
+            weight,
+            side,
+            weight.plan,
+            image,
+        )
+        self.a, self.g, self.b = _matrices(side)
+        tiles = prod(_counts(windows.outputs, side))
+        best = max(SLICE / (len(self.b) ** 2 * sum(weight.shape[:2])), FEWEST_TILES) / tiles
+        sizes = [size for size in range(block, batch + 1, block) if batch % size == 0]
+        self.turns = range(batch // min(sizes, key=lambda size: abs(log(size / best))))
+
+    def padded(self, x: Tensor) -> Tensor:
+        return self._padded(x, [s.before for s in self.windows], self.windows.outputs)
+
+    def padded_gradient(self, dy: Tensor) -> Tensor:
+        return self._padded(dy, [2 - s.before for s in self.windows], self.windows.inputs)
+
+    def _padded(self, x: Tensor, befores: Sequence[int], outputs: Shape) -> Tensor:
+        """With the zeros that whole tiles of these outputs see, and those that fill its own last tiles."""
+        margins = [
+            (before, max(count * self.side + 2 - before - size, -size % self.side))
+            for before, count, size in zip(befores, _counts(outputs, self.side), x.shape[2:], strict=True)
+        ]
+        return self.plan.padded(x, margins, self.image(x.shape[1], x.shape[2:]))
+
+    def forward(self, padded: Tensor) -> Tensor:
+        filters = self._filters(self.weight)
+        with self.plan.loop(self.turns):
+            x = self._transformed(self.b, padded, self.windows.outputs)
+            return self._correlated(x, filters, self.windows.outputs)
+
+    def backward(self, padded: Tensor, padded_gradient: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of x and of the weight. The first is a convolution with the weight reversed.
+
+        The second is the gradient of that convolution's filters, so the two share the transformed dy.
+        """
+        plan, (top, left) = self.plan, (s.before for s in self.windows)
+        filters = self._filters(_reversed(self.weight))
+        plan.assign((total := plan.several(len(filters), filters[0]), 0))
+        with plan.loop(self.turns):
+            dy = self._transformed(self.b, padded_gradient, self.windows.inputs)
+            dx = self._correlated(dy, filters, self.windows.inputs)
+            x = self._transformed(self.a.T, padded[:, :, top:, left:], self.windows.inputs)
+            so_far = plan.at_turn(total.broadcast_to((len(self.turns), *total.shape)))
+            plan.assign((so_far, so_far + (x[:, :, :, None] * dy[:, :, None]).sum((1, 4, 5), like=so_far)))
+        gradient = plan.empty(self.weight.shape, like=self.weight)
+        plan.assign(*zip(_taps(_reversed(gradient)), _both_ways(self.g.T, _each(total)), strict=True))
+        return dx, gradient
+
+    def _filters(self, weight: Tensor) -> Tensor:
+        """(places, outs, ins)."""
+        return _stacked(_both_ways(self.g, _taps(weight)), self.plan.empty(weight.shape[1::-1]).T)
+
+    def _transformed(self, matrix: np.ndarray, images: Tensor, sizes: Shape) -> Tensor:
+        """The tiles of this turn's slice, as (places, samples, channels, *tiles)."""
+        counts = _counts(sizes, self.side)
+        parts = _both_ways(matrix, self._places(images, matrix.shape[1], counts))
+        return _stacked(parts, self.image(images.shape[1], counts, len(parts[0])))
+
+    def _correlated(self, tiles: Tensor, filters: Tensor, sizes: Shape) -> Tensor:
+        """Images of these sizes, of which each turn makes its slice."""
+        samples, channels, counts = tiles.shape[1], filters.shape[1], tiles.shape[3:]
+        sums = self.plan.several(len(filters), self.image(channels, counts, samples))
+        self.plan.assign((sums, (tiles[:, :, None] * filters[:, None, :, :, None, None]).sum(3, like=sums)))
+        y = self.image(channels, tuple(count * self.side for count in counts))
+        self.plan.assign(
+            *zip(self._places(y, self.side, counts), _both_ways(self.a, _each(sums)), strict=True)
+        )
+        return y[:, :, : sizes[0], : sizes[1]]
+
+    def _places(self, images: Tensor, width: int, counts: Shape) -> list[Tensor]:
+        """For each place in a square of this width, the number there in each tile of this turn's slice."""
+        x = self.plan.at_turn(images.reshape(len(self.turns), -1, *images.shape[1:]))
+        rows = [x.sampled(2, i, (counts[0], self.side)) for i in range(width)]
+        return [row.sampled(3, j, (counts[1], self.side)) for row in rows for j in range(width)]
+
+
+def _counts(sizes: Shape, side: int) -> Shape:
+    return tuple(-(-size // side) for size in sizes)
+
+
+def _reversed(weight: Tensor) -> Tensor:
+    return weight[:, :, ::-1, ::-1].transpose(1, 0, 2, 3)
+
+
+def _taps(weight: Tensor) -> list[Tensor]:
+    return [weight[:, :, i, j] for i, j in product(range(3), repeat=2)]
+
+
+def _each(x: Tensor) -> list[Tensor]:
+    return [x.sampled(0, place) for place in range(len(x))]
+
+
+def _stacked(parts: Sequence[Tensor], like: Tensor) -> Tensor:
+    whole = like.plan.several(len(parts), like)
+    like.plan.assign(*zip(_each(whole), parts, strict=True))
+    return whole
+
+
+def _both_ways(matrix: np.ndarray, square: Sequence[Tensor]) -> list[Tensor]:
+    """matrix·square·matrixᵀ, with each square as a list of its places, row by row."""
+    width = matrix.shape[1]
+    half = [[_dot(row, square[j::width]) for j in range(width)] for row in matrix]
+    return [_dot(row, line) for line in half for row in matrix]
+
+
+def _dot(row: np.ndarray, xs: Sequence[Tensor]) -> Any:
+    """Σ row·xs, with one multiplication for each size of factor. Rows then share their sums and differences."""
+    alike = defaultdict(list)
+    for factor, x in zip(row.tolist(), xs, strict=True):
+        alike[abs(factor)].append((factor, x))
+    total = None
+    for size in sorted(alike.keys() - {0}, key=lambda size: size != 1):
+        (factor, term), *rest = alike[size]
+        for other, x in rest:
+            term = term + x if other == factor else term - x
+        term = term if factor == 1 else term * factor
+        total = term if total is None else total + term
+    return total
