@@ -36,12 +36,12 @@ class _Correlation:
         self.block = 1 if not is_narrow else batch if batch % lanes else lanes
         self.filled_lanes = lanes * (_fill(batch, lanes) if is_narrow else fill)
 
-    def image(self, channels: int, positions: Shape, batch: int = 0) -> Tensor:
+    def image(self, channels: int, positions: Shape) -> Tensor:
         """Memory for (batch, group·channels, *positions), in the layout that these products want."""
-        shape, axes = (batch or self.batch, self.groups * channels, *positions), range(1, len(positions) + 1)
+        shape, axes = (self.batch, self.groups * channels, *positions), range(1, len(positions) + 1)
         if self.block == 1:
-            return self.plan.empty((shape[0], *positions, shape[1])).transpose(0, -1, *axes)
-        blocks = self.plan.empty((shape[0] // self.block, *shape[1:], self.block))
+            return self.plan.empty((self.batch, *positions, shape[1])).transpose(0, -1, *axes)
+        blocks = self.plan.empty((self.batch // self.block, *shape[1:], self.block))
         return blocks.transpose(0, -1, *axes, -2).reshape(shape)
 
     def patches(self, x: Tensor) -> Tensor:
@@ -124,11 +124,9 @@ class Conv(_Convolution):
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         passes_down, weight = run.needs_gradient, self.params["weight"]
         conv = _Correlation(self._windows(x.shape[1:]), run.read(weight), self.groups, x, passes_down)
-        if conv.plan.backend.lanes > 1 and self.groups == 1:  # the costs are those of a vector processor
-            if side := best_tile(conv.windows, len(x), conv.ins, conv.outs, conv.filled_lanes):
-                return self._trace_tiles(
-                    x, Winograd(conv.windows, run.read(weight), side, len(x), conv.block, conv.image), run
-                )
+        may_tile = conv.plan.backend.lanes > 1 and self.groups == 1  # the costs are a vector processor's
+        if may_tile and (side := best_tile(conv.windows, len(x), conv.ins, conv.outs, conv.filled_lanes)):
+            return self._trace_tiles(x, Winograd(conv.windows, run.read(weight), side, conv.image), run)
         patches = conv.patches(x)
         y, bias_backward = self._biased(conv.forward(patches), run)
 

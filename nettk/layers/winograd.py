@@ -1,8 +1,7 @@
 """A 3x3 convolution in a quarter of the multiplications, by Winograd's method (Lavin and Gray, 2016).
 
 A tile of outputs is Aᵀ·[(G·w·Gᵀ) ⊙ (Bᵀ·x·B)]·A, where x is the tile of inputs that it sees. The sum over the
-channels comes between the transforms, as one matrix product for each place in x. Transformed tiles are
-larger than the image, so they are made for one slice of the batch at a time, and stay in the cache.
+channels comes between the transforms, as one matrix product for each place in x.
 """
 
 from __future__ import annotations
@@ -11,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
 from itertools import product
-from math import log, prod
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -28,9 +27,6 @@ POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.75, -0.75, 1.5, -1.5)}
 # Costs, in vector multiply-adds.
 TRANSFORM = 12  # of one vector of a transformed tile
 PLANNING = 10**5  # the least saving that makes up for larger kernels to plan and compile
-
-SLICE = 2**17  # transformed numbers that stay in the caches
-FEWEST_TILES = 64  # in a slice, so that each transformed weight is used often enough
 
 
 def best_tile(windows: Windows, batch: int, ins: int, outs: int, lanes: float) -> int | None:
@@ -60,21 +56,10 @@ def _matrices(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 class Winograd:
     """The products of one convolution. Images are (batch, channels, height, width), laid out by `image`."""
 
-    def __init__(
-        self, windows: Windows, weight: Tensor, side: int, batch: int, block: int, image: Any
-    ) -> None:
-        self.windows, self.weight, self.side, self.plan, self.image = (
-            windows,
-            weight,
-            side,
-            weight.plan,
-            image,
-        )
+    def __init__(self, windows: Windows, weight: Tensor, side: int, image: Any) -> None:
+        self.windows, self.weight, self.side = windows, weight, side
+        self.plan, self.image = weight.plan, image
         self.a, self.g, self.b = _matrices(side)
-        tiles = prod(_counts(windows.outputs, side))
-        best = max(SLICE / (len(self.b) ** 2 * sum(weight.shape[:2])), FEWEST_TILES) / tiles
-        sizes = [size for size in range(block, batch + 1, block) if batch % size == 0]
-        self.turns = range(batch // min(sizes, key=lambda size: abs(log(size / best))))
 
     def padded(self, x: Tensor) -> Tensor:
         return self._padded(x, [s.before for s in self.windows], self.windows.outputs)
@@ -92,9 +77,8 @@ class Winograd:
 
     def forward(self, padded: Tensor) -> Tensor:
         filters = self._filters(self.weight)
-        with self.plan.loop(self.turns):
-            x = self._transformed(self.b, padded, self.windows.outputs)
-            return self._correlated(x, filters, self.windows.outputs)
+        x = self._transformed(self.b, padded, self.windows.outputs)
+        return self._correlated(x, filters, self.windows.outputs)
 
     def backward(self, padded: Tensor, padded_gradient: Tensor) -> tuple[Tensor, Tensor]:
         """The gradients of x and of the weight. The first is a convolution with the weight reversed.
@@ -103,13 +87,11 @@ class Winograd:
         """
         plan, (top, left) = self.plan, (s.before for s in self.windows)
         filters = self._filters(_reversed(self.weight))
-        plan.assign((total := plan.several(len(filters), filters[0]), 0))
-        with plan.loop(self.turns):
-            dy = self._transformed(self.b, padded_gradient, self.windows.inputs)
-            dx = self._correlated(dy, filters, self.windows.inputs)
-            x = self._transformed(self.a.T, padded[:, :, top:, left:], self.windows.inputs)
-            so_far = plan.at_turn(total.broadcast_to((len(self.turns), *total.shape)))
-            plan.assign((so_far, so_far + (x[:, :, :, None] * dy[:, :, None]).sum((1, 4, 5), like=so_far)))
+        dy = self._transformed(self.b, padded_gradient, self.windows.inputs)
+        dx = self._correlated(dy, filters, self.windows.inputs)
+        x = self._transformed(self.a.T, padded[:, :, top:, left:], self.windows.inputs)
+        total = plan.several(len(filters), filters[0])
+        plan.assign((total, (x[:, :, :, None] * dy[:, :, None]).sum((1, 4, 5), like=total)))
         gradient = plan.empty(self.weight.shape, like=self.weight)
         plan.assign(*zip(_taps(_reversed(gradient)), _both_ways(self.g.T, _each(total)), strict=True))
         return dx, gradient
@@ -119,15 +101,15 @@ class Winograd:
         return _stacked(_both_ways(self.g, _taps(weight)), self.plan.empty(weight.shape[1::-1]).T)
 
     def _transformed(self, matrix: np.ndarray, images: Tensor, sizes: Shape) -> Tensor:
-        """The tiles of this turn's slice, as (places, samples, channels, *tiles)."""
+        """The tiles, as (places, batch, channels, *tiles)."""
         counts = _counts(sizes, self.side)
         parts = _both_ways(matrix, self._places(images, matrix.shape[1], counts))
-        return _stacked(parts, self.image(images.shape[1], counts, len(parts[0])))
+        return _stacked(parts, self.image(images.shape[1], counts))
 
     def _correlated(self, tiles: Tensor, filters: Tensor, sizes: Shape) -> Tensor:
-        """Images of these sizes, of which each turn makes its slice."""
-        samples, channels, counts = tiles.shape[1], filters.shape[1], tiles.shape[3:]
-        sums = self.plan.several(len(filters), self.image(channels, counts, samples))
+        """Images of these sizes."""
+        channels, counts = filters.shape[1], tiles.shape[3:]
+        sums = self.plan.several(len(filters), self.image(channels, counts))
         self.plan.assign((sums, (tiles[:, :, None] * filters[:, None, :, :, None, None]).sum(3, like=sums)))
         y = self.image(channels, tuple(count * self.side for count in counts))
         self.plan.assign(
@@ -136,9 +118,8 @@ class Winograd:
         return y[:, :, : sizes[0], : sizes[1]]
 
     def _places(self, images: Tensor, width: int, counts: Shape) -> list[Tensor]:
-        """For each place in a square of this width, the number there in each tile of this turn's slice."""
-        x = self.plan.at_turn(images.reshape(len(self.turns), -1, *images.shape[1:]))
-        rows = [x.sampled(2, i, (counts[0], self.side)) for i in range(width)]
+        """For each place in a square of this width, the number there in each tile."""
+        rows = [images.sampled(2, i, (counts[0], self.side)) for i in range(width)]
         return [row.sampled(3, j, (counts[1], self.side)) for row in rows for j in range(width)]
 
 

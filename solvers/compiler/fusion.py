@@ -60,7 +60,7 @@ def forget_unread_turns(instructions: Sequence[Instruction]) -> None:
     for loop in loops:
         parts = Counter(buffer.whole for buffer in loop.moving)
         for buffer in list(loop.moving):
-            if buffer.whole.scratch and users[buffer.whole] == parts[buffer.whole] == 1:
+            if users[buffer.whole] == parts[buffer.whole] == 1:
                 buffer.by_turn = None
 
 

@@ -268,6 +268,9 @@ class Call:
     inputs: tuple[View, ...]
     outputs: tuple[View, ...]
 
+    def flattened(self) -> Call:
+        return self
+
     @property
     def reads(self) -> list[Node]:
         return [load(view) for view in self.inputs]
@@ -283,6 +286,9 @@ class Loop:
 
     body: tuple[Kernel, ...]
     turns: range
+
+    def flattened(self) -> Loop:
+        return replace(self, body=tuple(kernel.flattened() for kernel in self.body))
 
     @property
     def moving(self) -> dict[Buffer, View]:

@@ -31,7 +31,7 @@ class Reference(Backend):
         if isinstance(instruction, Call):
             return partial(instruction.function, *map(self.window, instruction.inputs + instruction.outputs))
         if isinstance(instruction, Loop):
-            return partial(self._run_loop, instruction, [kernel.flattened() for kernel in instruction.body])
+            return partial(self._run_loop, instruction, instruction.flattened().body)
         return partial(self._run, instruction.flattened())
 
     def _run_loop(self, loop: Loop, kernels: Sequence[Kernel]) -> None:

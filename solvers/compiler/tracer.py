@@ -38,11 +38,10 @@ from .kernel import (
     rewritten,
     walk,
 )
-from .view import Buffer, Irregular, Mode, Padding, Shape, View, common_modes
+from .view import Buffer, Irregular, Mode, Padding, Shape, View, common_modes, spaced
 
 Axes = int | Sequence[int] | None
 UNROLLED = 9  # a reduction this short, such as a pooling window, is written out and so fuses
-LINE = 16  # float32s in a cache line
 
 # NumPy's ufuncs and functions that can be traced, by name. `operations` fills it in.
 OPERATIONS: dict[str, Callable[..., Any]] = {}
@@ -308,9 +307,9 @@ class Plan:
         )
 
     def several(self, count: int, like: Tensor) -> Tensor:
-        """Scratch memory for so many tensors like this one. Gaps keep them in different sets of the cache."""
-        stride = (-(-like.size // LINE) | 1) * LINE
-        view = like.layout.packed(Buffer(like.dtype, count * stride))
+        """Scratch memory for so many tensors like this one."""
+        stride = spaced(like.size)
+        view = like.layout.packed(Buffer(like.dtype, count * stride, pitch=stride))
         return self._tensor(view._replace(axes=(((count, stride),), *view.axes)))
 
     def padded(self, x: Tensor, margins: Sequence[tuple[int, int]], like: Tensor | None = None) -> Tensor:
@@ -397,13 +396,9 @@ class Plan:
             self.is_looping = False
 
     def at_turn(self, rows: Tensor) -> Tensor:
-        """rows[turn], to read or to assign to in a loop. Only scratch memory may be assigned to."""
-        whole, row = rows.layout, rows[0].layout
-        low, high = row.span
-        spans = View.strided(whole.buffer, (len(rows), high + 1 - low), (whole.strides[0], 1), low)
-        return self._tensor(
-            View(Buffer(rows.dtype, high + 1 - low, by_turn=spans), row.axes, row.offset - low)
-        )
+        """rows[turn], to read or to assign to in a loop. The rows are row-major scratch memory."""
+        flat = rows.reshape(len(rows), -1).layout
+        return self._tensor(View.row_major(Buffer(rows.dtype, flat.shape[1], by_turn=flat), rows.shape[1:]))
 
     def history(self, x: Tensor, turns: int) -> Tensor:
         """What a tensor that was stored in a loop held at each of its turns, along a new first axis."""

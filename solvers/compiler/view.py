@@ -18,6 +18,8 @@ Shape = tuple[int, ...]
 Mode = tuple[int, int]
 Axis = tuple[Mode, ...]
 
+LINE = 16  # float32s in a cache line
+
 
 class Irregular(Exception):
     """No view can show that; the caller must copy first."""
@@ -44,11 +46,17 @@ class Buffer:
     padding: tuple[Padding, ...] = ()
     # In a loop, a buffer may be another part of a larger one at each turn: row number `turn` of this view.
     by_turn: View | None = None
+    pitch: int = 0  # the distance between its rows, if there are gaps between them
 
     @property
     def whole(self) -> Buffer:
         """The buffer that owns its memory."""
         return self.by_turn.buffer if self.by_turn and self.by_turn.buffer else self
+
+
+def spaced(size: int) -> int:
+    """At least this size, and an odd number of cache lines, so that rows so far apart do not evict each other."""
+    return (-(-size // LINE) | 1) * LINE
 
 
 def joined(modes: Iterable[Mode]) -> Axis:

@@ -121,12 +121,14 @@ def elementwise(op: str, *inputs: Any) -> Variable:
     ]
     y = {"erf": operations.erf, "sigmoid": _sigmoid}.get(op, OPERATIONS.get(op))(*args)  # type: ignore[misc]
 
-    def rule(place: int, gradient: Tensor) -> Tensor:
+    def rule(place: int, gradient: Tensor) -> Any:
         x = operands[place].tensor
         if op in SLOPES:
             return _summed_to(_times(gradient, SLOPES[op][place](y, *args)), x)
         if x.size < y.size and op != "where":  # a bias: the other operand will want this gradient too
             gradient = gradient.stored()
+            if plan.is_looping and not operands[place].is_in_loop:  # summed once, for all turns
+                return lambda turns: _summed_to(LINEAR[op][place](plan.history(gradient, turns), None), x)  # type: ignore[misc]
         return _summed_to(LINEAR[op][place](gradient, args[0]), x)  # type: ignore[misc]
 
     rules = [has and partial(rule, place) for place, has in enumerate(SLOPES.get(op) or LINEAR.get(op, ()))]

@@ -5,6 +5,7 @@ The cut depends on shapes alone, so the order of every sum is the same on any nu
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from math import prod
 from typing import NamedTuple
 
@@ -33,17 +34,20 @@ class Job(NamedTuple):
     trips: np.ndarray  # (chunks, calls, 2·loops): its whole tiles along each loop, and any ragged one
 
 
-def jobs_for(kernel: Kernel, host: Host) -> list[Job]:
-    """The jobs that compute a flattened kernel: any repacking, itself, and any sum of partial results."""
-    choice, before, after = choose(kernel, host), [], []
+def jobs_for(kernel: Kernel, host: Host, steady: Collection[Buffer] | None = None) -> list[Job]:
+    """The jobs that compute a flattened kernel: any repacking, itself, and any sum of partial results.
+
+    Given the buffers that are `steady` from slice to slice of a chain, it is cut for one thread alone.
+    """
+    choice, before, after = choose(kernel, host, steady or ()), [], []
     for factor in choice.repacked:
         kernel, copy = _repacked(kernel, factor, choice.tiling)
-        before += jobs_for(copy.flattened(), host)
+        before += jobs_for(copy.flattened(), host, None if factor.value.buffer in (steady or ()) else steady)
 
-    pieces = _pieces(kernel, choice)
+    pieces = _pieces(kernel, choice, is_shared=steady is None)
     parts, partials = prod(pieces[loop] for loop in kernel.reduced), []
     if parts > 1:
-        kernel, finish = kernel.in_two_stages(parts, _along_lanes(kernel, choice.tiling))
+        kernel, finish = kernel.in_two_stages(parts, along_lanes(kernel, choice.tiling))
         partials, after = [target.value for target, _ in kernel.late], jobs_for(finish, host)
 
     shape, steps = np.array(kernel.shape, int), np.array(choice.tiling.steps, int)
@@ -67,7 +71,7 @@ def jobs_for(kernel: Kernel, host: Host) -> list[Job]:
     return [*before, Job(kernel, choice.tiling, offsets, trips), *after]
 
 
-def _pieces(kernel: Kernel, choice: Choice) -> list[int]:
+def _pieces(kernel: Kernel, choice: Choice, is_shared: bool) -> list[int]:
     """Into how many pieces to cut each loop: halve, again and again, the one that adds the least traffic."""
     shape, steps = kernel.shape, choice.tiling.steps
     counts = [tiles(size, step) for size, step in zip(shape, steps, strict=True)]
@@ -97,10 +101,10 @@ def _pieces(kernel: Kernel, choice: Choice) -> list[int]:
 
     pieces = [1] * len(shape)
     cycles = choice.cycles + FETCH * max(0, footprint(pieces) - NEARBY)
-    loops = range(len(shape)) if kernel.reductions or not kernel.reduced else kernel.kept
+    loops = range(len(shape)) if is_shared and kernel.reductions else kernel.kept
     while True:
         chunks = prod(pieces)
-        has_work = WAKING + (2 * chunks) ** 2 * GRAIN <= cycles and chunks < MOST_CHUNKS
+        has_work = is_shared and WAKING + (2 * chunks) ** 2 * GRAIN <= cycles and chunks < MOST_CHUNKS
         if not (has_work or (kernel.factors and footprint(pieces) > CACHE and chunks < 8 * MOST_CHUNKS)):
             return pieces
         options = [
@@ -121,7 +125,7 @@ def _ordered_view(kernel: Kernel, loops: list[int], buffer: Buffer | None, row: 
     return View.strided(buffer, kernel.shape, strides)
 
 
-def _along_lanes(kernel: Kernel, tiling: Tiling) -> View:
+def along_lanes(kernel: Kernel, tiling: Tiling) -> View:
     kept = [loop for loop in tiling.order if loop not in kernel.reduced]
     return _ordered_view(kernel, sorted(kept, key=lambda loop: loop == tiling.vector), None)
 

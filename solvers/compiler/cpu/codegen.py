@@ -22,7 +22,7 @@ from ..kernel import BOOL, INT64, Kernel, Node, Store, walk
 from ..view import View
 from .host import Host
 from .ir import Value, Writer, constant
-from .tiling import Tiling
+from .tiling import Tiling, tiles
 
 Element = tuple[int, ...]  # a place in a tile: its offset along each loop
 
@@ -31,6 +31,7 @@ STREAMING = 2**17  # elements of a view that is unlikely to be in the second-lev
 # How far a prefetch leads its load: in a stream, and in a product's innermost loop.
 BYTES_AHEAD = 4096
 TURNS_AHEAD = 6
+BLOCK = 12  # terms that are worth a sum of their own, as a sum of sums rounds less than one long one
 
 
 class Tile(NamedTuple):
@@ -44,7 +45,13 @@ def signature(kernel: Kernel, tiling: Tiling) -> object:
     loops = tuple((size % step, size > step) for size, step in zip(kernel.shape, tiling.steps, strict=True))
     views = tuple((view.strides, _lead(view)) for view in kernel.views)
     anchors = tuple((place, shift) for place, shift in _anchors(kernel).values())
-    return kernel.code, views, anchors, tiling, loops, _indexed_rows(kernel)
+    return kernel.code, views, anchors, tiling, loops, _indexed_rows(kernel), _has_blocks(kernel, tiling)
+
+
+def _has_blocks(kernel: Kernel, tiling: Tiling) -> bool:
+    """Whether each turn of the outermost reduced loop has sums of its own."""
+    inner = [loop for loop in tiling.order if loop in kernel.reduced][1:]
+    return not kernel.factors and prod(tiles(kernel.shape[k], tiling.steps[k]) for k in inner) >= BLOCK
 
 
 def _anchors(kernel: Kernel) -> dict[View, tuple[int, int]]:
@@ -181,9 +188,17 @@ class LoopWriter(Writer):
             return list(sums.values())
 
         empty = [self.widened(constant(node.dtype, _identity(node)), self.tiling.lanes) for node, _ in slots]
+
+        def add_block(inner: Tile, running: list[Value]) -> list[Value]:
+            block = self._nest(reduced[1:], inner, empty, add_terms)
+            return list(map(self._combine, (node for node, _ in slots), running, block))
+
         if kernel.factors:
             self._prefetch(kernel.late[0].target.value, tile, 0)
-        totals = self._nest(reduced, tile, empty, add_terms)
+        if _has_blocks(kernel, self.tiling):
+            totals = self._nest(reduced[:1], tile, empty, add_block)
+        else:
+            totals = self._nest(reduced, tile, empty, add_terms)
 
         # By their place along the reduced lanes. A sum that is the same along a kept loop is there only once.
         parts: dict[tuple[Node, Element], dict[int, Value]] = defaultdict(dict)

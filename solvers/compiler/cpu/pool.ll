@@ -6,7 +6,7 @@
 ; chunks and the caller acquires the total, which publishes their results, and ends every read of the entry before
 ; the next is stored. A stale share's word only fails the exchange. Whether a replay is under way is a mere hint.
 
-%Entry = type { ptr, ptr, i64, i64, i64, ptr }  ; as in pool.py
+%Entry = type { ptr, i64, i64, i64, ptr }       ; as in pool.py
 %Table = type { ptr, i64, [0 x %Entry] }        ; the pool or null, the number of entries, the entries
 %Pool = type {                                  ; each on cache lines of its own:
   i64, i64, [14 x i64],                         ; 0 threads, 1 whether a replay is under way
@@ -19,20 +19,24 @@ declare i32 @sched_yield()
 define internal void @run_chunk(ptr %entry, i64 %chunk) {
 start:
   %fields = load %Entry, ptr %entry
-  %function = extractvalue %Entry %fields, 0
-  %records = extractvalue %Entry %fields, 1
-  %chunk.size = extractvalue %Entry %fields, 3
-  %record.size = extractvalue %Entry %fields, 4
+  %records = extractvalue %Entry %fields, 0
+  %chunk.size = extractvalue %Entry %fields, 2
+  %record.size = extractvalue %Entry %fields, 3
   %first = mul i64 %chunk, %chunk.size
   %end = add i64 %first, %chunk.size
-  br label %call
-call:
+  br label %look
+look:
   %offset = phi i64 [%first, %start], [%next, %call]
   %record = getelementptr i8, ptr %records, i64 %offset
-  call void %function(ptr %record)
+  %function = load ptr, ptr %record             ; null if this chunk is shorter than others
+  %ended = icmp eq ptr %function, null
+  br i1 %ended, label %done, label %call
+call:
+  %arguments = getelementptr i64, ptr %record, i64 1
+  call void %function(ptr %arguments)
   %next = add i64 %offset, %record.size
   %more = icmp ult i64 %next, %end
-  br i1 %more, label %call, label %done
+  br i1 %more, label %look, label %done
 done:
   ret void
 }
@@ -101,8 +105,8 @@ report:
 define internal void @run_entry(ptr %pool, ptr %entry) {
 start:
   %fields = load %Entry, ptr %entry
-  %chunks = extractvalue %Entry %fields, 2
-  %guard = extractvalue %Entry %fields, 5
+  %chunks = extractvalue %Entry %fields, 1
+  %guard = extractvalue %Entry %fields, 4
   %guarded = icmp ne ptr %guard, null
   br i1 %guarded, label %check, label %choose
 check:

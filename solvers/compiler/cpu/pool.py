@@ -28,8 +28,7 @@ THREADS, ACTIVE = 0, 1  # places in the shared state; pool.ll describes the rest
 
 
 class Entry(NamedTuple):
-    function: int
-    records: int
+    records: int  # each is a function's address, and then its arguments
     chunks: int
     chunk_size: int  # in bytes: one record for each of its calls
     record_size: int
@@ -97,7 +96,11 @@ def chosen_threads() -> int | None:
 
 
 def threads() -> int:
-    return _wanted or min(available_cores(), 16)  # a small net's kernels cannot keep more busy
+    return _wanted or usual_threads()
+
+
+def usual_threads() -> int:
+    return min(available_cores(), 16)  # a small net's kernels cannot keep more busy
 
 
 def _forget_pool() -> None:

@@ -5,14 +5,14 @@ Each choice is the cheapest under a rough count of processor cycles, given the s
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import cache
 from itertools import combinations, product
 from math import prod
 from typing import NamedTuple
 
 from ..kernel import TRANSCENDENTAL, Kernel, Node
-from ..view import View
+from ..view import Buffer, View
 from .host import Host
 from .padding import Overhang, overhangs
 
@@ -50,14 +50,15 @@ def tiles(size: int, step: int) -> int:
     return -(-size // step)
 
 
-def choose(kernel: Kernel, host: Host) -> Choice:
+def choose(kernel: Kernel, host: Host, steady: Collection[Buffer] = ()) -> Choice:
+    """A `steady` buffer is repacked only once for many runs of the kernel."""
     widest = max((node.dtype.itemsize for node in kernel.nodes if node.dtype.kind == "f"), default=4)
     lanes = host.lanes * 4 // max(widest, 4)
     # Where both factors run along the lanes, as in a depthwise convolution, a tile has no loads to share.
     is_product = kernel.factors and not any(
         all(x.value.strides[k] == 1 for x in kernel.factors) for k in kernel.kept
     )
-    choices = _products(kernel, lanes, host.registers) if is_product else _maps(kernel, lanes)
+    choices = _products(kernel, lanes, host.registers, steady) if is_product else _maps(kernel, lanes)
     return min(choices, key=lambda choice: choice.cycles)
 
 
@@ -126,7 +127,7 @@ def _load_cycles(factor: View, side: _Side, vector: int, turn: int) -> float:
     return side.mean * SCALAR_LOAD + new_lines * VECTOR_LOAD
 
 
-def _products(kernel: Kernel, lanes: int, registers: int) -> Iterator[Choice]:
+def _products(kernel: Kernel, lanes: int, registers: int, steady: Collection[Buffer]) -> Iterator[Choice]:
     assert kernel.factors
     shape, loops = kernel.shape, range(len(kernel.shape))
     a, b = (factor.value for factor in kernel.factors)
@@ -170,5 +171,5 @@ def _products(kernel: Kernel, lanes: int, registers: int) -> Iterator[Choice]:
         scattered = sum(abs(x.strides[vector]) > 1 for x in ends)
         finish = FOLD if vector in kernel.reduced else 1 + 1.5 * lanes * scattered
         cycles = prod(sizes) * each + prod(sizes[loop] for loop in kernel.kept) * finish
-        cycles += REPACK * sum(x.value.count for x in repacked)
+        cycles += REPACK * sum(x.value.count / (8 if x.value.buffer in steady else 1) for x in repacked)
         yield Choice(cycles, Tiling(vector, lanes, steps, order, nesting), repacked)

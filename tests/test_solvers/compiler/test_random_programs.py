@@ -13,7 +13,7 @@ from support import PROCESSORS, host, use_processor
 
 import nettk as nt
 from solvers.compiler import Plan, backend_for
-from solvers.compiler.cpu import chunks
+from solvers.compiler.cpu import chains, chunks
 
 
 def seeds(usual):
@@ -29,6 +29,13 @@ def target(request, monkeypatch):
     if request.param == "cuda":
         request.getfixturevalue("cupy")
     return request.param
+
+
+@pytest.fixture(autouse=True)
+def _eager_chains(seed, monkeypatch):
+    """For two seeds in three, kernels form chains even where that does not pay."""
+    if seed % 3 != 1:
+        monkeypatch.setattr(chains, "WORTHWHILE", 0)
 
 
 def pick(rng, *choices):

@@ -199,7 +199,7 @@ def test_no_kernel_reaches_outside_its_buffers(seed):
     columns = labelled(model_of(net), np.zeros((37, *net.input_shape)), [0] * 37).columns
     _, segment = run._engine.step.gradients(BatchShape.of(columns, 0, 37))
     for launch in [*segment, *run._engine.step.commit]:
-        for view in launch.kernel.views:
+        for view in (view for kernel in launch.kernels for view in kernel.views):
             assert view.buffer is None or 0 <= view.span[0] <= view.span[1] < view.buffer.size
 
 

@@ -37,8 +37,10 @@ def test_spans_are_the_first_and_last_terms_that_are_not_zero():
 def test_skipping_changes_no_result(processor, shape, filters, options, monkeypatch):
     use_processor(processor, monkeypatch)
     monkeypatch.setattr(chunks, "CALL", 0)  # so that it pays at any size
-    calls, launch = [], Cpu._launch
-    monkeypatch.setattr(Cpu, "_launch", lambda cpu, job: calls.append(job.trips.shape[1]) or launch(cpu, job))
+    calls, launch = [], Cpu._records
+    monkeypatch.setattr(
+        Cpu, "_records", lambda cpu, job: calls.append(job.trips.shape[1]) or launch(cpu, job)
+    )
 
     net, rng = nt.Net([nt.Conv(filters, *options)], shape[1:]), np.random.default_rng(0)
     x, dy = (rng.normal(size=size).astype(np.float32) for size in (shape, (shape[0], *net.output_shape)))

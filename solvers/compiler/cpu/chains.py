@@ -1,0 +1,182 @@
+"""Finds chains: runs of kernels that one thread can take from first to last on its own slice of the batch.
+
+What lies between such kernels stays in the cache, and no thread waits for another. Nothing here knows what a
+batch is. Each kernel is cut along one of its loops, such that no slice touches what another one writes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from copy import copy
+from itertools import islice
+from math import gcd, log, prod, sqrt
+from typing import NamedTuple
+
+from ..kernel import Call, Instruction, Kernel, Loop, Node
+from ..view import Buffer, View
+from .chunks import CACHE, GRAIN, WAKING
+
+FEWEST_SLICES, USUAL_SLICES = 8, 16  # for kernels that could keep so many threads busy
+WORTHWHILE = 4 * WAKING  # cycles
+PATIENCE = 16  # instructions in a row that may be moved out of a chain's way
+
+
+class Step(NamedTuple):
+    """An instruction with flattened kernels, and the memory that it touches."""
+
+    instruction: Instruction
+    reads: set[Buffer]
+    writes: set[Buffer]
+
+    @staticmethod
+    def of(instruction: Instruction) -> Step:
+        return Step(
+            instruction, *({x.value.buffer for x in xs} for xs in (instruction.reads, instruction.writes))
+        )
+
+    @property
+    def kernels(self) -> Sequence[Kernel]:
+        x = self.instruction
+        return x.body if isinstance(x, Loop) else () if isinstance(x, Call) else (x,)
+
+    def meets(self, others: Sequence[Step]) -> bool:
+        """Whether it must keep its place before or after any of them."""
+        return any(self.writes & x.reads or self.writes & x.writes or self.reads & x.writes for x in others)
+
+
+class Chain:
+    def __init__(self, lanes: int) -> None:
+        self.lanes = lanes
+        self.steps: list[Step] = []
+        self.cuts: dict[Kernel, int] = {}  # the loop along which each is cut
+        self.periods: dict[Buffer, int | None] = {}  # the elements that all slices span, if they are apart
+        self.written: set[Buffer] = set()
+        self.common = 0  # what the number of slices must divide
+        self.fewest, self.wanted, self.most = 2.0, 2.0, float("inf")  # slices
+        self.parts = USUAL_SLICES  # the most running sums that each result may have
+        self.cycles = 0.0
+
+    @property
+    def slices(self) -> int | None:
+        """The best number that all its kernels allow. A small odd one would leave a thread idle."""
+        allowed = [n for n in range(2, int(min(self.most, self.common, 1024)) + 1) if self.common % n == 0]
+        allowed = [n for n in allowed if n >= int(self.fewest) and (n % 2 == 0 or n > FEWEST_SLICES)]
+        return min(allowed, key=lambda n: abs(log(n / self.wanted)), default=None)
+
+    def joined(self, step: Step, place: int) -> Chain | None:
+        """The chain with this step in that place, if it can be cut as the others are."""
+        turns = step.instruction.turns if isinstance(step.instruction, Loop) else None
+        if chain := next(self._ways(step.kernels, turns), None):
+            chain.steps = [*self.steps[:place], step, *self.steps[place:]]
+        return chain
+
+    def _ways(self, kernels: Sequence[Kernel], turns: range | None) -> Iterator[Chain]:
+        """The chain with these kernels too, for each way of cutting them. Their results' rows come first."""
+        kernel, *rest = kernels
+        cuts = sorted(kernel.kept, key=lambda loop: -abs(kernel.writes[0].value.strides[loop]))
+        for cut in cuts if turns else cuts + sorted(kernel.reduced):
+            if chain := self._with(kernel, cut, len(turns or [0])):
+                yield from islice(chain._ways(rest, turns), 1) if rest else [chain]
+
+    def _with(self, kernel: Kernel, cut: int, turns: int) -> Chain | None:
+        is_summed, size = cut in kernel.reduced, kernel.shape[cut]
+        if kernel.ordered or kernel.guard != next(iter(self.cuts), kernel).guard:
+            return None
+        if is_summed and {node.op for node in kernel.reductions} != {"sum"}:
+            return None
+        targets = [target for target, _ in (kernel.early if is_summed else kernel.stores)]
+        accesses = [x for x in kernel.nodes if x.op == "load"]
+        new, strides = copy(self), dict[Buffer, int]()
+        new.cuts, new.periods = self.cuts | {kernel: cut}, dict(self.periods)
+        new.written = self.written | {x.value.buffer.whole for x in targets}
+        for x in accesses:
+            whole, period = x.value.buffer.whole, _period(x, kernel.shape, cut)
+            if new.periods.setdefault(whole, period) != period:
+                new.periods[whole] = None
+            if strides.setdefault(whole, x.value.strides[cut]) != x.value.strides[cut]:
+                return None
+            if whole in new.written and not new.periods[whole]:
+                return None
+
+        sliced = {x.value for x in accesses if x.value.varies(cut)}
+        footprint = sum(
+            min(whole.size, sum(x.count for x in sliced if x.buffer.whole is whole)) for whole in strides
+        )
+        results = sum(x.value.count for x, _ in kernel.late) * is_summed
+        if not sliced or FEWEST_SLICES * results > footprint:
+            return None
+        if 4 * USUAL_SLICES * results > footprint:
+            new.parts = FEWEST_SLICES
+        _, stride = max((x.count, abs(x.strides[cut])) for x in sliced)
+        new.most = min(self.most, size * stride / self.lanes)
+        if kernel.factors:  # what every slice reads, or adds to, must serve several rows
+            shared = results or sum(x.value.count for x in kernel.factors if not x.value.varies(cut))
+            new.most = min(new.most, prod(kernel.shape) / max(shared, 1) / min(max(shared / 2048, 8), 64))
+        threads = sqrt(max(_cycles(kernel, self.lanes) - WAKING, 0) / GRAIN)
+        new.fewest = max(self.fewest, min(threads, FEWEST_SLICES))
+        new.wanted = max(self.wanted, min(2 * threads, USUAL_SLICES), footprint / CACHE)
+        new.common, new.cycles = gcd(self.common, size), self.cycles + turns * _cycles(kernel, self.lanes)
+        return new if new.slices else None
+
+
+def _cycles(kernel: Kernel, lanes: int) -> float:
+    return prod(kernel.shape) / lanes * (0.7 if kernel.factors else len(kernel.nodes))
+
+
+def _period(access: Node, shape: Sequence[int], cut: int) -> int | None:
+    """If each index of the cut loop has its own stretch of memory, in each row of that, their total length."""
+    view = access.value
+    if access.args or (stride := view.strides[cut]) <= 0:
+        return None
+    period, rows = stride * shape[cut], view.buffer.by_turn or View(None, ((),))
+    pitch = view.buffer.whole.pitch or period
+    others = [mode for loop, axis in enumerate((*view.axes, rows.axes[0])) if loop != cut for mode in axis]
+    within = View(
+        None, (tuple(mode for mode in others if mode[1] % pitch),), (view.offset + rows.offset) % pitch
+    )
+    return period if within.span[0] >= 0 and within.span[1] < stride and period <= pitch else None
+
+
+def chained(instructions: Sequence[Instruction], lanes: int) -> Iterator[Instruction | Chain]:
+    """The same work, with chains for some of it. What cannot join one may be moved before or after it."""
+    steps = [Step.of(instruction) for instruction in instructions]
+    while steps:
+        before, chain, steps = _first_chain(steps, lanes)
+        yield from (step.instruction for step in before)
+        yield from [chain] if chain else ()
+
+
+def _first_chain(steps: list[Step], lanes: int) -> tuple[list[Step], Chain | None, list[Step]]:
+    """What comes before the chain that begins with the first step, that chain, and all that is left."""
+    best: tuple[list[Step], Chain | None, list[Step]] = steps[:1], None, steps[1:]
+    chain = Chain(lanes)
+    before, after, unfinished, idle = list[Step](), list[Step](), set[Buffer](), 0
+    for number, step in enumerate(steps):
+        is_held_back = step.meets(after) or unfinished & (step.reads | step.writes)
+        idle += 1
+        if idle > PATIENCE or not step.kernels:
+            break
+        if number and not is_held_back and not step.meets(chain.steps):
+            before = [*before, step]
+        elif not is_held_back and (longer := chain.joined(step, place := len(chain.steps))):
+            for source in before[::-1]:  # what it reads may be made slice by slice too
+                if source.meets([step]) and not source.meets(
+                    chain.steps + before[before.index(source) + 1 :]
+                ):
+                    pulled = longer.joined(source, place)
+                    if pulled and not _is_summed(pulled, source):
+                        longer, before = pulled, [x for x in before if x is not source]
+            chain, idle = longer, 0
+            if _is_summed(chain, step):
+                unfinished |= {x.value.buffer for x, _ in step.kernels[0].late}
+            if chain.cycles > WORTHWHILE and (len(chain.steps) > 1 or isinstance(step.instruction, Loop)):
+                best = before, chain, after + steps[number + 1 :]
+        elif not number:
+            break
+        else:
+            after.append(step)
+    return best
+
+
+def _is_summed(chain: Chain, step: Step) -> bool:
+    return any(chain.cuts[kernel] in kernel.reduced for kernel in step.kernels)

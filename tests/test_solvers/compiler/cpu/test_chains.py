@@ -1,0 +1,64 @@
+"""Kernels that run one slice of the batch at a time, against the reference, which takes each whole."""
+
+import numpy as np
+import pytest
+
+import nettk as nt
+from solvers.compiler import Plan, backend_for
+from solvers.compiler.cpu import Cpu, chains
+
+NETS = {
+    "convolutions": (
+        (3, 12, 12),
+        [nt.Conv(32, 3, padding=1), nt.BatchNorm(), nt.Tanh(), nt.Conv(32, 3, padding=1), nt.AvgPool(2)],
+    ),
+    "narrow": ((2, 14, 14), [nt.Conv(5, 3, 2, 1), nt.Dropout(0.2), nt.Conv(5, 3, 1, 1), nt.MaxPool(3, 2, 1)]),
+    "attention": ((8, 32), [nt.Residual([nt.LayerNorm(), nt.Attention(2, causal=True)]), nt.Dense(48)]),
+    "recurrence": ((5, 8), [nt.GRU(32), nt.LSTM(32, sequence=False, reverse=True)]),
+}
+
+
+@pytest.mark.parametrize("name, batch", [*((name, 48) for name in NETS), ("convolutions", 37)])
+def test_they_give_the_references_results_on_any_number_of_threads(name, batch, monkeypatch):
+    (shape, layers), rng, made = NETS[name], np.random.default_rng(0), []
+    monkeypatch.setattr(Cpu, "_chain", lambda *args, real=Cpu._chain: made.append(args) or real(*args))
+    monkeypatch.setattr(chains, "CACHE", 2000)  # many slices to each running sum
+    x = rng.normal(size=(batch, *shape))
+
+    def results(device, threads=None):
+        nt.set_threads(threads)
+        net = nt.Net([layer.clone() for layer in layers], shape, device=device, dtype="float64")
+        dy = np.random.default_rng(1).normal(size=(batch, *net.output_shape))
+        return [net(x), net.backward(x, dy), *(parameter.grad for parameter in net.params.values())]
+
+    for three, ours, expected in zip(results("cpu", 3), results("cpu"), results("numpy"), strict=True):
+        np.testing.assert_array_equal(three, ours)
+        np.testing.assert_allclose(ours, expected, atol=1e-9)
+    assert made
+
+
+@pytest.mark.parametrize(
+    "later",
+    [lambda y: y[::-1], lambda y: y.T, lambda y: y - y.mean(0), lambda y: y[:1], lambda y: y @ y.T / 256],
+    ids=["reversed", "transposed", "centred", "first", "products"],
+)
+def test_no_slice_reads_what_another_has_yet_to_write(later):
+    backend, x = backend_for("cpu"), np.random.default_rng(0).normal(size=(256, 256))
+    plan, result = Plan(backend, float), np.zeros_like(x)
+    y = np.tanh(plan.array(x)).stored()
+    plan.fence()
+    plan.assign((plan.array(result), y + later(y)))
+    backend.program(plan.compile())(1)
+    np.testing.assert_allclose(result, np.tanh(x) + later(np.tanh(x)), atol=1e-12)
+
+
+def test_what_is_added_to_a_sum_over_the_slices_is_read_whole_and_in_its_turn(monkeypatch):
+    monkeypatch.setattr(chains, "WORTHWHILE", 0)
+    backend, x = backend_for("cpu"), np.random.default_rng(0).normal(size=(256, 256))
+    plan, result, line = Plan(backend, float), np.zeros(256), np.ones(256)
+    y = np.tanh(plan.array(x)).stored()
+    plan.assign((plan.array(result), y.sum(0) + y.sum(1) + plan.array(line)))
+    plan.fence()
+    plan.assign((plan.array(line), y.max(1)))
+    backend.program(plan.compile())(1)
+    np.testing.assert_allclose(result, np.tanh(x).sum(0) + np.tanh(x).sum(1) + 1, atol=1e-12)
