@@ -129,6 +129,9 @@ def test_the_programs_in_a_page_run_one_after_another(page, tmp_path):
     (tmp_path / "page.py").write_text(program(page))
     shutil.copy(DATA / "dlib" / "repeats.dat", tmp_path / "network.dat")
     shutil.copy(DATA / "dlib" / "residual_sgd.sync", tmp_path / "network_sync")
+    for shade, name in enumerate(["cat", "dog"]):
+        (tmp_path / "pets" / name).mkdir(parents=True)
+        (tmp_path / "pets" / name / "1.pgm").write_bytes(b"P5 1 1 255 " + bytes([200 * shade]))
     printed = run_python("page.py", cwd=tmp_path)
     if page.name == "README.md":
         assert float(printed.split()[-1]) > 0.95

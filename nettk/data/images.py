@@ -11,20 +11,7 @@ from solvers.checks import Count, checked
 
 from ..extras import require
 
-SUFFIXES = (
-    ".avif",
-    ".bmp",
-    ".gif",
-    ".jfif",
-    ".jpeg",
-    ".jpg",
-    ".pgm",
-    ".png",
-    ".ppm",
-    ".tif",
-    ".tiff",
-    ".webp",
-)
+SUFFIXES = ".avif .bmp .gif .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()  # noqa: SIM905
 
 
 class ImageFolder:
@@ -32,18 +19,29 @@ class ImageFolder:
 
     `x` acts as an array of shape (pictures, 3, rows, columns), with red, green and blue from 0 to 255. Each
     picture is scaled to cover `size`, a number or (rows, columns), and cut to that about its centre. `y` has
-    the labels, and `paths` the files.
+    the labels, and `paths` the files. One picture, or a folder without classes, gives an `x` to predict from.
     """
 
     def __init__(self, path: str | os.PathLike[str], size: int | Sequence[int]) -> None:
         size = checked("size", Count | tuple[Count, Count], size)
         require("PIL", "images", package="pillow")
-        folders = sorted(x for x in Path(path).iterdir() if x.is_dir() and not _is_hidden(x.name))
+        self._root = root = Path(path)
+        entries = [] if root.is_file() else sorted(root.iterdir())
+        folders = [x for x in entries if x.is_dir() and not _is_hidden(x.name)]
         found = [(file, folder.name) for folder in folders for file in _pictures(folder)]
-        if not found:
-            raise ValueError(f"{path} has no pictures in subfolders; give each class one, as in cats/1.jpg")
-        self.paths, self.y = [file for file, _ in found], np.array([label for _, label in found])
+        self._labels = np.array([label for _, label in found])
+        self.paths = [file for file, _ in found] or ([root] if root.is_file() else _pictures(root))
+        if not self.paths:
+            raise ValueError(f"{path} has no pictures; their names must end in one of {', '.join(SUFFIXES)}")
         self.x = Pictures(self.paths, (size, size) if isinstance(size, int) else size)
+
+    @property
+    def y(self) -> np.ndarray:
+        if not len(self._labels):
+            raise ValueError(
+                f"{self._root} has no pictures in subfolders; give each class one, as in cats/1.jpg"
+            )
+        return self._labels
 
     def __len__(self) -> int:
         return len(self.paths)

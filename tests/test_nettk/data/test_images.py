@@ -99,9 +99,17 @@ def test_a_broken_picture_is_named_when_it_is_needed(folder, length):
         x[:]
 
 
-def test_a_folder_without_classes_and_a_missing_pillow(folder, monkeypatch):
+def test_new_pictures_are_read_alike_but_have_no_labels(folder):
+    dogs, labelled = ImageFolder(folder / "dog", 3), ImageFolder(folder, 3)
+    np.testing.assert_array_equal(dogs.x, labelled.x[2:])
+    np.testing.assert_array_equal(ImageFolder(folder / "dog" / "b.JPG", 3).x, labelled.x[3:])
     with pytest.raises(ValueError, match="no pictures in subfolders"):
-        ImageFolder(folder / "dog", 3)
+        print(dogs.y)
+
+
+def test_a_folder_without_pictures_and_a_missing_pillow(folder, monkeypatch):
+    with pytest.raises(ValueError, match="empty has no pictures"):
+        ImageFolder(folder / "empty", 3)
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(ImportError, match="pip install pillow"):
         ImageFolder(folder, 3)
