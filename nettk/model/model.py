@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from solvers.checks import Whole, checked, warn
-from solvers.compiler import Array, Backend, backend_for
+from solvers.compiler import Array, Backend
 from solvers.options import Edits, attributes_of, is_alike, with_attributes
 
 from ..data.columns import Names, is_named
@@ -24,6 +24,7 @@ from ..layers.layer import Declaration, LayerParameter, Shape, arrays_of, inside
 from ..losses.loss import Classes, Loss
 from .heads import Head, LossWeights, checked_losses, heads_of, warn_of_mistakes
 from .padding import Padding
+from .placement import backend_of_net
 from .selectors import no_match
 from .sizes import checked_inputs, require_same_parameters, wired
 from .wiring import Wiring, shapes_of
@@ -50,7 +51,8 @@ class Model:
         self.seed: int = checked("seed", Whole, seed)
         self.dtype = np.dtype(dtype)
         _refuse_owned(self.chain)
-        self.wiring, self.backend = wired(self.chain, self.inputs), backend_for(device)
+        self.wiring = wired(self.chain, self.inputs)
+        self.backend = backend_of_net(device, self.wiring)
         self.heads: dict[str, Head] = {}
         self.loss_weights = LossWeights({})
         self.classes: dict[str, Classes] = {}  # by head

@@ -22,6 +22,7 @@ from ..layers.layer import TUNABLE, Layer, LayerParameter
 from ..losses import Loss
 from ..model import parts, samples
 from ..model.model import Model, as_given, listed
+from ..model.placement import backend_of_net
 from ..model.selectors import Selector, select, select_with_params
 from ..model.summary import summary
 from ..runtime.plans import Plans
@@ -187,7 +188,7 @@ class Net:
 
     def to(self, device: str) -> Self:
         """Move to another device. A trainer's solver state follows."""
-        self._model.move_to(backend_for(device))
+        self._model.move_to(backend_of_net(device, self._model.wiring))
         return self
 
     # Using it

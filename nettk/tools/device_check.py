@@ -12,6 +12,7 @@ from solvers.compiler.cuda import describe_cards, driver
 from .._version import __version__
 from ..layers import BatchNorm, Conv, Dense, Dropout, Flatten, MaxPool, ReLU
 from ..losses import SoftmaxCrossEntropy
+from ..model.placement import PASSED, WRONG
 from ..net import Net
 from ..training.trainer import Trainer
 
@@ -44,11 +45,21 @@ def check() -> bool:
     return not failed
 
 
+def try_card() -> None:
+    """Print the verdict that device="auto" keeps. An error is no verdict, and is raised."""
+    passed, finding = _judged(_trained("cuda"), _trained("numpy"))
+    print(PASSED if passed else WRONG + finding)
+
+
 def _compared(device: str, expected: np.ndarray) -> tuple[bool, str]:
     try:
-        worst = abs(_trained(device) - expected).max()
+        return _judged(_trained(device), expected)
     except Exception as error:  # the other devices are still worth hearing about
         return False, f"{type(error).__name__}: {error}"
+
+
+def _judged(found: np.ndarray, expected: np.ndarray) -> tuple[bool, str]:
+    worst = abs(found - expected).max()
     finding = f"a small conv net, trained, is within {worst:.0e} of the NumPy reference"
     return bool(worst <= TOLERANCE), f"{finding} (the limit is {TOLERANCE:.0e})"
 

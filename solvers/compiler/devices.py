@@ -8,6 +8,17 @@ from .backend import Array, Backend, is_on_gpu
 
 
 def backend_for(device: str) -> Backend:
+    """With nothing known of the work, a choice that is left open falls on the CPU."""
+    name = _resolved(device)
+    return _backend({"auto": "cpu", "cuda": "cuda:0"}.get(name, name))
+
+
+def is_left_open(device: str) -> bool:
+    """Whether neither the caller nor NETTK_DEVICE names a device."""
+    return _resolved(device) == "auto"
+
+
+def _resolved(device: str) -> str:
     if not isinstance(device, str):
         raise TypeError(f'device must be a name such as "cpu" or "cuda", not {device!r}')
     where = "device"
@@ -15,7 +26,7 @@ def backend_for(device: str) -> Backend:
         device, where = os.environ.get("NETTK_DEVICE") or "auto", "NETTK_DEVICE"
     if not re.fullmatch(r"auto|cpu|numpy|cuda(:[0-9]+)?", device):
         raise ValueError(f'{where} is {device!r}; use "auto", "cpu", "cuda", "cuda:N" or "numpy"')
-    return _backend("cuda:0" if device == "cuda" else device)
+    return device
 
 
 def backend_of(array: Array) -> Backend:
@@ -36,6 +47,4 @@ def _backend(device: str) -> Backend:
         return Cpu()
     from . import cuda
 
-    if device == "auto":
-        return _backend("cuda:0" if cuda.is_usable() else "cpu")
     return cuda.card(int(device.removeprefix("cuda:")))

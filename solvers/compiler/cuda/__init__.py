@@ -1,5 +1,5 @@
 """The "cuda" back end: kernels as CUDA C, compiled by CuPy and replayed as graphs."""
 
-from .backend import Cuda, card, describe_cards, is_usable
+from .backend import Cuda, card, describe_cards
 
-__all__ = ["Cuda", "card", "describe_cards", "is_usable"]
+__all__ = ["Cuda", "card", "describe_cards"]

@@ -41,18 +41,6 @@ def _card(index: int) -> "Cuda":
     return Cuda(index)
 
 
-def is_usable() -> bool:
-    """Whether "cuda" works. Where there is a GPU and it does not, a warning says why."""
-    if not driver.probe()[0]:
-        return False
-    try:
-        card(0)
-    except (ImportError, RuntimeError, MemoryError) as error:
-        warnings.warn(f'{error}. Using the CPU instead; device="cpu" says so without a warning', stacklevel=2)
-        return False
-    return True
-
-
 def describe_cards() -> dict[str, str]:
     """Each card's device name, with its model and the software that drives it."""
     cupy = _working_cupy()

@@ -4,7 +4,6 @@ import gc
 import os
 import subprocess
 import sys
-import warnings
 
 import numpy as np
 import pytest
@@ -14,7 +13,6 @@ import solvers
 from solvers.compiler import Plan, backend_for, cuda
 from solvers.compiler.backend import to_host
 from solvers.compiler.cuda import backend as cuda_backend
-from solvers.compiler.cuda import driver
 
 
 @pytest.fixture
@@ -177,37 +175,13 @@ def test_a_failed_capture_warns_once_and_runs_uncaptured(cupy, monkeypatch):
         assert (backend.read(array) == 3).all()
 
 
-def test_auto_says_why_a_gpu_is_unusable(monkeypatch):
-    monkeypatch.setattr(driver, "probe", lambda: (True, None))
-    monkeypatch.setattr(cuda_backend, "_card", cuda.Cuda)
-    monkeypatch.setitem(sys.modules, "cupy", None)
-    with pytest.warns(UserWarning, match=r"needs CuPy.*pip install.*Using the CPU"):
-        assert not cuda.is_usable()
-
-
-def test_auto_says_why_kernels_do_not_compile(cupy, monkeypatch):
-    def refuse(**_):
-        raise OSError("libnvrtc.so.13 was not found")
-
-    monkeypatch.setattr(driver, "probe", lambda: (True, None))
-    monkeypatch.setattr(cupy, "RawModule", refuse)
-    monkeypatch.setattr(cuda_backend, "_card", cuda.Cuda)
-    with pytest.warns(UserWarning, match=r"libnvrtc.*pip install.*Using the CPU"):
-        assert not cuda.is_usable()
-
-
-def test_auto_is_quiet_with_no_gpu(monkeypatch):
-    monkeypatch.setattr(driver, "probe", lambda: (False, "no driver"))
-    with warnings.catch_warnings(action="error"):
-        assert not cuda.is_usable()
-
-
 def test_real_cupy_with_no_gpu_in_sight_blames_the_driver():
     need(sys.platform == "linux", "the test extra has CuPy only on Linux")
     program = """if True:
         import sys
+        import nettk as nt
         from solvers.compiler import backend_for
-        assert backend_for("auto").name == "cpu" and "cupy" not in sys.modules
+        assert nt.Net([nt.Dense(300)], 300).device == "cpu" and "cupy" not in sys.modules
         backend_for("cuda")"""
     environment = os.environ | {"CUDA_VISIBLE_DEVICES": "", "NETTK_DEVICE": ""}
     done = subprocess.run(
