@@ -21,7 +21,7 @@ from solvers.compiler.cpu import host, jit
 EPOCH = 0.1  # seconds of nettk's time, roughly, in each turn; but no more than 60,000 samples
 
 
-def products(layer, path, container, input_shape, output_shape):
+def products(layer, path, container, input_shape, output_shape, *_):
     """The multiply-adds of each of a layer's products, for one sample."""
     weights = [p.value.size for p in layer.params.values() if p.value.ndim > 1]
     if isinstance(layer, nt.Conv):

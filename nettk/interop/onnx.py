@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from functools import partial, reduce
 from typing import Any
 
 import numpy as np
@@ -13,104 +14,142 @@ from solvers.checks import checked
 from .. import layers
 from ..extras import require
 from ..layers import Layer
-from ..layers.containers import Container, chains_of
-from ..layers.layer import arrays_of
+from ..layers.containers import Container
+from ..layers.layer import arrays_of, members
 from ..layers.windows import Windows, per_axis
-from ..model.wiring import Place
+from ..model.model import Model
 from ..net import Net, model_of
 from ..storage import AnyPath, replacing
 from .onnx_functions import export_function
 from .onnx_graph import Graph
+from .onnx_sizes import trial_wirings
 
 OPSET, IR_VERSION = 17, 8  # the oldest with LayerNormalization, so that the most runtimes read it
 LARGEST_MODEL = 2**31 - 2**24  # bytes of weights that leave room for the rest in one protobuf message
 
 
 def export_onnx(net: Net, path: AnyPath) -> None:
-    """Write a float32 graph from "input" to "output" that computes `net(x)`, for any number of samples."""
-    onnx = require("onnx", "onnx")
-    helper, graph = onnx.helper, _NetGraph(checked("net", Net, net), onnx)
-    graph.nodes.append(helper.make_node("Identity", [graph.chain(net.layers, "input")], ["output"]))
+    """Write a float32 graph that computes `net(x)`, for any number of samples and any size that is None.
+
+    It runs from "input" to "output". Several inputs are named by their keys, and several heads by their paths.
+    """
+    onnx, model = require("onnx", "onnx"), model_of(checked("net", Net, net))
+    helper, graph = onnx.helper, _NetGraph(model, onnx)
+    inputs = [graph.add_input(number) for number in range(len(model.inputs))]
+    for number in sorted(model.wiring.ancestors(model.ends.values())):
+        if model.wiring.nodes[number].layer:
+            graph.add_layer(number)
+    outputs = [graph.add_output(name or "output", number) for name, number in model.ends.items()]
+    if shared := {x.name for x in inputs} & {x.name for x in outputs}:
+        raise ValueError(f"ONNX cannot have both an input and an output called {min(shared)!r}; rename one")
     if (size := sum(array.nbytes for array in graph.constants.values())) > LARGEST_MODEL:
         raise ValueError(f"{size:,} bytes of weights do not fit in an ONNX file; use net.save_weights")
-    input_type = int if model_of(net).wiring.index_count else float
-    model = helper.make_model(
-        helper.make_graph(
-            graph.nodes,
-            "net",
-            [graph.declared("input", input_type, ["batch", *net.input_shape])],
-            [graph.declared("output", float, ["batch", *net.output_shape])],
-            [onnx.numpy_helper.from_array(array, name) for name, array in graph.constants.items()],
-        ),
+    constants = [onnx.numpy_helper.from_array(array, name) for name, array in graph.constants.items()]
+    exported = helper.make_model(
+        helper.make_graph(graph.nodes, "net", inputs, outputs, constants),
         producer_name="nettk",
         opset_imports=[helper.make_opsetid("", OPSET)],
         ir_version=IR_VERSION,
     )
     if net.classes:
-        helper.set_model_props(model, {"classes": json.dumps(net.classes)})
+        helper.set_model_props(exported, {"classes": json.dumps(net.classes)})
     with replacing(path) as file:
-        file.write(model.SerializeToString())
+        file.write(exported.SerializeToString())
 
 
 class _NetGraph(Graph):
-    """`place` is the use of a layer whose nodes are being added."""
+    """`sources` are the nodes of the net's wiring that the present layer takes."""
 
-    place: Place
-
-    def __init__(self, net: Net, onnx: Any) -> None:
+    def __init__(self, model: Model, onnx: Any) -> None:
         super().__init__(onnx)
-        self._model = model_of(net)
-        self._places = iter(self._model.wiring.places)
+        self.model, self.trials = model, trial_wirings(model)
+        self._values: dict[int, str] = {}  # by node
+        self._indices: set[str] = set()  # the values that are whole numbers
 
-    def chain(self, chain: Sequence[Layer], x: str) -> str:
-        for layer in chain:
-            place = next(self._places)
-            parts = [self.chain(inner, x) for inner in chains_of(layer)]
-            self.place, self.path = place, place.path
-            if isinstance(layer, layers.Residual):
-                x = _residual(self, layer, *map(self.floats, parts))
-            elif isinstance(layer, layers.Concat):
-                x = _concat(self, layer, *map(self.floats, parts))
-            elif isinstance(layer, Container):
-                x = parts[0]
-            else:  # a subclass may compute anything, so it has no converter
-                convert = _CONVERTERS.get(type(layer), _function)
-                x = convert(self, layer, x if layer._takes_indices else self.floats(x))
-        return x
+    def free_shape(self, number: int) -> list[Any]:
+        """A node's shape, with None for each size that varies."""
+        shapes = [wiring.nodes[number].shape for wiring in self.trials]
+        return [sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True)]
 
-    def floats(self, x: str) -> str:
-        """A net of indices may also give them to other layers, beside its Embedding."""
-        return self.cast(x, np.float32) if x == "input" and self._model.wiring.index_count else x
+    def add_input(self, number: int) -> Any:
+        key, shape = list(self.model.inputs.items())[number]
+        name = self._values[number] = key or "input"
+        if np.isfinite(self.model.wiring.index_limits[number]).all():
+            self._indices.add(name)
+        sizes = [size or f"{name}_{axis}" for axis, size in enumerate(shape, 1)]
+        return self.declared(name, int if name in self._indices else float, ["batch", *sizes])
+
+    def add_output(self, name: str, number: int) -> Any:
+        self.nodes.append(self.onnx.helper.make_node("Identity", [self._floats(number)], [name]))
+        return self.declared(name, float, ["batch", *self.free_shape(number)])
+
+    def add_layer(self, number: int) -> None:
+        layer, self.path, self.sources, _ = self.model.wiring.nodes[number]
+        assert layer
+        self.layer, self.number = layer, number
+        self.input_shape: Any = self.model.wiring.shape_of(self.sources)
+        if type(layer) in (layers.Take, layers.Embedding):
+            inputs = [self._values[self.sources]]
+        else:
+            inputs = list(map(self._floats, members(self.sources)))
+        # A subclass may compute anything, so it has no converter, unless it is a container's.
+        kinds = type(layer).__mro__ if isinstance(layer, Container) else [type(layer)]
+        convert = next((_CONVERTERS[kind] for kind in kinds if kind in _CONVERTERS), _function)
+        self._values[number] = convert(self, layer, *inputs)
+        if type(layer) is layers.Take and inputs[0] in self._indices:
+            self._indices.add(self._values[number])
+
+    def _floats(self, number: int) -> str:
+        """A net may give its indices to other layers too, beside an Embedding."""
+        x = self._values[number]
+        return self.cast(x, np.float32) if x in self._indices else x
 
     def arrays(self, *names: str) -> list[str]:
         """Those of these parameters and buffers that the layer has, under their `state_dict` names."""
-        held, read = arrays_of(self.place.layer), self._model.backend.read
+        held, read = arrays_of(self.layer), self.model.backend.read
         return [self.constant(read(held[name]), f"{self.path}.{name}") for name in names if name in held]
 
 
-def _function(graph: _NetGraph, layer: Layer, x: str) -> str:
+def _function(graph: _NetGraph, layer: Layer, *inputs: str) -> str:
     params = dict(zip(layer.params, graph.arrays(*layer.params), strict=True))
     try:
         if not (layer._is_derived or isinstance(layer, layers.Activation)):
             raise ValueError("it has no function to trace; write it as one, or use net.save_weights")
-        return export_function(graph, layer, x, graph.place.input_shape, params)
+        return export_function(
+            graph, layer, inputs, [x.shape_of(graph.sources) for x in graph.trials], params
+        )
     except ValueError as error:
         raise ValueError(
             f"layer {graph.path!r} is a {type(layer).__name__}, which cannot be exported to ONNX: {error}"
         ) from error
 
 
+def _take(graph: _NetGraph, layer: layers.Take, x: str) -> str:
+    if isinstance(key := layer.key, slice):
+        return graph.sliced(x, [slice(None), key])
+    return graph.op("Gather", x, key, axis=1)
+
+
+def _multiply(graph: _NetGraph, layer: layers.Multiply, *parts: str) -> str:
+    def spread(x: str, shape: Any) -> str:
+        first = 1 + len(shape) if layer._feature_axis == 1 else 1
+        new = list(range(first, first + max(map(len, graph.input_shape)) - len(shape)))
+        return graph.op("Unsqueeze", x, new) if new else x
+
+    return reduce(partial(graph.op, "Mul"), map(spread, parts, graph.input_shape))
+
+
 def _residual(graph: _NetGraph, layer: layers.Residual, *parts: str) -> str:
     if layer.pad is True:
         shapes = [graph.op("Shape", part) for part in parts]
-        befores, largest = [0] * (1 + len(graph.place.output_shape)), graph.op("Max", *shapes)
+        befores, largest = [0] * (1 + len(graph.input_shape[0])), graph.op("Max", *shapes)
         margins = [graph.op("Concat", befores, graph.op("Sub", largest, shape), axis=0) for shape in shapes]
         parts = tuple(graph.op("Pad", *pair) for pair in zip(parts, margins, strict=True))
     return graph.op("Add", *parts)
 
 
 def _concat(graph: _NetGraph, layer: layers.Concat, first: str, *rest: str) -> str:
-    axes = range(1 + len(graph.place.output_shape))
+    axes = range(1 + len(graph.input_shape[0]))
 
     def resized(x: str) -> str:
         sizes = [graph.size(x if axis == axes[layer._feature_axis] else first, axis) for axis in axes]
@@ -131,27 +170,36 @@ def _geometry(windows: Windows) -> dict[str, list[int]]:
 
 def _dense(graph: _NetGraph, layer: layers.Dense, x: str) -> str:
     weight, *bias = graph.arrays("weight", "bias")
-    if len(graph.place.input_shape) == 1:
+    if len(graph.input_shape) == 1:
         return graph.op("Gemm", x, weight, *bias, transB=1)
     y = graph.op("MatMul", x, graph.op("Transpose", weight))
     return graph.op("Add", y, *bias) if bias else y
 
 
 def _conv(graph: _NetGraph, layer: layers.Conv, x: str) -> str:
-    windows = layer._windows(graph.place.input_shape)
-    options = {"dilations": [slide.dilation for slide in windows], "group": layer.groups}
-    return graph.op("Conv", x, *graph.arrays("weight", "bias"), **_geometry(windows), **options)
+    windows = layer._windows(graph.input_shape)
+    options: dict[str, Any] = {"dilations": [slide.dilation for slide in windows], "group": layer.groups}
+    options |= _geometry(windows)
+    if layer.padding == "same" and max(options["strides"]) > 1 and None in graph.free_shape(graph.sources):
+        # The number of zeros then depends on the size.
+        spans, strides = [0, 0, *(s.dilation * (s.size - 1) for s in windows)], [1, 1, *options["strides"]]
+        spare = graph.op("Mod", graph.op("Sub", graph.op("Shape", x), 1), strides)
+        total = graph.op("Max", graph.op("Sub", spans, spare), 0)
+        before = graph.op("Div", total, 2)
+        x = graph.op("Pad", x, graph.op("Concat", before, graph.op("Sub", total, before), axis=0))
+        del options["pads"]
+    return graph.op("Conv", x, *graph.arrays("weight", "bias"), **options)
 
 
 def _conv_transpose(graph: _NetGraph, layer: layers.ConvTranspose, x: str) -> str:
-    shape, arrays = graph.place.input_shape, graph.arrays("weight", "bias")
+    shape, arrays = graph.input_shape, graph.arrays("weight", "bias")
     extra = per_axis("output_padding", layer.output_padding, shape)
     return graph.op("ConvTranspose", x, *arrays, **_geometry(layer._windows(shape)), output_padding=extra)
 
 
 def _pool(kind: str, **options: int) -> _Converter:
     return lambda graph, layer, x: graph.op(
-        kind, x, **_geometry(layer._windows(graph.place.input_shape)), **options
+        kind, x, **_geometry(layer._windows(graph.input_shape)), **options
     )
 
 
@@ -161,7 +209,7 @@ def _interpolated(graph: _NetGraph, x: str, *scales_or_sizes: Any, align_corners
 
 
 def _upsample(graph: _NetGraph, layer: layers.Upsample, x: str) -> str:
-    scales = [1.0, 1.0, *per_axis("factor", layer.factor, graph.place.input_shape)]
+    scales = [1.0, 1.0, *per_axis("factor", layer.factor, graph.input_shape)]
     if layer.mode == "bilinear":
         return _interpolated(graph, x, scales, align_corners=layer.align_corners)
     return graph.op(
@@ -170,7 +218,7 @@ def _upsample(graph: _NetGraph, layer: layers.Upsample, x: str) -> str:
 
 
 def _resize(graph: _NetGraph, layer: Layer, x: str) -> str:
-    sizes = graph.vector([graph.size(x, 0), graph.size(x, 1), *graph.place.output_shape[1:]])
+    sizes = graph.vector([graph.size(x, 0), graph.size(x, 1), *graph.free_shape(graph.number)[1:]])
     return _interpolated(graph, x, "", sizes, align_corners=True)
 
 
@@ -188,15 +236,22 @@ def _layer_norm(graph: _NetGraph, layer: layers.LayerNorm, x: str) -> str:
 
 
 def _reshape(graph: _NetGraph, layer: Layer, x: str) -> str:
-    return graph.op("Reshape", x, [0, *graph.place.output_shape])  # 0 keeps the batch's size
+    sizes = [size or -1 for size in graph.free_shape(graph.number)]
+    return graph.op("Reshape", x, [0, *sizes])  # 0 keeps the batch's size
 
 
-_Converter = Callable[[_NetGraph, Any, str], str]
+_Converter = Callable[..., str]
 _CONVERTERS: dict[type[Layer], _Converter] = {
+    layers.Residual: _residual,
+    layers.Concat: _concat,
+    layers.Multiply: _multiply,
+    layers.Take: _take,
     layers.Dense: _dense,
     layers.Conv: _conv,
     layers.ConvTranspose: _conv_transpose,
-    layers.Embedding: lambda graph, layer, x: graph.op("Gather", *graph.arrays("weight"), x),
+    layers.Embedding: lambda graph, layer, x: graph.op(
+        "Gather", *graph.arrays("weight"), graph.cast(x, np.int64)
+    ),
     layers.MaxPool: _pool("MaxPool"),
     layers.AvgPool: _pool("AveragePool", count_include_pad=1),
     layers.Upsample: _upsample,

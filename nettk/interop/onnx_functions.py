@@ -12,14 +12,14 @@ import numpy as np
 from solvers.compiler.autodiff import Variable, ancestors
 from solvers.compiler.kernel import COMPARISONS
 
-from ..layers.layer import Layer, trace_alone
+from ..layers.axes import Several
+from ..layers.layer import Layer, members, trace_alone
 from .onnx_graph import Graph, exported_type
-from .onnx_sizes import Sizes, formula_for, trial_shapes
+from .onnx_sizes import Sizes, formula_for
 
 Traces = Sequence[Any]  # the same variable in each trace
 
 TRACES = 16
-FAR = 2**62  # past either end of any axis
 NOT_FREE = (
     "depends on the batch's size or a free size in a way that ONNX cannot follow; "
     "build it from nt.ops.positions, or give input_shape fixed sizes"
@@ -30,23 +30,35 @@ RENAMED |= {"less_equal": "LessOrEqual", "matmul": "MatMul"}
 RENAMED |= {f"bitwise_{name}": name.title() for name in ("and", "or", "xor")}
 
 
-def export_function(graph: Graph, layer: Layer, x: str, shape: Any, params: Mapping[str, str]) -> str:
-    """Add the layer's nodes for samples of this shape, given the names of its input and its parameters."""
-    traces, shapes, problem = [], [], ""
-    for trial in trial_shapes(shape):
+def export_function(
+    graph: Graph, layer: Layer, inputs: Sequence[str], trials: Sequence[Any], params: Mapping[str, str]
+) -> str:
+    """Add the layer's nodes, given the names of its inputs and parameters, and shapes that its samples may have."""
+
+    def sizes(shape: Any) -> list[int]:
+        return [size for each in shape for size in each] if isinstance(shape, Several) else shape
+
+    free = [k for k, each in enumerate(zip(*map(sizes, trials), strict=True)) if len(set(each)) > 1]
+    traces, seen, problem = [], [], "the net takes too few"
+    for number, shape in enumerate(trials):
+        if any(sizes(shape)[k] == 1 for k in free):  # which would be broadcast
+            continue
+        count = 2 + number % 11
+        batch = Several((count, *each) for each in shape) if isinstance(shape, Several) else (count, *shape)
         try:
-            traces.append(trace_alone(layer, trial, {k: p.value.shape for k, p in layer.params.items()}))
+            traces.append(trace_alone(layer, batch, {k: p.value.shape for k, p in layer.params.items()}))
         except (ValueError, IndexError) as error:
             problem = str(error)
             continue
-        shapes.append(trial)
-        if len(traces) == TRACES:
+        seen.append(sizes(shape))
+        if len(traces) >= TRACES and all(len({x[k] for x in seen}) > 2 for k in free):
             break
-    if len(traces) < TRACES or any(len({x[k] for x in shapes}) < 3 for k, n in enumerate(shape, 1) if not n):
+    else:
         raise ValueError(f"its function takes too few sizes for them to be left free: {problem}")
     batches, given, results = zip(*traces, strict=True)
     writer = _Writer(graph, {given[0][name]: value for name, value in params.items()}, {})
-    writer.bind(batches, x)
+    for name, *variables in zip(inputs, *map(members, batches), strict=True):
+        writer.bind(variables, name)
     writer.write([ancestors([result]) for result in results])
     return writer.names[results[0]]
 
@@ -159,14 +171,9 @@ class _Writer:
         return self.graph.vector([self._number(x) for x in zip(*(x.shape for x in traces), strict=True)])
 
     def _slice(self, x: str, numbers: list[Any]) -> str:
-        steps = [step or 1 for step in numbers[2::3]]
-        if any(isinstance(step, str) for step in steps):
+        if any(isinstance(step, str) for step in numbers[2::3]):
             raise ValueError(f"the step of a slice in its function {NOT_FREE}")
-        starts, stops = (
-            [far * np.sign(step) if end is None else end for end, step in zip(ends, steps, strict=True)]
-            for ends, far in ((numbers[0::3], -FAR), (numbers[1::3], FAR))
-        )
-        return self.op("Slice", x, *map(self.graph.vector, (starts, stops, list(range(len(steps))), steps)))
+        return self.graph.sliced(x, list(map(slice, numbers[0::3], numbers[1::3], numbers[2::3])))
 
     def _constant(self, traces: Traces) -> str:
         """Of the arrays that follow a size, it knows np.arange, and triangles such as np.tri and np.eye."""

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+FAR = 2**62  # past either end of any axis
+
 
 def exported_type(dtype: Any) -> np.dtype:
     return np.dtype({"f": np.float32, "b": np.bool_}.get(np.dtype(dtype).kind, np.int64))
@@ -46,6 +48,14 @@ class Graph:
         if not any(isinstance(number, str) for number in numbers):
             return self.constant(numbers, dtype=np.int64)
         return self.op("Concat", *(self.op("Unsqueeze", number, [0]) for number in numbers), axis=0)
+
+    def sliced(self, x: str, key: list[slice]) -> str:
+        """x[key], where a start or a stop may be a name."""
+        steps = [part.step or 1 for part in key]
+        fars = [FAR if step > 0 else -FAR for step in steps]
+        starts = [-far if part.start is None else part.start for part, far in zip(key, fars, strict=True)]
+        stops = [far if part.stop is None else part.stop for part, far in zip(key, fars, strict=True)]
+        return self.op("Slice", x, *map(self.vector, (starts, stops, list(range(len(key))), steps)))
 
     def declared(self, name: str, dtype: Any, shape: Any) -> Any:
         """An input or output. A size that is a name or None is free."""

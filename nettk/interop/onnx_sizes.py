@@ -7,6 +7,7 @@ fit a simple formula in all of them.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from fractions import Fraction
 from itertools import combinations, product
 from math import prod
@@ -14,9 +15,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..model.model import Model
+from ..model.sizes import FreeShape, filled
+from ..model.wiring import Wiring
+
 Sizes = tuple[int, ...]  # of one axis, in each trace
 
 LONGEST, MOST_NUMBERS = 1000, 2**22  # along a free axis, and in a sample
+WIRINGS = 100  # of which a layer behind several pools may find only a few large enough
 
 
 class Formula(NamedTuple):
@@ -28,14 +34,29 @@ class Formula(NamedTuple):
     offset: float
 
 
-def trial_shapes(shape: Sequence[int | None]) -> Iterator[tuple[int, ...]]:
-    """Shapes of a batch of such samples. Some are round, as a function may need a size that it can divide."""
-    rng, fixed = np.random.default_rng(0), prod(size for size in shape if size)
-    longest = np.clip((MOST_NUMBERS / fixed) ** (1 / max(shape.count(None), 1)), 64, LONGEST)
-    for trial, unit in enumerate([1, 1, 1, 12, 1, 16, 1, 10, 1, 64] * 50):
-        drawn = np.ceil(longest ** rng.uniform(0.01, 1, len(shape)) / unit).astype(int) * unit
-        drawn = np.full(len(shape), (2, int(longest))[trial]) if trial < 2 else drawn
-        yield 2 + trial % 11, *(size or free for size, free in zip(shape, drawn.tolist(), strict=True))
+def trial_wirings(model: Model) -> list[Wiring]:
+    """The net wired for many sizes of input that it takes."""
+    if not (twin := model.wiring.twin):
+        return [model.wiring] * WIRINGS
+    found = [model.wiring, twin]
+    for sizes in _trial_sizes(list(model.inputs.values())):
+        with suppress(ValueError):
+            found.append(model.sized(list(map(filled, model.inputs.values(), sizes))))
+        if len(found) == WIRINGS:
+            break
+    return found
+
+
+def _trial_sizes(shapes: Sequence[FreeShape]) -> Iterator[list[list[int]]]:
+    """A size for each axis of each input. A net may need them to be round, or the same in its inputs or axes."""
+    rng, axes = np.random.default_rng(0), max(map(len, shapes))
+    roots = ((MOST_NUMBERS / prod(filter(None, x))) ** (1 / x.count(None)) for x in shapes if None in x)
+    longest = np.clip(min(roots), 64, LONGEST)
+    for trial, unit in enumerate([1, 1, 1, 12, 1, 16, 1, 10, 1, 64] * 100):
+        distinct = [(len(shapes), axes), (1, axes), (len(shapes), axes), (1, 1)][rng.integers(4)]
+        drawn = np.ceil(longest ** rng.uniform(0.01, 1, distinct) / unit) * unit
+        drawn = np.broadcast_to((2, longest)[trial] if trial < 2 else drawn, (len(shapes), axes)).astype(int)
+        yield [row[: len(shape)] for row, shape in zip(drawn.tolist(), shapes, strict=True)]
 
 
 def formula_for(values: Sequence[float], known: Sequence[Sizes]) -> Formula | None:

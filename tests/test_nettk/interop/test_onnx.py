@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from support import graphs
 from support.layer_cases import CASES
 from support.random_functions import SEEDS, RandomFunction
 
@@ -80,10 +81,121 @@ def test_unusual_nets(case, tmp_path):
     assert_same_outputs(nt.Net(layers(), shape, device="numpy"), tmp_path / "net.onnx")
 
 
-def test_every_built_in_layer_was_among_them():
+def test_every_built_in_layer_is_among_the_cases():
     nets = [nt.Net(layers(), shape[1:], device="numpy") for layers, shape, _ in CASES.values()]
+    nets += [nt.Net(layers(), shape, device="numpy") for layers, shape, _ in FREE_CASES.values()]
     public = {x for x in vars(nt).values() if isinstance(x, type) and issubclass(x, nt.Layer)}
-    assert {type(x) for net in nets for x in net.select("*").values()} == public - {nt.Layer, nt.Activation}
+    assert {type(x) for net in nets for x in net.select("*").values()} >= public - {nt.Layer, nt.Activation}
+
+
+def assert_same_on(net, runtime, x):
+    inputs, expected = (
+        each if isinstance(each, dict) else {name: each} for each, name in ((x, "input"), (net(x), "output"))
+    )
+    assert [output.name for output in runtime.get_outputs()] == list(expected)
+    for theirs, ours in zip(runtime.run(None, inputs), expected.values(), strict=True):
+        assert theirs.shape == ours.shape
+        np.testing.assert_allclose(theirs, ours, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("make", graphs.CASES)
+def test_inputs_are_named_by_key_and_heads_by_path(make, tmp_path):
+    case = make("numpy")
+    assert_same_on(case.net, session(case.net, tmp_path / "net.onnx"), case.x)
+
+
+def test_each_head_has_its_classes_and_may_not_share_an_inputs_name(tmp_path):
+    def net(head):
+        return nt.Net([nt.Dense(2, name=head)], {"x": 3}, {head: nt.SoftmaxCrossEntropy()}, device="numpy")
+
+    (named := net("kind")).classes = {"kind": ["a", "b"]}
+    metadata = session(named, tmp_path / "net.onnx").get_modelmeta().custom_metadata_map
+    assert json.loads(metadata["classes"]) == {"kind": ["a", "b"]}
+    with pytest.raises(ValueError, match="an input and an output called 'x'"):
+        nt.export_onnx(net("x"), tmp_path / "net.onnx")
+
+
+def test_columns_of_indices_beside_columns_of_numbers(tmp_path):
+    branches = [[nt.Take(-1), nt.Embedding(5, 2)], [nt.Take([2, 0])], [nt.Take(slice(None, None, -2))]]
+    net, x = (
+        nt.Net([nt.Concat(branches)], 4, device="numpy"),
+        np.float32([[0.5, 1.5, -2.5, 4], [3.25, 2, 1, 0]]),
+    )
+    assert_same_on(net, session(net, tmp_path / "net.onnx"), x)
+
+
+class Across(nt.Layer):
+    def function(self, x):
+        return nt.ops.softmax(x[0] @ x[1].swapaxes(1, 2) / x[1].shape[1]) @ x[1] + x[1].mean(1, keepdims=True)
+
+
+IMAGES, LENGTHS = [(9, 14), (32, 5), (4, 4)], [(1,), (7,), (30,)]
+FREE_CASES = {
+    "transformer": (
+        lambda: [
+            nt.Embedding(5, 4),
+            nt.Positions(30),
+            nt.Residual([nt.LayerNorm(), nt.Attention(2, causal=True)]),
+        ],
+        (None,),
+        LENGTHS,
+    ),
+    "recurrent": (
+        lambda: [
+            nt.Concat([[nt.GRU(3)], [nt.LSTM(2, reverse=True)]]),
+            nt.Multiply([[], [nt.GlobalAvgPool()]]),
+        ],
+        (None, 4),
+        [*LENGTHS, (1500,)],
+    ),
+    "final_state": (
+        lambda: [nt.Conv(3, 3, 2, "causal"), nt.Transpose(), nt.GRU(2, False)],
+        (2, None),
+        LENGTHS,
+    ),
+    "same": (
+        lambda: [nt.Conv(3, 4, (3, 2), "same", 2), nt.GroupNorm(1), nt.Flatten()],
+        (2, None, None),
+        IMAGES,
+    ),
+    "resizing": (
+        lambda: [
+            nt.Concat([[], [nt.MaxPool(2), nt.ConvTranspose(2, 3, 2)], [nt.Resize(3)]], resize=True),
+            nt.Residual([nt.AvgPool(3), nt.Upsample(2, "bilinear")], pad=True),
+            nt.Reshape((6, -1)),
+        ],
+        (2, None, None),
+        IMAGES,
+    ),
+    "crop": (lambda: [nt.RandomCrop(3, 1), nt.L2Normalize()], (2, None, None), IMAGES),
+    "far_down": (lambda: [nt.MaxPool(32), nt.GlobalAvgPool()], (1, None, None), [(32, 70), (200, 97)]),
+    "at_most_ten": (lambda: [nt.Take(slice(10)), nt.GlobalAvgPool(axis=-1)], (None, 2), LENGTHS),
+    "two_lengths": (
+        lambda: [nt.From("a", "b"), Across()],
+        {"a": (None, 3), "b": (None, 3)},
+        [(1, 5), (9, 2)],
+    ),
+    "one_length": (
+        lambda: [nt.Concat([[nt.From("a")], [nt.From("b")]], axis=-1), nt.GlobalAvgPool(axis=-1)],
+        {"a": (None, 3), "b": (None, 2)},
+        [(1, 1), (9, 9)],
+    ),
+}
+
+
+@pytest.mark.parametrize("case", FREE_CASES)
+def test_sizes_of_none_stay_free(case, tmp_path):
+    (layers, shape, trials), rng = FREE_CASES[case], np.random.default_rng(0)
+    net = nt.Net(layers(), shape, device="numpy")
+    runtime = session(net, tmp_path / "net.onnx")
+    for sizes in map(iter, trials):
+        x = {}
+        for given in runtime.get_inputs():
+            full = (3, *(next(sizes) if isinstance(size, str) else size for size in given.shape[1:]))
+            x[given.name] = (
+                rng.integers(5, size=full) if "int" in given.type else np.float32(rng.normal(size=full))
+            )
+        assert_same_on(net, runtime, x.get("input", x))
 
 
 def test_from_any_device(device, tmp_path):
