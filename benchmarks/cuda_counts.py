@@ -1,6 +1,6 @@
 """What the CUDA back end asks of a GPU, counted with none.
 
-    python benchmarks/cuda_counts.py [--kernels]
+    python benchmarks/cuda_counts.py [--kernels] [WORKLOAD ...]
 
 Launches and waits are counted by the tests' stand-in for CUDA's driver, and registers and spills come from NVRTC.
 """
@@ -14,15 +14,14 @@ from pathlib import Path
 sys.path.append(str(Path(__file__).parents[1] / "tests" / "cuda"))
 
 import compiler_report  # noqa: E402
-from gpu import UPDATES, adam_update  # noqa: E402
+from gpu_timings import NAMES, NETS, UPDATES, adam_update  # noqa: E402
 from stand_in import cards, linking, runner  # noqa: E402
-from workloads import WORKLOADS  # noqa: E402
 
 from nettk.run import loop  # noqa: E402
 from solvers.compiler.cuda import backend, launch  # noqa: E402
 from solvers.compiler.cuda.schedule import Bundle  # noqa: E402
 
-SAMPLES = 60_000
+SAMPLES = 20_000
 
 
 def pretend_to_be_fast(launches):
@@ -60,7 +59,7 @@ def per_step(counts, steps):
 def measure(name):
     if name in UPDATES:
         return per_step(counted(partial(adam_update(name, "cuda"), 1)), 1)
-    workload = WORKLOADS[name]
+    workload = NETS[name]
     steps = math.ceil(SAMPLES / workload.batch)
     fit = partial(workload.trainer("cuda").fit, *workload.data(steps), progress=False)
     first, *_, tenth = [counted(partial(fit, epochs=epoch)) for epoch in range(1, 11)]
@@ -71,10 +70,11 @@ def measure(name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--kernels", action="store_true", help="also list every kernel")
+    parser.add_argument("workloads", nargs="*", help=f"any of {', '.join(NAMES)} (default: all)")
     options = parser.parse_args()
     pretend_to_be_fast(launches := {})
     summary, details = [], []
-    for name in [*WORKLOADS, *UPDATES]:
+    for name in options.workloads or NAMES:
         launches.clear()
         counts = measure(name)
         reports = {
@@ -84,14 +84,12 @@ def main():
             for source in launches
         }
         every = [found for report in reports.values() for found in report]
-        wide = {source for source, report in reports.items() if any(found["float64"] for found in report)}
         counts["Most registers"] = max(found["registers"] for found in every)
         counts["Bytes spilled"] = sum(found["spilled"] for found in every)
-        counts["Array kernels with float64"] = sum("nettk_scalar" not in source for source in wide)
         summary.append({"Workload": name} | counts)
         for source, report in reports.items():
-            job = launches[source].jobs[0]
-            details.append({"Workload": name, "Kind": job.function.kind, "Loops": job.kernel.shape})
+            head, tail = (", ".join(group[0].function.kind for group in x) for x in launches[source].bundle)
+            details.append({"Workload": name, "Side by side": head, "Tail": tail})
             for key in "registers", "spilled":
                 heading = f"{key.title()} on {'/'.join(compiler_report.ARCHITECTURES)}"
                 details[-1][heading] = "/".join(str(found[key]) for found in report)

@@ -84,7 +84,7 @@ def torch_model(net):
 
     class Attention(nn.MultiheadAttention):
         def forward(self, x):
-            mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1])
+            mask = nn.Transformer.generate_square_subsequent_mask(x.shape[1], x.device)
             return super().forward(x, x, x, need_weights=False, attn_mask=mask, is_causal=True)[0]
 
     class FinalState(nn.Sequential):

@@ -13,6 +13,7 @@ import gpu_or_stand_in  # noqa: E402
 from solvers.compiler.cuda import backend as cuda_backend  # noqa: E402
 
 os.environ.setdefault("NETTK_DEVICE", "cpu")  # tests that want a GPU ask for one
+os.environ.setdefault("JAX_PLATFORMS", "cpu")  # on a GPU it would reserve most of the memory
 
 
 def pytest_collection_modifyitems(items):
@@ -82,6 +83,13 @@ def without_spills(cupy, monkeypatch):
         return load(self, source, name)
 
     monkeypatch.setattr(cuda_backend.Cuda, "kernel", checked)
+
+
+@pytest.fixture
+def uncompiled(stand_in, monkeypatch):
+    """Our kernels are neither compiled nor run, which is enough for counting launches."""
+    cuda_backend.card(0)
+    monkeypatch.setattr(cuda_backend.Cuda, "kernel", lambda *_: lambda *_: None)
 
 
 @pytest.fixture

@@ -154,7 +154,7 @@ class _Queue:
             urgent = list(filter(_is_small, self._urgent()))
             scalars = [
                 x for x in self.ready if x.function.threads == 1 and x not in urgent
-            ]  # which cost little
+            ]  # they cost little
             choices = (x for x in (urgent + scalars, urgent) if urgent and self._fits(bundle, x, beside))
             if not (jobs := next(choices, None)):
                 return

@@ -45,10 +45,8 @@ class Stream:
     def __init__(self, card, is_blocking):
         self.card, self.is_blocking = card, is_blocking
         self.last = None
-        self.captured, self.edges = (
-            None,
-            set(),
-        )  # a graph's nodes, and those that this stream's next will follow
+        self.captured = None  # a graph's nodes
+        self.edges = set()  # those of them that this stream's next will follow
 
     def add(self, run=lambda: None, after=None):
         default = default_streams[self.card]
