@@ -234,14 +234,13 @@ class PlannedStep:
             x.rows(plan) if isinstance(x, RowGradient) else plan.array(x) for x in self.store.targets.values()
         ]
         with plan.unless(counters.failed):
-            weights: Any = plan.full((), 1)
+            scale: Any = plan.full((), 1) / self.loss_scale  # as a constant, nothing need wait for it
             if self.nominal_weight:
                 factors: Any = [self.nominal_weight / _nonzero(head.weight) for head in totals]
                 if len(factors) > 1:
                     self.store.add_up(plan, factors)
                 else:
-                    (weights,) = factors
-            scale = (weights / self.loss_scale).stored()
+                    scale = (factors[0] / self.loss_scale).stored()
             plan.assign((probes[-1], sum((head.loss for head in totals), totals[0].probe)))
             for k, gradient in enumerate(gradients):
                 plan.fence()

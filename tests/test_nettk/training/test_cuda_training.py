@@ -6,6 +6,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+from support.graphs import CASES, Case, normal
 
 import nettk as nt
 import solvers
@@ -49,6 +50,33 @@ def test_a_step_is_one_graph_and_edits_need_no_new_capture(stand_in):
         trainer.step(X[32:48], Y[32:48])
     assert (stand_in.counts["graphs"], stand_in.counts["captures"]) == (2, 0)
     assert_same_weights(*trainers, tolerance=1e-5)
+
+
+def sequences(device):
+    layers = [nt.Embedding(6, 4), nt.Positions(8), nt.GRU(4), nt.LSTM(4), nt.Attention(2), nt.Dense(6)]
+    words = [[1, 2], [3, 4, 5, 0, 1], [2]]
+    return Case(nt.Net(layers, (None,), nt.SoftmaxCrossEntropy(), device=device), words, words, None, None)
+
+
+def chain(device):
+    net = nt.Net([nt.Dense(40), nt.Mish(), nt.Dense(3)], 40, nt.SoftmaxCrossEntropy(), device=device)
+    return Case(net, x := normal(40), x[:, :3].argmax(1), None, None)
+
+
+@pytest.mark.parametrize(
+    "make, solver",
+    [
+        *((make, solvers.SGD()) for make in [*CASES, sequences]),
+        *((chain, solver) for solver in (solvers.Muon(), solvers.WhitenedAdam(rank=2, every=50))),
+    ],
+)
+def test_nothing_runs_outside_the_steps_graph(stand_in, uncompiled, make, solver):
+    net, x, y, weights, _ = make("cuda")
+    trainer = nt.Trainer(net, solver, average=0.9)
+    for _ in range(2):
+        stand_in.counts.clear()
+        trainer.step(x, y, sample_weight=weights)
+    assert [stand_in.counts[x] for x in ("graphs", "captures", "kernels", "products")] == [1, 0, 0, 0]
 
 
 def test_fit_keeps_the_data_on_the_device_and_seldom_waits(stand_in, monkeypatch):
