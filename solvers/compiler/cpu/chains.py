@@ -84,6 +84,9 @@ class Chain:
             return None
         if is_summed and {node.op for node in kernel.reductions} != {"sum"}:
             return None
+        for view in (factor.value for factor in kernel.factors or ()):
+            if any(view.strides[cut] % (axis.stride * axis.length) for axis in view.buffer.padding):
+                return None  # all slices run the same calls, which skip the padding where the first has it
         targets = [target for target, _ in (kernel.early if is_summed else kernel.stores)]
         accesses = [x for x in kernel.nodes if x.op == "load"]
         new, strides = copy(self), dict[Buffer, int]()

@@ -62,3 +62,11 @@ def test_what_is_added_to_a_sum_over_the_slices_is_read_whole_and_in_its_turn(mo
     plan.assign((plan.array(line), y.max(1)))
     backend.program(plan.compile())(1)
     np.testing.assert_allclose(result, np.tanh(x).sum(0) + np.tanh(x).sum(1) + 1, atol=1e-12)
+
+
+def test_slices_of_an_image_do_not_all_skip_the_padding_that_the_first_one_sees():
+    def outputs(device):
+        net = nt.Net([nt.Conv(6, 5, padding=2), nt.MaxPool(2), nt.Conv(16, 5)], (1, 28, 28), device=device)
+        return net(np.random.default_rng(0).standard_normal((64, 1, 28, 28), np.float32))
+
+    np.testing.assert_allclose(outputs("cpu"), outputs("numpy"), atol=1e-5)
