@@ -74,5 +74,6 @@ if [ ! -e "$home/is-ready" ]; then
     touch "$home/is-ready"
 fi
 [ $# -gt 0 ] || set -- "${share[@]}"
-unset CI PYTHONPATH
+unset CI
+export PYTHONPATH=$PWD  # for the programs that tests start
 "${python[@]}" -m pytest -q -p no:cacheprovider "$@" </dev/null 2>&1 | cat  # Wine's Python needs a pipe

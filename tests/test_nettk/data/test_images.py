@@ -27,7 +27,7 @@ FORMS = {
     "PLAIN.PNG": ((Image.fromarray(RGB), {}), RGB),
     "grey.bmp": ((Image.fromarray(RGB[..., 0]), {}), GREY),
     "deep.png": ((Image.fromarray(RGB[..., 0] * np.uint16(257)), {}), GREY),
-    "deep.pgm": ((Image.fromarray(RGB[..., 0] * np.uint16(257)), {}), GREY),
+    "deep.pgm": ((Image.fromarray(RGB[..., 0] * np.int32(257)), {}), GREY),
     "deep.tif": ((Image.fromarray((RGB[..., 0] * np.uint16(257)).astype(">u2")), {}), GREY),
     "palette.gif": ((Image.fromarray(RGB).quantize(), {}), RGB),
     "turned.png": (turned(), RGB),
