@@ -24,13 +24,13 @@ class Abandoned(KeyboardInterrupt):
 
 
 class _Hold:
-    """Stands in for the program's signal handlers during one `uninterrupted` block, and calls them after it."""
+    """Stands in for the program's signal handlers during one `Uninterrupted` block, and calls them after it."""
 
-    def __init__(self) -> None:
-        self.handlers: dict[int, Handler] = {}
+    def __init__(self, is_strict: bool) -> None:
+        self.handlers = _handlers()
         self.arrived: dict[int, float] = {}  # when each signal came
         self.process: int | None = None  # in which it is holding; a forked child is another
-        self.is_strict = True
+        self.is_strict = is_strict
 
     def __call__(self, number: int, frame: Any) -> None:
         if self.process != os.getpid():
@@ -55,13 +55,12 @@ class _Hold:
                 os.kill(os.getpid(), number)
 
     def begin(self) -> None:
-        for number, handler in zip(_SIGNALS, map(_signal.getsignal, _SIGNALS), strict=True):
-            if callable(handler) and not getattr(handler, "only_takes_note", False):
-                self.handlers[number] = handler
-                _signal.signal(number, self)
+        for number in self.handlers:
+            _signal.signal(number, self)
         self.process = os.getpid()
 
     def end(self) -> None:
+        self.process = None
         for number, handler in self.handlers.items():
             if _signal.getsignal(number) is self:  # else a callback has put another in its place
                 _signal.signal(number, handler)
@@ -76,33 +75,91 @@ class _Hold:
                 self._deliver()
 
 
-_hold = _Hold()
+def _handlers() -> dict[int, Handler]:
+    """The program's handlers that must wait. They are sorted out again only when any has changed."""
+    global _seen, _waiting
+    if (present := [*map(_signal.getsignal, _SIGNALS)]) != _seen:
+        pairs = zip(_SIGNALS, present, strict=True)
+        _waiting = {k: x for k, x in pairs if callable(x) and not getattr(x, "only_takes_note", False)}
+        _seen = present
+    return _waiting
 
 
-@contextmanager
-def uninterrupted(is_strict: bool = True) -> Iterator[None]:
-    """Signal handlers wait for the block's end; unless it `is_strict`, for `PATIENCE` at most.
+_seen: list[Any] = []
+_waiting: dict[int, Handler] = {}
+_hold = _Hold(True)
 
-    A second Ctrl-C is never held back.
+
+class Uninterrupted:
+    """A block for whose end signal handlers wait; unless it `is_strict`, for `PATIENCE` at most.
+
+    A second Ctrl-C is never held back. It is no `contextmanager`, as that would be much of a small step.
     """
-    global _hold
-    if threading.current_thread() is not threading.main_thread():
-        yield
-    elif (hold := _hold).process == os.getpid():
-        was_strict, hold.is_strict = hold.is_strict, is_strict
+
+    _is_strict = True
+    _own: _Hold | None = None
+    _was_strict: bool | None = None  # of the block that it lies in
+
+    def __init__(self, is_strict: bool = True) -> None:
+        self._is_strict = is_strict
+
+    def __enter__(self) -> None:
+        global _hold
+        if threading.get_ident() != threading.main_thread().ident:
+            return
+        if _hold.process == os.getpid():
+            self._was_strict, _hold.is_strict = _hold.is_strict, self._is_strict
+            return
+        self._own = _hold = _Hold(self._is_strict)
         try:
-            yield
-        finally:
-            hold.is_strict = was_strict
-    else:
-        hold = _hold = _Hold()
+            self._own.begin()
+        except BaseException:
+            self._own.end()
+            raise
+
+    def __exit__(self, *error: object) -> None:
+        if self._own:
+            self._own.end()
+        elif self._was_strict is not None:
+            _hold.is_strict = self._was_strict
+
+
+class Turn:
+    """A lock on something that calls back into a user's code while it is held."""
+
+    def __init__(self) -> None:
+        self.lock, self.is_calling_back = new_lock(), False
+
+    def call_back(self, callback: Callable[..., object], *arguments: object) -> None:
+        """A callback may itself be waiting for a signal or a thread, so those wait for it only a while."""
+        was_calling_back, self.is_calling_back = self.is_calling_back, True
         try:
-            hold.is_strict = is_strict
-            hold.begin()
-            yield
+            with Uninterrupted(is_strict=False):
+                callback(*arguments)
         finally:
-            hold.process = None
-            hold.end()
+            self.is_calling_back = was_calling_back
+
+
+class Exclusive(Uninterrupted):
+    """An uninterrupted block that also holds a turn, so that other threads wait as well."""
+
+    def __init__(self, turn: Turn) -> None:
+        self._turn = turn
+
+    def __enter__(self) -> None:
+        super().__enter__()
+        try:
+            while not (is_held := self._turn.lock.acquire(True, PATIENCE)) and not self._turn.is_calling_back:
+                pass
+        except BaseException:
+            super().__exit__()
+            raise
+        self._is_held = is_held
+
+    def __exit__(self, *error: object) -> None:
+        if self._is_held:
+            self._turn.lock.release()
+        super().__exit__()
 
 
 def only_takes_note(handler: Handler) -> Handler:

@@ -5,7 +5,7 @@ so the run is copied as the script enters, and goes back to that copy when train
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ..run import records
 from ..storage import Record
@@ -76,16 +76,19 @@ class Stages(Repeats):
         self.undo_repeated_edits()
         self._before_edits = None
 
-    @contextmanager
-    def training(self) -> Iterator[None]:
+    def training(self) -> AbstractContextManager[None]:
         """The context of a `fit` or `step`, which is where a stage's edits end."""
-        provenance, drawn = self.run.provenance, self.run.progress.drawn
         self.end_edits()
-        if is_first := bool(provenance.stages) and provenance.stage_edits is None:
-            provenance.stage_edits = self._changes()
+        is_first = self.run.provenance.stages and self.run.provenance.stage_edits is None
+        return self._first_training() if is_first else nullcontext()
+
+    @contextmanager
+    def _first_training(self) -> Iterator[None]:
+        provenance, drawn = self.run.provenance, self.run.progress.drawn
+        provenance.stage_edits = self._changes()
         try:
             yield
         except BaseException:
-            if is_first and self.run.progress.drawn == drawn:  # nothing came of them, so they may be mended
+            if self.run.progress.drawn == drawn:  # nothing came of them, so they may be mended
                 provenance.stage_edits = provenance.latest_fit = None
             raise

@@ -23,7 +23,7 @@ class BatchShape(NamedTuple):
     @staticmethod
     def of(columns: Sequence[Column], start: int, stop: int) -> BatchShape:
         """The description of these rows of the columns."""
-        return BatchShape(stop - start, tuple(x.field(start, stop) for x in columns))
+        return BatchShape(stop - start, tuple([x.field(start, stop) for x in columns]))
 
     @property
     def bytes(self) -> int:
@@ -34,10 +34,10 @@ class BatchShape(NamedTuple):
         )
 
     def has(self, kind: str) -> bool:
-        return any(field.role.kind == kind for field in self.fields)
+        return kind in [field.role.kind for field in self.fields]
 
     def resized(self, size: int) -> BatchShape:
-        return BatchShape(size, self.fields)
+        return self if size == self.size else BatchShape(size, self.fields)
 
 
 class Batch:
@@ -57,11 +57,11 @@ class Batch:
         for array, part in zip(self.arrays, parts, strict=True):
             if isinstance(array, Entries):
                 array.load(self.backend, part)
+            elif part.shape == array.shape:
+                self.backend.write(array, part)
             elif part.shape[1:] != array.shape[1:]:  # these sequences are shorter than others in their batch
                 margins = [(0, size - own) for size, own in zip(array.shape, part.shape, strict=True)]
                 self.backend.write(array, np.pad(part, margins, "edge"))
-            elif len(part) == self.size:
-                self.backend.write(array, part)
             else:
                 self.backend.write(array[: len(part)], part)
                 self.backend.write(array[len(part) :], part[:1])

@@ -190,6 +190,10 @@ def refuse_rows(bad: np.ndarray, rows: np.ndarray, start: int, what: str, advice
 def indices(rows: Array, start: int, count: int, what: str, allowed: int | None = None) -> np.ndarray:
     """Whole numbers below `count` or equal to `allowed`, as int64."""
     rows = to_host(rows)
+    if rows.dtype.kind in "iu" and rows.size:  # the usual case, in a tenth of the time
+        unsigned = (whole := rows.astype(np.int64)).view(np.uint64)
+        if unsigned.item(unsigned.argmax()) < count:
+            return whole
     with np.errstate(invalid="ignore"):
         whole = rows.astype(np.int64)
     bad = (whole != rows) | (whole < 0) | (whole >= count)

@@ -26,6 +26,7 @@ class IterableFeed:
 
     def __init__(self, batches: Iterable[Any], read: Callable[[Any, int], list[Column]]) -> None:
         """read(batch, number) checks a batch, and gives its columns."""
+        self.shortcut: Callable[..., Source | None] = lambda *parts: None  # for a batch like an earlier one
         self.batches, self.read = batches, read
         self.length = _length(batches)
         self.signature = [self.length]
@@ -55,7 +56,10 @@ class IterableFeed:
                     "if they are new data, call trainer.end_epoch() first"
                 )
         self._place = -1, -1
-        sources = [self._source(batch, position + k) for k, batch in enumerate(islice(self._iterator, count))]
+        sources = [
+            self._source(batch, number, is_used_at_once=count == 1 and number + 1 != self.length)
+            for number, batch in enumerate(islice(self._iterator, count), position)
+        ]
         if position + len(sources) == self.length and next(self._iterator, None) is not None:
             raise ValueError(
                 f"len() of the batches is {self.length}, but there are more; mend or remove __len__"
@@ -67,7 +71,14 @@ class IterableFeed:
             )
         return sources, len(sources)
 
-    def _source(self, batch: Any, number: int) -> Source:
+    def _source(self, batch: Any, number: int, is_used_at_once: bool) -> Source:
+        if (
+            is_used_at_once
+            and type(batch) is tuple
+            and 0 < len(batch) <= 3
+            and (source := self.shortcut(*batch))
+        ):
+            return source
         columns = self.read(batch, number)
         for column in columns:  # a loader may use its buffers again for the next batch
             column.source = column.source[:].copy()

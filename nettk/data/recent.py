@@ -21,6 +21,12 @@ class Recent:
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._scratch = Scratch()
 
+    def get(self, key: Hashable) -> Any:
+        """None if it is not there."""
+        if entry := self._entries.get(key):
+            self._entries.move_to_end(key)
+        return entry and entry[0]
+
     def get_or_make(self, key: Hashable, make: Callable[[], T], size: int = 0) -> T:
         """`size` is the bytes that the plan will have to itself."""
         if key not in self._entries:
@@ -31,8 +37,7 @@ class Recent:
                 self._entries.popitem(last=False)
             with sharing(self._scratch):
                 self._entries[key] = make(), size
-        self._entries.move_to_end(key)
-        return self._entries[key][0]
+        return self.get(key)
 
     def clear(self) -> None:
         self._entries.clear()
@@ -40,4 +45,4 @@ class Recent:
     def program(self, backend: Backend, segments: Sequence[Segment]) -> Program:
         """The segments joined. The program is kept with them, so that their ids stay theirs."""
         key = tuple(map(id, segments))
-        return self.get_or_make(key, lambda: (backend.program(*segments), segments))[0]
+        return (self.get(key) or self.get_or_make(key, lambda: (backend.program(*segments), segments)))[0]

@@ -60,8 +60,8 @@ def import_dlib_trainer(
         )
     run = run_of(trainer)
     run.progress.steps, run.gradient_factor = saved.steps, _gradient_factor(records[-1].kind, net)
-    if losses := [(loss, 1.0) for loss in saved.losses if np.isfinite(loss)]:
-        run.scheduler.observe_steps(np.array(losses), saved.steps)
+    if losses := [float(loss) for loss in saved.losses if np.isfinite(loss)]:
+        run.scheduler.observe_steps(losses, [1.0] * len(losses), saved.steps)
     return trainer
 
 

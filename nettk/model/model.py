@@ -15,7 +15,7 @@ from solvers.compiler import Array, Backend
 from solvers.options import Edits, attributes_of, is_alike, with_attributes
 
 from ..data.columns import Names, is_named
-from ..interrupts import new_lock, uninterrupted
+from ..interrupts import Uninterrupted, new_lock
 from ..layers import Layer
 from ..layers.axes import marked_like
 from ..layers.containers import swap_inside
@@ -64,7 +64,7 @@ class Model:
         self.is_ahead_of_script = False  # resumed at a later point than its script has come to
         self.in_use = new_lock()  # held while a plan of the net's own runs, or the structure changes
         self.updating = new_lock()  # held while a trainer moves the weights
-        self._gradients_of: object = None
+        self.gradients_of: object = None  # who last wrote each `.grad`
         self._moves = 0  # between devices; even back on the same one, its arrays are new
         self._edits, self._structure = -1, object()
         self._sized: dict[tuple[Any, ...], Wiring] = {}
@@ -149,12 +149,12 @@ class Model:
     @contextmanager
     def changing(self) -> Iterator[None]:
         """The context of an edit, during which no thread or signal handler can use or save the model."""
-        with uninterrupted(), self.in_use, self.updating:
+        with Uninterrupted(), self.in_use, self.updating:
             yield
 
     def claim_gradients(self, owner: object) -> bool:
         """Say who writes each `.grad` from now on. False if another has written them since its last claim."""
-        was_owner, self._gradients_of = self._gradients_of is owner, owner
+        was_owner, self.gradients_of = self.gradients_of is owner, owner
         return was_owner
 
     @property

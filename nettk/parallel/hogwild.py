@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from ..data.batch import BatchShape
 from ..data.feed import ArrayFeed
 from ..data.ragged import RaggedFeed
 from ..run.engine import Engine
-from ..run.loop import Feed, Loop
+from ..run.loop import Feed, Loop, Then
 from ..run.state import Outcome
 from ..runtime.step import Counters, PlannedStep
 
@@ -64,11 +65,21 @@ class Hogwild(Loop):
         finally:
             pool.set_threads(before)
 
-    def left_out(self) -> Sequence[int]:
-        """A thread that meets a failure leaves the rest of its share."""
-        return self._left_out
+    def _may_run_on(self) -> bool:
+        return False
 
-    def take_many(self, feed: ArrayFeed, start: int, shape: BatchShape, count: int) -> Outcome:
+    def taker(self, feed: ArrayFeed, start: int, shape: BatchShape) -> Callable[[int], Outcome]:
+        return partial(self._take_round, feed, start, shape)
+
+    def book(self, feed: ArrayFeed, take: Callable[[], Outcome], then: Then) -> None:
+        """A thread that meets a failure leaves the rest of its share, which is then taken one by one."""
+        position, size = self.run.progress.position, self.run.options.update_size
+        with self.run.operation():
+            super().book(feed, take, then)
+            for number in self._left_out:
+                self._update(feed, position + number * size, then)
+
+    def _take_round(self, feed: ArrayFeed, start: int, shape: BatchShape, count: int) -> Outcome:
         options, drawn, steps = self.run.options, self.run.progress.drawn, self._team()[:count]
         factors = self.run.factors(count)[:, : steps[0].factors.shape[1]]
         shares = np.array_split(np.arange(count), len(steps))
@@ -96,8 +107,8 @@ class Hogwild(Loop):
         self._left_out = [
             number for share, n in zip(shares, done, strict=True) for number in share[n:].tolist()
         ]
-        witness, rates = steps[int(np.argmax(done))], self.engine.rates_at(factors[sum(done) - 1])
-        return Outcome(sums.astype(float), count * options.accumulate, witness, *rates)
+        witness, rates = steps[int(np.argmax(done))], self.engine.rates_at(factors[sum(done) - 1].tolist())
+        return Outcome(sums, count * options.accumulate, witness, *rates)
 
 
 def _refuse(what: str, why: str) -> None:

@@ -18,9 +18,10 @@ from ..data.columns import OUTPUT_GRAD
 from ..data.feed import ArrayFeed
 from ..layers.row_gradient import RowGradient
 from ..runtime.diagnosis import OVERFLOW, diagnose
-from ..runtime.step import LONGEST_REPLAY, Counters, PlannedStep
+from ..runtime.step import LONGEST_REPLAY, PlannedStep
 from ..storage import Record
 from . import rollback
+from .cue import Cue
 from .log import Rates, next_point
 from .methods import method_for
 from .processes import SingleProcess
@@ -43,6 +44,7 @@ class Engine:
 
     def __init__(self, run: Run, processes: SingleProcess) -> None:
         self.run, self.processes = run, processes
+        self._cue = Cue(run)
         self._token = object()  # not the engine itself, which the model would then keep alive
         self.pace = 1  # updates that may run on before the host looks in
         self.error: Exception | None = None  # from a user's layer, held until the steps before it are booked
@@ -51,20 +53,25 @@ class Engine:
     def _forget_plans(self) -> None:
         self._edits, self._loads = -1, self.run.model.loads
         self._structure: object = None
+        self._latest: tuple[BatchShape, Batch, Program] | None = None  # of an update from a single batch
         self.run.model.claim_gradients(self._token)
 
     # Planning
 
     def refresh(self) -> None:
         """Take up any edit: new numbers are written to the device, and a new structure is planned again."""
-        model = self.run.model
-        is_ours = model.claim_gradients(self._token)
-        if not (is_ours and self._loads == model.loads and self._edits == Edits.count):
+        if not self.is_fresh:
             with self.run.operation():
-                self._take_up_edits(is_ours)
+                self._take_up_edits(self.run.model.claim_gradients(self._token))
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether `refresh` would have nothing to do."""
+        model = self.run.model
+        return self._edits == Edits.count and self._loads == model.loads and model.gradients_of is self._token
 
     def _take_up_edits(self, has_gradients: bool) -> None:
-        run, model = self.run, self.run.model
+        run, model, self._latest = self.run, self.run.model, None
         if not has_gradients:
             self._drop_pending("compute_gradients, backward or another trainer overwrote their gradients")
         if self._loads != model.loads:
@@ -154,77 +161,89 @@ class Engine:
             batch, start + share.start, shape.size, *earlier, [gradients, *self._summing, step.commit]
         )
 
-    def replay(self, feed: ArrayFeed, start: int, shape: BatchShape, count: int) -> Outcome:
-        """Take up to `count` updates, with no Python between them.
+    def replay(self, program: Program, first_sample: int, count: int) -> Outcome:
+        """Take up to `count` updates from a `replayer`, with no Python between them.
 
         It stops short of one that fails, which `update` can then take again and explain.
         """
-        run, step = self.run, self.step
-        program, factors = self.replayer(step, feed, start, shape), self._set_factors(count)
-        step.set_counters(
-            Counters(drawn=run.progress.drawn, first_sample=self.processes.share(shape.size).start)
-        )
+        step, progress, cue = self.step, self.run.progress, self._cue
+        cue.give(step, count, 0, progress.drawn, first_sample)
         try:
             program(count)
         except Exception as error:
             self.error = error
-        reader, end = run.log.reader(step), run.progress.steps + count
-        if end == next_point(end - 1):
-            reader.start()
-        done = step.get_counters().done
-        reader.has_run &= done == count
+        if is_log_point := (end := progress.steps + count) == next_point(end - 1):
+            self.run.log.reader(step).start()
+        done = step.get_counters().done - cue.row
+        if is_log_point and done < count:
+            self.run.log.reader(step).has_run = False
         loss = step.loss_of(step.get_totals(), is_latest=True) if step.batches > 1 and done == count else nan
-        return Outcome(
-            self._sums(done), done * step.batches, step, *self.rates_at(factors[done - 1]), loss=loss
-        )
+        outcome = self._outcome(done, done * step.batches, 0, loss)
+        if done == count:
+            cue.advance(done, outcome.batches)
+        return outcome
 
     def update(self, sources: Sequence[Source], commit: bool = True) -> Outcome:
         """Add these batches to the update under way, and take it if told to."""
-        step, model, progress = self.step, self.run.model, self.run.progress
-        rates, factor = self.rates_at(self._set_factors(1)[0])
+        step, model, progress, cue = self.step, self.run.model, self.run.progress, self._cue
+        if self._latest and commit and len(sources) == 1 and (outcome := self._repeat(sources[0])):
+            return outcome
         for number, source in enumerate(sources):
-            pending, drawn, share = (
-                progress.pending + number,
-                progress.drawn + number,
-                self.processes.share(source.shape.size),
-            )
-            batch, gradients = step.gradients(source.shape.resized(len(share)), continues=pending > 0)
+            pending, drawn = progress.pending + number, progress.drawn + number
+            share = self.processes.share(source.shape.size)
+            batch, gradients = step.gradients(source.shape.resized(len(share)), pending > 0)
             if is_given := source.shape.has(OUTPUT_GRAD):
                 self.method.check_output_grad()
                 model.note_draw(drawn := model.backward_draw)
             if share:
                 source.fill(batch, share.start)
-            step.set_counters(Counters(0, 0, pending, drawn, share.start))
+            if number:
+                cue.advance(0, 1)
+            cue.give(step, 1, pending, drawn, share.start)
             if commit and number + 1 == len(sources):
-                is_finite = self.method.apply(step, [gradients, *self._summing], factor, drawn)
-                totals: Sequence[float] = step.get_totals()
+                is_taken = self.method.apply(step, [gradients, *self._summing], cue.factors()[0], drawn)
+                totals = step.get_totals()
             else:
                 step.program(gradients)(1)
-                totals = self.processes.total(*step.get_totals())
-                is_finite = isfinite(sum(totals))
-            if not is_finite:
+                is_taken, totals = True, self.processes.total(*step.get_totals())
+            if not (is_taken and isfinite(sum(totals))):
                 self._recover(batch, source, drawn, share.start)
-                return Outcome(self._sums(0), len(sources), step, self.rates, is_skipped=True)
-        pending = 0 if commit else pending + 1
+                return self._outcome(0, len(sources), 0, nan)._replace(is_skipped=True)
         loss = None if is_given else step.loss_of(totals, is_latest=True)
-        return Outcome(self._sums(int(commit)), len(sources), step, rates, factor, pending, loss=loss)
+        outcome = self._outcome(int(commit), len(sources), 0 if commit else pending + 1, loss)
+        cue.advance(int(commit), 1)
+        if step.update and step.batches == 1 and not (is_given or self._summing or step.store.capacity):
+            self._latest = source.shape, batch, step.program(gradients, step.commit)
+        return outcome
 
-    def _set_factors(self, count: int) -> np.ndarray:
-        target = self.step.factors[:count]
-        self.step.backend.write(target, factors := self.run.factors(count)[:, : target.shape[1]])
-        return factors
+    def _repeat(self, source: Source) -> Outcome | None:
+        """The short path of `update`, for a batch like the last. None if it is unlike that, or fails."""
+        assert self._latest
+        (shape, batch, program), step, cue = self._latest, self.step, self._cue
+        if source.shape != shape:
+            return None
+        source.fill(batch, 0)
+        cue.give(step, 1, 0, self.run.progress.drawn, 0)
+        program(1)
+        if step.backend.read(step.counters)[0]:  # `update` takes it again, and explains
+            return None
+        outcome = self._outcome(1, 1, 0, nan)
+        cue.advance(1, 1)
+        return outcome
 
-    def rates_at(self, factors: np.ndarray) -> tuple[Rates, float]:
+    def _outcome(self, updates: int, batches: int, pending: int, loss: float | None) -> Outcome:
+        step, row = self.step, self._cue.row
+        table = step.losses[row : row + updates]
+        totals = step.backend.read(table).copy() if updates else np.zeros(table.shape)
+        rates, factor = self.rates_at(self._cue.factors(max(updates - 1, 0)))
+        return Outcome(totals, batches, step, rates, factor, pending, False, loss)
+
+    def rates_at(self, factors: Sequence[float]) -> tuple[Rates, float]:
         """From each schedule's factor: the highest of them, after the rates that it is a factor on."""
         if len(factors) == 1:
-            return self.rates, float(factors[0])
-        shares = (factors / (factors.max() or 1))[list(self.step.lanes)].tolist()
-        rates = [(lr * share, decay) for (lr, decay), share in zip(self.rates, shares, strict=True)]
-        return rates, float(factors.max())
-
-    def _sums(self, count: int) -> np.ndarray:
-        table = self.step.losses[:count]
-        return self.step.backend.read(table).astype(float) if count else np.zeros(table.shape)
+            return self.rates, factors[0]
+        highest, pairs = max(factors), zip(self.rates, self.step.lanes, strict=True)
+        return [(lr * (factors[lane] / (highest or 1)), decay) for (lr, decay), lane in pairs], highest
 
     # Values that are not finite
 

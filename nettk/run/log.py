@@ -66,9 +66,17 @@ class Log:
         self._latest: dict[str, Figures] = {}
         self._unread: tuple[PlannedStep, int, float, Rates, int] | None = None
 
-    def note(self, step: PlannedStep, count: int, sums: np.ndarray, factor: float, rates: Rates) -> None:
+    def note(
+        self,
+        step: PlannedStep,
+        count: int,
+        losses: list[float],
+        weights: list[float],
+        factor: float,
+        rates: Rates,
+    ) -> None:
         """The updates up to number `count` are done. The last one's figures stay on the device until asked for."""
-        self.loss, self.weight = added(sums, self.loss, self.weight)
+        self.loss, self.weight = added(self.loss, losses), added(self.weight, weights)
         self._unread, self.factor = (step, count, factor, rates, step.model.draws), factor
         if count == next_point(count - 1):
             self.points.append(self._point(count))
@@ -165,9 +173,11 @@ class FigureReader:
         return self.step.backend.read(self.result).T.tolist()
 
 
-def added(sums: np.ndarray, *totals: float) -> list[float]:
-    """Running totals, added one by one so that they do not depend on where a run was stopped."""
-    return np.add.accumulate(np.concatenate([[totals], sums]))[-1].tolist()
+def added(total: float, terms: Iterable[float]) -> float:
+    """Unlike `sum`, this adds one by one, so that the result does not depend on where a run was stopped."""
+    for term in terms:
+        total += term
+    return total
 
 
 def _rows(kind: Any, table: np.ndarray) -> list[Any]:

@@ -1,6 +1,7 @@
 """Moves a run through an epoch's batches, by replaying many updates at a time wherever it can."""
 
-from collections.abc import Callable, Sequence
+import sys
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from time import perf_counter  # Windows' other clocks may not tick during a step
@@ -34,42 +35,69 @@ class Loop:
     def is_at_end_of_epoch(self, feed: Feed) -> bool:
         return self.run.progress.position == feed.length and self.run.progress.position > 0
 
-    def advance(self, feed: Feed, most: int, then: Then) -> bool:
-        """Take and book up to `most` updates. False if the epoch had no more batches."""
-        self.engine.refresh()
-        can_replay = isinstance(feed, ArrayFeed) and self.engine.can_replay and not self.augment
-        if can_replay and self._replay(feed, most, then):  # type: ignore[arg-type]
-            return True
-        return self._update(feed, self.run.progress.position, then)
+    def advance(self, feed: Feed, most: int, then: Then, period: int = sys.maxsize) -> bool:
+        """Take and book up to `most` updates. False if the epoch had no more batches.
 
-    def _replay(self, feed: ArrayFeed, most: int, then: Then) -> bool:
+        They are booked, and `then` is called, at least at each step that is a multiple of `period`.
+        """
+        engine, progress, began = self.engine, self.run.progress, perf_counter()
+        engine.refresh()
+        first, most = progress.steps, min(most, engine.pace)
+        if not self._may_run_on():
+            most = min(most, period - first % period)
+        can_replay = isinstance(feed, ArrayFeed) and engine.can_replay and not self.augment
+        if not (can_replay and self._replay(feed, most, then, period)):  # type: ignore[arg-type]
+            for _ in range(most if self._may_run_on() and not can_replay else 1):
+                steps = progress.steps
+                if not self._update(feed, progress.position, then):
+                    return False
+                if not self._is_undisturbed(steps + 1) or progress.position == feed.length:
+                    break
+        rate = (progress.steps - first) / (perf_counter() - began)
+        engine.pace = max(1, min(4 * engine.pace, int(ATTENTION * rate)))
+        return True
+
+    def _may_run_on(self) -> bool:
+        """Whether it may go on after a callback without returning. Replicas must first agree not to stop."""
+        return self.engine.processes.size == 1
+
+    def _is_undisturbed(self, steps: int) -> bool:
+        """Whether the updates up to this step were taken, and no callback has changed or ended anything."""
+        run = self.run
+        return (
+            run.progress.steps == steps
+            and run.progress.position > 0
+            and not run.is_stopping
+            and self.engine.is_fresh
+        )
+
+    def _replay(self, feed: ArrayFeed, most: int, then: Then, period: int) -> bool:
         """False if no update could be taken so."""
-        engine, options, progress, began = self.engine, self.run.options, self.run.progress, perf_counter()
-        position, size = progress.position, options.update_size
-        start, ready = feed.seek(self.run.model.backend, progress.epochs, position)
-        most = min(most, ready // size, engine.horizon())
-        shape, count = feed.alike(start, options.batch_size, options.accumulate, most)
+        engine, run, progress = self.engine, self.run, self.run.progress
+        start, ready = feed.seek(run.model.backend, progress.epochs, progress.position)
+        most = min(most, ready // run.options.update_size, engine.horizon())
+        shape, count = feed.alike(start, run.options.batch_size, run.options.accumulate, most)
         if not count:
             return False
-        with self.run.operation():
-            take = partial(self.take_many, feed, start, shape, count)
-            self.run.book(
-                take, Stride(None, feed.signature), lambda done: then(done, len(done.totals) * size)
-            )
-            for number in self.left_out():
-                self._update(feed, position + number * size, then)
+        end, take = progress.steps + count, self.taker(feed, start, shape)
+        while True:
+            goal = min(end, progress.steps + period - progress.steps % period)
+            self.book(feed, partial(take, goal - progress.steps), then)
             if error := engine.error:
                 engine.error = None
                 raise error
-        engine.pace = max(1, min(4 * engine.pace, int(ATTENTION * count / (perf_counter() - began))))
-        return progress.position > position
+            if goal == end or not self._is_undisturbed(goal):
+                return progress.steps != end - count
 
-    def take_many(self, feed: ArrayFeed, start: int, shape: BatchShape, count: int) -> Outcome:
-        return self.engine.replay(feed, start, shape, count)
+    def taker(self, feed: ArrayFeed, start: int, shape: BatchShape) -> Callable[[int], Outcome]:
+        """A function that takes so many updates from the feed, going on from `start`."""
+        engine = self.engine
+        program = engine.replayer(engine.step, feed, start, shape)
+        return partial(engine.replay, program, engine.processes.share(shape.size).start)
 
-    def left_out(self) -> Sequence[int]:
-        """The numbers of any updates that `take_many` went past without taking."""
-        return ()
+    def book(self, feed: ArrayFeed, take: Callable[[], Outcome], then: Then) -> None:
+        size = self.run.options.update_size
+        self.run.book(take, Stride(None, feed.signature), lambda done: then(done, len(done.totals) * size))
 
     def _update(self, feed: Feed, position: int, then: Then) -> bool:
         options, progress = self.run.options, self.run.progress
@@ -86,7 +114,7 @@ class Loop:
                 self._augmented(self.augment, source, progress.drawn + k) for k, source in enumerate(sources)
             ]
         if sources:
-            samples = sum(source.shape.size for source in sources)
+            samples = sum([source.shape.size for source in sources])
             take = partial(self.engine.update, sources)
             self.run.book(take, Stride(distance, feed.signature), lambda done: then(done, samples))
         return bool(sources)

@@ -1,7 +1,6 @@
 """The two kinds of update: each layer's own rule, planned into the step; and a line search over the whole net."""
 
 from collections.abc import Mapping, Sequence
-from math import isfinite
 
 import numpy as np
 
@@ -56,7 +55,7 @@ class PerLayerRules:
     def apply(self, step: PlannedStep, gradients: Sequence[Segment], factor: float, drawn: int) -> bool:
         """Run an update's last gradients, and take it. False if it was not finite, and so changed nothing."""
         step.program(*gradients, step.commit)(1)
-        return isfinite(sum(step.get_totals())) and not step.get_counters().failed
+        return not step.get_counters().failed
 
 
 class LineSearch(PerLayerRules):

@@ -1,6 +1,6 @@
 """dlib's statistical test for a loss that has stopped falling."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY
 from statistics import NormalDist
 from typing import Annotated, Any, Literal
@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal
 import numpy as np
 
 from solvers.checks import MustBe, Positive, Whole, checked
+from solvers.options import Edits
 
 from ..storage import Record
 from .schedules import Schedule
@@ -55,7 +56,7 @@ class Plateau(Schedule):
     warmup: Whole = 0
 
     def _begin(self, args: Sequence[Any]) -> None:
-        self._losses, self._cuts, self._finished = np.zeros(0), 0, False
+        self._losses, self._cuts, self._finished = list[float](), 0, False
 
     def at(self, steps: np.ndarray) -> np.ndarray:
         return np.minimum((steps + 1) / max(self.warmup, 1), 1) * self.factor**self._cuts
@@ -67,24 +68,32 @@ class Plateau(Schedule):
         earliest = step + max(1, self.patience - len(self._losses))
         return earliest + -earliest % (self.patience // 200 + 1) - step
 
-    def _observe_steps(self, losses: np.ndarray, step: int) -> None:
+    def _observe_steps(self, losses: Iterable[float], step: int) -> None:
         if self.monitor == "loss":
             self._observe(losses, self.patience, 400, is_due=step % (self.patience // 200 + 1) == 0)
 
     def _observe_epoch(self, validation_loss: float, steps: int) -> None:
         if self.monitor == "val_loss":
-            self._observe(np.array([validation_loss]), max(3, -(-self.patience // max(steps, 1))), 100, True)
+            self._observe([validation_loss], max(3, -(-self.patience // max(steps, 1))), 100, True)
 
     def _save(self, record: Record, array: str) -> None:
-        record.settings["plateau"], record.arrays[array] = [self._cuts, self._finished], self._losses
+        record.settings["plateau"], record.arrays[array] = (
+            [self._cuts, self._finished],
+            np.array(self._losses),
+        )
 
     def _restore(self, record: Record, array: str) -> None:
         self._cuts, self._finished = checked("plateau", tuple[Whole, bool], record.settings["plateau"])
-        self._losses = record.array(array).astype(float).ravel()
+        self._losses = record.array(array).astype(float).ravel().tolist()
 
-    def _observe(self, losses: np.ndarray, window: int, forgotten: int, is_due: bool) -> None:
-        self._losses = np.concatenate([self._losses, losses])[-window:]
-        if is_due and all(steps_without_decrease(self._losses, robust) >= window for robust in (False, True)):
+    def _observe(self, losses: Iterable[float], window: int, forgotten: int, is_due: bool) -> None:
+        self._losses += losses
+        del self._losses[:-window]
+        if not is_due or len(self._losses) < window:
+            return
+        recent = np.array(self._losses)
+        if all(steps_without_decrease(recent, robust) >= window for robust in (False, True)):
+            Edits.count += 1
             self._losses = self._losses[forgotten + window // 10 :]
             self._finished = self.factor ** (self._cuts + 1) < self.floor * (1 - 1e-9)
             self._cuts += not self._finished

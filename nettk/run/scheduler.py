@@ -8,10 +8,11 @@ import numpy as np
 
 from solvers.checks import Whole, checked, warn
 from solvers.options import Edits, decoded, encoded
-from solvers.registry import overrides
+from solvers.registry import is_built_in, overrides
 
 from ..model.model import Model
 from ..model.selectors import decode_selector, encode_selector, matching, select_with_params
+from ..runtime.sums import mean
 from ..storage import Record
 from .plateau import Plateau
 from .schedules import Function, Schedule
@@ -54,12 +55,14 @@ class Track:
         """Give a schedule of open length that of a run which ends at this step."""
         if self.schedule and (fitted := self.schedule._fitted(total)) is not self.schedule:
             self.schedule, self.is_fitted = fitted, True
+            Edits.count += 1
 
     def restart(self) -> None:
         """Forget a fitted length, and what the losses have shown."""
         if self.schedule and (self.is_fitted or self.plateau):
             self.schedule = self.schedule.clone(steps=None) if self.is_fitted else self.schedule.clone()
             self.is_fitted = False
+            Edits.count += 1
 
     def factor_at(self, step: int) -> float:
         """The factor, even if the schedule's length is still open."""
@@ -173,7 +176,7 @@ class Scheduler:
 
     @property
     def plateaus(self) -> list[Plateau]:
-        return [track.plateau for track in self.tracks if track.plateau]
+        return [track.schedule for track in self.tracks if isinstance(track.schedule, Plateau)]
 
     def fit_to(self, total: int | None) -> None:
         for track in self.all:
@@ -186,6 +189,12 @@ class Scheduler:
     def factor_at(self, step: int) -> float:
         """The highest factor of any layer."""
         return max(track.factor_at(step) for track in self.tracks)
+
+    @property
+    def is_foreseeable(self) -> bool:
+        """Whether only an edit can change the factors to come. A user's own schedule may read anything."""
+        schedules = [track.schedule for track in self.tracks if track.schedule]
+        return all(is_built_in(type(x)) and not isinstance(x, Function) for x in schedules)
 
     def factors(self, first: int, count: int) -> np.ndarray:
         """A row for each of `count` steps from `first`, with the factor of each of `tracks`."""
@@ -201,10 +210,10 @@ class Scheduler:
         """How many steps may be taken from here before it must see their losses."""
         return min((plateau._horizon(step) for plateau in self.plateaus), default=sys.maxsize)
 
-    def observe_steps(self, sums: np.ndarray, step: int) -> None:
-        """`sums` has the summed loss and weight of each update that led up to this step."""
+    def observe_steps(self, losses: list[float], weights: list[float], step: int) -> None:
+        """These are the summed losses and weights of the updates that led up to this step."""
         for plateau in self.plateaus:
-            plateau._observe_steps(sums[:, 0] / np.where(sums[:, 1], sums[:, 1], 1), step)
+            plateau._observe_steps(map(mean, losses, weights), step)
 
     def observe_epoch(self, validation_loss: float, steps: int) -> None:
         for plateau in self.plateaus if np.isfinite(validation_loss) else ():

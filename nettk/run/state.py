@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from math import isnan, nan
 from pathlib import Path
 from typing import NamedTuple, Protocol
@@ -14,7 +13,7 @@ from solvers.checks import Positive, checked
 from solvers.compiler import Array
 from solvers.options import Edits
 
-from ..interrupts import PATIENCE, new_lock, uninterrupted
+from ..interrupts import Exclusive, Turn, Uninterrupted
 from ..model.model import Model
 from ..runtime.step import PlannedStep
 from ..runtime.sums import mean, overall, scores_from
@@ -41,19 +40,23 @@ class Part(Protocol):
 class Outcome(NamedTuple):
     """What came of some batches on the device, for the run to book."""
 
-    totals: np.ndarray  # the step's, after each update
+    totals: np.ndarray  # the step's, with a row for each update
     batches: int  # that were drawn
     step: PlannedStep  # which still has the last update's figures
     rates: Rates
     factor: float = nan  # on those rates, at the last update
     pending: int = 0  # batches that are left accumulated
     is_skipped: bool = False
-    loss: float | None = nan  # of the last batch; None if it came with its gradient
+    loss: float | None = (
+        nan  # of the last batch, where that is not the last update's; None with an output_grad
+    )
 
     @property
-    def sums(self) -> np.ndarray:
-        """Each update's summed loss and summed weight."""
-        return overall(self.step.model, self.step.by_head(self.totals))
+    def sums(self) -> list[list[float]]:
+        """A list of the updates' summed losses, and one of their summed weights."""
+        if not self.step.model.loss_weights.data:
+            return self.totals.T.tolist()[:2]
+        return overall(self.step.model, self.step.by_head(self.totals.astype(float))).T.tolist()
 
 
 class Stride(NamedTuple):
@@ -82,7 +85,7 @@ class Run:
         self.checkpoint: Path | None = None  # the file that it is kept in
         self.is_resumed = False  # from a file, and not fitted since
         self.is_stopping = False  # at a user's request
-        self._operation, self._is_calling_back = new_lock(), False
+        self._turn = Turn()
 
     @property
     def parts(self) -> list[Part]:
@@ -143,28 +146,9 @@ class Run:
         weights = {"/".join(key): x for key, x in arrays.items() if not layers[key[0]].frozen}
         return weights | self.solvers.buffers() | {f"average./{k}": x for k, x in self.average.arrays.items()}
 
-    @contextmanager
-    def operation(self) -> Iterator[None]:
-        """The context of any change to the run, or look at all of it. Signal handlers and other threads wait.
-
-        A callback may itself be waiting for this thread, so it is waited for only a while.
-        """
-        with uninterrupted():
-            while not (is_held := self._operation.acquire(timeout=PATIENCE)) and not self._is_calling_back:
-                pass
-            try:
-                yield
-            finally:
-                if is_held:
-                    self._operation.release()
-
-    def _call_back(self, then: Callable[..., object], *arguments: object) -> None:
-        was_calling_back, self._is_calling_back = self._is_calling_back, True
-        try:
-            with uninterrupted(is_strict=False):
-                then(*arguments)
-        finally:
-            self._is_calling_back = was_calling_back
+    def operation(self) -> Uninterrupted:
+        """The context of any change to the run, or look at all of it. Signal handlers and other threads wait."""
+        return Exclusive(self._turn)
 
     def book(
         self,
@@ -180,38 +164,40 @@ class Run:
             with self.model.updating:
                 self._count(outcome := take(), stride)
             if then:
-                self._call_back(then, outcome)
+                self._turn.call_back(then, outcome)
         return outcome
 
     def _count(self, outcome: Outcome, stride: Stride | None) -> None:
-        progress, sums = self.progress, outcome.sums
-        progress.drawn, progress.pending = progress.drawn + outcome.batches, outcome.pending
-        loss = outcome.loss
-        self.loss = nan if loss is None else mean(*sums[-1].tolist()) if len(sums) and isnan(loss) else loss
+        progress, loss, (losses, weights) = self.progress, outcome.loss, outcome.sums
+        progress.drawn += outcome.batches
+        progress.pending, count = outcome.pending, len(losses)
+        self.loss = nan if loss is None else mean(losses[-1], weights[-1]) if count and isnan(loss) else loss
         if outcome.is_skipped:
             progress.skipped, progress.skipped_in_a_row = progress.skipped + 1, progress.skipped_in_a_row + 1
         if stride:
-            progress.position += stride.distance or len(sums) * self.options.update_size
-            progress.signature, progress.epoch_steps = stride.signature, progress.epoch_steps + len(sums)
-            progress.epoch_loss, progress.epoch_weight = added(
-                sums, progress.epoch_loss, progress.epoch_weight
-            )
-            heads = zip(
-                self.model.loss_weights, outcome.step.by_head(outcome.totals).swapaxes(0, 1), strict=False
-            )
-            progress.epoch_heads = {
-                path: added(rows[:, [0, 1, -2, -1]], *progress.epoch_heads.get(path, (0,) * 4))
-                for path, rows in heads
-            }
-        if len(sums):
-            progress.steps, progress.skipped_in_a_row = progress.steps + len(sums), 0
-            self.log.note(outcome.step, progress.steps, sums, outcome.factor, outcome.rates)
+            progress.position += stride.distance or count * self.options.update_size
+            progress.signature, progress.epoch_steps = stride.signature, progress.epoch_steps + count
+            progress.epoch_loss = added(progress.epoch_loss, losses)
+            progress.epoch_weight = added(progress.epoch_weight, weights)
+            if self.model.loss_weights.data or progress.epoch_heads:
+                progress.epoch_heads = self._head_sums(outcome)
+        if count:
+            progress.steps, progress.skipped_in_a_row = progress.steps + count, 0
+            self.log.note(outcome.step, progress.steps, losses, weights, outcome.factor, outcome.rates)
             if loss is not None:
-                self.scheduler.observe_steps(sums, progress.steps)
+                self.scheduler.observe_steps(losses, weights, progress.steps)
             if update := outcome.step.update:
-                update.advance(len(sums), update.trainees)
+                update.advance(count, update.trainees)
             if self.options.on_nonfinite == "rollback" and progress.steps % rollback.INTERVAL == 0:
                 self.snapshots.take(self.moving_arrays(), self.model.backend)
+
+    def _head_sums(self, outcome: Outcome) -> dict[str, list[float]]:
+        """Each named head's loss, weight, hits and labels counted, over the epoch so far."""
+        heads = outcome.step.by_head(outcome.totals)[..., [0, 1, -2, -1]].transpose(1, 2, 0).tolist()
+        return {
+            path: list(map(added, self.progress.epoch_heads.get(path, (0,) * 4), terms))
+            for path, terms in zip(self.model.loss_weights, heads, strict=False)
+        }
 
     def end_epoch(self, scores: Mapping[str, float], then: Callable[[], object] | None = None) -> None:
         """Close the epoch under way with these scores, as one operation like `book`."""
@@ -226,7 +212,7 @@ class Run:
                 self.history.add(progress.epochs, {"loss": loss, **heads, **scores, **counts})
                 progress.next_epoch()
             if then:
-                self._call_back(then)
+                self._turn.call_back(then)
 
     def begin_stage(self, name: str) -> None:
         """Targets, schedules and best scores count from here."""

@@ -98,6 +98,7 @@ class PlannedStep:
             self.model, wanted, self.batches, shares, bool(self.update), self.is_private
         )
         self.plans = Recent()
+        self.resets = 0  # how often the host has set the counters
         self._commits: dict[int, Segment] = {}  # by the store's capacity
 
     def set_update(self, update: Update | None, clips: Clips) -> None:
@@ -107,6 +108,7 @@ class PlannedStep:
 
     def set_counters(self, counters: Counters) -> None:
         self.backend.write(self.counters, np.array(counters, np.int64))
+        self.resets += 1
 
     def get_counters(self) -> Counters:
         """This waits for the device."""
@@ -149,7 +151,8 @@ class PlannedStep:
         if self.store.reserve(self.store.capacity_for(shape), continues):
             self.plans.clear()
             self._commits.clear()
-        return self.plans.get_or_make((shape, self.store.capacity), make, shape.bytes)
+        key = shape, self.store.capacity
+        return self.plans.get(key) or self.plans.get_or_make(key, make, shape.bytes)
 
     def new_pass(self, plan: Plan, counters: Counters, seed: int) -> Pass:
         entropy = (seed, seed >> 32, counters.drawn)

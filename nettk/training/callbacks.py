@@ -9,6 +9,7 @@ from typing import Any, Literal
 import numpy as np
 
 from solvers.checks import Count, NonNegative, Whole, checked, nearest, warn
+from solvers.options import Edits
 
 from ..interrupts import Abandoned
 from ..run.processes import SingleProcess
@@ -187,7 +188,9 @@ class Callbacks:
             )
 
     def after_step(self) -> None:
+        periods = [each.every for each in self.all]
         self._call([each for each in self.all if each.every and self._run.progress.steps % each.every == 0])
+        Edits.count += periods != [each.every for each in self.all]  # so that the loop takes up a new one
 
     def after_epoch(self) -> None:
         for each in self._stoppers:

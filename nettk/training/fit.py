@@ -229,14 +229,12 @@ class Fit:
         """Take some updates. False if the epoch had no more batches."""
         self._follow_edits()
         steps, target = self.progress.steps, self.request.steps
-        periods = filter(None, [self.run.options.checkpoint_every, *self.callbacks.periods])
-        most = min(
-            [
-                sys.maxsize if target is None else target - self.progress.steps_in_stage,
-                *(n - steps % n for n in periods),
-            ]
-        )
-        return self.loop.advance(self.feed, most, self._after_updates)
+        most = sys.maxsize if target is None else target - self.progress.steps_in_stage
+        if every := self.run.options.checkpoint_every:
+            most = min(most, every - steps % every)
+        first, *others = self.callbacks.periods or [sys.maxsize]
+        most = min([most, *(n - steps % n for n in others)])
+        return self.loop.advance(self.feed, most, self._after_updates, first)
 
     def _follow_edits(self) -> None:
         """Take up what callbacks have changed. A new seed or batch size has no say in an epoch under way."""
@@ -250,12 +248,10 @@ class Fit:
         self.run.scheduler.fit_to(self.total)
 
     def _after_updates(self, outcome: Outcome, samples: int) -> None:
-        if len(outcome.sums):
+        if len(outcome.totals):
             if self.display.is_on:
-                rate, (loss, weight) = (
-                    outcome.factor * max(lr for lr, _ in outcome.rates),
-                    outcome.sums.sum(0),
-                )
+                rate = outcome.factor * max(outcome.rates)[0]
+                loss, weight = map(sum, outcome.sums)
                 self.display.advance(
                     self.progress.steps, self.progress.epochs + 1, samples, loss, weight, rate
                 )

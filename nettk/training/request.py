@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from solvers.checks import checked
@@ -13,6 +12,7 @@ from ..data.feed import ArrayFeed
 from ..data.loaders import IterableFeed, require_batches
 from ..data.per_class import PerClassFeed
 from ..data.ragged import feed_type
+from ..model.forms import Forms
 from ..model.samples import Samples, is_data, labelled, takes_targets, unaugmented
 from ..run.loop import Feed
 from ..run.processes import SingleProcess
@@ -67,8 +67,10 @@ class Feeds:
             return feed, samples
         require_batches("fit", x, request.sample_weight)
 
+        forms = Forms(model, read)
+
         def read_batch(batch: Any, number: int) -> list[Column]:
-            return loaders.read(partial(read, model), takes_targets(model), batch, number).teach(model)
+            return loaders.read(forms.read, takes_targets(model), batch, number).teach(model)
 
         if self._iterable and self._iterable.batches is x:  # it carries on where it stands
             self._iterable.read = read_batch
@@ -79,6 +81,7 @@ class Feeds:
                     f"the epoch under way has had {progress.position} batches, so as many of this iterator's "
                     "are passed over; if they are new data, call trainer.end_epoch() first"
                 )
+        self._iterable.shortcut = forms.source
         return self._iterable, Samples([], model.classes, model.features)
 
     def close(self, feed: Feed) -> None:

@@ -19,7 +19,8 @@ from ..checkpoint import outline
 from ..checkpoint.saver import Saver
 from ..checkpoint.stages import Stages
 from ..data.batch import Source
-from ..model.samples import Samples, labelled, with_output_grad
+from ..model.forms import Forms
+from ..model.samples import Samples, with_output_grad
 from ..model.selectors import Selector
 from ..net.model_file import as_file_errors
 from ..net.net import Net, is_repeated_save, model_of, restored
@@ -153,7 +154,7 @@ class Trainer:
         """Make the parts of a trainer that has no solvers and no checkpoint yet."""
         processes.place(model := model_of(net))
         self._net, self._run_state = net, Run(model, self._run_options)
-        self._engine = Engine(self._run_state, processes)
+        self._engine, self._forms = Engine(self._run_state, processes), Forms(model)
         self._stages, self._feeds = Stages(Saver(self._engine, None)), Feeds(self._run_state, processes)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -280,17 +281,21 @@ class Trainer:
         With `output_grad`, your own gradient of the outputs, there is no loss, and NaN is returned. Its dropout is
         that of the `net(x, training=True)` before it, and such batches' gradients add up within an update.
         """
-        model = self._run_state.model
         with self._stages.training():
-            if output_grad is None:
-                return self._step(labelled(model, x, y, sample_weight))
-            if y is not None or sample_weight is not None:
-                raise TypeError("output_grad takes the place of the loss, so leave out y and sample_weight")
-            return self._step(with_output_grad(model, x, output_grad))
+            if output_grad is not None:
+                if y is not None or sample_weight is not None:
+                    raise TypeError(
+                        "output_grad takes the place of the loss, so leave out y and sample_weight"
+                    )
+                samples = with_output_grad(self._run_state.model, x, output_grad)
+            elif source := self._forms.source(x, y, sample_weight):
+                return self._step(source)
+            else:
+                samples = self._forms.read(x, y, sample_weight)
+            return self._step(Source.of(samples.columns), samples)
 
-    def _step(self, samples: Samples) -> float:
+    def _step(self, source: Source, samples: Samples | None = None) -> float:
         run, engine, saver = self._run_state, self._engine, self._stages.saver
-        source = Source.of(samples.columns)
         engine.processes.require_same(
             lambda: {"the size of the batch": source.shape.size, "the step": run.progress.steps}
         )
@@ -298,17 +303,20 @@ class Trainer:
         if run.chooses:
             run.choose_for(Outlook(batch_size=source.shape.size * run.options.accumulate))
         engine.refresh()
-        saver.claim()
 
         def take() -> Outcome:
-            outcome = engine.update([source], commit=run.progress.pending + 1 >= run.options.accumulate)
-            if not outcome.is_skipped:
+            outcome = engine.update([source], run.progress.pending + 1 >= run.options.accumulate)
+            if samples and not outcome.is_skipped:
                 samples.teach(run.model)
             return outcome
 
-        had_finished = saver.path and run.has_finished
+        if not saver.path:
+            run.book(take)
+            return run.loss
+        saver.claim()
+        had_finished = run.has_finished
         run.book(take)
-        saver.save_if_due(is_due=bool(saver.path and run.has_finished and not had_finished))
+        saver.save_if_due(is_due=run.has_finished and not had_finished)
         return run.loss
 
     def fit(

@@ -86,7 +86,7 @@ class Trials:
         twin, loop = self.twin, self._loop
 
         def then(outcome: Outcome, samples: int) -> None:
-            twin.is_stopping = bool(watch and len(outcome.sums) and not watch(outcome.sums[0]))
+            twin.is_stopping = bool(watch and len(outcome.totals) and not watch(np.ravel(outcome.sums)))
 
         while twin.progress.steps < steps and not twin.is_stopping:
             most = 1 if watch else steps - twin.progress.steps

@@ -62,7 +62,7 @@ class Backend:
 
     def write(self, target: Array, values: Array) -> None:
         """target[...] = values, which broadcast to its shape and may lie on any device."""
-        np.copyto(target, to_host(values), casting="unsafe")
+        target[...] = to_host(values)
 
     def read(self, array: Array) -> np.ndarray:
         """The array on the host, once all work on it is done. It may or may not be a copy."""
@@ -145,6 +145,8 @@ def on_card_of(array: object) -> AbstractContextManager[object]:
 
 def to_host(values: Any) -> np.ndarray:
     """A NumPy array of anything like one, from CuPy, PyTorch or JAX too. Floats that NumPy lacks become float32."""
+    if type(values) is np.ndarray and values.dtype.isbuiltin == 1:
+        return values
     if is_on_gpu(values):
         order = np.argsort([-abs(stride) for stride in values.strides], kind="stable").tolist()
         with on_card_of(values):  # read in the order of its memory, which even a full card has room for

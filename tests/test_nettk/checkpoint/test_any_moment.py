@@ -109,7 +109,6 @@ def test_a_handler_that_raises_leaves_the_run_saved(error, whole, alarm, tmp_pat
 
 def test_a_callback_that_waits_for_a_signal_or_a_saving_thread_is_not_stuck(alarm, monkeypatch, tmp_path):
     monkeypatch.setattr(interrupts, "PATIENCE", 0.05)
-    monkeypatch.setattr("nettk.run.state.PATIENCE", 0.05)
 
     def wait(trainer):
         (saving := threading.Thread(target=trainer.save, args=[tmp_path / "copy.h5"])).start()

@@ -1,0 +1,80 @@
+"""Batch after batch in the same form, as a loop of one's own gives them. Their form is checked only once."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from solvers.options import Edits
+
+from ..data.batch import Batch, BatchShape, Source
+from ..data.columns import WEIGHTS, X, Y
+from ..losses import Hinge
+from .model import Model
+from .samples import Samples, labelled
+
+MOST_FORMS = 1024
+
+
+class _Reading(NamedTuple):
+    """How one of a batch's arrays is made from the user's."""
+
+    place: int  # among the user's arrays
+    convert: Callable[[np.ndarray, int], np.ndarray] | None
+    shape: tuple[int, ...]
+
+
+class Forms:
+    """A batch's form is the shapes and types of its arrays. Only plain NumPy arrays have one."""
+
+    def __init__(self, model: Model, read: Callable[..., Samples] = labelled) -> None:
+        self._model, self._read, self._edits = model, read, -1
+        self._known: dict[object, tuple[BatchShape, list[_Reading]]] = {}
+
+    def source(self, x: Any, y: Any = None, sample_weight: Any = None) -> Source | None:
+        """The batch, if its form is known and its values are good. If not, `read` will say what is wrong."""
+        form, arrays = _form(x, y, sample_weight)
+        if self._edits != Edits.count or not (known := self._known.get(form)):
+            return None
+        try:
+            parts = [
+                (convert(arrays[k], 0) if convert else arrays[k]).reshape(size)
+                for k, convert, size in known[1]
+            ]
+        except ValueError:
+            return None
+        return Source(known[0], partial(_fill, parts))
+
+    def read(self, x: Any, y: Any = None, sample_weight: Any = None) -> Samples:
+        """Check a batch in full, and remember its form if that is all that the check depended on."""
+        samples, (form, arrays) = self._read(self._model, x, y, sample_weight), _form(x, y, sample_weight)
+        if self._edits != Edits.count or len(self._known) >= MOST_FORMS:
+            self._edits, self._known = Edits.count, {}
+        if not form or any(isinstance(loss, Hinge) for loss in self._model.losses.values()):
+            return samples  # a hinge loss learns from the values whether labels are 0 or -1
+        places, size, readings = {entry[:2]: k for k, entry in enumerate(form)}, len(samples.columns[0]), []
+        for column in samples.columns:
+            place = places.get(column.role, places.get((column.role.kind, None)))
+            if place is None or column.source is not arrays[place]:
+                return samples
+            readings.append(_Reading(place, column.convert, (size, *column.shape)))
+        self._known[form] = BatchShape.of(samples.columns, 0, size), readings
+        return samples
+
+
+def _form(x: Any, y: Any, sample_weight: Any) -> tuple[tuple[Any, ...], list[np.ndarray]]:
+    """The kind, name, shape and type of each array, and the arrays; or neither."""
+    form, arrays = [], []
+    for kind, given in ((X, x), (Y, y), (WEIGHTS, sample_weight)):
+        if given is not None:
+            for name, array in given.items() if type(given) is dict and given else ((None, given),):
+                if type(array) is not np.ndarray:
+                    return (), []
+                form.append((kind, name, array.shape, array.dtype))
+                arrays.append(array)
+    return tuple(form), arrays
+
+
+def _fill(parts: Sequence[np.ndarray], batch: Batch, first: int) -> None:
+    batch.load(parts if batch.size == len(parts[0]) else [part[first : first + batch.size] for part in parts])

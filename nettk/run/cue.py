@@ -1,0 +1,43 @@
+"""What the device must be told before an update: where the run stands, and the schedules' factors."""
+
+import numpy as np
+
+from solvers.options import Edits
+
+from ..runtime.step import Counters, PlannedStep
+from .state import Run
+
+AHEAD = 128  # updates whose factors are worked out at one time
+
+
+class Cue:
+    """The device moves its own counters on. So while updates follow with no edit between, nothing is written."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._factors = run, np.zeros((0, 1))
+        self.row = 0  # the next update's, in the step's tables of factors and losses
+        self._basis: object = None  # all that the factors and counters were worked out from
+        self._place: tuple[int, int, int] | None = None  # the steps, and the batches pending and drawn
+
+    def give(self, step: PlannedStep, count: int, pending: int, drawn: int, first_sample: int) -> None:
+        """Make the step ready for up to `count` updates. If all goes well with them, call `advance`."""
+        run = self._run
+        place = self._from = run.progress.steps_in_stage, pending, drawn
+        basis = id(step), Edits.count, run.options.lr_scale, first_sample
+        is_ready = (basis, step.resets) == self._basis and place == self._place
+        self._place = None
+        if not is_ready or self.row + count > len(self._factors):
+            self._basis, ahead = None, AHEAD if run.scheduler.is_foreseeable else 0
+            self._factors, self.row = run.factors(max(count, ahead))[:, : step.factors.shape[1]], 0
+            step.backend.write(step.factors[: len(self._factors)], self._factors)
+            step.set_counters(Counters(0, 0, pending, drawn, first_sample))
+            self._basis = (basis, step.resets) if ahead else None
+
+    def factors(self, ahead: int = 0) -> list[float]:
+        """Each schedule's factor, so many updates after the next."""
+        return self._factors[self.row + ahead].tolist()
+
+    def advance(self, updates: int, batches: int) -> None:
+        steps, pending, drawn = self._from
+        self._place = steps + updates, 0 if updates else pending + batches, drawn + batches
+        self.row += updates
