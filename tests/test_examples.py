@@ -46,7 +46,17 @@ def test_custom(tmp_path):
 
 
 def test_tabular(tmp_path):
-    assert figures("tabular", tmp_path)[0] > 0.3
+    searched, embedded = figures("tabular", tmp_path)
+    assert searched > 0.3 and embedded > 0.3
+
+
+def test_recommender(tmp_path):
+    assert figures("recommender", tmp_path)[0] > 80
+
+
+def test_the_index_lists_every_example():
+    listed = re.findall(r"\]\((\w+\.py)\)", (ROOT / "examples" / "README.md").read_text())
+    assert sorted(listed) == sorted(path.name for path in ROOT.glob("examples/*.py"))
 
 
 def test_forecast(tmp_path):
@@ -73,9 +83,9 @@ def test_fashion_mnist(fashion, tmp_path):
     assert figures("fashion_mnist", tmp_path, "--samples", 1280)[0] > 70
 
 
-def test_autoencoder(fashion, tmp_path):
-    error, baseline = figures("autoencoder", tmp_path, "--samples", 1920)
-    assert error < baseline * 0.7 and (tmp_path / "autoencoder.png").stat().st_size > 1000
+def test_vae(fashion, tmp_path):
+    error, baseline = figures("vae", tmp_path, "--samples", 1920)
+    assert error < baseline * 0.7 and (tmp_path / "vae.png").stat().st_size > 1000
 
 
 def test_finetune(fashion, published, tmp_path):

@@ -42,11 +42,12 @@ def _input_shape(model: Model, start: int, count: int) -> object:
     places = wiring.places[tops[start] : tops[start + count]]
     before, routes = places[0].takes, [place for place in places if isinstance(place.layer, From)]
     named = {number for place in routes for number in members(place.gives) if number < len(names)}
+    needed = wiring.ancestors(number for place in places for number in members(place.gives))
     if before is None or not (start or named):
         named = named or set(range(len(names)))
     elif not named:
         return wiring.free_shape(before)
-    elif not named.issuperset(members(before)) and not isinstance(places[0].layer, From):
+    elif needed & set(members(before)) - named:
         route = next(place for place in routes if named.intersection(members(place.gives)))
         raise ValueError(
             f"layer {route.path!r} takes the net's input, while {places[0].path!r} takes a layer's output"

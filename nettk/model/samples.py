@@ -1,7 +1,8 @@
 """Checks a user's data against a model, before anything is changed."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -116,7 +117,7 @@ class _Reader:
             positions, self._ragged[number] = end_to_end(x, free[0], X)
             if positions.shape[1:] != (wanted := with_length(shape, free[0], 1)):
                 raise ValueError(f"x has sequences of shape {np.shape(x[0])}, but the net takes {shape}")
-            with _by_position():
+            with _by_position(self._ragged[number]):
                 return columns.samples(positions, wanted, model.dtype, limits)
         array = columns.numbers(x, X)
         if is_any_size and prod(given := array.shape[1:]) != 1 and not columns.fits(given, shape):
@@ -211,7 +212,7 @@ class _Reader:
                 raise ValueError(
                     f"{role.kind} has {given[row]} positions in row {row}, but the outputs there have {lengths[row]}"
                 )
-            with _by_position():
+            with _by_position(given):
                 column = read(positions, one := marked_like(shape, with_length(shape, axis, 1)))
             column.shape = column.shape or (1,) * len(one)
             self._add(
@@ -221,17 +222,26 @@ class _Reader:
 
 
 @contextmanager
-def _prefixed(prefix: str) -> Iterator[None]:
+def _reworded(change: Callable[[str], str]) -> Iterator[None]:
     try:
         yield
     except (TypeError, ValueError) as error:
-        if not prefix:
+        if (text := change(str(error))) == str(error):
             raise
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(f"{prefix}: {error}") from None
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(text) from None
 
 
-def _about(role: Role) -> Any:
-    return _prefixed(role.name and str(role))
+def _about(role: Role) -> AbstractContextManager[None]:
+    return _reworded(lambda text: f"{role}: {text}" if role.name else text)
 
 
-_by_position = partial(_prefixed, "with the sequences end to end, and each position as a row")
+def _by_position(lengths: np.ndarray) -> AbstractContextManager[None]:
+    """For checks of sequences that lie end to end, with each position as a row."""
+
+    def placed(text: str) -> str:
+        if not (found := re.search(r" in row (\d+)", text)):
+            return f"with the sequences end to end, and each position as a row: {text}"
+        row = np.searchsorted(lengths.cumsum(), place := int(found[1]), "right")
+        return text.replace(found[0], f" at position {place - lengths[:row].sum()} of sequence {row}", 1)
+
+    return _reworded(placed)

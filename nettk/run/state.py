@@ -146,6 +146,18 @@ class Run:
         weights = {"/".join(key): x for key, x in arrays.items() if not layers[key[0]].frozen}
         return weights | self.solvers.buffers() | {f"average./{k}": x for k, x in self.average.arrays.items()}
 
+    def copy_of_arrays(self) -> dict[str, np.ndarray]:
+        return {name: np.array(self.model.backend.read(x)) for name, x in self.moving_arrays().items()}
+
+    def rewind(self, arrays: Mapping[str, np.ndarray]) -> None:
+        """Go back to the first step, with the values that `copy_of_arrays` gave."""
+        for name, array in self.moving_arrays().items():
+            self.model.backend.write(array, arrays[name])
+        self.progress, self.history, self.is_stopping = Progress(), History(), False
+        self.choice.made_at = None
+        self.log.clear()
+        Edits.count += 1  # so that periodic work follows the solvers' steps back
+
     def operation(self) -> Uninterrupted:
         """The context of any change to the run, or look at all of it. Signal handlers and other threads wait."""
         return Exclusive(self._turn)

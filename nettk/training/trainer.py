@@ -519,6 +519,12 @@ def run_of(trainer: Trainer) -> Run:
     return trainer._run_state
 
 
+def rewinder(trainer: Trainer) -> Callable[[], None]:
+    """A function that takes a new trainer and its net back to where they are now, and keeps its plans."""
+    trainer._engine.refresh()
+    return partial(trainer._run_state.rewind, trainer._run_state.copy_of_arrays())
+
+
 def rebuilt(
     cls: type[Trainer],
     settings: Mapping[str, Any],

@@ -176,3 +176,11 @@ def test_a_weight_for_each_output_leaves_out_missing_targets():
     assert net.evaluate([[1, 2, 3]], [[0, 0, 0]], [[1, 0, 3]])["loss"] == pytest.approx(7)
     with pytest.raises(ValueError, match="give one number for each sample"):
         nt.Net([], 3, nt.SoftmaxCrossEntropy(), device="numpy").evaluate([[1, 2, 3]], [0], [[1, 0, 3]])
+
+
+def test_a_bad_value_in_a_ragged_list_is_found_by_sequence_and_position():
+    net = nt.Net([nt.Embedding(5, 2), nt.GRU(3)], (None,), nt.SoftmaxCrossEntropy(), device="numpy")
+    with pytest.raises(ValueError, match="the index 7 at position 1 of sequence 1 is not"):
+        net([[1, 2], [0, 7, 1]])
+    with pytest.raises(ValueError, match="the label 4 at position 0 of sequence 1 is not"):
+        net.evaluate([[1, 2], [0, 4, 1]], [[1, 2], [4, 0, 1]])

@@ -232,6 +232,11 @@ def test_a_part_is_a_copy_with_the_weights(tmp_path):
 def test_one_tower_is_a_part():
     net, x, *_ = CASES[2]("numpy")
     np.testing.assert_array_equal(net.part("from2", "b")({"right": x["right"]}), net(x, "b"))
+    left, right = (nt.Sequential([nt.Concat([[nt.From(k)]]), nt.Dense(2)], name=f"{k}s") for k in x)
+    net = nt.Net([left, right, nt.Concat([[], [nt.From("rights")]])], dict.fromkeys(x, 4), device="numpy")
+    np.testing.assert_array_equal(net.part("lefts", "lefts")({"left": x["left"]}), net(x, "lefts"))
+    with pytest.raises(ValueError, match="takes the net's input, while 'dense1' takes a layer's output"):
+        nt.Net([nt.ReLU(), nt.Dense(2), nt.Concat([[], [nt.From("input")]])], 3).part("dense1", "concat1")
 
 
 def test_replacing_a_head_keeps_the_other():

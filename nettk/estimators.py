@@ -1,0 +1,217 @@
+"""Nets as scikit-learn estimators, for pipelines, searches and cross-validation."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from math import sqrt
+from threading import get_ident
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from solvers import Solver
+from solvers.checks import Count, checked
+
+from .data.order import permutation
+from .extras import require
+from .layers import Dense, Dropout, Embedding, Layer, Normalize, ReLU, Sequential
+from .layers.layer import inside
+from .losses import BinaryCrossEntropy, Loss, MeanSquaredError, SoftmaxCrossEntropy
+from .net import Net
+from .training.trainer import Trainer, rewinder
+
+require("sklearn", "sklearn", "scikit-learn")
+
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin  # noqa: E402
+from sklearn.utils import check_array, check_random_state, column_or_1d  # noqa: E402
+from sklearn.utils.multiclass import check_classification_targets, type_of_target  # noqa: E402
+from sklearn.utils.validation import check_is_fitted, validate_data  # noqa: E402
+
+__all__ = ["Classifier", "Regressor"]
+
+FLOATS = (np.float64, np.float32)
+HIDDEN = (Dense(128), ReLU(), Dropout(0.3))
+FEWEST_EPOCHS, FEWEST_STEPS = 5, 150
+MOST_COPIES = 8  # of each row on average, up to which whole-number weights are taken as repeats
+
+
+class _Setup(NamedTuple):
+    features: int
+    outputs: int
+    loss: type[Loss]
+    dtype: np.dtype
+    seed: int
+    device: str
+    batch_size: int
+
+    def net(self, hidden: Sequence[Layer]) -> Net:
+        layers = [*Sequential(hidden).clone().layers, Dense(self.outputs, name="head")]
+        return Net(layers, self.features, self.loss(), seed=self.seed, device=self.device, dtype=self.dtype)
+
+
+@lru_cache(4)
+def _planned(setup: _Setup, thread: int) -> tuple[Trainer, Callable[[], None]]:
+    """A trainer of the default layers, and a way back to its start. On a small table, planning is most of a fit."""
+    trainer = Trainer(setup.net(HIDDEN), batch_size=setup.batch_size, seed=setup.seed)
+    return trainer, rewinder(trainer)
+
+
+class _Estimator(BaseEstimator):
+    def __init__(
+        self,
+        layers: Sequence[Layer] | None = None,
+        solver: Solver | None = None,
+        *,
+        epochs: int | None = None,
+        batch_size: int | None = None,
+        standardize: bool = True,
+        random_state: Any = 0,
+        device: str = "auto",
+    ) -> None:
+        self.layers, self.solver, self.epochs, self.batch_size = layers, solver, epochs, batch_size
+        self.standardize, self.random_state, self.device = standardize, random_state, device
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def _checked(self, x: Any, y: Any, **options: Any) -> tuple[Any, np.ndarray]:
+        return validate_data(self, x, y, accept_sparse="csr", dtype=FLOATS, multi_output=True, **options)
+
+    def _train(self, x: Any, y: np.ndarray, weights: Any, loss: type[Loss], outputs: int, dtype: Any) -> Net:
+        hidden = HIDDEN if self.layers is None else checked("layers", Sequence[Layer], self.layers)
+        has_indices, scaling = any(isinstance(layer, Embedding) for layer in inside(*hidden)), []
+        if checked("standardize", bool, self.standardize) and isinstance(x, np.ndarray) and not has_indices:
+            mean, std = _moments(x, weights)
+            x, scaling, dtype = (x - mean) / std, [Normalize(mean, std)], max(dtype, _type_for(mean, std))
+        batch_size = checked("batch_size", Count | None, self.batch_size) or (64 if len(y) < 4096 else 256)
+        if (epochs := checked("epochs", Count | None, self.epochs)) is None:
+            epochs, rows = _passes(len(y), batch_size)
+            x, y, weights = x[rows], y[rows], None if weights is None else weights[rows]
+
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        setup = _Setup(x.shape[1], outputs, loss, dtype, seed, self.device, batch_size)
+        if self.layers is None and self.solver is None:
+            trainer, rewind = _planned(setup, get_ident())  # type: ignore[arg-type]
+            rewind()
+        else:
+            trainer = Trainer(setup.net(hidden), self.solver, batch_size=batch_size, seed=seed)
+        history = trainer.fit(x, y, sample_weight=weights, epochs=epochs, progress=False)
+        self.loss_curve_ = history["loss"]
+        net = setup.net([*scaling, *hidden])
+        net.load_state_dict(trainer.net.state_dict())
+        return net
+
+    def _inputs(self, x: Any) -> Any:
+        check_is_fitted(self, "net_")
+        return validate_data(self, x, accept_sparse="csr", dtype=FLOATS, reset=False)
+
+
+class Classifier(ClassifierMixin, _Estimator):
+    """Copies of `layers`, and then a Dense layer with an output for each class, or for each column of a 0/1 matrix.
+
+    With no `solver` it is trained as by `Trainer(net)`. `epochs` and `batch_size` follow the size of the data
+    unless given. `standardize` puts a `Normalize` first, unless x is sparse or there is an `Embedding`.
+    After `fit`, `net_` takes x as it is, and `loss_curve_` has each epoch's loss.
+    """
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        x, y = self._checked(X, y)
+        y = column_or_1d(y, warn=True) if y.shape[1:] == (1,) else y
+        check_classification_targets(y)
+        if y.ndim == 1:
+            classes, labels = np.unique(y, return_inverse=True)
+            loss: type[Loss] = SoftmaxCrossEntropy
+        elif type_of_target(y) == "multilabel-indicator":
+            classes, labels, loss = np.arange(y.shape[1]), y, BinaryCrossEntropy
+        else:
+            raise ValueError("y must have one label for each sample, or be a matrix of 0 and 1")
+        self.net_ = self._train(
+            *_in_order(x, labels, sample_weight), loss, max(2, len(classes)), np.dtype(np.float32)
+        )
+        self.classes_ = classes
+        if classes.dtype.kind in "UO" and len(classes) > 1:
+            self.net_.classes = list(map(str, classes))
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        x = self._inputs(X)
+        return self.net_.predict_proba(x) if len(self.classes_) > 1 else np.ones((x.shape[0], 1))
+
+    def predict(self, X: Any) -> np.ndarray:
+        chances = self.predict_proba(X)
+        is_multilabel = isinstance(self.net_.loss, BinaryCrossEntropy)
+        return (chances > 0.5).astype(int) if is_multilabel else self.classes_[chances.argmax(1)]
+
+
+class Regressor(RegressorMixin, _Estimator):
+    """As `Classifier`, with an output for each column of y, and their mean squared error.
+
+    It trains on standardised targets, and then scales its last layer, so that `net_` answers in y's units.
+    """
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        x, y = self._checked(X, y, y_numeric=True)
+        x, targets, weights = _in_order(x, y.reshape(len(y), -1).astype(float), sample_weight)
+        mean, std = _moments(targets, weights)
+        net = self._train(
+            x, (targets - mean) / std, weights, MeanSquaredError, len(mean), _type_for(mean, std)
+        )
+        state = net.state_dict()
+        scaled = {
+            "head.weight": state["head.weight"] * std[:, None],
+            "head.bias": state["head.bias"] * std + mean,
+        }
+        net.load_state_dict(state | scaled)
+        self.net_, self._target_shape = net, y.shape[1:]
+        return self
+
+    def predict(self, X: Any) -> np.ndarray:
+        x = self._inputs(X)
+        return self.net_.predict(x).astype(float).reshape(-1, *self._target_shape)
+
+
+def _in_order(x: Any, y: np.ndarray, weights: Any) -> tuple[Any, np.ndarray, np.ndarray | None]:
+    """The rows sorted, with whole-number weights as repeats, so that the same data in any form gives the same net."""
+    keys = np.random.default_rng(0).standard_normal(x.shape[1])
+    rows = np.lexsort(
+        [*y.reshape(len(y), -1).T, (x * keys).sum(1) if isinstance(x, np.ndarray) else x @ keys]
+    )
+    if weights is not None:
+        weights = check_array(
+            weights, ensure_2d=False, dtype=float, ensure_non_negative=True, input_name="sample_weight"
+        )
+        if weights.shape != (len(y),) or not weights.any():
+            raise ValueError(f"sample_weight must be {len(y)} numbers, one for each sample, and not all zero")
+        if not (weights % 1).any() and weights.mean() <= MOST_COPIES:
+            rows, weights = rows.repeat(weights[rows].astype(int)), None
+    return x[rows], y[rows], None if weights is None else weights[rows]
+
+
+def _passes(count: int, batch_size: int) -> tuple[int, np.ndarray]:
+    """The default epochs, and the rows of one. Those of a small table are repeated, as each epoch has its cost."""
+    steps, least = max(FEWEST_STEPS, int(12 * sqrt(count))), -(-count // batch_size)
+    length = max(least, steps // FEWEST_EPOCHS)
+    return max(FEWEST_EPOCHS, steps // length), np.resize(permutation(count, 0), length * batch_size)
+
+
+def _moments(table: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """Each column's mean and standard deviation, which for a constant one is 1."""
+    mean = np.average(table.astype(float, copy=False), 0, weights)
+    std = np.sqrt(np.average((table - mean) ** 2, 0, weights))
+    return mean, np.where(std > 1e-12 * abs(mean), std, 1)
+
+
+def _type_for(mean: np.ndarray, std: np.ndarray) -> np.dtype:
+    """float32 would lose the differences in a column that is far from 0, such as one of dates."""
+    return np.dtype(np.float64 if (abs(mean) > 1e4 * std).any() else np.float32)

@@ -1,0 +1,58 @@
+"""The estimators, by scikit-learn's own checks and in its own tools."""
+
+import pickle
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_diabetes, load_wine, make_multilabel_classification
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import check_estimator
+
+import nettk as nt
+import solvers
+from nettk import estimators
+from nettk.estimators import Classifier, Regressor
+
+WINE, KINDS = load_wine(return_X_y=True)
+
+
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+@pytest.mark.filterwarnings("ignore:Skipping check")
+def test_scikit_learns_own_checks(kind):
+    results = check_estimator(kind(), on_fail=None)
+    assert len(results) > 50
+    assert {x["check_name"]: x["exception"] for x in results if x["status"] == "failed"} == {}
+
+
+def test_a_fit_does_not_depend_on_the_fits_before_it():
+    estimators._planned.cache_clear()
+    first = Classifier().fit(WINE, KINDS)
+    expected = first.predict_proba(WINE)
+    Classifier(epochs=7).fit(WINE[::2], KINDS[::-2])
+    for estimator in (first, Classifier().fit(WINE, KINDS), Classifier(estimators.HIDDEN).fit(WINE, KINDS)):
+        np.testing.assert_array_equal(estimator.predict_proba(WINE), expected)
+
+
+def test_a_search_on_two_processes_and_its_pickle():
+    names, hidden = np.array(["red", "white", "rosé"])[KINDS], [nt.Dense(8), nt.Tanh()]
+    grid = {"classifier__solver": [solvers.SGD(1e-7), solvers.Adam(0.03)]}
+    search = GridSearchCV(make_pipeline(StandardScaler(), Classifier(hidden)), grid, cv=2, n_jobs=2)
+    search = pickle.loads(pickle.dumps(search.fit(WINE, names)))
+    assert search.best_index_ == 1 and search.score(WINE, names) > 0.98
+    assert not hidden[0].params
+
+
+def test_the_net_takes_raw_data_and_answers_in_its_units(tmp_path):
+    x, y = load_diabetes(return_X_y=True, scaled=False)
+    x[:, 0] += 1.7e9  # like a date in seconds
+    (fitted := Regressor().fit(x, y)).net_.save(tmp_path / "net.h5")
+    np.testing.assert_array_equal(nt.load(tmp_path / "net.h5")(x)[:, 0], fitted.predict(x))
+    assert cross_val_score(fitted, x, y).mean() > cross_val_score(Ridge(), x, y).mean() - 0.05
+
+
+def test_several_labels_for_each_sample():
+    x, y = make_multilabel_classification(200, n_classes=3, random_state=0)
+    assert (Classifier().fit(x, y).predict(x) == y).mean() > 0.9
