@@ -92,10 +92,8 @@ def _converted(hint: Any, value: Any) -> Any:
 
 
 def _first_that_fits(hints: Sequence[Any], value: Any) -> Any:
-    wrong_values, wrong_types = (
-        list[str](),
-        list[str](),
-    )  # an error itself would keep every caller's arrays alive
+    # Only the messages are kept, as an error would keep every caller's arrays alive.
+    wrong_values, wrong_types = list[str](), list[str]()
     for hint in hints:
         try:
             return _converted(hint, value)

@@ -32,9 +32,7 @@ class IterableFeed:
         self.signature = [self.length]
         self._iterator: Iterator[Any] = iter(())
         self._place: tuple[int, int] | None = None
-        self.watch: Callable[[str], object] | None = (
-            None  # is given the fingerprint of each epoch's first batch
-        )
+        self.watch: Callable[[str], object] | None = None  # is given each first batch's fingerprint
 
     @property
     def has_random_sampler(self) -> bool:

@@ -24,9 +24,8 @@ MOST_TEXT = 2**24  # characters in all the paths
 MOST_AXES = 8
 LARGEST_SAMPLE = 2**28  # numbers in one sample's output from any layer
 
-Link = (
-    Any  # the number of a node, or a tuple of them; None before the first `From` of a net with several inputs
-)
+# The number of a node, or a tuple of them; None before the first `From` of a net with several inputs.
+Link = Any
 
 
 class Node(NamedTuple):

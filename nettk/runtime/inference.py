@@ -51,10 +51,8 @@ class Inference:
                     self.shortcuts.clear()
                 self.shortcuts[(size, *x.shape), x.source.dtype] = planned.unchecked
             for result, part in zip(results, planned.results, strict=True):
-                place = (
-                    slice(start, stop),
-                    *map(slice, part.shape[1:]),
-                )  # other batches' sequences may be longer
+                # Other batches' sequences may be longer.
+                place = slice(start, stop), *map(slice, part.shape[1:])
                 if stays:
                     backend.write(result[place], part[: stop - start])
                 else:
