@@ -14,7 +14,7 @@ import nettk as nt
 import solvers
 
 COUNTS, SIZE, NUMBERS = (4, 7, 12, 24, 50, 100, 300, 1000), 8, 6
-BATCH, STEPS = 128, 400
+BATCH, STEPS = 128, 200
 
 
 def table_net():
