@@ -54,10 +54,13 @@ class IterableFeed:
                     "if they are new data, call trainer.end_epoch() first"
                 )
         self._place = -1, -1
-        sources = [
-            self._source(batch, number, is_used_at_once=count == 1 and number + 1 != self.length)
-            for number, batch in enumerate(islice(self._iterator, count), position)
-        ]
+        sources: list[Source] = []
+        is_used_at_once = count == 1 and position + 1 != self.length  # before the loader runs again
+        for batch in islice(self._iterator, count):
+            is_plain = is_used_at_once and type(batch) is tuple and 0 < len(batch) <= 3
+            sources.append(
+                (is_plain and self.shortcut(*batch)) or self._source(batch, position + len(sources))
+            )
         if position + len(sources) == self.length and next(self._iterator, None) is not None:
             raise ValueError(
                 f"len() of the batches is {self.length}, but there are more; mend or remove __len__"
@@ -69,14 +72,7 @@ class IterableFeed:
             )
         return sources, len(sources)
 
-    def _source(self, batch: Any, number: int, is_used_at_once: bool) -> Source:
-        if (
-            is_used_at_once
-            and type(batch) is tuple
-            and 0 < len(batch) <= 3
-            and (source := self.shortcut(*batch))
-        ):
-            return source
+    def _source(self, batch: Any, number: int) -> Source:
         columns = self.read(batch, number)
         for column in columns:  # a loader may use its buffers again for the next batch
             column.source = column.source[:].copy()

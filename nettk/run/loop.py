@@ -105,7 +105,7 @@ class Loop:
         sources, distance = feed.sources(
             self.run.model.backend, progress.epochs, position, options.batch_size, wanted
         )
-        if not isinstance(feed, ArrayFeed):
+        if self.engine.processes.size > 1 and not isinstance(feed, ArrayFeed):
             self.engine.processes.require_same(
                 lambda: {"the size of the batches": [x.shape.size for x in sources]}
             )

@@ -186,6 +186,8 @@ class Callbacks:
             )
 
     def after_step(self) -> None:
+        if not self.all:
+            return
         periods = [each.every for each in self.all]
         self._call([each for each in self.all if each.every and self._run.progress.steps % each.every == 0])
         Edits.count += periods != [each.every for each in self.all]  # so that the loop takes up a new one
