@@ -43,7 +43,7 @@ def random_workload(rng, kind, batch):
     else:
         blocks = [nt.Residual([*conv(width), *conv(width)[:-1]]) for _ in range(number(1, 2))]
         layers = [*conv(width, 3, 2), *blocks, activation(), nt.GlobalAvgPool()]
-    solver = [solvers.Adam(), solvers.AdamW(), solvers.SGD(momentum=0.9)][number(0, 2)]
+    solver = [solvers.Adam(), solvers.AdamW(), solvers.SGD(1e-3, momentum=0.9)][number(0, 2)]
     return Workload(shape, [*layers, nt.Dense(number(2, 20))], batch, solver)
 
 
