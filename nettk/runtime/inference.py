@@ -23,6 +23,7 @@ COUNTED = Role("counted")  # 1 for a sample, and 0 for what fills up its batch
 
 LARGEST_BATCH = 256
 LARGEST_OUTPUT = 2**23  # numbers from any one layer; it bounds a plan's memory
+PLAN_BYTES = 2**20  # about what a plan takes besides its arrays, with its code
 CACHED_OUTPUT = 2**19  # so many stay in a processor's cache on their way to the next layer
 
 
@@ -51,8 +52,10 @@ class Inference:
                     self.shortcuts.clear()
                 self.shortcuts[(size, *x.shape), x.source.dtype] = planned.unchecked
             for result, part in zip(results, planned.results, strict=True):
-                # Other batches' sequences may be longer.
-                place = slice(start, stop), *map(slice, part.shape[1:])
+                place = (
+                    slice(start, stop),
+                    *map(slice, part.shape[1:]),
+                )  # other batches' sequences may be longer
                 if stays:
                     backend.write(result[place], part[: stop - start])
                 else:
@@ -74,7 +77,7 @@ class Inference:
 
     def _planned(self, shape: BatchShape, ends: tuple[int, ...] | None) -> "_Planned":
         return self._plans.get_or_make(
-            (shape, ends), lambda: _Planned(self.model, shape, ends), 2 * shape.bytes
+            (shape, ends), lambda: _Planned(self.model, shape, ends), PLAN_BYTES + 2 * shape.bytes
         )
 
     @property

@@ -59,8 +59,10 @@ class Tape:
         """(batch, length), with 1 at each real position of that node; or None if it has no padding."""
         if not self._is_ragged or number not in (padding := self.model.padding).tracks:
             return None
-        lengths = self._batch[Role(LENGTHS, str(padding.tracks[number]))]
-        room = self._wiring.nodes[number].shape
+        lengths, room = (
+            self._batch[Role(LENGTHS, str(padding.tracks[number]))],
+            self._wiring.nodes[number].shape,
+        )
         return (lengths.plan.positions((room[padding.axes[number]],)) < lengths[:, None]).astype(
             lengths.plan.dtype
         )

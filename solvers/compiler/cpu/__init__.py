@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager
 from functools import cache, partial
 from itertools import groupby
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -19,7 +20,7 @@ from .chains import Chain, chained
 from .chunks import Job, jobs_for
 from .codegen import LoopWriter, signature
 from .host import Host, this_host
-from .jit import compiled
+from .jit import Address, compiled
 from .slices import Sliced
 
 WORTH_BORROWING = 2**17  # bytes. A copy of more costs mostly in taking its lines back from the other cores
@@ -27,11 +28,13 @@ WORTH_BORROWING = 2**17  # bytes. A copy of more costs mostly in taking its line
 # Stages between which scratch memory may be used again, and a function for their launches once they have it.
 Piece = tuple[list[list[Any]], Callable[[], Sequence[Any]]]
 
+_functions = WeakKeyDictionary[Kernel, Address]()  # so that a kernel keeps its code in memory
+
 
 class Launch(NamedTuple):
     entry: pool.Entry
     records: np.ndarray  # what the entry points at, kept alive
-    kernels: Sequence[Kernel]  # likewise, through their buffers
+    kernels: Sequence[Kernel]  # likewise, through their buffers and code
 
     @staticmethod
     def of(records: np.ndarray, kernels: Sequence[Kernel]) -> Launch:
@@ -152,7 +155,7 @@ class Cpu(Backend):
 
     def _records(self, job: Job) -> np.ndarray:
         kernel, tiling, host = job.kernel, job.tiling, self.host
-        function = compiled(
+        function = _functions[kernel] = compiled(
             signature(kernel, tiling), lambda: LoopWriter(kernel, tiling, host).module(), host
         )
         starts = list(map(_address, kernel.views)) + job.offsets * list(map(_itemsize, kernel.views))

@@ -1,6 +1,5 @@
 """From LLVM's text to a callable address, by way of object code cached on disk."""
 
-import ctypes
 import hashlib
 import os
 import re
@@ -21,23 +20,35 @@ from .host import Host, this_host
 WORTH_MENTIONING = 12  # kernels compiled before the wait is noticeable
 MOST_ENTRIES = 10_000  # in the cache, of about 8 kB each; a net has 20 to 200
 PRUNING_PERIOD = 200  # compilations between two looks at the cache's size
+MOST_LOADED = 1000  # in one engine. Then another begins, and the old one goes with the last plan that uses it
 
-_addresses: dict[object, int] = {}
+
+class Address(int):
+    """That of a function, which stays in memory for as long as this object does."""
+
+    engine: llvm.ExecutionEngine
+
+
+_addresses: dict[object, Address] = {}
 _compilations = count(1)
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
-def compiled(signature: object, source: Callable[[], str], host: Host) -> int:
+def compiled(signature: object, source: Callable[[], str], host: Host) -> Address:
     """The address of the function @main in source(), which `signature` must determine."""
     with _lock:
         if (signature, host) not in _addresses:
             name = "k" + hashlib.sha256(repr((signature, host, _generator())).encode()).hexdigest()[:32]
             code = _cached(name) or _compile(name, source(), host)
-            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
-            _engine().finalize_object()
-            _addresses[signature, host] = _engine().get_function_address(name)
+            if len(_addresses) >= MOST_LOADED:
+                _addresses.clear()
+            engine = next(iter(_addresses.values())).engine if _addresses else _new_engine()
+            engine.add_object_file(llvm.ObjectFileRef.from_data(code))
+            engine.finalize_object()
+            address = _addresses[signature, host] = Address(engine.get_function_address(name))
+            address.engine = engine
         return _addresses[signature, host]
 
 
@@ -108,9 +119,5 @@ def _new_machine(host: Host) -> llvm.TargetMachine:
 _machine = cache(_new_machine)
 
 
-@cache
-def _engine() -> llvm.ExecutionEngine:
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(this_host()))
-    # It is never freed, since a worker may still be running its code while Python exits.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))
-    return engine
+def _new_engine() -> llvm.ExecutionEngine:
+    return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine(this_host()))

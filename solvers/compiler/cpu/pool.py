@@ -45,7 +45,10 @@ def source(host: Host) -> str:
 def _native(name: str) -> Any:
     """A function of pool.ll, which releases the GIL."""
     text = source(this_host()).replace(f"internal void @{name}(", "void @main(")
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(compiled(text, lambda: text, this_host()))
+    address = compiled(text, lambda: text, this_host())
+    # It is never freed, since a worker may still be running it while Python exits.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(address))
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
 
 
 class _Pool:
