@@ -92,8 +92,10 @@ def _converted(hint: Any, value: Any) -> Any:
 
 
 def _first_that_fits(hints: Sequence[Any], value: Any) -> Any:
-    # Only the messages are kept, as an error would keep every caller's arrays alive.
-    wrong_values, wrong_types = list[str](), list[str]()
+    wrong_values, wrong_types = (
+        list[str](),
+        list[str](),
+    )  # an error itself would keep every caller's arrays alive
     for hint in hints:
         try:
             return _converted(hint, value)

@@ -299,6 +299,8 @@ def decoded(value: Any, array: Callable[[str], np.ndarray] | None = None) -> Any
     options = {name: decoded(item, array) for name, item in value.items()}
     if "class" not in options:
         return options
-    cls = class_named(options.pop("class"), options.pop("version", None))
-    attributes = options.pop(ATTRIBUTES, {})
+    cls, attributes = (
+        class_named(options.pop("class"), options.pop("version", None)),
+        options.pop(ATTRIBUTES, {}),
+    )
     return with_attributes(cls(**options), attributes)

@@ -177,8 +177,10 @@ class Update:
             """The weights, their new values, and each buffer with its new value."""
             trainee, options, rows = self.trainees[k], all_options[k], _rows(gradients[k])
             whole = plan.array(trainee.parameter.value)
-            plan.dtype = whole.dtype
-            solver = _stand_in(trainee.solver, options | {"lr": options["lr"] * lr_scales[k]})
+            plan.dtype, solver = (
+                whole.dtype,
+                _stand_in(trainee.solver, options | {"lr": options["lr"] * lr_scales[k]}),
+            )
             w, *arrays = (
                 rows.of(x) if rows and x.shape == whole.shape else x
                 for x in (whole, *(plan.array(x) for name, x in self._buffers[k].items() if name != "step"))

@@ -42,12 +42,20 @@ def settings_of(run: Run, is_start: bool = False) -> dict[str, str]:
             A_FUNCTION if isinstance(thing, Function) else type(thing).__name__ if thing else "None"
         )
         if thing and not isinstance(thing, Function | Container):
-            values = values_of(thing) | attributes_of(thing) | more
-            settings.update({f"{what}: {name}": _text(value) for name, value in values.items()})
+            settings.update(
+                {
+                    f"{what}: {name}": _text(value)
+                    for name, value in (values_of(thing) | attributes_of(thing) | more).items()
+                }
+            )
 
-    add("the loss", model.losses.get(""))
-    for path, weight in model.loss_weights.items():
-        add(f"the loss on {path!r}", model.losses[path], **{"its weight": weight})
+    add("the loss", None)
+    for path, loss in model.losses.items():
+        add(
+            "the loss" + (path and f" on {path!r}"),
+            loss,
+            **({"its weight": model.loss_weights[path]} if path else {}),
+        )
     add(SCHEDULE, run.scheduler.main.schedule)
     for path, track in run.scheduler.by_path.items():
         if track is not run.scheduler.main:
@@ -88,8 +96,9 @@ def _digest(data: bytes) -> str:
 
 
 def _text(value: Any) -> str:
-    if isinstance(value, Configurable):
-        # A keyword-only option at its default may have come with a later release.
+    if isinstance(
+        value, Configurable
+    ):  # a keyword-only option at its default may have come with a later release
         defaults = {
             name: _text(x.default) for name, x in options_of(type(value)).items() if x.kind is x.KEYWORD_ONLY
         }

@@ -32,7 +32,9 @@ class IterableFeed:
         self.signature = [self.length]
         self._iterator: Iterator[Any] = iter(())
         self._place: tuple[int, int] | None = None
-        self.watch: Callable[[str], object] | None = None  # is given each first batch's fingerprint
+        self.watch: Callable[[str], object] | None = (
+            None  # is given the fingerprint of each epoch's first batch
+        )
 
     @property
     def has_random_sampler(self) -> bool:

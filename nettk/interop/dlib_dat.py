@@ -193,8 +193,10 @@ def _reword(record: Record, name: str) -> None:
     elif record.kind == "linear":
         attributes["bias"] = str(is_first_mode).lower()
     elif record.kind == "fc" and not is_first_mode:
-        record.kind = "fc_no_bias"
-        record.attributes = {k: x for k, x in attributes.items() if "bias" not in k}
+        record.kind, record.attributes = (
+            "fc_no_bias",
+            {k: x for k, x in attributes.items() if "bias" not in k},
+        )
     elif name == "loss_metric_":
         attributes.update(margin="0.1", distance_threshold="0.75")
 

@@ -86,8 +86,11 @@ def _synchronized(stream: Stream) -> Contents:
     rate, least_rate, patience, _, shrink, _, _, steps, _ = stream.fields("ffiifiiii")
     schedule, done = stream.vector(stream.real, stream.integer() * stream.integer()), stream.integer()
     rest = [*schedule[done:], 0.99 * schedule[-1]] if schedule else None
-    for _ in range(2):  # the state of test_one_step and of reloading, read to see that the file is whole
-        stream.fields("ii")
+    for kinds in (
+        "ii",
+        "ii",
+    ):  # the state of test_one_step and of reloading, read to see that the file is whole
+        stream.fields(kinds)
         stream.vector(stream.real)
     return Contents(
         records, DlibRun(losses, batch_size, solvers, rate, least_rate, patience, shrink, steps, rest)
@@ -120,8 +123,10 @@ def _copy_wiring(records: list[Record], others: list[Record], path: AnyPath) -> 
                 f"layer {record.index} is {quoted(record.kind)}, but in {path} it is {quoted(other.kind)}"
             )
         if record.kind in (MARK, "softmax", *_JOINS):
-            record.kind = other.kind
-            record.attributes = {"mode": "channel_wise"} if other.kind == "softmax" else {}
+            record.kind, record.attributes = (
+                other.kind,
+                {"mode": "channel_wise"} if other.kind == "softmax" else {},
+            )
             record.attributes |= other.attributes
 
 

@@ -194,8 +194,10 @@ class _Writer:
     def _scan(self, loops: Traces) -> str:
         loop, graph, helper = loops[0], self.graph, self.graph.onnx.helper
         states, rows = len(loop.before), len(loop.rows)
-        inputs = self._operands(loop, [float] * states + [x.dtype for x in loop.rows])
-        is_reversed = loop.turns.step < 0
+        inputs, is_reversed = (
+            self._operands(loop, [float] * states + [x.dtype for x in loop.rows]),
+            loop.turns.step < 0,
+        )
         outer, graph.nodes = graph.nodes, []
         inner = _Writer(graph, self.names, dict(self.sizes))
         for traces in zip(*(each.before + each.rows for each in loops), strict=True):
@@ -205,9 +207,11 @@ class _Writer:
         made = [
             graph.declared(self.op("Identity", self.names[x]), float, [None] * x.ndim) for x in loop.after * 2
         ]
-        body = helper.make_graph(graph.nodes, "step", given, made)
-        graph.nodes = outer
-        name = graph.name("Scan")
+        body, graph.nodes, name = (
+            helper.make_graph(graph.nodes, "step", given, made),
+            outer,
+            graph.name("Scan"),
+        )
         outputs = [f"{name}/{which}_{number}" for which in ("last", "states") for number in range(states)]
         options = {"scan_input_axes": [1] * rows, "scan_input_directions": [int(is_reversed)] * rows}
         options |= {"scan_output_axes": [1] * states, "scan_output_directions": [int(is_reversed)] * states}

@@ -33,8 +33,8 @@ class _Correlation:
         if x.layout.innermost == (1, 1):  # it comes channels-last, and turning it must pay
             idle = batch * weight.size * prod(windows.outputs) / lanes * (1 / fill - 1)
             is_narrow &= idle > TRANSPOSING * x.size
-        self.block = 1 if not is_narrow else batch if batch % lanes else lanes
-        self.filled_lanes = lanes * (_fill(batch, lanes) if is_narrow else fill)
+        self.block = _block(batch, lanes) if is_narrow else 1
+        self.filled_lanes = lanes * (_fill(self.block, lanes) if is_narrow else fill)
 
     def image(self, channels: int, positions: Shape) -> Tensor:
         """Memory for (batch, group·channels, *positions), in the layout that these products want."""
@@ -72,6 +72,12 @@ class _Correlation:
 
 def _fill(width: int, lanes: int) -> float:
     return width / (width + -width % lanes)
+
+
+def _block(batch: int, lanes: int) -> int:
+    """How many samples lie side by side. Few are best, as then one block's images stay in the cache."""
+    sizes = [n for n in range(1, 2 * lanes + 1) if batch % n == 0 and _fill(n, lanes) >= 0.75]
+    return max(sizes, key=lambda size: _fill(size, lanes), default=batch)
 
 
 class _Convolution(Affine):

@@ -55,8 +55,9 @@ class Dense(Affine):
             raise ValueError(
                 "Dense acts on the last axis alone, which holds no features here; add Flatten() before it"
             )
-        # A lazy weight never has its whole gradient, by which dead units are told.
-        axes = {"lazy_axis": 1} if self.lazy else {"unit_axis": 0}
+        axes = (
+            {"lazy_axis": 1} if self.lazy else {"unit_axis": 0}
+        )  # a lazy weight never has its whole gradient
         self._declare_weight((self.outputs, shape[-1]), (1, 0), self.outputs * self.bias, **axes)
         return features_last(shape, (*shape[:-1], self.outputs))
 

@@ -170,8 +170,9 @@ class Layer(Traceable, Configurable):
         shape = checked(
             f"the shape of {name}", tuple[int, ...], (shape,) if isinstance(shape, int) else shape
         )
-        # A float option is traced in a stand-in for the layer, whose values are long since set.
-        is_traced = isinstance(init, Variable)
+        is_traced = isinstance(
+            init, Variable
+        )  # a float option, in a stand-in whose values are long since set
         self._declared[name] = Declaration(shape, init if is_traced else checked("init", float | Init, init))
 
     def forward(self, x: Array, **params: Any) -> tuple[Array, Callable[[Array], Any]]:

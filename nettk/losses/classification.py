@@ -130,8 +130,9 @@ class SoftmaxCrossEntropy(_Classifier):
             mass = (1 - smoothing) * weight + counted * (smoothing * float(np.mean(share)))
         log_p = log_softmax(outputs.stored(), 1)
         hits = counted * (likeliest(outputs) == label)
-        # A class that is ruled out costs nothing.
-        losses: Any = np.where((q == 0) & (log_p == -np.inf), 0, -q * log_p)
+        losses: Any = np.where(
+            (q == 0) & (log_p == -np.inf), 0, -q * log_p
+        )  # a class that is ruled out costs nothing
         return Terms(losses, weight, self._from_first(np.exp(log_p) * mass - q), hits, counted)
 
 

@@ -201,8 +201,10 @@ class _Reader:
             shape = self._wiring.nodes[node].shape
             if not (self._tracks and node in self.model.padding.tracks and np.ndim(next(iter(values), 0))):
                 return self._add(role, read(values, shape))
-            axis = self.model.padding.axes[node]
-            lengths, rooms = self._tracks[self.model.padding.tracks[node]]
+            axis, (lengths, rooms) = (
+                self.model.padding.axes[node],
+                self._tracks[self.model.padding.tracks[node]],
+            )
             place = axis and axis - len(shape)  # counted from the end, since labels lack the classes' axis
             positions, given = end_to_end(values, place, role.kind)
             if len(given) == len(lengths) and (rows := np.flatnonzero(given != lengths)).size:

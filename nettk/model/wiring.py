@@ -24,8 +24,9 @@ MOST_TEXT = 2**24  # characters in all the paths
 MOST_AXES = 8
 LARGEST_SAMPLE = 2**28  # numbers in one sample's output from any layer
 
-# The number of a node, or a tuple of them; None before the first `From` of a net with several inputs.
-Link = Any
+Link = (
+    Any  # the number of a node, or a tuple of them; None before the first `From` of a net with several inputs
+)
 
 
 class Node(NamedTuple):

@@ -287,9 +287,10 @@ class Net:
     def backward(self, x: Any, output_grad: Any) -> Array:
         """The same from your own gradient of the outputs. Returns the gradient of x."""
         with (model := self._model).in_use:
-            columns = samples.with_output_grad(model, x, output_grad).columns
-            found = self._current_plans().training.of_outputs(columns)
-        return as_given(dict(zip(model.inputs, found, strict=True)))
+            found = self._current_plans().training.of_outputs(
+                samples.with_output_grad(model, x, output_grad).columns
+            )
+            return as_given(dict(zip(model.inputs, found, strict=True)))
 
     # Weights and files
 
@@ -334,8 +335,11 @@ class Net:
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._model.updating:
-            record = model_file.described(self._model).copied()
-        return restored, (*record, self.device, travelling(self._model.parts))
+            return restored, (
+                *model_file.described(self._model).copied(),
+                self.device,
+                travelling(self._model.parts),
+            )
 
 
 def model_of(net: Net) -> Model:

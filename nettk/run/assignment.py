@@ -141,8 +141,9 @@ class Assignment:
                     f"layer {path!r}: {error}; leave out keep_state to start them afresh"
                 ) from None
         encoded = "*" if selector is None or replaces_all else encode_selector(selector)
-        self._rules = [old for old in self._rules if not replaces_all and old[0] != encoded]
-        self._rules.append((encoded, rule))
+        self._rules = [old for old in self._rules if not replaces_all and old[0] != encoded] + [
+            (encoded, rule)
+        ]
         self._owned.update({self._model.layers[path]: own for path, own in new.items()})
         self._originals = [*self._originals[-15:], (solver, solver.clone())]
         self.resets += not keep_state

@@ -75,8 +75,10 @@ class Average:
 
     def restore(self, record: Record) -> None:
         self.clear()
-        saved = record.folder("average/")
-        shapes = {"/".join(k): x.shape for k, x in self._model.arrays().items()}
+        saved, shapes = (
+            record.folder("average/"),
+            {"/".join(k): x.shape for k, x in self._model.arrays().items()},
+        )
         for name, array in saved.items():
             if array.shape != (shapes | {"share": ()}).get(name):
                 raise ValueError(f"its average of {name!r} fits no array of its net")

@@ -53,7 +53,6 @@ class Engine:
     def _forget_plans(self) -> None:
         self._edits, self._loads = -1, self.run.model.loads
         self._structure: object = None
-        self._was_given: bool | None = None  # whether the latest batch came with its gradient
         self._latest: tuple[BatchShape, Batch, Program] | None = None  # of an update from a single batch
         self.run.model.claim_gradients(self._token)
 
@@ -193,7 +192,7 @@ class Engine:
             pending, drawn = progress.pending + number, progress.drawn + number
             share = self.processes.share(source.shape.size)
             batch, gradients = step.gradients(source.shape.resized(len(share)), pending > 0)
-            if is_given := self._has_output_grad(source, continues=pending > 0):
+            if is_given := source.shape.has(OUTPUT_GRAD):
                 self.method.check_output_grad()
                 model.note_draw(drawn := model.backward_draw)
             if share:
@@ -216,16 +215,6 @@ class Engine:
         if step.update and step.batches == 1 and not (is_given or self._summing or step.store.capacity):
             self._latest = source.shape, batch, step.program(gradients, step.commit)
         return outcome
-
-    def _has_output_grad(self, source: Source, continues: bool) -> bool:
-        is_given = source.shape.has(OUTPUT_GRAD)
-        if continues and self._was_given not in (None, is_given):
-            raise ValueError(
-                "an update takes the mean of its batches' losses but the sum of their output_grads, so it "
-                "cannot have both kinds; give every batch of it an output_grad, or none"
-            )
-        self._was_given = is_given
-        return is_given
 
     def _repeat(self, source: Source) -> Outcome | None:
         """The short path of `update`, for a batch like the last. None if it is unlike that, or fails."""
@@ -341,8 +330,9 @@ class Engine:
         for name, target in self._pending_arrays().items():
             if (shape := record.arrays[name].shape) != target.shape:
                 raise ValueError(f"{name!r} has shape {shape}, not {target.shape}")
-            # Of what the ranks sum, the first takes all.
-            is_summed = self.processes.rank and not name.startswith("pending/statistics/")
+            is_summed = self.processes.rank and not name.startswith(
+                "pending/statistics/"
+            )  # so rank 0 has it all
             self.step.backend.write(target, np.zeros(shape) if is_summed else record.array(name))
 
     def _pending_arrays(self) -> dict[str, Array]:

@@ -53,7 +53,9 @@ class Clipping:
     """Bounds on the norms of groups of gradients."""
 
     def __init__(self) -> None:
-        self.rules: list[tuple[Any, float]] = []  # an encoded selector, and its layers' bound
+        self.rules: list[
+            tuple[Any, float]
+        ] = []  # an encoded selector, and the bound on its layers' gradients
 
     @property
     def bounds(self) -> float | dict[Any, float] | None:

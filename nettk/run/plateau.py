@@ -77,8 +77,10 @@ class Plateau(Schedule):
             self._observe([validation_loss], max(3, -(-self.patience // max(steps, 1))), 100, True)
 
     def _save(self, record: Record, array: str) -> None:
-        record.settings["plateau"] = [self._cuts, self._finished]
-        record.arrays[array] = np.array(self._losses)
+        record.settings["plateau"], record.arrays[array] = (
+            [self._cuts, self._finished],
+            np.array(self._losses),
+        )
 
     def _restore(self, record: Record, array: str) -> None:
         self._cuts, self._finished = checked("plateau", tuple[Whole, bool], record.settings["plateau"])

@@ -120,7 +120,9 @@ class Provenance:
         self.began: dict[str, str] = {}  # its settings at the start
         self.latest_fit: LatestFit | None = None
         self.stages: tuple[str, ...] = ()  # the names of those that it has entered, in order
-        self.stage_edits: Mapping[str, str] | None = None  # made in the last, once it has begun to train
+        self.stage_edits: Mapping[str, str] | None = (
+            None  # made in the last of them, once its training has begun
+        )
 
     def save(self, record: Record) -> None:
         record.settings.update(began=self.began, stage=self.latest_fit and asdict(self.latest_fit))
@@ -128,8 +130,10 @@ class Provenance:
             record.settings.update(stages=list(self.stages), stage_edits=self.stage_edits)
 
     def restore(self, record: Record) -> None:
-        fit = record.settings["stage"]
-        self.began = checked("began", Mapping[str, str], record.settings["began"])
+        fit, self.began = (
+            record.settings["stage"],
+            checked("began", Mapping[str, str], record.settings["began"]),
+        )
         self.latest_fit = None if fit is None else LatestFit(**_fields(LatestFit, fit))
         self.stages = checked("stages", Sequence[str], record.settings.get("stages", ()))
         self.stage_edits = checked(

@@ -47,7 +47,9 @@ class Outcome(NamedTuple):
     factor: float = nan  # on those rates, at the last update
     pending: int = 0  # batches that are left accumulated
     is_skipped: bool = False
-    loss: float | None = nan  # the last batch's, or NaN for the last update's; None with an output_grad
+    loss: float | None = (
+        nan  # of the last batch, where that is not the last update's; None with an output_grad
+    )
 
     @property
     def sums(self) -> list[list[float]]:
@@ -231,8 +233,11 @@ class Run:
             self.end_epoch({})
         progress.stage_steps, progress.stage_epochs = progress.steps, progress.epochs
         progress.data, progress.augmented = None, False
-        provenance.stages = (*provenance.stages, name)
-        provenance.stage_edits = provenance.latest_fit = None
+        provenance.stages, provenance.stage_edits, provenance.latest_fit = (
+            (*provenance.stages, name),
+            None,
+            None,
+        )
         self.scheduler.restart()
         if self.chooses:
             self.choice.made_at = None

@@ -62,8 +62,10 @@ class _Monitor(Callback):
     def _scores(self, run: Run) -> list[float]:
         """The monitor in each epoch that counts, signed so that lower is better."""
         sign = -1 if self.mode == "max" or (self.mode == "auto" and self.monitor.endswith("accuracy")) else 1
-        values = run.history.columns.get(self.monitor, [])
-        recorded = run.history.first_epochs.get(self.monitor, 0)
+        values, recorded = (
+            run.history.columns.get(self.monitor, []),
+            run.history.first_epochs.get(self.monitor, 0),
+        )
         return [sign * x for x in values[max(recorded, run.progress.stage_epochs + self.start_epoch) :]]
 
     def _epochs_since_best(self, run: Run, margin: float = 0.0) -> int:
@@ -209,8 +211,9 @@ class Callbacks:
                 raise KeyboardInterrupt from None
             except (Exception, KeyboardInterrupt) as error:
                 errors.append(error)
-                # Replicas end unsaved, and a later callback might wait for the other ranks.
-                if self._processes.size > 1:
+                if (
+                    self._processes.size > 1
+                ):  # the job ends unsaved, and a later one might wait for the others
                     break
         if errors:
             raise errors[0]

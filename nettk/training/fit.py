@@ -102,18 +102,18 @@ class Fit:
             [*(score_names(self.run.model) if self.run.model.loss_weights else ["loss"]), *self.scorer.names]
         )
 
-    @property
-    def _stride(self) -> int:
-        """How far an update moves through the feed: in samples, or in an iterable's batches."""
-        options = self.run.options
-        return options.update_size if isinstance(self.feed, ArrayFeed) else options.accumulate
-
     def _total(self) -> int | None:
         """The step at which this fit will end, if that can be known."""
-        epochs, steps = self.request.epochs, self.request.steps
-        progress, length, stride = self.progress, self.feed.length, self._stride
+        epochs, steps, progress, length = (
+            self.request.epochs,
+            self.request.steps,
+            self.progress,
+            self.feed.length,
+        )
         ends = [] if steps is None else [steps]
         if epochs is not None and length is not None:
+            options = self.run.options
+            stride = options.update_size if isinstance(self.feed, ArrayFeed) else options.accumulate
             this, whole = (-(-(length - done) // stride) for done in (progress.position, 0))
             ends.append(progress.steps_in_stage + this + (epochs - progress.epochs_in_stage - 1) * whole)
         return max(0, min(ends)) if ends else None
@@ -121,7 +121,8 @@ class Fit:
     def _outlook(self) -> Outlook:
         options, length = self.run.options, self.feed.length
         steps = self.total and self.total - self.progress.steps_in_stage
-        epochs = self.total / -(-length // self._stride) if self.total and length else None
+        stride = options.update_size if isinstance(self.feed, ArrayFeed) else options.accumulate
+        epochs = self.total / -(-length // stride) if self.total and length else None
         return Outlook((self.request.epochs, self.request.steps), steps or None, epochs, options.update_size)
 
     def _warn_of_spent_schedule(self) -> None:

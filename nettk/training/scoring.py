@@ -132,9 +132,9 @@ class Judged:
             scores = scores.take(np.argsort(classes), axis)
         elif classes and classes != sorted(classes):  # each output is for the net's second class
             scores = -scores if is_raw else 1 - scores
-        if self.counted.ndim > 1 and has_class_axis:
-            scores = np.moveaxis(scores, axis, -1)
-        scores = scores[self.counted]
+        scores = (np.moveaxis(scores, axis, -1) if self.counted.ndim > 1 and has_class_axis else scores)[
+            self.counted
+        ]
         if self.truth.ndim > 1 or scores.shape[1:] not in ((1,), (2,)):
             return scores
         later = scores[:, 1] - scores[:, 0] if is_raw and scores.shape[1] == 2 else scores[:, -1]

@@ -111,8 +111,12 @@ class Trainer:
     ) -> None:
         self._start(checked("net", Net, net), joined(comm))
         run, processes = self._run_state, self._engine.processes
-        self.batch_size, self.accumulate, self.seed = batch_size, accumulate, seed
-        self.loss_scale = loss_scale
+        self.batch_size, self.accumulate, self.loss_scale, self.seed = (
+            batch_size,
+            accumulate,
+            loss_scale,
+            seed,
+        )
         self.on_nonfinite, self.checkpoint_every, self.lr_scale = on_nonfinite, checkpoint_every, 1.0
         if solver is None:
             run.scheduler.choose(run.choice.schedule(), 0)
@@ -460,8 +464,9 @@ class Trainer:
             if name not in OVERRIDES:
                 raise UnknownOptionError(f"load cannot change {name!r}; {nearest(name, OVERRIDES)}")
         processes = joined(overrides.pop("comm", None))
-        # This also waits until rank 0 has saved.
-        processes.require_same(lambda: {"the set of options changed": sorted(overrides)})
+        processes.require_same(
+            lambda: {"the set of options changed": sorted(overrides)}
+        )  # and rank 0 has saved
         with storage.read(path) as file, as_file_errors(path):
             net, record = records.halves(file.settings, file.arrays)
             trainer = cls._restored(restored(*net, device), record, processes)

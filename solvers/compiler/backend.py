@@ -112,10 +112,12 @@ class Backend:
             if shared is None:
                 return self.zeros((buffer.size,), buffer.dtype)
             taken[kind(buffer)] += 1
-            array = shared.get(key := (kind(buffer), taken[kind(buffer)]))
-            if array is None or array.size < buffer.size:
-                # One that must grow takes the largest size of its kind, so that it grows only once.
-                size = buffer.size if array is None else 2 ** buffer.size.bit_length()
+            if (
+                array := shared.get(key := (kind(buffer), taken[kind(buffer)]))
+            ) is None or array.size < buffer.size:
+                size = (
+                    buffer.size if array is None else 2 ** buffer.size.bit_length()
+                )  # so that it grows only once
                 array = shared[key] = self.zeros((size,), buffer.dtype)
             return array
 

@@ -14,10 +14,11 @@ from typing import NamedTuple
 
 from ..kernel import Call, Instruction, Kernel, Loop, Node
 from ..view import Buffer, View
-from .chunks import CACHE, GRAIN, WAKING
+from .chunks import GRAIN, WAKING
 
 FEWEST_SLICES, USUAL_SLICES = 8, 16  # for kernels that could keep so many threads busy
 WORTHWHILE = 4 * WAKING  # cycles
+SLICE = 40_000  # elements that a kernel should touch, so that its neighbours' stay in the second cache too
 PATIENCE = 16  # instructions in a row that may be moved out of a chain's way
 
 
@@ -117,7 +118,7 @@ class Chain:
             new.most = min(new.most, prod(kernel.shape) / max(shared, 1) / min(max(shared / 2048, 8), 64))
         threads = sqrt(max(_cycles(kernel, self.lanes) - WAKING, 0) / GRAIN)
         new.fewest = max(self.fewest, min(threads, FEWEST_SLICES))
-        new.wanted = max(self.wanted, min(2 * threads, USUAL_SLICES), footprint / CACHE)
+        new.wanted = max(self.wanted, min(2 * threads, USUAL_SLICES), footprint / SLICE)
         new.common, new.cycles = gcd(self.common, size), self.cycles + turns * _cycles(kernel, self.lanes)
         return new if new.slices else None
 

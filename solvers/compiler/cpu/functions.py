@@ -17,6 +17,8 @@ from ..tracer import Plan, Tensor
 ARGUMENT = Node("argument", FLOAT32)
 LN2_HIGH = 0.693359375  # so few bits that its whole multiples are exact
 LN2_LOW = math.log(2) - LN2_HIGH
+ROUNDER = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
+TAYLOR = [1 / math.factorial(k) for k in range(8)]  # of exp
 
 
 def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
@@ -28,10 +30,9 @@ def _polynomial(x: Any, coefficients: Sequence[float]) -> Any:
 
 def _exp(x: Any) -> Any:
     """2ⁿ·exp(r), where x = n·ln 2 + r."""
-    rounder = 1.5 * 2**23  # adding it leaves the nearest integer in the lowest bits
-    shifted = x * (1 / math.log(2)) + rounder
-    n = shifted - rounder
-    series = _polynomial(x - n * LN2_HIGH - n * LN2_LOW, [1 / math.factorial(k) for k in range(8)])
+    shifted = x * (1 / math.log(2)) + ROUNDER
+    n = shifted - ROUNDER
+    series = _polynomial(x - n * LN2_HIGH - n * LN2_LOW, TAYLOR)
     scaled = (series.view(UINT32) + (shifted.view(UINT32) << 23)).view(FLOAT32)
     return np.where(x < -87.33, 0, np.where(x < 88.72283, scaled, x * np.inf))
 
@@ -58,13 +59,13 @@ def _log1p(x: Any) -> Any:
     return np.log(rounded) + np.where((rounded > 0) & (rounded < 2**24), (x - (rounded - 1)) / rounded, 0)
 
 
-def _odd(x: Any, limit: float, series: Sequence[float], far: Any) -> Any:
-    return np.where(abs(x) < limit, x * _polynomial(x * x, series), np.where(x < 0, -far, far))
-
-
 def _tanh(x: Any) -> Any:
-    series = [1, -1 / 3, 2 / 15, -17 / 315, 62 / 2835, -1382 / 155925]
-    return _odd(x, 0.4, series, 1 - 2 / (np.exp(2 * abs(x)) + 1))
+    """e/(e + 2), where e = exp(2|x|) − 1 = 2ⁿ·expm1(r) + 2ⁿ − 1, and 2|x| = n·ln 2 + r."""
+    twice = 2 * np.minimum(abs(x), 10)
+    shifted = twice * (1 / math.log(2)) + (ROUNDER + 127)
+    r, power = twice - (shifted - (ROUNDER + 127)) * math.log(2), (shifted.view(UINT32) << 23).view(FLOAT32)
+    e = (r + r * r * _polynomial(r, TAYLOR[2:])) * power + (power - 1)
+    return ((e / (e + 2)).view(UINT32) | (x.view(UINT32) & 0x80000000)).view(FLOAT32)
 
 
 def _erf(x: Any) -> Any:
@@ -72,7 +73,8 @@ def _erf(x: Any) -> Any:
     series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(11)]
     t = 1 / (1 + 0.3275911 * abs(x))
     tail = t * _polynomial(t, [0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429])
-    return _odd(x, 1, series, 1 - tail * np.exp(-x * x))
+    far = 1 - tail * np.exp(-x * x)
+    return np.where(abs(x) < 1, x * _polynomial(x * x, series), np.where(x < 0, -far, far))
 
 
 FORMULAS: dict[str, Callable[[Any], Any]] = {

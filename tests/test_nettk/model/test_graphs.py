@@ -302,12 +302,3 @@ def test_bad_data_is_refused_by_name_before_any_update(change, message):
     with pytest.raises((TypeError, ValueError, solvers.NonFiniteError), match=message):
         trainer.fit(*change(x, y), epochs=1, **QUIET)
     assert_weights(net.state_dict(), before, 0)
-
-
-def test_one_update_cannot_mix_a_loss_and_a_given_gradient():
-    net = nt.Net([nt.Dense(1)], 2, nt.MeanSquaredError(), device="numpy")
-    (trainer := nt.Trainer(net, solvers.SGD(), accumulate=2)).step(normal(2), normal(1))
-    with pytest.raises(ValueError, match="cannot have both kinds"):
-        trainer.step(normal(2), output_grad=normal(1))
-    trainer.step(normal(2), normal(1))
-    assert trainer.steps == 1

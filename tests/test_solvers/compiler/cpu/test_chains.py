@@ -22,7 +22,7 @@ NETS = {
 def test_they_give_the_references_results_on_any_number_of_threads(name, batch, monkeypatch):
     (shape, layers), rng, made = NETS[name], np.random.default_rng(0), []
     monkeypatch.setattr(Cpu, "_chain", lambda *args, real=Cpu._chain: made.append(args) or real(*args))
-    monkeypatch.setattr(chains, "CACHE", 2000)  # many slices to each running sum
+    monkeypatch.setattr(chains, "SLICE", 2000)  # many slices to each running sum
     x = rng.normal(size=(batch, *shape))
 
     def results(device, threads=None):
