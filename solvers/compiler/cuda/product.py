@@ -12,11 +12,13 @@ import numpy as np
 from ..kernel import Call, Kernel, load
 from ..view import Buffer, View
 from .loops import loop_jobs, second_stage
+from .schedule import TAIL_TRIPS
 from .source import C_TYPES, THREADS, Job, Writer, ceil_divide
 
 LARGE = 2**28  # multiplications from which cuBLAS is worth leaving the graph for
 THINNEST = 4  # with fewer rows or columns there is too little to reuse, and a plain reduction does better
 DEPTH = 16
+TRIP = 400  # clock cycles that a trip to memory takes
 MULTIPROCESSORS = 128  # fixed rather than asked, so that the order of a sum depends on shapes alone
 
 _TEMPLATE = Template(files(__package__).joinpath("product.cu").read_text("utf-8"))
@@ -115,8 +117,8 @@ class _Product(Writer):
             tile, parts = choice
             blocks = self.batches * prod(self._tile_counts(tile)) * parts
             work = 32 * tile.own_rows * tile.own_columns + 3 * (tile.rows + tile.columns)
-            one_slice = max(ceil_divide(blocks, MULTIPROCESSORS) * work, 400)  # or else memory's latency
-            second_stage = 4000 + parts * self.results / 256 if parts > 1 else 0
+            one_slice = max(ceil_divide(blocks, MULTIPROCESSORS) * work, TRIP)
+            second_stage = (TAIL_TRIPS + 2) * TRIP + parts * self.results / 256 if parts > 1 else 0
             return (ceil_divide(slices, parts) + 2) * one_slice + second_stage
 
         shares = {ceil_divide(slices, 2**power) for power in range(10)}
