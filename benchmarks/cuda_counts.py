@@ -6,7 +6,6 @@ Launches and waits are counted by the tests' stand-in for CUDA's driver, and reg
 """
 
 import argparse
-import math
 import sys
 from functools import partial
 from pathlib import Path
@@ -21,7 +20,7 @@ from nettk.run import loop  # noqa: E402
 from solvers.compiler.cuda import backend, launch  # noqa: E402
 from solvers.compiler.cuda.schedule import Bundle  # noqa: E402
 
-SAMPLES = 20_000
+STEPS = 100  # in an epoch
 
 
 def pretend_to_be_fast(launches):
@@ -60,11 +59,10 @@ def measure(name):
     if name in UPDATES:
         return per_step(counted(partial(adam_update(name, "cuda"), 1)), 1)
     workload = NETS[name]
-    steps = math.ceil(SAMPLES / workload.batch)
-    fit = partial(workload.trainer("cuda").fit, *workload.data(steps), progress=False)
+    fit = partial(workload.trainer("cuda").fit, *workload.data(STEPS), progress=False)
     first, *_, tenth = [counted(partial(fit, epochs=epoch)) for epoch in range(1, 11)]
     waits = {"Waits in epoch 1": first["waits"], "Waits in epoch 10": tenth["waits"]}
-    return per_step(tenth, steps) | {"Steps per epoch": steps} | waits
+    return per_step(tenth, STEPS) | waits
 
 
 def main():
