@@ -47,6 +47,11 @@ CASES = {
     "dense": (lambda: [nt.Dense(17)], (5, 23), F.linear),
     "dense_of_ones": (lambda: [nt.Dense(1, bias=False)], (1, 1), F.linear),
     "dense_on_sequences": (lambda: [nt.Dense(3)], (2, 7, 5), F.linear),
+    "product_of_columns": (
+        lambda: [nt.Multiply([[nt.Take([2, 0, 2])], [nt.From("input"), nt.Take(slice(1, None))]])],
+        (5, 4),
+        lambda x: x[:, [2, 0, 2]] * x[:, 1:],
+    ),
     "conv": (lambda: [nt.Conv(16, 3, padding=1)], (2, 3, 7, 5), conv(2, padding=1)),
     "conv_few_channels": (lambda: [nt.Conv(3, (2, 3))], (32, 2, 5, 6), conv(2)),
     "conv_ragged_batch": (lambda: [nt.Conv(2, 3, 2, 1)], (19, 1, 6, 7), conv(2, stride=2, padding=1)),
