@@ -6,6 +6,7 @@ batch is. Each kernel is cut along one of its loops, such that no slice touches 
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from copy import copy
 from itertools import islice
@@ -17,7 +18,7 @@ from ..view import Buffer, View
 from .chunks import GRAIN, WAKING
 
 FEWEST_SLICES, USUAL_SLICES = 8, 16  # for kernels that could keep so many threads busy
-WORTHWHILE = 4 * WAKING  # cycles
+WORTHWHILE = 2 * WAKING  # cycles
 SLICE = 40_000  # elements that a kernel should touch, so that its neighbours' stay in the second cache too
 PATIENCE = 16  # instructions in a row that may be moved out of a chain's way
 
@@ -46,6 +47,8 @@ class Step(NamedTuple):
 
 
 class Chain:
+    """Steps, and how each kernel is cut. Only a fresh copy is ever changed, so a failed try leaves no trace."""
+
     def __init__(self, lanes: int) -> None:
         self.lanes = lanes
         self.steps: list[Step] = []
@@ -80,47 +83,57 @@ class Chain:
                 yield from islice(chain._ways(rest, turns), 1) if rest else [chain]
 
     def _with(self, kernel: Kernel, cut: int, turns: int) -> Chain | None:
-        is_summed, size = cut in kernel.reduced, kernel.shape[cut]
+        new = copy(self)
+        return new if new._add(kernel, cut) and new._weigh(kernel, cut, turns) and new.slices else None
+
+    def _add(self, kernel: Kernel, cut: int) -> bool:
+        """Whether, with the kernel cut along this loop, the slices still do not depend on each other."""
+        is_summed = cut in kernel.reduced
         if kernel.ordered or kernel.guard != next(iter(self.cuts), kernel).guard:
-            return None
+            return False
         if is_summed and {node.op for node in kernel.reductions} != {"sum"}:
-            return None
+            return False
         for view in (factor.value for factor in kernel.factors or ()):
             if any(view.strides[cut] % (axis.stride * axis.length) for axis in view.buffer.padding):
-                return None  # all slices run the same calls, which skip the padding where the first has it
-        targets = [target for target, _ in (kernel.early if is_summed else kernel.stores)]
-        accesses = [x for x in kernel.nodes if x.op == "load"]
-        new, strides = copy(self), dict[Buffer, int]()
-        new.cuts, new.periods = self.cuts | {kernel: cut}, dict(self.periods)
-        new.written = self.written | {x.value.buffer.whole for x in targets}
-        for x in accesses:
+                return False  # all slices run the same calls, which skip the padding where the first has it
+        stores = kernel.early if is_summed else kernel.stores  # a sum is stored after the chain
+        self.cuts, self.periods = self.cuts | {kernel: cut}, dict(self.periods)
+        self.written = self.written | {target.value.buffer.whole for target, _ in stores}
+        strides: dict[Buffer, int] = {}
+        for x in (node for node in kernel.nodes if node.op == "load"):
             whole, period = x.value.buffer.whole, _period(x, kernel.shape, cut)
-            if new.periods.setdefault(whole, period) != period:
-                new.periods[whole] = None
+            if self.periods.setdefault(whole, period) != period:
+                self.periods[whole] = None
             if strides.setdefault(whole, x.value.strides[cut]) != x.value.strides[cut]:
-                return None
-            if whole in new.written and not new.periods[whole]:
-                return None
+                return False
+            if whole in self.written and not self.periods[whole]:
+                return False
+        return True
 
-        sliced = {x.value for x in accesses if x.value.varies(cut)}
-        footprint = sum(
-            min(whole.size, sum(x.count for x in sliced if x.buffer.whole is whole)) for whole in strides
-        )
-        results = sum(x.value.count for x, _ in kernel.late) * is_summed
-        if not sliced or FEWEST_SLICES * results > footprint:
-            return None
+    def _weigh(self, kernel: Kernel, cut: int, turns: int) -> bool:
+        """Whether that cut pays. It narrows the number of slices down to what suits this kernel too."""
+        size, cycles = kernel.shape[cut], _cycles(kernel, self.lanes)
+        sliced = [view for view in kernel.views if view.buffer and view.varies(cut)]
+        counts = Counter[Buffer]()
+        for view in sliced:
+            assert view.buffer
+            counts[view.buffer.whole] += view.count
+        footprint = sum(min(whole.size, count) for whole, count in counts.items())
+        results = sum(x.value.count for x, _ in kernel.late) if cut in kernel.reduced else 0
+        if not sliced or FEWEST_SLICES * results > footprint:  # the partial sums would outweigh the terms
+            return False
         if 4 * USUAL_SLICES * results > footprint:
-            new.parts = FEWEST_SLICES
-        _, stride = max((x.count, abs(x.strides[cut])) for x in sliced)
-        new.most = min(self.most, size * stride / self.lanes)
-        if kernel.factors:  # what every slice reads, or adds to, must serve several rows
+            self.parts = FEWEST_SLICES
+        _, stride = max((view.count, abs(view.strides[cut])) for view in sliced)
+        self.most = min(self.most, size * stride / self.lanes)  # a slice must fill a vector
+        if kernel.factors:  # what every slice reads, or adds to, must serve 8 to 64 rows
             shared = results or sum(x.value.count for x in kernel.factors if not x.value.varies(cut))
-            new.most = min(new.most, prod(kernel.shape) / max(shared, 1) / min(max(shared / 2048, 8), 64))
-        threads = sqrt(max(_cycles(kernel, self.lanes) - WAKING, 0) / GRAIN)
-        new.fewest = max(self.fewest, min(threads, FEWEST_SLICES))
-        new.wanted = max(self.wanted, min(2 * threads, USUAL_SLICES), footprint / SLICE)
-        new.common, new.cycles = gcd(self.common, size), self.cycles + turns * _cycles(kernel, self.lanes)
-        return new if new.slices else None
+            self.most = min(self.most, prod(kernel.shape) / max(shared, 1) / min(max(shared / 2048, 8), 64))
+        threads = sqrt(max(cycles - WAKING, 0) / GRAIN)  # that it would keep busy by itself
+        self.fewest = max(self.fewest, min(threads, FEWEST_SLICES))
+        self.wanted = max(self.wanted, min(2 * threads, USUAL_SLICES), footprint / SLICE)
+        self.common, self.cycles = gcd(self.common, size), self.cycles + turns * cycles
+        return True
 
 
 def _cycles(kernel: Kernel, lanes: int) -> float:
