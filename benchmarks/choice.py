@@ -5,6 +5,7 @@
 AdamW has a warm-up over 5% of its N steps, and then a cosine. Its rate and decay are the best of a grid on seed 0,
 by the validation loss. Losses are means over the seeds. Times are the processor's, on one thread, for making the
 trainer and its whole fit, with kernels already in the cache; they are the median of the seeds' ratios.
+That includes a fixed cost of planning, which is much of so short a run. "Steps alone" is by each run's median tenth.
 """
 
 import argparse
@@ -25,18 +26,20 @@ DECAYS = 0.01, 0.1, 1, 10  # the last is tried only if the one before it is the 
 
 
 def run(task, data, seed, steps, setting=None):
-    """The validation loss and the seconds taken. `setting` is AdamW's rate and decay, or None for no solver."""
+    """The validation loss, and the seconds in all and for the steps alone. `setting` is AdamW's rate and decay."""
     net, start, options = task.net(seed), time.process_time(), {}
+    times, tenth = [start], max(1, steps // 10)
+    clock = nt.Callback(lambda trainer: times.append(time.process_time()), every=tenth)
     if setting:
         options["solver"] = solvers.AdamW(setting[0], weight_decay=setting[1])
         options["schedule"] = nt.schedules.Cosine(steps, warmup=steps // 20)
     try:
         trainer = nt.Trainer(net, batch_size=task.batch_size, seed=seed, **options)
-        trainer.fit(*data[0], steps=steps, progress=False)
+        trainer.fit(*data[0], steps=steps, progress=False, callbacks=[clock])
         seconds = time.process_time() - start
-        return net.evaluate(*data[1])["loss"], seconds
+        return net.evaluate(*data[1])["loss"], seconds, np.median(np.diff(times)) * steps / tenth
     except nt.NonFiniteError:
-        return np.inf, np.nan
+        return np.inf, np.nan, np.nan
 
 
 def best_setting(task, data):
@@ -53,12 +56,12 @@ def best_setting(task, data):
 
 
 def compare(task, data, setting, seeds):
-    """AdamW's loss at N, the choice's at N/2 and at N, and the share of AdamW's time that N/2 takes."""
+    """AdamW's loss at N, the choice's at N/2 and at N, and the shares of AdamW's time that N/2 takes."""
     runs = [(task.steps, setting), (task.steps // 2, None), (task.steps, None)]
     for _, each in runs[:2]:  # past the end of an epoch, whose last batch has kernels of its own
         run(task, data, 0, min(task.steps, len(data[0][0]) // task.batch_size + 2), each)
-    losses, seconds = np.transpose([[run(task, data, seed, *each) for each in runs] for seed in seeds])
-    return *losses.mean(1), np.median(seconds[1] / seconds[0])
+    losses, *seconds = np.transpose([[run(task, data, seed, *each) for each in runs] for seed in seeds])
+    return *losses.mean(1), *(np.median(x[1] / x[0]) for x in seconds)
 
 
 def main():
@@ -74,7 +77,7 @@ def main():
     nt.set_threads(1)
     threadpool_limits(1)
     settings = json.loads(args.grid.read_text()) if args.grid and args.grid.exists() else {}
-    header("Task", "N", "AdamW's rate, decay", "Its loss", "Chosen, N/2", "Time", "Chosen, N")
+    header("Task", "N", "AdamW's rate, decay", "Its loss", "Chosen, N/2", "Time", "Steps alone", "Chosen, N")
     for name in args.tasks or TASKS:
         task, data = TASKS[name], TASKS[name].data()
         if name not in settings:
@@ -82,7 +85,7 @@ def main():
             if args.grid:
                 args.grid.write_text(json.dumps(settings))
         if args.seeds:
-            theirs, half, whole, share = compare(task, data, settings[name], args.seeds)
+            theirs, half, whole, share, stepping = compare(task, data, settings[name], args.seeds)
             mark = "**" if half <= 1.01 * theirs and share <= 0.8 else ""
             row(
                 name + (" †" if name in UNTOUCHED else ""),
@@ -91,6 +94,7 @@ def main():
                 f"{theirs:.4g}",
                 f"{mark}{half / theirs - 1:+.1%}{mark}",
                 f"{share:.2f}",
+                f"{stepping:.2f}",
                 f"{whole / theirs - 1:+.1%}",
             )
 

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from solvers import LBFGS, Solver
 from solvers.checks import checked, warn
 from solvers.compiler import Array
 from solvers.compiler.backend import is_on_gpu
-from solvers.options import Edits, decoded, values_of
+from solvers.options import Edits, decoded
 from solvers.registry import overrides
 from solvers.rule import Trainee, follow, take_over
 
@@ -18,7 +17,7 @@ from ..layers.layer import Layer, path_of
 from ..model.model import Model
 from ..model.selectors import Selector, decode_selector, encode_selector, matching, select_with_params
 from ..storage import Record
-from .choice import Choice
+from .choice import REVISED, Choice
 
 
 class Assignment:
@@ -32,6 +31,7 @@ class Assignment:
         self._model, self._choice = model, choice
         self._rules: list[tuple[Any, Solver | None]] = []  # by encoded selector
         self._owned: dict[Layer, Solver] = {}
+        self._chosen: dict[Layer, dict[str, float]] = {}  # the very numbers that the choice last gave
         self._originals: list[tuple[Solver, Solver]] = []  # what the user gave, and what it was then
         self.resets = 0  # how often solvers have started afresh
 
@@ -60,11 +60,14 @@ class Assignment:
             if self.chooses:
                 self._choice.look_at_weights(fresh)
             for selector, solver in self._rules:
-                for path in fresh & matching(self._model.layers, selector):
-                    own = solver.clone() if solver else self._choice.solver_for(path)
+                paths = fresh & matching(self._model.layers, selector)
+                new = {path: solver.clone() for path in paths} if solver else self._choice.solvers_for(paths)
+                for path, own in new.items():
                     self._owned[layers[path]] = self.whole_net or own
+                    self._note_chosen(path, () if solver else REVISED)
             self.forget_curvature()
             self._owned = {layer: self._owned[layer] for layer in layers.values()}
+            self._chosen = {layer: x for layer, x in self._chosen.items() if layer in self._owned}
         return {path: self._owned[layer] for path, layer in layers.items()}
 
     def of(self, path: str) -> Solver:
@@ -105,16 +108,26 @@ class Assignment:
     def leave_to_choice(self) -> None:
         self._rules = [("*", None)]
 
-    @contextmanager
-    def revising(self) -> Iterator[None]:
-        """The context of a change to the choice. Its solvers follow, but for the options that the user has edited."""
-        solvers = self.by_path()
-        before = {path: values_of(self._choice.solver_for(path)) for path in self.chosen_paths}
-        yield
-        for path, old in before.items():
-            for name, value in values_of(self._choice.solver_for(path)).items():
-                if getattr(solvers[path], name) == old[name] != value:
-                    setattr(solvers[path], name, value)
+    def _unedited(self) -> dict[str, list[str]]:
+        """The chosen options that the user has not assigned. Identity tells, as an equal number may be the user's."""
+        solvers, layers = self.by_path(), self._model.layers
+        chosen = {path: self._chosen.get(layers[path], {}) for path in self.chosen_paths}
+        return {
+            path: [k for k, x in own.items() if getattr(solvers[path], k) is x]
+            for path, own in chosen.items()
+        }
+
+    def _note_chosen(self, path: str, names: Iterable[str]) -> None:
+        layer = self._model.layers[path]
+        self._chosen[layer] = {name: getattr(self._owned[layer], name) for name in names}
+
+    def follow_choice(self) -> None:
+        """Bring the chosen solvers into line with the choice, but for the options that the user has assigned."""
+        unedited = self._unedited()
+        for path, new in self._choice.solvers_for(unedited).items():
+            for name in unedited[path]:
+                setattr(self._owned[self._model.layers[path]], name, getattr(new, name))
+            self._note_chosen(path, unedited[path])
 
     def assign(self, selector: Selector | None, solver: Solver, keep_state: bool = False) -> list[str]:
         """Give a clone to each selected layer, or with no selector to all. Returns their paths."""
@@ -167,6 +180,8 @@ class Assignment:
         record.settings["solvers"] = (
             {} if self.whole_net else {path: x.config() for path, x in solvers.items()}
         )
+        if self.chooses:
+            record.settings["unedited"] = self._unedited()
         states = {id(solver): solver.state for solver in solvers.values()}
         for name, member in self.members().items():
             for key, array in states[id(member.solver)].get(member.name, {}).items():
@@ -182,7 +197,7 @@ class Assignment:
         self._rules = [
             (x, None if (k, x, config) == (0, "*", None) else _solver(config)) for k, (x, config) in rules
         ]
-        self._owned = {}
+        self._owned, self._chosen = {}, {}
         for selector, _ in self._rules:
             decode_selector(selector)
         states: dict[str, dict[str, dict[str, Array]]] = {}
@@ -201,6 +216,9 @@ class Assignment:
                 take_over(held[path], solver)
                 solver = held[path]
             self._owned[layer] = solver
+        unedited = checked("unedited", Mapping[str, tuple[str, ...]], record.settings.get("unedited", {}))
+        for path, names in unedited.items():
+            self._note_chosen(path, [name for name in REVISED if name in names])
 
     def _restore_shared(self, solver: LBFGS, states: Mapping[str, Mapping[str, Any]]) -> None:
         if [selector for selector, _ in self._rules] != ["*"]:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from math import prod, sqrt
+from math import inf, prod, sqrt
+from statistics import median
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from solvers import AdamW, Solver, WhitenedAdam
 from solvers.checks import Count, Positive, Whole, checked
 from solvers.compiler.backend import to_host
 
-from ..layers import Embedding, Layer, Positions
+from ..layers import GRU, LSTM, BatchNorm, Embedding, GroupNorm, Layer, LayerNorm, Positions, RMSNorm
 from ..layers.initializers import initial_values
 from ..layers.layer import is_bias, lazy_axis
 from ..model.model import Model
@@ -23,6 +24,10 @@ from .schedules import Linear, Schedule
 RATE = 0.08
 FINE_TUNING = 0.25  # of the rate, for weights that have been trained before
 STRUCTURED = 1.1  # times the largest singular value of noise, which training soon leaves behind
+BOUNDING = BatchNorm, GroupNorm, LayerNorm, RMSNorm, GRU, LSTM  # whose outputs do not grow with the weights
+REVISED = "lr", "weight_decay"  # the options that follow the outlook and the loss
+LEAST_MISFIT = 0.02
+SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
 
 Target = tuple[int | None, int | None]  # a fit's `epochs` and `steps`
 
@@ -32,31 +37,56 @@ class Outlook(NamedTuple):
 
     target: Target = (None, None)
     steps: int | None = None
-    epochs: float | None = None
-    batch_size: int = 128
+    epochs: float | None = None  # in all, by its end
+    epoch_steps: int | None = None
 
 
 class Choice:
-    """Each layer's solver follows from its shapes, from what its weights were like, and from the outlook."""
+    """Each layer's solver follows from the net, from what its weights were like, from the outlook and the loss."""
 
     def __init__(self, model: Model) -> None:
         self._model, self.outlook = model, Outlook()
-        self._factors: dict[str, float] = {}  # on each layer's rate, from its weights
+        self._factors: dict[str, float] = {}  # on each layer's rate, from the net and its weights
+        self._is_fine_tuning = False
+        self.misfit = LEAST_MISFIT  # the training loss, as a share of the first
         self.made_at: int | None = None  # the run's step, once it has been made for a fit or a loop
 
     def schedule(self) -> Schedule:
         if steps := self.outlook.steps:
             return Linear(steps, warmup=steps // 20)
-        return Plateau(1000, 0.3, 0.02, warmup=50)
+        return Plateau(min(1000, 100 * (self.outlook.epoch_steps or 10)), 0.3, 0.02, warmup=50)
 
-    def solver_for(self, path: str) -> Solver:
-        layer, outlook = self._model.layers[path], self.outlook
-        rate = _rounded(RATE * self._factors[path] * (1 if outlook.steps else 0.5))
-        if not _matrices(layer) or isinstance(layer, Embedding | Positions):
-            return AdamW(rate, betas=(0.9, 0.99), eps=1e-12, weight_decay=0)
-        is_lazy = any(lazy_axis(parameter) is not None for parameter in layer.params.values())
-        decay = 0.01 if outlook.epochs is None else _rounded(np.clip(0.007 * (outlook.epochs - 2), 0, 0.02))
-        return WhitenedAdam(rate, rank=0 if is_lazy else 8, every=40, weight_decay=decay)
+    def solvers_for(self, paths: Collection[str]) -> dict[str, Solver]:
+        rate, decay, layers = self._rate(), _rounded(self._decay()), self._model.layers
+        return {path: _solver(layers[path], _rounded(rate * self._factors[path]), decay) for path in paths}
+
+    @property
+    def _repetition(self) -> float:
+        """From 0, for a run that sees its samples at most twice, to 1 for one that could learn them by heart."""
+        epochs = self.outlook.epochs or (inf if self.outlook.epoch_steps else 0)
+        return 0 if self._is_fine_tuning else min(max((epochs - 2) / 10, 0), 1)
+
+    def _rate(self) -> float:
+        """Long runs want lower rates. Decay keeps the weights small, so many passes over little data bear higher."""
+        steps, epoch_steps = self.outlook.steps, self.outlook.epoch_steps or 1
+        boost = min(6, (330 / epoch_steps) ** 0.7) ** self._repetition
+        boost = max(boost, 1 if self._is_fine_tuning else _headroom(self._model.layers.values()))
+        return RATE * boost * (min(max((2000 / steps) ** 0.25, 0.5), 1) if steps else 0.5)
+
+    def _decay(self) -> float:
+        """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data."""
+        if not self.outlook.epoch_steps or self._is_fine_tuning:
+            return 0.01
+        return self._repetition * self.misfit**0.75 * min(0.24, 3 / sqrt(self.outlook.epoch_steps))
+
+    def misfit_at(self, step: int, loss: float, first_loss: float) -> float:
+        """After an epoch with this loss. It is eased in, since early on the loss is high for want of training."""
+        steps, epoch_steps = self.outlook.steps, self.outlook.epoch_steps or 0
+        end = SETTLING * steps if steps else max(1000, 12 * epoch_steps)
+        done = (step - (self.made_at or 0)) / end
+        if done > 1 or not (self._repetition and first_loss > 0 and loss >= 0):
+            return self.misfit
+        return max(float(f"{min(loss / first_loss, 1) * min(done / 0.75, 1) ** 2:.1g}"), LEAST_MISFIT)
 
     def look_at_weights(self, paths: Collection[str] | None = None) -> None:
         """Judge from the weights as they are now which layers have been trained, and how large their steps may be."""
@@ -68,6 +98,8 @@ class Choice:
             for path, layer in layers.items()
             if paths is None or path in paths
         }
+        if paths is None or len(paths) == len(layers):
+            self._is_fine_tuning, self.misfit = is_trained, LEAST_MISFIT
 
     def _is_as_drawn(self, path: str) -> bool:
         """Whether its first weight is still the one that it started with, or a multiple of that."""
@@ -86,16 +118,39 @@ class Choice:
 
     def save(self, record: Record) -> None:
         if self._factors:
-            record.settings["choice"] = [list(self.outlook), self._factors, self.made_at]
+            judged = self._factors, self._is_fine_tuning, self.misfit
+            record.settings["choice"] = [list(self.outlook), *judged, self.made_at]
 
     def restore(self, record: Record) -> None:
-        kinds = tuple[tuple[Whole | None, Whole | None], Count | None, Positive | None, Count]
-        outlook, factors, self.made_at = checked(
+        kinds = tuple[tuple[Whole | None, Whole | None], Count | None, Positive | None, Count | None]
+        outlook, factors, self._is_fine_tuning, self.misfit, self.made_at = checked(
             "choice",
-            tuple[kinds, Mapping[str, Positive], Whole | None],
-            record.settings.get("choice", (Outlook(), {}, None)),
+            tuple[kinds, Mapping[str, Positive], bool, Positive, Whole | None],
+            record.settings.get("choice", (Outlook(), {}, False, LEAST_MISFIT, None)),
         )
         self.outlook, self._factors = Outlook(*outlook), dict(factors)
+
+
+def _solver(layer: Layer, rate: float, decay: float) -> Solver:
+    if not _has_matrix(layer):
+        return AdamW(rate, betas=(0.9, 0.99), eps=1e-12, weight_decay=0)
+    is_lazy = any(lazy_axis(parameter) is not None for parameter in layer.params.values())
+    return WhitenedAdam(rate, rank=0 if is_lazy else 8, every=40, weight_decay=decay)
+
+
+def _headroom(layers: Collection[Layer]) -> float:
+    """A factor on the rates of a narrow net whose activations cannot blow up."""
+    if not any(isinstance(layer, BOUNDING) for layer in layers):
+        return 1
+    weights = [p.value for layer in filter(_has_matrix, layers) for p in layer.params.values()]
+    widths = [min(len(w), w.size // len(w)) for w in weights if w.ndim > 1]
+    return min(max(14 / sqrt(median(widths or [inf])), 1), 3)
+
+
+def _has_matrix(layer: Layer) -> bool:
+    """Whether it multiplies its inputs by a weight, which a table does not."""
+    is_table = isinstance(layer, Embedding | Positions)
+    return not is_table and any(p.value.ndim > 1 for p in layer.params.values())
 
 
 def _matrices(layer: Layer) -> list[np.ndarray]:
@@ -106,7 +161,7 @@ def _own_factor(layer: Layer) -> float:
     """WhitenedAdam scales its steps to the weights itself. AdamW, which tables and vectors get, does not."""
     if isinstance(layer, Embedding):
         return 0.25 * (_rounded(np.sqrt(np.mean(_matrices(layer)[0] ** 2))) or 1)
-    return 1 if _matrices(layer) and not isinstance(layer, Positions) else 0.1
+    return 1 if _has_matrix(layer) else 0.1
 
 
 def _is_structured(w: np.ndarray) -> bool:

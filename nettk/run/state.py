@@ -122,12 +122,20 @@ class Run:
         if is_under_way and outlook.target == choice.outlook.target and not is_spent:
             return
         with self.operation():
-            with self.solvers.revising():
-                choice.outlook, choice.made_at = outlook, self.progress.steps
-                if not step:
-                    choice.look_at_weights()
+            choice.outlook, choice.made_at = outlook, self.progress.steps
+            if not step:
+                choice.look_at_weights()
+            self.solvers.follow_choice()
             if scheduler.is_chosen:
                 scheduler.choose(choice.schedule(), step)
+
+    def _follow_loss(self, loss: float) -> None:
+        """Fit the chosen decay to an epoch's loss."""
+        if self.solvers.chooses and self.log.points:
+            misfit = self.choice.misfit_at(self.progress.steps, loss, self.log.points[0].loss)
+            if misfit != self.choice.misfit:
+                self.choice.misfit = misfit
+                self.solvers.follow_choice()
 
     @property
     def chooses(self) -> bool:
@@ -223,6 +231,7 @@ class Run:
                 counts = {"steps": progress.steps, "lr_factor": self.log.factor, "skipped": progress.skipped}
                 self.history.add(progress.epochs, {"loss": loss, **heads, **scores, **counts})
                 progress.next_epoch()
+                self._follow_loss(loss)
             if then:
                 self._turn.call_back(then)
 
@@ -241,7 +250,7 @@ class Run:
         self.scheduler.restart()
         if self.chooses:
             self.choice.made_at = None
-            self.choose_for(Outlook(batch_size=self.options.update_size))
+            self.choose_for(Outlook())
         self.best.clear()
 
     def restore_best(self, contest: str) -> None:

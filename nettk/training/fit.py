@@ -122,8 +122,9 @@ class Fit:
         options, length = self.run.options, self.feed.length
         steps = self.total and self.total - self.progress.steps_in_stage
         stride = options.update_size if isinstance(self.feed, ArrayFeed) else options.accumulate
-        epochs = self.total / -(-length // stride) if self.total and length else None
-        return Outlook((self.request.epochs, self.request.steps), steps or None, epochs, options.update_size)
+        epoch_steps = -(-length // stride) if length else None
+        epochs = self.total / epoch_steps if self.total and epoch_steps else None
+        return Outlook((self.request.epochs, self.request.steps), steps or None, epochs, epoch_steps)
 
     def _warn_of_spent_schedule(self) -> None:
         ends = [track.end for track in self.run.scheduler.tracks]

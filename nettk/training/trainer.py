@@ -301,7 +301,7 @@ class Trainer:
         )
         self._stages.enter_step()
         if run.chooses:
-            run.choose_for(Outlook(batch_size=source.shape.size * run.options.accumulate))
+            run.choose_for(Outlook())
         engine.refresh()
 
         def take() -> Outcome:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import dropwhile, groupby
 from math import hypot, isnan, nan, sqrt
 from typing import Any
@@ -52,6 +52,8 @@ class Report(Mapping[str, Row]):
 
     `ranking` lists the layers being trained, from the highest update ratio to the lowest.
     """
+
+    _notes: Sequence[str] = ()  # which a pickle from 0.1.0 lacks
 
     def __init__(self, rows: dict[str, Row], ranking: list[str], step: int, notes: list[str]) -> None:
         self._rows, self.ranking, self.step, self._notes = rows, ranking, step, notes

@@ -22,11 +22,12 @@ def test_the_choices_are_ordinary_solvers_that_learn():
     assert net.evaluate(X, Y)["loss"] < 0.9 * before
 
 
-def test_an_edited_option_outlasts_later_choices():
+def test_an_assigned_option_outlasts_later_choices_even_if_it_was_the_chosen_one():
     trainer = nt.Trainer(conv_net(), batch_size=10)
-    trainer.solvers["head"].lr = 0.0123
-    fit(fit(trainer, epochs=1), epochs=30)
-    assert trainer.solvers["head"].lr == 0.0123
+    head = trainer.solvers["head"]
+    head.lr, head.weight_decay = 0.0123, (decay := float(repr(head.weight_decay)))
+    first, *_, head = fit(copy.copy(fit(trainer, epochs=1)), epochs=30).solvers.values()
+    assert (head.lr, head.weight_decay) == (0.0123, decay) and first.weight_decay != decay
 
 
 def test_each_further_fit_has_a_warm_up_and_decay_of_its_own():
@@ -42,7 +43,7 @@ def test_a_loop_of_unknown_length_comes_to_an_end():
     trainer = nt.Trainer(dense_net())
     assert isinstance(trainer.schedule, nt.schedules.Plateau) and trainer.lr_factor < 0.1
     fit(trainer)
-    assert trainer.finished
+    assert trainer.finished and trainer.steps < 3000
 
 
 @pytest.mark.filterwarnings("ignore:fit took no step")
@@ -51,7 +52,7 @@ def test_a_script_that_is_run_again_ends_with_the_same_bits(tmp_path, moment):
     def script(path, *callbacks):
         trainer = nt.Trainer(conv_net(), batch_size=10, average=0.9, checkpoint=path)
         fit(trainer, epochs=2, callbacks=callbacks)
-        return fit(trainer, epochs=5, callbacks=callbacks)
+        return fit(trainer, epochs=20, callbacks=callbacks)
 
     with pytest.raises(Crash):
         script(tmp_path / "run.h5", crash_at(moment))
@@ -60,8 +61,54 @@ def test_a_script_that_is_run_again_ends_with_the_same_bits(tmp_path, moment):
     np.testing.assert_array_equal(weights(resumed.averaged), weights(unbroken.averaged))
 
 
+@pytest.mark.parametrize("moment", [30, 110])
+def test_a_staged_script_that_is_run_again_ends_with_the_same_bits(tmp_path, moment):
+    def script(path, *callbacks):
+        trainer = nt.Trainer(dense_net(), batch_size=10, checkpoint=path)
+        for name in ("first", "second"):
+            if trainer.stage(name):
+                fit(trainer, steps=100, callbacks=callbacks)
+        return weights(trainer.net)
+
+    with pytest.raises(Crash):
+        script(tmp_path / "run.h5", crash_at(moment))
+    np.testing.assert_array_equal(script(tmp_path / "run.h5"), script(None))
+
+
 def test_a_copy_of_a_loop_carries_on_alike():
     trainer = nt.Trainer(conv_net())
     trainer.step(X, Y)
     twin = copy.copy(trainer)
     assert [trainer.step(X, Y) for _ in range(5)] == [twin.step(X, Y) for _ in range(5)]
+
+
+def table(noise, count):
+    rng = np.random.default_rng(count)
+    x = rng.normal(size=(count, 6))
+    return x, np.sin(x[:, :1] * 2) + x[:, 1:2] + rng.normal(0, noise, (count, 1))
+
+
+def regressor():
+    layers = [nt.Dense(32, name="first"), nt.ReLU(), nt.Dense(32), nt.ReLU(), nt.Dense(1)]
+    return nt.Net(layers, 6, nt.MeanSquaredError(), device="cpu")
+
+
+def test_a_small_table_is_learnt_closely_if_it_is_clean_and_not_by_heart_if_it_is_noisy():
+    def loss(noise, decay=None):
+        trainer = nt.Trainer(regressor(), batch_size=32)
+        for solver in trainer.solvers.values() if decay else ():
+            solver.weight_decay = decay
+        trainer.fit(*table(noise, 384), epochs=60, progress=False)
+        return trainer.net.evaluate(*table(noise, 2048))["loss"]
+
+    assert loss(0) < 0.8 * loss(0, decay=0.12)
+    assert loss(1) < 0.8 * loss(1, decay=0.013)
+
+
+def test_trained_weights_get_lower_rates_than_fresh_ones():
+    trained = nt.Trainer(regressor(), batch_size=32)
+    trained.fit(*table(0, 384), epochs=60, progress=False)
+    loaded, fresh = regressor(), regressor()
+    loaded.load_state_dict(trained.net.state_dict())
+    rates = [nt.Trainer(net).solvers["first"].lr for net in (loaded, fresh)]
+    assert rates[0] == rates[1] / 4
