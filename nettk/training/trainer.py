@@ -417,7 +417,7 @@ class Trainer:
         The rate is the solver's `lr`, before multipliers and without the schedule. Among mixed solvers it is the
         one that most layers have, and the others keep their proportions to it.
         """
-        trials = partial(Trials, self._net, self._run_state, x, y, sample_weight, augment)
+        trials = partial(Trials, self._net, self._run_state, (x, y, sample_weight), augment, steps)
         return range_test.find_lr(self._run_state, trials, low, high, steps)
 
     def tune_multipliers(
@@ -434,12 +434,12 @@ class Trainer:
     ) -> Tuning:
         """Propose `lr_mult` and `bias_lr_mult` for each layer being trained. Only `apply` changes anything.
 
-        Trials of `steps` steps decide, so make that near the length of the run to come. With the shorter ones that
-        search, the cost is 15 to 20 times `steps`. All start from where the trainer stands, and are judged by the
-        loss on `validation`, or else by the training loss over their last third.
+        It takes 6 to 20 trials of `steps` steps, so make that near the length of the run to come.
+        All start from where the trainer stands, and are judged by the
+        loss on `validation`, or else on a fifth of the data, which they then do not train on.
         """
         steps, apply = checked("steps", TrialSteps, steps), checked("apply", bool, apply)
-        trials = Trials(self._net, self._run_state, x, y, sample_weight, augment)
+        trials = Trials(self._net, self._run_state, (x, y, sample_weight), augment, steps, validation is None)
         tuning = multipliers.tune_multipliers(self._net, self._run_state, trials, steps, validation, progress)
         if apply:
             tuning.apply()

@@ -1,16 +1,20 @@
-"""Proposes each layer's `lr_mult` and `bias_lr_mult` from short trial runs."""
+"""Proposes each layer's `lr_mult` and `bias_lr_mult` from short trial runs.
+
+The search is over changes to the logarithms of the rates: a row for the layers' weights, and one for their biases.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from functools import partial
-from math import exp, inf, log
+from math import exp, inf, log, nan, sqrt
 from typing import Any
 
 import numpy as np
 
+from solvers import SGD, Lamb, NonFiniteError, Solver, WhitenedAdam
 from solvers.compiler.backend import to_host
+from solvers.whitened_adam import gain
 
 from ..layers import Layer
 from ..layers.layer import is_bias
@@ -21,13 +25,13 @@ from ..run.state import Run
 from ..storage import AnyPath
 from ..tables import Table
 from . import plots
-from .multiplier_search import best_change
 from .report import weights_of
 from .trials import Trials
 
-PROBE = 20  # steps, at most, over which the layers' speeds are measured
-SHORTER = 4  # the deciding trials' length, over that of the searching ones
-REACH = log(1e4)  # the furthest that evening out the speeds may move a multiplier
+Loss = Callable[[np.ndarray], float]  # of a trial with this change
+
+TIE = 0.02  # losses closer than this share are taken as equal
+GAIN = 0.05  # the share of the loss that a proposal must save
 
 
 @dataclass(repr=False, eq=False)
@@ -38,7 +42,7 @@ class Tuning:
     bias_multipliers: dict[str, float]  # {path: bias_lr_mult} for those with a bias
     previous: dict[str, float]
     previous_bias: dict[str, float]
-    loss: float  # at the end of the longer trial
+    loss: float  # on the held-out data, at the end of a trial
     previous_loss: float
     cost: int  # the updates taken in all trials
     _curves: list[np.ndarray]  # that trial's step numbers and losses: before, and as proposed
@@ -66,9 +70,9 @@ class Tuning:
         rows = [[path, *(f"{x[path]:g}" if path in x else "-" for x in columns)] for path in self.multipliers]
         before = f"{self.previous_loss:.3g}" if self.previous_loss < inf else "an overflow"
         verdict = (
-            f"In a trial the loss came to {self.loss:.3g} as proposed, against {before} before."
+            f"In a trial the held-out loss came to {self.loss:.3g} as proposed, against {before} before."
             if self.helps
-            else f"Keep the multipliers: in a trial the loss came to {before}, and no others did clearly better."
+            else f"Keep the multipliers: the held-out loss came to {before}, and no others did clearly better."
         )
         header = ["layer", "lr_mult", "proposed", "bias_lr_mult", "proposed"]
         return Table(header, rows, "<>>>>", [verdict, f"Cost: {self.cost:,} steps."])
@@ -86,21 +90,72 @@ def tune_multipliers(
     """See `Trainer.tune_multipliers`."""
     from tqdm.auto import tqdm
 
+    batches = trials.held_out if validation is None else held_out(trials.twin.model, validation)[0]
+    trials.net.evaluate(batches)  # from here on, only a rate can be to blame for a loss that is not finite
+    if run.solvers.chooses and not run.progress.steps_in_stage:
+        trials.choose_for(steps)
+    factors = _peak_factor(run, steps) * Cosine(steps, warmup=steps // 10).at(np.arange(steps))
     with tqdm(desc="trials", unit=" steps", leave=False, disable=None if progress else True) as bar:
-        search = _Search(trials, _peak_factor(run, steps), validation, bar.update)
-        short, long = partial(search.loss, max(3, steps // SHORTER)), partial(search.loss, steps)
-        best = best_change(search.evening_out(min(PROBE, steps // SHORTER)), short, long)
+        search = _Search(trials, factors, batches, bar.update)
+        best = _best_change(search.to_free_multipliers(), search.loss)
     same = np.zeros_like(best)
     return Tuning(
         *search.multipliers(best),
         *search.multipliers(same),
-        long(best),
-        long(same),
+        search.loss(best),
+        search.loss(same),
         trials.cost,
-        [search.trial(steps, change)[1] for change in (same, best)],
+        [search.trial(change)[1] for change in (same, best)],
         net,
         {path: net[path] for path in trials.paths},
     )
+
+
+def _best_change(free: np.ndarray, loss: Loss) -> np.ndarray:
+    """Zeros mean that nothing clearly helped. Trying the layers one by one would mostly find noise."""
+    same, overall, ends = 0 * free, np.ones_like(free), 0 * free
+    ends[0, [0, -1]] = 1
+    # A deep net without normalisation starts soonest with fast ends, and lasts with a slow middle and biases.
+    starts = same, free, free + log(30) * ends - log(3)
+    best = min((_descend(loss, start, log(3) * overall) for start in starts), key=loss)
+    if best.any() and loss(best + log(3) * overall) >= loss(
+        same
+    ):  # at the brink, which another run may cross
+        best = best - log(2) * overall
+    return best if _is_below(loss(best), loss(same), GAIN) else same
+
+
+def _is_below(loss: float, other: float, share: float = TIE) -> bool:
+    return loss + share * abs(loss) < other
+
+
+def _descend(loss: Loss, start: np.ndarray, stride: np.ndarray) -> np.ndarray:
+    """Stride on while the loss falls, and across two ties: a stalled or wrecked net shows no slope."""
+    for sign in (1, -1):
+        best = start
+        for count in range(1, 9):
+            point = start + sign * count * stride
+            if _is_below(loss(point), loss(best)):
+                best = point
+                continue
+            is_flat = best is start and not _is_below(loss(best), loss(point))
+            is_backing_off = loss(best) == inf and point.sum() < start.sum()
+            if not (is_flat and count <= 2 or is_backing_off):
+                break
+        if best is not start:
+            break
+    return best
+
+
+def _free_rate(layer: Layer, solver: Solver) -> float:
+    """The logarithm of a factor that suits the rate to the size of the layer's weights. NaN if it needs none."""
+    w = next((to_host(p.value) for p in weights_of(layer).values() if p.value.ndim > 1), None)
+    if w is None or isinstance(
+        solver, Lamb | WhitenedAdam
+    ):  # which suit their steps to the weights themselves
+        return nan
+    # Under SGD, weights that are too large also have a gradient that is as much too small.
+    return 2 * log(gain(w)) if isinstance(solver, SGD) else log(gain(w) / sqrt(w[0].size))
 
 
 def _set(net: Net, multipliers: dict[str, float], bias_multipliers: dict[str, float]) -> None:
@@ -123,8 +178,8 @@ class _Search:
     """Trials by their change to the logarithms of the multipliers. None is run twice."""
 
     trials: Trials
-    peak: float
-    validation: Sequence[Any] | None
+    factors: np.ndarray  # on the rates at each step: a warm-up and a decay
+    held_out: Sequence[Any]  # batches
     advance: Callable[[int], object]  # the progress bar
     done: dict[Any, tuple[float, np.ndarray]] = field(default_factory=dict)
 
@@ -136,8 +191,6 @@ class _Search:
             for path in self.present
             if any(map(is_bias, self.net[path].params))
         }
-        if self.validation is not None:
-            self.validation, _ = held_out(self.trials.twin.model, self.validation)
 
     def multipliers(self, change: np.ndarray) -> tuple[dict[str, float], dict[str, float]]:
         """The multipliers of weights and of biases after this change.
@@ -148,49 +201,40 @@ class _Search:
         def changed(old: float, logarithm: float) -> float:
             return float(f"{old * exp(logarithm):.2g}") if logarithm else old
 
-        own = {
-            path: changed(old, x) for (path, old), x in zip(self.present.items(), change[:-1], strict=True)
-        }
-        return own, {path: changed(old, change[-1]) for path, old in self.present_bias.items()}
-
-    def evening_out(self, steps: int) -> np.ndarray:
-        """The change that would move each layer's weights by the same share of their norm as the median's."""
-        before, factor = self._weights(), self.peak
-        while not self.trials.run(np.full(steps, factor)) and factor > 1e-12:
-            factor /= 30
-        norms = np.array(
-            [
-                (np.linalg.norm(new - old), np.linalg.norm(old))
-                for old, new in zip(before, self._weights(), strict=True)
-            ]
+        weights, biases = (
+            dict(zip(self.present, x, strict=True)) for x in (change[0], change[1] - change[0])
         )
-        known = ((norms > 0) & (norms < inf)).all(1)  # weights that start at zero have no speed
-        speeds, change = np.log(norms[known, 0] / norms[known, 1]), np.zeros(len(norms))
-        if known.any():
-            change[known] = np.clip(np.median(speeds) - speeds, -REACH, REACH)
-        return change
+        return (
+            {path: changed(old, weights[path]) for path, old in self.present.items()},
+            {path: changed(old, round(biases[path], 9)) for path, old in self.present_bias.items()},
+        )
 
-    def _weights(self) -> list[np.ndarray]:
-        layers = [weights_of(self.net[path]).values() for path in self.present]
-        return [np.concatenate([to_host(p.value).ravel() for p in x], dtype=float) for x in layers]
+    def to_free_multipliers(self) -> np.ndarray:
+        """The change to the multipliers that can be read off the weights. It leaves the biases' rates alone."""
+        free = np.array(
+            [_free_rate(self.net[path], self.trials.twin.solvers.of(path)) for path in self.present]
+        )
+        change = free - np.log(list(self.present.values()))
+        if not np.isnan(change).all():
+            change -= np.nanmedian(change)
+        return np.array([np.nan_to_num(change), np.zeros(len(change))])
 
-    def loss(self, steps: int, change: np.ndarray) -> float:
-        return self.trial(steps, change)[0]
+    def loss(self, change: np.ndarray) -> float:
+        return self.trial(change)[0]
 
-    def trial(self, steps: int, change: np.ndarray) -> tuple[float, np.ndarray]:
-        """A whole run in small, with a warm-up and a decay. Returns its score and its curve."""
+    def trial(self, change: np.ndarray) -> tuple[float, np.ndarray]:
+        """A whole run in small. Returns its score and its curve."""
         multipliers, twin = self.multipliers(change), self.trials.twin
-        if (key := (steps, repr(multipliers))) not in self.done:
+        if (key := repr(multipliers)) not in self.done:
             _set(self.net, *multipliers)
-            factors = self.peak * Cosine(steps, warmup=steps // 10).at(np.arange(steps))
-            is_finite = self.trials.run(factors)
+            is_finite = self.trials.run(self.factors)
             self.advance(twin.progress.steps)
-            ends, losses, _ = curve = np.array(twin.log.points_so_far(twin.progress.steps)).T
-            if not is_finite:
-                score = inf
-            elif self.validation is None:
-                score = np.repeat(losses, np.diff(ends, prepend=0).astype(int))[-(steps // 3) :].mean()
-            else:
-                score = self.net.evaluate(self.validation)["loss"]
-            self.done[key] = float(score) if np.isfinite(score) else inf, curve[:2]
+            curve = np.array(twin.log.points_so_far(twin.progress.steps)).T
+            self.done[key] = self._score() if is_finite else inf, curve[:2]
         return self.done[key]
+
+    def _score(self) -> float:
+        try:
+            return self.net.evaluate(self.held_out)["loss"]
+        except NonFiniteError:
+            return inf

@@ -34,7 +34,9 @@ class RangeTest:
     losses: np.ndarray
     smoothed: np.ndarray
     lr: float | None
-    lr_scale: float | None  # the value of `trainer.lr_scale` that gives that rate
+    lr_scale: (
+        float | None
+    )  # the value of `trainer.lr_scale` that gives that rate, unless a fit will choose its own
 
     def plot(self, path: AnyPath | None = None) -> Any:
         """Draw the loss against the rate. Returns the matplotlib figure, and saves it if given a path."""
@@ -45,8 +47,9 @@ class RangeTest:
         if self.lr is None:
             return f"The loss never clearly fell in {tried}.\nTry more steps, or read trainer.report()."
         lowest = self.smoothed.argmin()
+        scale = f", or set trainer.lr_scale = {self.lr_scale:.3g}" if self.lr_scale else ""
         return (
-            f"Try lr={self.lr:g}, or set trainer.lr_scale = {self.lr_scale:.3g}.\nIn {tried}, the loss fell "
+            f"Try lr={self.lr:g}{scale}.\nIn {tried}, the loss fell "
             f"from {self.smoothed[0]:.3g} to {self.smoothed[lowest]:.3g} at {self.rates[lowest]:.2g}"
             + (
                 ", and might fall further: raise high=."
@@ -91,7 +94,7 @@ def find_lr(run: Run, make_trials: Callable[[], Trials], low: float, high: float
     if smoothed[lowest] >= start - FALL * noise:
         return RangeTest(rates, np.array(losses), smoothed, None, None)
     lr = float(f"{rates[lowest] / MARGIN:.2g}")
-    return RangeTest(rates, np.array(losses), smoothed, lr, lr / base)
+    return RangeTest(rates, np.array(losses), smoothed, lr, None if run.solvers.chosen_paths else lr / base)
 
 
 def _smoothed(losses: np.ndarray, weights: np.ndarray, window: int) -> np.ndarray:

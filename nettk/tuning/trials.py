@@ -2,7 +2,8 @@
 
 import copy
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,26 +12,33 @@ from solvers import NonFiniteError
 from solvers.checks import checked
 from solvers.registry import preferring
 
+from ..data import loaders
+from ..data.columns import Column
+from ..data.feed import ArrayFeed
+from ..data.loaders import IterableFeed
 from ..data.ragged import feed_type
-from ..model.samples import is_data, labelled
+from ..model.samples import is_data, labelled, takes_targets, unaugmented
 from ..net import Net, model_of
 from ..run import records
+from ..run.choice import Outlook
 from ..run.engine import Divergence
-from ..run.loop import Loop
+from ..run.loop import Feed, Loop
 from ..run.progress import Progress
 from ..run.schedules import Table
 from ..run.state import Outcome, Run
 from ..storage import Record
+from .splitting import FOLDS, split_batches, split_samples
 
 
 class Trials:
     """Every trial has the same batches and dropout masks, so that two differ by their rates alone."""
 
-    def __init__(self, net: Net, run: Run, x: Any, y: Any, sample_weight: Any, augment: Any) -> None:
+    def __init__(
+        self, net: Net, run: Run, data: Sequence[Any], augment: Any, steps: int, holds_out: bool = False
+    ) -> None:
+        """`data` is x, y and the weights, as `fit` takes them. No trial will be longer than `steps`."""
         if run.solvers.whole_net:
             raise ValueError("LBFGS finds the length of each step itself, so it has no rates to tune")
-        if not is_data(run.model, x, y):
-            raise TypeError("trials go over the same samples many times, so give x and y, not batches")
         self.net = copy.copy(net)
         model = model_of(self.net)
         run.save(record := Record({}, {}))
@@ -42,9 +50,12 @@ class Trials:
         twin.options.on_nonfinite = "raise"  # a trial that overflows has lost
         self._may_skip = run.options.on_nonfinite != "raise"
         self._loop.engine.refresh()
-        columns = labelled(model, x, y, sample_weight).teach(model)
-        self._feed = feed_type(columns)(
-            model.backend, columns, True, twin.options.seed, twin.options.update_size
+        self.held_out: list[Any] = []  # batches
+        self._read = partial(unaugmented if augment else labelled, model)
+        self._feed: Feed = (
+            self._samples(data, holds_out)
+            if is_data(model, *data[:2])
+            else self._batches(data, steps, holds_out)
         )
         self._start = {
             name: np.array(model.backend.read(array)) for name, array in twin.moving_arrays().items()
@@ -55,6 +66,38 @@ class Trials:
             if layer.params and layer.lr_mult and not layer.frozen
         ]
         self.cost = 0  # updates, in all trials
+
+    def _samples(self, data: Sequence[Any], holds_out: bool) -> ArrayFeed:
+        model, options = self.twin.model, self.twin.options
+        columns = self._read(*data).teach(model)
+        if holds_out:
+            if not self._may_skip:
+                self.net.evaluate(*data)  # so that a bad row is named by its number in the user's data
+            kept, self.held_out = split_samples(data, columns, self._may_skip)
+            columns = self._read(*kept).columns
+        return feed_type(columns)(model.backend, columns, True, options.seed, options.update_size)
+
+    def _batches(self, data: Sequence[Any], steps: int, holds_out: bool) -> IterableFeed:
+        """A loader may shuffle, or give its batches only once, so the trials have copies."""
+        model, count = self.twin.model, steps * self.twin.options.accumulate
+
+        def read(batch: Any, number: int) -> list[Column]:
+            return loaders.read(self._read, takes_targets(model), batch, number).teach(model)
+
+        loaders.require_batches("a trial", data[0], data[2])
+        batches = loaders.first_batches(data[0], count + holds_out * (count // (FOLDS - 1) + 2))
+        for number, batch in enumerate(batches):
+            read(batch, number)
+        if holds_out:
+            batches, self.held_out = split_batches(batches)
+        return IterableFeed(batches, read)
+
+    def choose_for(self, steps: int) -> None:
+        """Give the twin the rates that a trainer with no solver would choose for a fit of this length."""
+        options = self.twin.options
+        stride = options.update_size if isinstance(self._feed, ArrayFeed) else options.accumulate
+        epoch_steps = -(-(self._feed.length or 1) // stride)
+        self.twin.choose_for(Outlook((None, steps), steps, steps / epoch_steps, epoch_steps))
 
     def run(self, factors: np.ndarray, watch: Callable[[np.ndarray], bool] | None = None) -> bool:
         """Train the twin from the start, with a factor on the rates for each step. False if it ended early.

@@ -3,8 +3,10 @@ import re
 import runpy
 import sys
 
+import h5py
 import numpy as np
 import pytest
+from scipy import sparse
 from sklearn.datasets import load_digits
 from support import ROOT
 
@@ -121,6 +123,47 @@ def test_a_well_tuned_net_is_left_alone():
     assert [trainer.net[path].lr_mult for path in "abc"] == [1, 1, 1]
 
 
+def test_learning_by_heart_is_no_gain():
+    labels = np.random.default_rng(0).permutation(Y)
+    trainer = trainer_of(solvers.Adam(1e-4))
+    tuning = trainer.tune_multipliers(X[:300], labels[:300], steps=400, apply=True)
+    trainer.fit(X[:300], labels[:300], steps=400, progress=False)
+    assert tuning.loss > 2.1 and trainer.net.evaluate(X[300:], labels[300:])["loss"] < 2.4
+
+
+@TOOLS
+def test_a_loader_that_comes_once_and_reuses_its_buffers_is_as_good_as_a_list(tool):
+    batches = [(X[k : k + 32], Y[k : k + 32]) for k in range(0, 640, 32)]
+
+    def stream():
+        x, y = (a.copy() for a in batches[0])
+        for x[:], y[:] in batches:
+            yield x, y
+
+    slow = trainer_of(solvers.Adam(3e-4))
+    listed, streamed = (str(getattr(slow, tool)(data, steps=40)) for data in (batches, stream()))
+    assert listed == streamed and ("Try" in listed or "as proposed" in listed)
+
+
+def test_samples_of_every_form_can_be_held_out(tmp_path):
+    def loss(x, y=Y[:200]):
+        net = nt.Net([nt.Dense(10)], 64, nt.SoftmaxCrossEntropy(), device="numpy")
+        return nt.Trainer(net, solvers.SGD(1)).tune_multipliers(x, y, steps=10).previous_loss
+
+    with h5py.File(tmp_path / "x.h5", "w") as file:
+        others = sparse.coo_matrix(X[:200]), file.create_dataset("x", data=X[:200]), X[:200].tolist()
+        assert [loss(x) for x in others] == pytest.approx([loss(X[:200])] * 3, rel=1e-4)
+    layers = [nt.From("words"), nt.Embedding(9, 4), nt.GlobalAvgPool(axis=-1), nt.Dense(10)]
+    net = nt.Net(layers, {"words": (None,)}, nt.SoftmaxCrossEntropy(), device="numpy")
+    words = [[k % 3] * (1 + k % 4) for k in range(20)]
+    assert nt.Trainer(net).tune_multipliers({"words": words}, np.arange(20) % 3, steps=10).loss < 2
+
+
+def test_no_scale_is_suggested_for_rates_that_a_fit_will_choose_anew():
+    result = nt.Trainer(trainer_of().net).find_lr(X, Y, steps=60)
+    assert result.lr and result.lr_scale is None and "lr_scale" not in str(result)
+
+
 def test_the_stated_loss_and_cost_are_true():
     trainer, batches = trainer_of(), []
     trainer.net.freeze("a")
@@ -174,7 +217,9 @@ def test_bad_data_is_not_blamed_on_the_rate(tool):
         (lambda: trainer_of().find_lr(X, Y, steps=3), ValueError, "10 or more"),
         (lambda: trainer_of(solvers.SGD(0)).find_lr(X, Y), ValueError, "lr is 0"),
         (lambda: trainer_of(solvers.LBFGS()).find_lr(X, Y), ValueError, "LBFGS"),
-        (lambda: trainer_of().tune_multipliers([(X, Y)], None), TypeError, "not batches"),
+        (lambda: trainer_of().tune_multipliers([(X, Y)]), ValueError, "two batches"),
+        (lambda: trainer_of().tune_multipliers(X[:4], Y[:4]), ValueError, "none can be held out"),
+        (lambda: trainer_of().find_lr(X), TypeError, "iterable of batches"),
         (lambda: trainer_of().tune_multipliers(X, Y[:5]), ValueError, "5 rows"),
         (lambda: trainer_of().tune_multipliers(X, Y, validation=X), TypeError, "validation must be"),
         (lambda: trainer_of().tune_multipliers(X, Y, validation=(X * np.nan, Y)), ValueError, "not finite"),
