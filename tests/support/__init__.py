@@ -61,7 +61,10 @@ def reference(name):
 
 
 def host(array):
-    return array.get() if hasattr(array, "get") else array
+    if not hasattr(array, "get"):
+        return array
+    with array.device:  # or CuPy would use the stream of whichever card is current
+        return array.get()
 
 
 def run_python(*args, returncode=0, **options):

@@ -150,7 +150,7 @@ def test_edits_apply_from_the_next_step(device):
         solver.step(params)
         seen.append(host(w.value)[0])
     assert seen == [-1, -3, -7, -11, -17, -17]
-    assert solver.state["w"]["step"] == 5
+    assert host(solver.state["w"]["step"]) == 5
 
 
 def test_a_strided_array_is_updated_in_place():

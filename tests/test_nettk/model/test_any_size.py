@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import snapshot
+from support import host, snapshot
 from support.graphs import assert_weights
 from support.runs import Crash, crash_at
 
@@ -52,7 +52,7 @@ def test_each_sequence_gets_its_own_outputs_and_gradients(device, layers, shape)
     y = net(x)
     dy = [np.cos(5 * each) for each in y]
     dx = net.backward(x, dy)
-    rest = {name: np.array(p.grad.tolist()) for name, p in net.params.items()}
+    rest = {name: np.array(host(p.grad)) for name, p in net.params.items()}
     for row, sample in enumerate(x):
         np.testing.assert_allclose(y[row], alone(sample[None])[0], atol=1e-5)
         np.testing.assert_allclose(dx[row], alone.backward(sample[None], dy[row][None])[0], atol=1e-5)

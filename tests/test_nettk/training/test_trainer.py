@@ -179,7 +179,7 @@ def test_a_frozen_layer_stands_still_and_rejoins_the_schedule(device):
     trainer.net.unfreeze("*")
     weight = trainer.net.state_dict()["conv.weight"]
     state = fit(trainer, steps=12).solvers["conv"].state["weight"]
-    assert state["step"] == 6
+    assert host(state["step"]) == 6
     moved = weight - trainer.net.state_dict()["conv.weight"]
     np.testing.assert_allclose(moved, 0.1 * (1 - 11 / 20) * host(state["momentum"]), atol=1e-7)
 
