@@ -95,6 +95,11 @@ def digits():
     return split(x / 16, y, 900)
 
 
+def padded_digits():
+    x, y = datasets.load_digits(return_X_y=True)
+    return split(np.pad(x.reshape(-1, 1, 8, 8), [(0, 0), (0, 0), (3, 3), (3, 3)]) / 5 - 0.9, y, 600)
+
+
 def friedman(count):
     x, y = datasets.make_friedman1(count + 10_000, noise=1, random_state=0)
     return split(standardised(x), standardised(y)[:, None], count)
@@ -170,10 +175,10 @@ def trained_on_five_classes(seed):
     return net.state_dict()
 
 
-def transferred(seed):
+def transferred(seed, classes=5):
     net = nt.Net(conv_with_norms(5), (1, 14, 14), CLASSES(), seed=seed)
     net.load_state_dict(trained_on_five_classes(seed))
-    net.replace("head", nt.Dense(5))
+    net.replace("head", nt.Dense(classes))
     return net
 
 
@@ -196,6 +201,7 @@ TRIED = {
     "gru": Task(
         net(lambda: [nt.GRU(48, False), nt.Dense(10)], (14, 14)), partial(fashion, (14, 14)), 1000, 64
     ),
+    "transfer": Task(transferred, partial(five_classes, 5, 2000), 300, 32, 0.002),
     "resnet18": Task(resnet18, colour_pictures, 48, 32, 0.002),
 }
 UNTOUCHED = {
@@ -226,6 +232,6 @@ UNTOUCHED = {
         32,
     ),
     "diabetes": Task(mlp(10, 32, 32, 1, loss=SQUARES), diabetes, 1000, 32),
-    "transfer": Task(transferred, partial(five_classes, 5, 2000), 300, 32, 0.002),
+    "to-digits": Task(partial(transferred, classes=10), padded_digits, 200, 32, 0.004),
 }
 TASKS = TRIED | UNTOUCHED

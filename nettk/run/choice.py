@@ -12,6 +12,7 @@ import numpy as np
 from solvers import AdamW, Solver, WhitenedAdam
 from solvers.checks import Count, Positive, Whole, checked
 from solvers.compiler.backend import to_host
+from solvers.whitened_adam import gain
 
 from ..layers import GRU, LSTM, BatchNorm, Embedding, GroupNorm, Layer, LayerNorm, Positions, RMSNorm
 from ..layers.initializers import initial_values
@@ -26,7 +27,7 @@ FINE_TUNING = 0.25  # of the rate, for weights that have been trained before
 STRUCTURED = 1.1  # times the largest singular value of noise, which training soon leaves behind
 BOUNDING = BatchNorm, GroupNorm, LayerNorm, RMSNorm, GRU, LSTM  # whose outputs do not grow with the weights
 REVISED = "lr", "weight_decay"  # the options that follow the outlook and the loss
-LEAST_MISFIT = 0.02
+LEAST_MISFIT = 0.015
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
 
 Target = tuple[int | None, int | None]  # a fit's `epochs` and `steps`
@@ -77,7 +78,7 @@ class Choice:
         """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data."""
         if not self.outlook.epoch_steps or self._is_fine_tuning:
             return 0.01
-        return self._repetition * self.misfit**0.75 * min(0.24, 3 / sqrt(self.outlook.epoch_steps))
+        return self._repetition * self.misfit**0.75 * min(0.3, 4 / sqrt(self.outlook.epoch_steps))
 
     def misfit_at(self, step: int, loss: float, first_loss: float) -> float:
         """After an epoch with this loss. It is eased in, since early on the loss is high for want of training."""
@@ -94,7 +95,7 @@ class Choice:
         loaded = {path for path in layers if not self._is_as_drawn(path)}
         is_trained = any(_is_structured(w) for path in loaded for w in _matrices(layers[path]))
         self._factors |= {
-            path: _own_factor(layer) * (FINE_TUNING if is_trained and path in loaded else 1)
+            path: _own_factor(layer) * (_fine_tuning(layer) if is_trained and path in loaded else 1)
             for path, layer in layers.items()
             if paths is None or path in paths
         }
@@ -162,6 +163,14 @@ def _own_factor(layer: Layer) -> float:
     if isinstance(layer, Embedding):
         return 0.25 * (_rounded(np.sqrt(np.mean(_matrices(layer)[0] ** 2))) or 1)
     return 1 if _has_matrix(layer) else 0.1
+
+
+def _fine_tuning(layer: Layer) -> float:
+    """Trained weights move in proportion to their size, even where WhitenedAdam would take that for a usual one."""
+    if not _has_matrix(layer):
+        return FINE_TUNING
+    w = _matrices(layer)[0]
+    return FINE_TUNING * _rounded(max(float(np.linalg.norm(w)) * sqrt(3 / len(w)) / gain(w), 1))
 
 
 def _is_structured(w: np.ndarray) -> bool:

@@ -111,4 +111,4 @@ def test_trained_weights_get_lower_rates_than_fresh_ones():
     loaded, fresh = regressor(), regressor()
     loaded.load_state_dict(trained.net.state_dict())
     rates = [nt.Trainer(net).solvers["first"].lr for net in (loaded, fresh)]
-    assert rates[0] == rates[1] / 4
+    assert rates[1] / 4 <= rates[0] <= rates[1] * 3 / 4
