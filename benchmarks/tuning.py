@@ -1,11 +1,11 @@
-"""Whether tuned multipliers beat the best single rate, and what keeping the per-layer figures costs.
+"""Tuned multipliers against the best single rate and a trainer's own choice; and what the per-layer figures cost.
 
     python benchmarks/tuning.py [TASK ...] [--seeds 3 4 5]    counts steps, so other work does not disturb it
     python benchmarks/tuning.py --overhead                    is timed, so it needs a quiet machine
 
-Every run has a cosine schedule of its own length. The single rate is the best of a grid, for each seed, by
-the very loss that is reported. The tuner starts from that rate, and sees neither the validation data nor the
-order of the batches on which its proposal is judged.
+Every run has a schedule of its own length. The single rate is the best of a grid, for each seed, by the very
+loss that is reported. The tuner starts from that rate, and sees neither the validation data nor the order of
+the batches on which its proposal is judged. The figures are means over the seeds.
 """
 
 import argparse
@@ -19,19 +19,18 @@ from typing import NamedTuple
 from unittest.mock import patch
 
 import numpy as np
+from timing import header, row
 from workloads import WORKLOADS
 
 import nettk as nt
 import solvers
 from nettk.run import engine
 from nettk.run.log import Log
-from nettk.tables import Table
 from solvers.update import Update
 
 sys.path.append(str(Path(__file__).parent.parent / "examples"))
 
 import fashion_mnist  # noqa: E402
-import finetune  # noqa: E402
 
 
 @cache
@@ -41,24 +40,9 @@ def vectors(part):
     return (x.reshape(-1, 14, 2, 14, 2).mean((2, 4)).reshape(-1, 196) - 0.286) / 0.32, y
 
 
-@cache
-def pictures(part):
-    return finetune.pictures(fashion_mnist.FOLDER, part, 3000)
-
-
-def mlp(depth, activation, seed, init=None):
-    hidden = [layer for _ in range(depth - 1) for layer in (nt.Dense(32, init=init), activation())]
+def mlp(depth, activation, seed):
+    hidden = [layer for _ in range(depth - 1) for layer in (nt.Dense(32), activation())]
     return nt.Net([*hidden, nt.Dense(10)], 196, nt.SoftmaxCrossEntropy(), seed=seed)
-
-
-def conv(seed):
-    layers = [layer for stride in (1, 2, 1, 2, 1, 1) for layer in (nt.Conv(8, 3, stride, 1), nt.ReLU())]
-    return nt.Net(
-        [nt.Reshape((1, 14, 14)), *layers, nt.Flatten(), nt.Dense(10)],
-        196,
-        nt.SoftmaxCrossEntropy(),
-        seed=seed,
-    )
 
 
 def misscaled(number, seed):
@@ -69,18 +53,10 @@ def misscaled(number, seed):
     return net
 
 
-def pretrained(seed):
-    net = finetune.resnet18()
-    net.replace("fc", nt.Dense(10, init=np.random.default_rng(seed).uniform(-1, 1, (10, 512)) / 512**0.5))
-    net.freeze(finetune.STEM)
-    return net
-
-
 class Task(NamedTuple):
     net: Callable
     solver: Callable
     guess: float  # where the grid of rates starts
-    data: Callable = vectors
     steps: int = 4000
 
     def trainer(self, seed, lr, order, **options):
@@ -91,10 +67,10 @@ class Task(NamedTuple):
         for path, name, multiplier in multipliers:
             setattr(trainer.net[path], name, multiplier)
         try:
-            trainer.fit(*self.data("train"), steps=steps, progress=False)
+            trainer.fit(*vectors("train"), steps=steps, progress=False)
         except nt.NonFiniteError:
             return np.inf
-        return trainer.net.evaluate(*self.data("t10k"))["loss"]
+        return trainer.net.evaluate(*vectors("t10k"))["loss"]
 
 
 SGD = partial(solvers.SGD, momentum=0.9)
@@ -102,57 +78,40 @@ TASKS = {
     "relu10": Task(partial(mlp, 10, nt.ReLU), SGD, 0.02),
     "tanh12": Task(partial(mlp, 12, nt.Tanh), SGD, 0.02),
     "sigmoid6": Task(partial(mlp, 6, nt.Sigmoid), SGD, 1.0),
-    "conv7": Task(conv, SGD, 0.02),
     "relu10-adam": Task(partial(mlp, 10, nt.ReLU), solvers.Adam, 0.004),
-    "relu10-he": Task(partial(mlp, 10, nt.ReLU, init="he"), SGD, 0.01),
     "misscaled1": Task(partial(misscaled, 1), SGD, 0.004),
     "misscaled2": Task(partial(misscaled, 2), SGD, 0.004),
     "healthy": Task(partial(mlp, 3, nt.ReLU), solvers.Adam, 0.004),
-    "finetune": Task(pretrained, solvers.AdamW, 0.008, pictures, 188),
 }
-HEADER = [
-    "task",
-    "seed",
-    "N",
-    "lr",
-    "find_lr",
-    "one N/2",
-    "one N",
-    "tuned N/2",
-    "tuned N",
-    "cost",
-    "one N+cost",
-]
 
 
-def best_rate(loss, guess, reach):
+def best_rate(loss, guess):
     """On a grid of doublings, widened until the best has a worse rate on each side."""
-    rates = [guess * 2.0**k for k in range(-reach, reach + 1)]
+    rates = [guess * 2.0**k for k in range(-2, 3)]
     while (best := min(rates, key=loss)) in (rates[0], rates[-1]) and len(rates) < 12:
         rates = sorted([*rates, best / 2 if best == rates[0] else best * 2])
     return min(rates, key=loss)
 
 
-def compare(name, seed):
-    task = TASKS[name]
-    loss, steps, is_cheap = cache(partial(task.loss, seed)), task.steps, task.data is vectors
-    lr = best_rate(lambda lr: loss(lr, steps), task.guess, 3 if is_cheap else 1)
+def chosen(task, seed, steps):
+    net = task.net(seed)
+    nt.Trainer(net, batch_size=32, seed=seed).fit(*vectors("train"), steps=steps, progress=False)
+    return net.evaluate(*vectors("t10k"))["loss"]
+
+
+def compare(task, seed):
+    """The losses at N/2 and N with one rate, with tuned multipliers and with no solver; and the tuner's trials."""
+    loss, lengths = cache(partial(task.loss, seed)), (task.steps // 2, task.steps)
+    lr = best_rate(lambda lr: loss(lr, task.steps), task.guess)
     trainer = task.trainer(seed, lr, order=seed + 100)
-    suggested = trainer.find_lr(*task.data("train"), steps=min(200, steps // 2)).lr
-    tuning = trainer.tune_multipliers(*task.data("train"), steps=steps // 2, progress=False)
+    tuning = trainer.tune_multipliers(*vectors("train"), steps=lengths[0], progress=False)
     proposed = {"lr_mult": tuning.multipliers, "bias_lr_mult": tuning.bias_multipliers}
     proposal = tuple((path, name, x) for name, values in proposed.items() for path, x in values.items())
-    losses = [
-        loss(lr, length, *given)
-        for given in ([], [proposal] * tuning.helps)
-        for length in (steps // 2, steps)
+    return [
+        *(loss(lr, steps, *given) for given in ([], [proposal] * tuning.helps) for steps in lengths),
+        *(chosen(task, seed, steps) for steps in lengths),
+        tuning.cost / lengths[0],
     ]
-    row = [name, seed, steps, f"{lr:g}", suggested or "none", *(f"{x:.3f}" for x in losses), tuning.cost]
-    row.append(f"{loss(lr, steps + tuning.cost):.3f}" if is_cheap else "-")
-    print(
-        f"{name}, seed {seed}:", *tuning.multipliers.values() if tuning.helps else ["kept"], file=sys.stderr
-    )
-    return list(map(str, row))
 
 
 def without_figures():
@@ -204,8 +163,10 @@ def main():
         nt.set_threads(args.threads)
     if args.overhead:
         return overhead()
-    rows = [compare(name, seed) for name in args.tasks or TASKS for seed in args.seeds]
-    print(Table(HEADER, rows, "<" + ">" * (len(HEADER) - 1)))
+    header("Net", *(f"{way}, {n}" for way in ("One rate", "Tuned", "Chosen") for n in ("N/2", "N")), "Trials")
+    for name in args.tasks or TASKS:
+        *losses, trials = np.mean([compare(TASKS[name], seed) for seed in args.seeds], 0)
+        row(name, *(f"{x:.3f}" for x in losses), f"{trials:.0f}")
 
 
 if __name__ == "__main__":
