@@ -70,18 +70,14 @@ class ELU(Activation):
         return np.where(x > 0, 1, np.exp(x))
 
 
-def _normal_cdf(x: Any) -> Any:
-    return 0.5 + 0.5 * erf(x * sqrt(0.5))
-
-
 class GELU(Activation):
     """x·Φ(x), with the exact normal distribution."""
 
     def function(self, x: Any) -> Any:
-        return x * _normal_cdf(x)
+        return x * (0.5 + 0.5 * erf(x * sqrt(0.5)))
 
     def derivative(self, x: Any, y: Any) -> Any:
-        return _normal_cdf(x) + x * np.exp(-0.5 * x * x) * (1 / sqrt(2 * pi))
+        return np.where(abs(x) < 1e-20, 0.5, y / x) + x * np.exp(-0.5 * x * x) * (1 / sqrt(2 * pi))
 
 
 class SiLU(Activation):

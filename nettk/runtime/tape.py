@@ -8,6 +8,7 @@ import numpy as np
 from solvers.compiler import Array, Tensor
 
 from ..data.columns import LENGTHS, WEIGHTS, Role, X, Y
+from ..layers import Conv, MaxPool, ReLU
 from ..layers.layer import Backward, each, members, trace_layer
 from ..layers.passes import Pass
 from ..losses.weighting import Sums, trace_sums, weighted
@@ -98,14 +99,25 @@ class Tape:
 
         for number, gradient in seeds:
             add(number, self._filled(number, gradient, 0))
-        for number, backward in reversed(self._backwards.items()):
+        backwards = dict(self._backwards)
+        for number, backward in reversed(backwards.items()):
             node = self._wiring.nodes[number]
+            if number in found and number - 1 not in found and self._pools_a_relu(number):
+                # The winners' slopes can be told from the pool's outputs, so its larger input need not be kept.
+                found[number] = found[number] * (self.values[number] > 0)
+                backwards[number - 1] = lambda dy: dy
             gradients = members(backward(found.pop(number))) if number in found else ()
             for source, gradient in zip(members(node.sources), gradients, strict=False):
                 self._run.watch(node.path, "backward pass", gradient)
                 add(source, gradient)
         self._run.end_backward()
         return found
+
+    def _pools_a_relu(self, number: int) -> bool:
+        """Whether it ends a run of Conv, ReLU and MaxPool, of which the ReLU has a backward pass."""
+        nodes = self._wiring.nodes[max(number - 2, 0) : number + 1]
+        is_run = [type(x.layer) for x in nodes] == [Conv, ReLU, MaxPool] and nodes[2].sources == number - 1
+        return is_run and number - 1 in self._backwards and not self._is_ragged
 
 
 def kept(x: Tensor) -> Array:

@@ -53,6 +53,16 @@ CASES = {
         lambda x: x[:, [2, 0, 2]] * x[:, 1:],
     ),
     "conv": (lambda: [nt.Conv(16, 3, padding=1)], (2, 3, 7, 5), conv(2, padding=1)),
+    "conv_relu_pool": (
+        lambda: [nt.Conv(3, 2), nt.ReLU(), nt.MaxPool(2, 1, 1)],
+        (4, 2, 6, 5),
+        lambda x, *params: F.max_pool2d(F.conv2d(x, *params).relu(), 2, 1, 1),
+    ),
+    "pooled_relu_used_again": (
+        lambda: [nt.Conv(3, 2), nt.ReLU(), nt.Residual([nt.MaxPool(3, 1, 1)])],
+        (4, 2, 6, 5),
+        lambda x, *params: F.max_pool2d(y := F.conv2d(x, *params).relu(), 3, 1, 1) + y,
+    ),
     "conv_few_channels": (lambda: [nt.Conv(3, (2, 3))], (32, 2, 5, 6), conv(2)),
     "conv_ragged_batch": (lambda: [nt.Conv(2, 3, 2, 1)], (19, 1, 6, 7), conv(2, stride=2, padding=1)),
     "conv_strided": (

@@ -19,7 +19,7 @@ from .chunks import GRAIN, WAKING
 
 FEWEST_SLICES, USUAL_SLICES = 8, 16  # for kernels that could keep so many threads busy
 WORTHWHILE = 2 * WAKING  # cycles
-SLICE = 40_000  # elements that a kernel should touch, so that its neighbours' stay in the second cache too
+SLICE = 50_000  # elements that a kernel should touch, so that its neighbours' stay in the second cache too
 PATIENCE = 16  # instructions in a row that may be moved out of a chain's way
 
 
