@@ -27,7 +27,7 @@ FINE_TUNING = 0.25  # of the rate, for weights that have been trained before
 STRUCTURED = 1.1  # times the largest singular value of noise, which training soon leaves behind
 BOUNDING = BatchNorm, GroupNorm, LayerNorm, RMSNorm, GRU, LSTM  # whose outputs do not grow with the weights
 REVISED = "lr", "weight_decay"  # the options that follow the outlook and the loss
-LEAST_MISFIT = 0.015
+LEAST_MISFIT, MOST_MISFIT = 0.015, 0.3  # beyond that, decay would itself keep the loss high
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
 
 Target = tuple[int | None, int | None]  # a fit's `epochs` and `steps`
@@ -87,7 +87,8 @@ class Choice:
         done = (step - (self.made_at or 0)) / end
         if done > 1 or not (self._repetition and first_loss > 0 and loss >= 0):
             return self.misfit
-        return max(float(f"{min(loss / first_loss, 1) * min(done / 0.75, 1) ** 2:.1g}"), LEAST_MISFIT)
+        eased = min(loss / first_loss, 1) * min(done / 0.75, 1) ** 2
+        return min(max(float(f"{eased:.1g}"), LEAST_MISFIT), MOST_MISFIT)
 
     def look_at_weights(self, paths: Collection[str] | None = None) -> None:
         """Judge from the weights as they are now which layers have been trained, and how large their steps may be."""
