@@ -8,12 +8,13 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from solvers import Solver
+from solvers import LBFGS, Solver
 from solvers.checks import Count, checked
 
 from .data.order import permutation
+from .data.sparse import is_sparse
 from .extras import require
-from .layers import Dense, Dropout, Embedding, Layer, Normalize, ReLU, Sequential
+from .layers import Dense, Dropout, Embedding, Flatten, Layer, Normalize, ReLU, Sequential
 from .layers.layer import inside
 from .losses import BinaryCrossEntropy, Loss, MeanSquaredError, SoftmaxCrossEntropy
 from .net import Net
@@ -31,6 +32,7 @@ __all__ = ["Classifier", "Regressor"]
 FLOATS = (np.float64, np.float32)
 HIDDEN = (Dense(128), ReLU(), Dropout(0.3))
 FEWEST_EPOCHS, FEWEST_STEPS = 5, 150
+LBFGS_EPOCHS = 10
 MOST_COPIES = 8  # of each row on average, up to which whole-number weights are taken as repeats
 
 
@@ -76,16 +78,26 @@ class _Estimator(BaseEstimator):
         return tags
 
     def _checked(self, x: Any, y: Any, **options: Any) -> tuple[Any, np.ndarray]:
+        y = y.toarray() if is_sparse(y) else y
         return validate_data(self, x, y, accept_sparse="csr", dtype=FLOATS, multi_output=True, **options)
 
     def _train(self, x: Any, y: np.ndarray, weights: Any, loss: type[Loss], outputs: int, dtype: Any) -> Net:
         hidden = HIDDEN if self.layers is None else checked("layers", Sequence[Layer], self.layers)
-        has_indices, scaling = any(isinstance(layer, Embedding) for layer in inside(*hidden)), []
-        if checked("standardize", bool, self.standardize) and isinstance(x, np.ndarray) and not has_indices:
+        scaling = []
+        if any(isinstance(layer, Embedding) or getattr(layer, "lazy", False) for layer in inside(*hidden)):
+            hidden = [*hidden, Flatten()]
+        elif checked("standardize", bool, self.standardize) and not is_sparse(x):
             mean, std = _moments(x, weights)
-            x, scaling, dtype = (x - mean) / std, [Normalize(mean, std)], max(dtype, _type_for(mean, std))
-        batch_size = checked("batch_size", Count | None, self.batch_size) or (64 if len(y) < 4096 else 256)
-        if (epochs := checked("epochs", Count | None, self.epochs)) is None:
+            x, dtype = (x - mean) / std, max(dtype, _type_for(mean, std))
+            scaling = [
+                Normalize(mean, std, name="input")
+            ]  # so that From("input") gives what it did in training
+        epochs = checked("epochs", Count | None, self.epochs)
+        batch_size = checked("batch_size", Count | None, self.batch_size)
+        if isinstance(self.solver, LBFGS) and not batch_size:
+            epochs, batch_size = epochs or LBFGS_EPOCHS, len(y)
+        batch_size = batch_size or (64 if len(y) < 4096 else 256)
+        if epochs is None:
             epochs, rows = _passes(len(y), batch_size)
             x, y, weights = x[rows], y[rows], None if weights is None else weights[rows]
 
@@ -104,14 +116,15 @@ class _Estimator(BaseEstimator):
 
     def _inputs(self, x: Any) -> Any:
         check_is_fitted(self, "net_")
-        return validate_data(self, x, accept_sparse="csr", dtype=FLOATS, reset=False)
+        x = validate_data(self, x, accept_sparse="csr", dtype=FLOATS, reset=False)
+        return x.toarray() if is_sparse(x) and "input" in self.net_ else x
 
 
 class Classifier(ClassifierMixin, _Estimator):
     """Copies of `layers`, and then a Dense layer with an output for each class, or for each column of a 0/1 matrix.
 
     With no `solver` it is trained as by `Trainer(net)`. `epochs` and `batch_size` follow the size of the data
-    unless given. `standardize` puts a `Normalize` first, unless x is sparse or there is an `Embedding`.
+    unless given. `standardize` puts a `Normalize` first, unless x is sparse or there is an `Embedding` or a lazy layer.
     After `fit`, `net_` takes x as it is, and `loss_curve_` has each epoch's loss.
     """
 
@@ -167,7 +180,7 @@ class Regressor(RegressorMixin, _Estimator):
         net = self._train(
             x, (targets - mean) / std, weights, MeanSquaredError, len(mean), _type_for(mean, std)
         )
-        state = net.state_dict()
+        state, std = net.state_dict(), std * (np.ptp(targets, 0) > 0)  # a constant target is given exactly
         scaled = {
             "head.weight": state["head.weight"] * std[:, None],
             "head.bias": state["head.bias"] * std + mean,
@@ -189,12 +202,18 @@ def _in_order(x: Any, y: np.ndarray, weights: Any) -> tuple[Any, np.ndarray, np.
     )
     if weights is not None:
         weights = check_array(
-            weights, ensure_2d=False, dtype=float, ensure_non_negative=True, input_name="sample_weight"
+            np.full(len(y), weights) if np.isscalar(weights) else weights,
+            ensure_2d=False,
+            dtype=float,
+            ensure_non_negative=True,
+            input_name="sample_weight",
         )
         if weights.shape != (len(y),) or not weights.any():
             raise ValueError(f"sample_weight must be {len(y)} numbers, one for each sample, and not all zero")
         if not (weights % 1).any() and weights.mean() <= MOST_COPIES:
             rows, weights = rows.repeat(weights[rows].astype(int)), None
+        else:
+            rows, weights = rows[weights[rows] > 0], weights / weights.max()
     return x[rows], y[rows], None if weights is None else weights[rows]
 
 
@@ -213,5 +232,5 @@ def _moments(table: np.ndarray, weights: np.ndarray | None) -> tuple[np.ndarray,
 
 
 def _type_for(mean: np.ndarray, std: np.ndarray) -> np.dtype:
-    """float32 would lose the differences in a column that is far from 0, such as one of dates."""
-    return np.dtype(np.float64 if (abs(mean) > 1e4 * std).any() else np.float32)
+    """float32 would lose the differences in a column that is far from 0, such as one of dates, or is vast or tiny."""
+    return np.dtype(np.float64 if ((abs(mean) > 1e4 * std) | (abs(np.log10(std)) > 30)).any() else np.float32)

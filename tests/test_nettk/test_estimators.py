@@ -4,6 +4,7 @@ import pickle
 
 import numpy as np
 import pytest
+from scipy.sparse import csr_array
 from sklearn.datasets import load_diabetes, load_wine, make_multilabel_classification
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, cross_val_score
@@ -56,3 +57,37 @@ def test_the_net_takes_raw_data_and_answers_in_its_units(tmp_path):
 def test_several_labels_for_each_sample():
     x, y = make_multilabel_classification(200, n_classes=3, random_state=0)
     assert (Classifier().fit(x, y).predict(x) == y).mean() > 0.9
+
+
+TABLE = np.random.default_rng(0).normal(50, 10, (120, 3))
+GAP = TABLE[:, 0] - TABLE[:, 1]
+
+
+def test_a_skip_from_the_input_is_standardised_in_prediction_too():
+    fitted = Regressor([nt.Dense(8), nt.ReLU(), nt.Concat([[], [nt.From("input")]])]).fit(TABLE, GAP)
+    assert fitted.score(TABLE, GAP) > 0.9
+    np.testing.assert_array_equal(fitted.predict(csr_array(TABLE)), fitted.predict(TABLE))
+
+
+@pytest.mark.parametrize("x, y, weight", [(1e-50, 1, 1), (1, 1e-50, 1), (1e40, 1e40, 1), (1, 1, 1e-50)])
+def test_the_units_do_not_matter(x, y, weight):
+    weights = weight * np.linspace(0, 1, len(GAP))
+    spoilt = np.where(weights > 0, GAP, 1e30)
+    assert Regressor().fit(TABLE * x, spoilt * y, weights).score(TABLE * x, GAP * y) > 0.95
+
+
+def test_a_constant_target_and_sparse_targets():
+    y = np.c_[GAP, np.full(len(GAP), 0.001)]
+    assert Regressor().fit(TABLE, csr_array(y), 2).predict(TABLE)[:, 1] == pytest.approx(y[:, 1])
+
+
+def test_lbfgs_finds_the_least_squares_fit():
+    y = GAP + np.sin(TABLE[:, 2])
+    found = Regressor([], solvers.LBFGS()).fit(TABLE, y).predict(TABLE)
+    np.testing.assert_allclose(found, Ridge(1e-9).fit(TABLE, y).predict(TABLE), atol=0.02)
+
+
+@pytest.mark.parametrize("layer", [nt.Embedding(3, 4), nt.Dense(4, lazy=True)], ids=repr)
+def test_layers_that_need_the_input_as_it_is(layer):
+    x = TABLE.astype(int) % 3
+    assert Classifier([layer], solvers.Adam(0.1)).fit(x, x[:, 0] > 0).score(x, x[:, 0] > 0) == 1
