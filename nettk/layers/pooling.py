@@ -119,9 +119,8 @@ class GlobalAvgPool(AlongAxis, Plain):
         return (shape[0 if self._axis_for(shape) == 1 else -1],)
 
     def function(self, x: Any, mask: Any) -> Any:
-        if mask is None:
-            return self._to_first(x).mean(tuple(range(2, x.ndim)))
-        return np.where(mask[:, None] > 0, self._to_first(x), 0).sum(2) / mask.sum(1, keepdims=True)
+        mean = self._to_first(x).mean(tuple(range(2, x.ndim)))
+        return mean if mask is None else mean / mask.mean(1, keepdims=True)  # its padding is made zeros
 
 
 class Upsample(Plain):

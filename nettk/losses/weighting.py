@@ -9,7 +9,7 @@ import numpy as np
 from solvers.compiler import Tensor
 from solvers.registry import is_built_in
 
-from ..layers.axes import FeaturesLast
+from ..layers.axes import FeaturesLast, marked_like
 from ..layers.layer import Shape
 from ..layers.passes import widened
 from ..layers.traceable import arguments_of
@@ -118,9 +118,9 @@ def weight_shape(loss: Loss, given: Shape, output: Shape) -> Shape:
     shapes = [last, first] if is_last else [first, last]
     for shape in [*shapes, output] if is_built_in(type(loss)) or len(output) == 1 else shapes:
         if [size for size in shape if size > 1] == [size for size in given if size > 1]:
-            folded = tuple(1 if own > 1 else size for own, size in zip(shape, output, strict=True))
+            folded = (1 if own > 1 else size for own, size in zip(shape, output, strict=True))
             try:
-                loss.target_shape(folded)
+                loss.target_shape(marked_like(output, folded))
             except ValueError:  # the weights would lie along its classes
                 continue
             return tuple(shape)

@@ -19,6 +19,10 @@ class Head(NamedTuple):
     node: int  # whose output it judges
     class_count: int  # that the outputs tell apart: 0 unless it is a classifier
 
+    @property
+    def has_probabilities(self) -> bool:
+        return type(self.loss).predict_proba is not Loss.predict_proba
+
 
 def checked_losses(loss: Any) -> dict[str, Loss]:
     """Each loss by the path of its layer. A net's one loss on its output has the path ""."""

@@ -2,12 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from solvers.compiler import Plan, backend_for
+from solvers.registry import is_built_in
 
+from ..data.columns import fits
 from ..data.ragged import room_for
 from ..layers import Embedding, Layer, RandomCrop, RandomFlip
 from ..layers.layer import Shape, members, shaped_like, trace_layer, with_random_arrays
@@ -27,7 +30,7 @@ class Padding:
         self.axes: dict[int, int] = {}  # of each node that is a sequence: the axis of its positions
         self.tracks: dict[int, int] = {}  # and its track
         self._origins: dict[int, int] = {}  # and the input that it comes from
-        self._fills: dict[int, float | None] = {}
+        self._fills: dict[tuple[int, bool], float | None] = {}
         self._lengths: dict[tuple[Shape, ...], dict[int, int]] = {}  # of the tracks, by the inputs' shapes
         self._trials = self._trial_wirings()
         for number, node in enumerate(wiring.nodes):
@@ -97,9 +100,16 @@ class Padding:
         }
         if (key := tuple(inputs.values())) not in self._lengths:
             nodes = Wiring(self._chain, inputs).nodes
-            self._lengths[key] = {
-                track: nodes[track].shape[self.axes[track]] for track in self.tracks.values()
-            }
+            lengths = {track: nodes[track].shape[self.axes[track]] for track in self.tracks.values()}
+            for number, node in enumerate(nodes):  # a slice, say, may cut only some lengths
+                free = self.wiring.free_shape(number)
+                own = lengths[self.tracks[number]] if number in self.tracks else None
+                if not fits(node.shape, tuple(size or own for size in free)):
+                    raise ValueError(
+                        f"layer {node.path!r} shapes it unlike sequences of other lengths; "
+                        "cut them beforehand, or give it batches in which all have one length"
+                    )
+            self._lengths[key] = lengths
         return self._lengths[key]
 
     def _require_alike(self, found: Mapping[int, tuple[np.ndarray, np.ndarray]]) -> None:
@@ -119,11 +129,12 @@ class Padding:
         assert layer
         is_normalising = layer.buffers and not (layer.frozen or getattr(layer, "fixed_statistics", False))
         is_mixing = training and (is_normalising or isinstance(layer, RandomCrop | RandomFlip))
-        if number not in self._fills:
-            fills = (x for x in FILLS if isinstance(layer, Embedding) or self._is_blind(layer, number, x))
+        may_differ = training and not (is_built_in(type(layer)) or layer.buffers)  # from its inference
+        if (key := (number, may_differ)) not in self._fills:
+            fills = (x for x in FILLS if all(self._is_blind(number, x, mode) for mode in {False, may_differ}))
             with suppress(StopIteration), np.errstate(all="ignore"):
-                self._fills[number] = next(fills)
-        if is_mixing or number not in self._fills:
+                self._fills[key] = None if isinstance(layer, Embedding) else next(fills)
+        if is_mixing or key not in self._fills:
             advice = (
                 "use LayerNorm" if is_normalising else "in a function of your own, name `mask` and use it"
             )
@@ -131,12 +142,13 @@ class Padding:
                 f"layer {path!r} cannot give each of these sequences of unequal lengths its own result; "
                 f"{advice}, or give it batches in which all have one length"
             )
-        return self._fills[number]
+        return self._fills[key]
 
-    def _is_blind(self, layer: Layer, number: int, fill: float | None) -> bool:
-        """Try it, with random weights, on sequences that are padded and that are not."""
+    def _is_blind(self, number: int, fill: float | None, training: bool) -> bool:
+        """Try that node's layer, with random weights, on sequences that are padded and that are not."""
         (longest, *others), rng = self._trials, np.random.default_rng(0)
-        sources, first = self.wiring.nodes[number].sources, self.sequences_into(number)[0]
+        (layer, _, sources, _), first = self.wiring.nodes[number], self.sequences_into(number)[0]
+        assert layer
         if number not in self.axes and None in self.wiring.free_shape(number):
             return False
         layer = with_random_arrays(layer, longest.shape_of(sources), rng)
@@ -150,8 +162,11 @@ class Padding:
             for x, corner, part in zip(padded, corners, alone, strict=True):
                 x[corner] = part
             mask = np.tile(np.arange(self._trial_lengths(first)[0]) < length, (len(MEANS), 1)).astype(float)
-            expected = _outputs(layer, shaped_like(sources, alone), None)
-            found = _outputs(layer, shaped_like(sources, padded), mask)[_corner(expected.shape[1:])]
+            outputs = partial(_outputs, layer, training)
+            expected = outputs(shaped_like(sources, alone))
+            if training and not np.array_equal(expected, outputs(shaped_like(sources, alone), seed=1), True):
+                return True  # it draws random numbers, so only its inference can be judged
+            found = outputs(shaped_like(sources, padded), mask)[_corner(expected.shape[1:])]
             if found.shape != expected.shape or not np.allclose(found, expected, 1e-7, 1e-9, equal_nan=True):
                 return False
         return True
@@ -161,9 +176,9 @@ def _corner(shape: Shape) -> tuple[slice, ...]:
     return slice(None), *map(slice, shape)
 
 
-def _outputs(layer: Layer, x: Any, mask: np.ndarray | None) -> np.ndarray:
+def _outputs(layer: Layer, training: bool, x: Any, mask: Any = None, seed: int = 0) -> np.ndarray:
     plan = Plan(backend := backend_for("numpy"), np.float64)
-    run = Pass(plan, mask=None if mask is None else plan.array(mask))
+    run = Pass(plan, training, entropy=[seed], mask=None if mask is None else plan.array(mask))
     y, _ = trace_layer(layer, shaped_like(x, [plan.array(part.copy()) for part in members(x)]), run)
     plan.assign((plan.array(result := np.zeros(y.shape)), y))
     backend.program(plan.compile())(1)

@@ -253,9 +253,7 @@ class Net:
     def predict_proba(self, x: Any) -> Array:
         """A classifier's probabilities, in the outputs' shape. Heads that have none are left out."""
         heads = self._model.require_loss()
-        paths = [
-            path for path, head in heads.items() if type(head.loss).predict_proba is not Loss.predict_proba
-        ]
+        paths = [path for path, head in heads.items() if head.has_probabilities]
         return self._answers(x, lambda path, outputs: heads[path].loss.predict_proba(outputs), paths or heads)
 
     def evaluate(self, x: Any, y: Any = None, sample_weight: Any = None) -> dict[str, float]:

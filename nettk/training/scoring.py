@@ -3,16 +3,16 @@
 import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
+from copy import copy
 from typing import Any
 
 import numpy as np
 
-from solvers.checks import warn
+from solvers.checks import nearest, warn
 from solvers.compiler.backend import to_host
 
 from ..data.columns import Column, as_array, fits
 from ..data.loaders import concatenated
-from ..losses import Loss
 from ..model.samples import Samples
 from ..model.validation import held_out
 from ..net.net import Net, model_of, sums_of
@@ -68,17 +68,18 @@ class Judged:
     def __init__(self, net: Net, path: str, batches: Sequence[Sequence[Any]]) -> None:
         self.net, self.path, self._inputs = net, path, [batch[0] for batch in batches]
         y, sample_weight = (self._joined([[*batch, None, None][k] for batch in batches]) for k in (1, 2))
-        self.predicted, self.truth = self._answers(net.predict), y
+        self.predicted, self.truth, self.weights = self._answers(net.predict), y, sample_weight
+        heads = model_of(net).heads
+        self._has_probabilities = any(x.has_probabilities for k, x in heads.items() if path in ("", k))
         self.is_plain = y is not None and not isinstance(self.predicted, dict | list)
         if not self.is_plain:
             return
-        self.loss, self.classes = model_of(net).heads[path].loss, list(model_of(net).classes.get(path) or ())
+        self.loss, self.classes = heads[path].loss, list(model_of(net).classes.get(path) or ())
         truth = to_host(as_array(y, "y")[:])
         if truth.size > self.predicted.size and getattr(self.loss, "soft_labels", False):
             truth = self.loss.predict(truth)
         # In the predictions' shape, so that comparing them can never broadcast
         truth = truth.reshape(self.predicted.shape) if truth.size == self.predicted.size else truth
-        self.weights: Any = None
         if sample_weight is not None:
             weights = to_host(as_array(sample_weight, "sample_weight")[:])
             shape = truth.shape if weights.size == truth.size else weights.shape
@@ -93,6 +94,9 @@ class Judged:
         self.truth = truth[self.counted]
         if self.predicted.dtype.kind == "U" and truth.dtype.kind != "U":
             self.truth = np.array(self.classes)[self.truth.astype(int)]
+        self.predicted, self._label_axes = self.predicted[self.counted], self.predicted.ndim
+        if self.weights is not None:
+            self.weights = self.weights[self.counted] if np.ptp(self.weights[self.counted]) else None
 
     def _joined(self, parts: Sequence[Any]) -> Any:
         return concatenated([x.get(self.path) if self.path and isinstance(x, Mapping) else x for x in parts])
@@ -103,31 +107,30 @@ class Judged:
 
     def by(self, metric: Metric, name: str) -> Any:
         """The metric's value. One that labels would silently spoil says so by the name of its second argument."""
-        if not self.is_plain:
-            return metric(self.truth, self.predicted)
-        arguments, extra = _arguments(metric), {}
-        wanted = [*arguments, "", ""][1]
-        if re.search("score|prob|decision", wanted):
+        arguments, extra, given = _arguments(metric), {}, self.predicted
+        if re.search("score|prob|decision", wanted := [*arguments, "", ""][1]):
+            is_raw = "decision" in wanted or not self._has_probabilities
+            given = self._answers(self.net if is_raw else self.net.predict_proba)
             positive = arguments["pos_label"].default if "pos_label" in arguments else None
-            given = self._class_scores("decision" in wanted, positive)
-        else:
-            given = self.predicted[self.counted]
-        if self.weights is not None and np.ptp(weights := self.weights[self.counted]):
+            given = self._class_scores(given, is_raw, positive) if self.is_plain else given
+        if self.weights is not None:
             if "sample_weight" in arguments:
-                extra["sample_weight"] = weights
+                extra["sample_weight"] = self.weights
             else:
                 warn(
                     f"the metric {name!r} weighs all samples alike, unlike the loss; give it a sample_weight argument"
                 )
-        return metric(self.truth.copy(), given, **extra)
+        try:
+            return metric(copy(self.truth), copy(given), **extra)
+        except Exception as error:
+            form = f"shape {given.shape}" if hasattr(given, "shape") else f"a {type(given).__name__}"
+            advice = "; for one head's, give metrics={path: metrics}" if isinstance(given, dict) else ""
+            error.add_note(f"The metric {name!r} was given predictions as {form}{advice}")
+            raise
 
-    def _class_scores(self, is_raw: bool, positive: Any) -> np.ndarray:
+    def _class_scores(self, scores: np.ndarray, is_raw: bool, positive: Any) -> np.ndarray:
         """A column for each class, in sorted order; or of two classes, that of the `positive` or else the later."""
-        net, classes = self.net, self.classes
-        is_raw = is_raw or type(self.loss).predict_proba is Loss.predict_proba
-        scores = self._answers(net if is_raw else net.predict_proba)
-        has_class_axis = scores.ndim > self.predicted.ndim
-        axis = self.loss._feature_axis
+        classes, axis, has_class_axis = self.classes, self.loss._feature_axis, scores.ndim > self._label_axes
         if has_class_axis and classes and scores.shape[axis] == len(classes):
             scores = scores.take(np.argsort(classes), axis)
         elif classes and classes != sorted(classes):  # each output is for the net's second class
@@ -151,9 +154,11 @@ def _arguments(metric: Metric) -> Mapping[str, inspect.Parameter]:
 
 
 def _by_head(metrics: Any, paths: Collection[str], prefix: str) -> dict[str, tuple[str, Metric]]:
-    """{name: (path, metric)}. A head's path may stand for a list or a dict of metrics on that head alone."""
+    """{name: (path, metric)}. A head's path stands for metrics on that head alone."""
     given = metrics.items() if isinstance(metrics, Mapping) else ()
-    heads = {path: own for path, own in given if path in paths and not callable(own)}
+    heads = {path: own for path, own in given if path in paths or (paths and not callable(own))}
+    for path in heads.keys() - set(paths):
+        raise ValueError(f"metrics names {path!r}, which has no loss; {nearest(path, paths)}")
     groups = {"": {name: x for name, x in given if name not in heads} if heads else metrics} | heads
     return {
         prefix + (path and f"{path}_") + name: (path, metric)

@@ -184,3 +184,54 @@ def test_a_bad_value_in_a_ragged_list_is_found_by_sequence_and_position():
         net([[1, 2], [0, 7, 1]])
     with pytest.raises(ValueError, match="the label 4 at position 0 of sequence 1 is not"):
         net.evaluate([[1, 2], [0, 4, 1]], [[1, 2], [4, 0, 1]])
+
+
+@pytest.mark.parametrize("kept, lengths", [(slice(6), [3, 9]), (slice(-200, None), [3, 220])])
+def test_a_slice_that_cuts_only_some_of_the_sequences_says_so(kept, lengths):
+    net = nt.Net([nt.Take(kept), nt.GlobalAvgPool(axis=-1)], (None, 2), device="numpy")
+    x = sequences((None, 2), [7, 200])
+    np.testing.assert_allclose(net(x), [each[kept].mean(0) for each in x], atol=1e-6)
+    with pytest.raises(ValueError, match=r"in row \d has length \d+, and layer 'take1'"):
+        net(sequences((None, 2), lengths))
+
+
+class CentredInTraining(nt.Layer):
+    def function(self, x, training):
+        return x - x.mean(1, keepdims=True) if training else x
+
+
+class Noisy(nt.Layer):
+    def function(self, x, training, rng):
+        return x + rng.random(x.shape) if training else x
+
+
+def test_a_users_layer_is_tried_in_training_too():
+    x, net = sequences((None, 2)), nt.Net([Noisy(), CentredInTraining()], (None, 2), device="numpy")
+    np.testing.assert_equal(net(x), x)
+    with pytest.raises(ValueError, match="'centredintraining1' cannot give each"):
+        net(x, training=True)
+
+
+def test_pictures_of_unequal_widths_are_pooled():
+    x, net = sequences((2, 8, None)), nt.Net([nt.GlobalAvgPool()], (2, 8, None), device="numpy")
+    np.testing.assert_allclose(net(x), [each.mean((1, 2)) for each in x], atol=1e-6)
+
+
+@pytest.mark.parametrize("length", [3, 5])
+def test_a_classifier_of_sequences_takes_a_weight_for_each_position(length):
+    rng, net = np.random.default_rng(0), tagger()
+    x, weights = rng.integers(3, size=(2, length)), rng.random((2, length))
+    losses = torch.nn.functional.cross_entropy(torch.tensor(net(x)).mT, torch.tensor(x), reduction="none")
+    assert net.evaluate(x, x, weights)["loss"] == pytest.approx(np.average(losses.numpy(), weights=weights))
+
+
+def test_a_metric_on_ragged_outputs_gets_the_probabilities_and_weights_that_it_asks_for():
+    def entropy(y, y_proba, sample_weight):
+        chances = np.concatenate(y_proba)[np.arange(50), np.concatenate(y)]
+        return np.average(-np.log(chances), weights=np.concatenate(sample_weight))
+
+    data = WORDS, [np.array(words) % 3 for words in WORDS], [np.arange(len(words)) for words in WORDS]
+    history = nt.Trainer(tagger(), solvers.SGD()).fit(
+        *data[:2], epochs=1, validation=data, metrics=entropy, **QUIET
+    )
+    assert history["val_entropy"] == pytest.approx(history["val_loss"])
