@@ -264,6 +264,8 @@ class Model:
                 self._swap({old: layer})
                 heads = heads_of(self.wiring, self.losses)
                 self._check_others_fit(before)
+                if heads:
+                    warn_of_mistakes(self.wiring, heads)
                 self.allocate()
             except BaseException:
                 self._swap({layer: old}, before)

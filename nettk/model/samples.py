@@ -148,7 +148,7 @@ class _Reader:
         wanted = [path for path, head in heads.items() if head.loss.takes_targets()]
         if wanted and y is None:
             raise TypeError("this net's loss needs y")
-        targets = by_name(Y, y, wanted) if wanted else {}
+        targets = by_name(Y, y, wanted) if wanted or columns.is_named(y) else {}
         weights = dict.fromkeys(heads, sample_weight)
         if isinstance(sample_weight, Mapping):
             weights = by_name(WEIGHTS, sample_weight, heads, is_partial=True)

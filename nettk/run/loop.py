@@ -67,7 +67,7 @@ class Loop:
         return (
             run.progress.steps == steps
             and run.progress.position > 0
-            and not run.is_stopping
+            and not (run.is_stopping or run.progress.pending)
             and self.engine.is_fresh
         )
 

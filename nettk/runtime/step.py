@@ -24,6 +24,7 @@ from ..layers.layer import LayerParameter
 from ..layers.passes import Pass, Statistic, Watch
 from ..layers.row_gradient import RowGradient
 from ..losses.weighting import Sums
+from ..model.heads import warn_of_mistakes
 from ..model.model import Model
 from .gradient_store import GradientStore
 from .sums import mean, overall
@@ -76,6 +77,8 @@ class PlannedStep:
 
     def __post_init__(self) -> None:
         backend = self.backend = self.model.backend
+        if not self.model.heads:  # only now is it plain that none are to come
+            warn_of_mistakes(self.model.wiring, {})
         dtype, count = self.model.dtype, max(1, len(self.parameters))
         self.counters = backend.zeros((len(Counters._fields),), np.int64)
         self.heads = list(self.model.ends)

@@ -302,3 +302,25 @@ def test_bad_data_is_refused_by_name_before_any_update(change, message):
     with pytest.raises((TypeError, ValueError, solvers.NonFiniteError), match=message):
         trainer.fit(*change(x, y), epochs=1, **QUIET)
     assert_weights(net.state_dict(), before, 0)
+
+
+def test_a_layer_that_is_left_unused_later_or_without_a_loss_is_warned_of():
+    net = nt.Net([nt.Dense(3, name="idle"), nt.Tanh(name="last")], 3, nt.Huber(), device="numpy")
+    with pytest.warns(UserWarning, match="nothing uses the output of layer 'idle'"):
+        net.replace("last", nt.From("input"))
+    net.loss = None
+    with pytest.warns(UserWarning, match="nothing uses the output of layer 'idle'"):
+        nt.Trainer(net, solvers.SGD()).step(X, output_grad=X)
+
+
+def test_one_metric_may_be_given_for_a_head():
+    def hits(y, guesses):
+        return (y == guesses).mean()
+
+    trainer = nt.Trainer(two_heads(), solvers.SGD(0))
+    history = trainer.fit(X, Y, epochs=1, metrics={"b": hits}, **QUIET)
+    assert history["b_hits"] == pytest.approx(history["b_accuracy"])
+    with pytest.raises(ValueError, match="metrics names 'c', which has no loss"):
+        trainer.fit(X, Y, epochs=2, metrics={"c": [hits]}, **QUIET)
+    with pytest.raises(ValueError, match="for one head's, give metrics="):
+        trainer.fit(X, Y, epochs=2, metrics=hits, **QUIET)

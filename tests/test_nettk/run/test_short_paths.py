@@ -91,3 +91,18 @@ def test_a_callback_may_change_its_own_period():
     callback = nt.Callback(note, every=40)
     nt.Trainer(dense_net(), SGD(), batch_size=SIZE).fit(X, Y, steps=100, progress=False, callbacks=callback)
     assert steps == [40, 80, 84, 91, 98]
+
+
+def test_a_batch_that_a_callback_adds_to_an_update_is_not_lost():
+    def run(is_unhurried):
+        def callback(trainer):
+            if trainer.steps == 26:
+                trainer.step(*BATCHES[0])
+            if is_unhurried:
+                trainer.seed = 0
+
+        trainer = nt.Trainer(dense_net(), SGD(0.05), batch_size=SIZE, accumulate=2)
+        trainer.fit(X, Y, steps=30, progress=False, callbacks=nt.Callback(callback, every=1))
+        return trainer.net.state_dict()
+
+    np.testing.assert_equal(run(False), run(True))
