@@ -82,7 +82,7 @@ def fashion_accuracy(library):
     from fashion_mnist import FOLDER, load
 
     (x, y), test = load(FOLDER, "train"), load(FOLDER, "t10k")
-    net, solver, epochs = WORKLOADS["convbn"].net(), solvers.AdamW(4e-3), 2
+    net, solver, epochs = WORKLOADS["convbn"].net(), solvers.AdamW(8e-3), 2
     if library == "nettk":
         nt.Trainer(net).fit(x, y, epochs=1, progress=False)
         return net.evaluate(*test)["accuracy"]

@@ -18,8 +18,6 @@ import nettk as nt
 from nettk.net import model_of
 from solvers.compiler.cpu import host, jit
 
-EPOCH = 0.1  # seconds of nettk's time, roughly, in each turn; but no more than 60,000 samples
-
 
 def products(layer, path, container, input_shape, output_shape, *_):
     """The multiply-adds of each of a layer's products, for one sample."""
@@ -63,23 +61,28 @@ def fma_peak():
     return cores * rounds * len(chains) * host.this_host().lanes / best
 
 
-def step_times(workload, peers, rounds, peak):
+def step_times(workload, peers, rounds, turn, peak):
     guess = 3 * multiply_adds(workload) / peak + 20e-6
-    steps = max(4, min(round(EPOCH / guess), 60_000 // workload.batch))
+    steps = max(4, min(round(turn / guess), 60_000 // workload.batch))
     x, y = workload.data(steps)
     contenders = {"nettk": nettk_epoch(workload.trainer(), x, y)}
-    contenders |= {name: PEERS[name](workload.net(), workload.solver, workload.batch, x, y) for name in peers}
-    # A peer that is far behind need not be timed again and again.
-    for name, epoch in list(contenders.items()):
+    # Peers take fewer steps, to save time. But a scan of dense layers is so quick that it needs them all.
+    counts = {"nettk": steps} | dict.fromkeys(peers, max(4, min(steps // 4, 100)))
+    if len(workload.input_shape) == 1:
+        counts["JAX scan"] = steps
+    for name in peers:
+        data = (array[: counts[name] * workload.batch] for array in (x, y))
+        contenders[name] = PEERS[name](workload.net(), workload.solver, workload.batch, *data)
+    # A peer that is far behind need not be timed again and again. One bad turn must not rule out a good one.
+    times = {}
+    for name, epoch in contenders.items():
         epoch()
-        contenders[name] = (epoch, seconds(epoch))
-    fastest = min(time for name, (_, time) in contenders.items() if name != "nettk")
-    times = {name: time for name, (_, time) in contenders.items()}
-    times |= race(
-        {name: epoch for name, (epoch, time) in contenders.items() if time < 3 * fastest or name == "nettk"},
-        rounds,
-    )
-    return {name: time / steps for name, time in times.items()}
+        took = seconds(epoch)
+        times[name] = (min(took, seconds(epoch)) if took < 1 else took) / counts[name]
+    fastest = min(times[peer] for peer in peers)
+    close = [name for name in times if times[name] < 3 * fastest or name in ("nettk", "PyTorch eager")]
+    best = race({name: contenders[name] for name in close}, rounds)
+    return times | {name: time / counts[name] for name, time in best.items()}
 
 
 def main():
@@ -89,6 +92,9 @@ def main():
         "--quick", action="store_true", help="leave out torch.compile, which is slow to start"
     )
     parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument(
+        "--turn", type=float, default=0.1, help="nettk's seconds in a round, up to 60,000 samples"
+    )
     args = parser.parse_args()
     peers = [name for name in PEERS if not (args.quick and name == "torch.compile")]
     known = WORKLOADS | SEQUENCES | {str(k): workload for k, workload in enumerate(sweep())}
@@ -100,7 +106,7 @@ def main():
     )
     header("Workload", "nettk", *peers, "Fastest peer / nettk", "Share of peak")
     for name in names:
-        times = step_times(workload := known[name], peers, args.rounds, peak)
+        times = step_times(workload := known[name], peers, args.rounds, args.turn, peak)
         ratios.append(min(times[peer] for peer in peers) / times["nettk"])
         label = f"{name}: {KINDS[int(name) % len(KINDS)]}, batch {workload.batch}" if name.isdigit() else name
         share = multiply_adds(workload) / times["nettk"] / peak
