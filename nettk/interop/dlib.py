@@ -61,7 +61,8 @@ def imported(
         shape = shape or _implied_shape(records)
         builder = built(records, shape, has_bytes=pixels == "uint8")
         net = Net(builder.layers, shape, builder.loss, device=device)
-    for (where, name), array in model_of(net).arrays().items():
+    for key, array in model_of(net).arrays().items():
+        where, _, name = key.rpartition("/")
         if name in (given := builder.arrays[net[where]]):
             model_of(net).backend.write(array, given[name])
     if records[0].kind == "input" and pixels is None and all(x.kind != "embeddings" for x in records):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from typing import Any
@@ -105,14 +105,14 @@ class Model:
     def output_shape(self) -> Any:
         return as_given({name: self.wiring.free_shape(node) for name, node in self.ends.items()})
 
-    def sized(self, shapes: Sequence[Shape]) -> Wiring:
-        """Its wiring for inputs of these shapes. This raises if a layer cannot take what it would get."""
+    def sized(self, shapes: Iterable[Shape]) -> Wiring:
+        """Its wiring for inputs of the first of these shapes. This raises if a layer cannot take what it would get."""
         if not self.wiring.twin:
             return self.wiring
-        if (key := (self.wiring, *shapes)) not in self._sized:
-            inputs = {
-                k: marked_like(x, shape) for (k, x), shape in zip(self.inputs.items(), shapes, strict=True)
-            }
+        inputs = {
+            k: marked_like(x, shape) for (k, x), shape in zip(self.inputs.items(), shapes, strict=False)
+        }
+        if (key := (self.wiring, *inputs.values())) not in self._sized:
             require_same_parameters(self.wiring, wiring := Wiring(self.chain, inputs))
             self._sized = {**dict(list(self._sized.items())[-MOST_SIZES:]), key: wiring}
         return self._sized[key]
@@ -128,9 +128,10 @@ class Model:
         """Every parameter, keyed like "body.conv1.weight"."""
         return {f"{path}.{name}": p for path, x in self.layers.items() for name, p in x.params.items()}
 
-    def arrays(self) -> dict[tuple[str, str], Array]:
-        """Every parameter's and statistic's array on the device, by path and name."""
-        return {(path, name): a for path, x in self.layers.items() for name, a in arrays_of(x).items()}
+    def arrays(self, joint: str = "/", frozen: bool = True) -> dict[str, Array]:
+        """Each parameter's and statistic's array, keyed like "head/weight". `frozen` layers' may be left out."""
+        layers = ((path, layer) for path, layer in self.layers.items() if frozen or not layer.frozen)
+        return {path + joint + name: x for path, layer in layers for name, x in arrays_of(layer).items()}
 
     @property
     def structure(self) -> object:

@@ -88,11 +88,7 @@ class _Reader:
             self._pad()
         elif len(self.columns) > 1:
             columns.same_lengths(self.columns, may_be_empty=True)
-        self._wiring = (
-            model.wiring
-            if self._is_resized
-            else model.sized([x.shape for x in self.columns[: len(model.inputs)]])
-        )
+        self._wiring = model.wiring if self._is_resized else model.sized(x.shape for x in self.columns)
 
     def _add(self, role: Role, column: Column) -> None:
         column.role = role
@@ -176,16 +172,14 @@ class _Reader:
         return Samples(self.columns, self.classes, self.features)
 
     def _targets(self, path: str, y: Any, output: Shape) -> Column:
-        if self._is_resized and 0 < (axes := len(output) - 1) <= len(
-            given := columns.as_array(y, Y).shape[1:]
-        ):
-            is_last = isinstance(output, FeaturesLast)
-            output = marked_like(
-                output, (*given[:axes], output[-1]) if is_last else (output[0], *given[-axes:])
-            )
-        column, classes = self.model.heads[path].loss._targets(
-            y, output, self.model.dtype, self.classes.get(path)
+        loss, given = (
+            self.model.heads[path].loss,
+            columns.as_array(y, Y).shape[1:] if self._is_resized else (),
         )
+        if 0 < (axes := len(output) - 1) <= len(given):  # a map of targets, which augment will resize too
+            first, last = (output[0], *given[-axes:]), (*given[:axes], output[-1])
+            output = marked_like(output, last if isinstance(output, FeaturesLast) else first)
+        column, classes = loss._targets(y, output, self.model.dtype, self.classes.get(path))
         if classes:
             self.classes[path] = classes
         return column
@@ -215,10 +209,8 @@ class _Reader:
             with _by_position(given):
                 column = read(positions, one := marked_like(shape, with_length(shape, axis, 1)))
             column.shape = column.shape or (1,) * len(one)
-            self._add(
-                role, RaggedColumn.of(column, place % len(column.shape), given, np.resize(rooms, len(given)))
-            )
-        return None
+            rooms = np.resize(rooms, len(given))  # a wrong count of sequences is refused later
+            return self._add(role, RaggedColumn.of(column, place % len(column.shape), given, rooms))
 
 
 @contextmanager

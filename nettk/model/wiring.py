@@ -79,10 +79,6 @@ class Wiring:
         (self.output,) = self._wire([layers], 0 if len(inputs) == 1 else None, [_Scope(None, "", -1)])
         self._require_one(self.output, "the net's output")
 
-    @property
-    def output_shape(self) -> Shape:
-        return self.nodes[self.output].shape
-
     def shape_of(self, link: Link) -> Shape:
         if isinstance(link, tuple):
             return Several(map(self.shape_of, link))

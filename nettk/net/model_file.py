@@ -26,7 +26,7 @@ from ..tables import printable
 
 def described(model: Model) -> Record:
     """The model's settings and arrays. Those that are on the host are not copied."""
-    arrays = {f"layers/{path}/{name}": model.backend.read(x) for (path, name), x in model.arrays().items()}
+    arrays = {f"layers/{key}": model.backend.read(x) for key, x in model.arrays().items()}
     settings = {
         "layers": _described(model.chain, arrays, set()),
         "input_shape": as_given({name: list(shape) for name, shape in model.inputs.items()}),

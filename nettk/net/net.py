@@ -295,9 +295,7 @@ class Net:
     def state_dict(self) -> dict[str, np.ndarray]:
         """Host copies of all parameters and buffers, keyed like "body.conv1.weight"."""
         with (model := self._model).updating:
-            return {
-                ".".join(key): np.array(model.backend.read(x), order="C") for key, x in model.arrays().items()
-            }
+            return {key: np.array(model.backend.read(x), order="C") for key, x in model.arrays(".").items()}
 
     def load_state_dict(
         self, arrays: Mapping[str, Any] | Iterable[tuple[str, Any]], strict: bool = True

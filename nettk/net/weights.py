@@ -44,7 +44,7 @@ def load_state_dict(model: Model, arrays: Any, strict: bool) -> Loaded:
         arrays = dict(arrays)
     if not isinstance(arrays, Mapping):
         raise TypeError(f"expected a mapping from names to arrays, like net.state_dict(), not {arrays!r:.80}")
-    own = {".".join(key): array for key, array in model.arrays().items()}
+    own = model.arrays(".")
     values, problems = {}, {}
     for name in own:
         if name in arrays:
@@ -103,7 +103,7 @@ def load(model: Model, path: AnyPath, rename: Rename, strict: bool) -> Loaded:
         new, origin = _renamed(name, rename), aliases.get(name, name)
         if new is not None and origins.setdefault(new, origin) != origin and name in stored:
             raise ValueError(f"rename turns both {origins[new]!r} and {name!r} into {new!r}")
-    own = {".".join(key) for key in model.arrays()}
+    own = model.arrays(".")
     used = {origin for new, origin in origins.items() if new in own}
     if unread := sorted(x for x in (origins.values() if strict else used) if isinstance(stored[x], str)):
         raise FileFormatError(f"{path}: {unread[0]!r} has the type {stored[unread[0]]}; save it as float32")

@@ -36,12 +36,8 @@ class Average:
             self.clear()
         if decay is None:
             return None
-        backend, layers, held = self._model.backend, self._model.layers, self.arrays
-        sources = {
-            "/".join(key): x
-            for key, x in self._model.arrays().items()
-            if not layers[key[0]].frozen and x.dtype.kind == "f"
-        }
+        backend, held = self._model.backend, self.arrays
+        sources = {key: x for key, x in self._model.arrays(frozen=False).items() if x.dtype.kind == "f"}
         if list(map(id, sources.values())) != list(map(id, self._sources.values())):
             self.arrays = {name: backend.copy_of(x) for name, x in sources.items()}
             self.arrays["share"], self._sources = backend.copy_of(np.ones(())), sources
@@ -66,8 +62,8 @@ class Average:
     def write_to(self, twin: Model) -> None:
         """Give a copy of the model the averages, if an update has been taken."""
         if self._current and to_host(self.arrays["share"]) != 1:
-            for key, array in twin.arrays().items():
-                if (name := "/".join(key)) in self.arrays:
+            for name, array in twin.arrays().items():
+                if name in self.arrays:
                     twin.backend.write(array, to_host(self.arrays[name]))
 
     def save(self, record: Record) -> None:
@@ -75,10 +71,7 @@ class Average:
 
     def restore(self, record: Record) -> None:
         self.clear()
-        saved, shapes = (
-            record.folder("average/"),
-            {"/".join(k): x.shape for k, x in self._model.arrays().items()},
-        )
+        saved, shapes = record.folder("average/"), {k: x.shape for k, x in self._model.arrays().items()}
         for name, array in saved.items():
             if array.shape != (shapes | {"share": ()}).get(name):
                 raise ValueError(f"its average of {name!r} fits no array of its net")

@@ -20,25 +20,26 @@ class BestWeights:
         self._contest, self._score = "", inf
         self._restored_at: int | None = None  # the step at which the net last got them
 
-    def offer(self, contest: str, score: float) -> None:
-        """Keep the present weights if their score is the lowest. `contest` says what the scores measure."""
-        if score < (self._score if contest == self._contest else inf):
-            arrays, read = self._model.arrays(), self._model.backend.read
-            self._arrays = {"/".join(key): np.array(read(array)) for key, array in arrays.items()}
+    def offer(self, contest: str, score: float) -> bool:
+        """Keep the present weights if their score is the lowest, and say so. `contest` names what is measured."""
+        if is_best := score < (self._score if contest == self._contest else inf):
+            self._arrays = {
+                key: np.array(self._model.backend.read(x)) for key, x in self._model.arrays().items()
+            }
             self._contest, self._score, self._restored_at = contest, score, None
+        return is_best
 
     def put_back(self, contest: str, step: int) -> bool:
         """Give the net those weights. False if there are none, or it has had them and not trained since."""
-        if contest != self._contest or step == self._restored_at or not self._fit():
+        own, best = (
+            {key: x.shape for key, x in each.items()} for each in (self._model.arrays(), self._arrays)
+        )
+        if contest != self._contest or step == self._restored_at or own != best:
             return False
         for key, array in self._model.arrays().items():
-            self._model.backend.write(array, self._arrays["/".join(key)])
+            self._model.backend.write(array, self._arrays[key])
         self._restored_at = step
         return True
-
-    def _fit(self) -> bool:
-        shapes = {"/".join(key): array.shape for key, array in self._model.arrays().items()}
-        return shapes == {name: array.shape for name, array in self._arrays.items()}
 
     def save(self, record: Record) -> None:
         if self._arrays:

@@ -150,9 +150,8 @@ class Run:
 
     def moving_arrays(self) -> dict[str, Array]:
         """Every array that an update changes in place."""
-        layers, arrays = self.model.layers, self.model.arrays()
-        weights = {"/".join(key): x for key, x in arrays.items() if not layers[key[0]].frozen}
-        return weights | self.solvers.buffers() | {f"average./{k}": x for k, x in self.average.arrays.items()}
+        averages = {f"average./{key}": x for key, x in self.average.arrays.items()}
+        return self.model.arrays(frozen=False) | self.solvers.buffers() | averages
 
     def copy_of_arrays(self) -> dict[str, np.ndarray]:
         return {name: np.array(self.model.backend.read(x)) for name, x in self.moving_arrays().items()}
@@ -175,7 +174,7 @@ class Run:
         take: Callable[[], Outcome],
         stride: Stride | None = None,
         then: Callable[[Outcome], object] | None = None,
-    ) -> Outcome:
+    ) -> None:
         """Take some updates and count them, as one operation: nobody sees the weights ahead of the counters.
 
         `then` belongs to the same operation. It is for callbacks, which a resumed run would not repeat.
@@ -185,7 +184,6 @@ class Run:
                 self._count(outcome := take(), stride)
             if then:
                 self._turn.call_back(then, outcome)
-        return outcome
 
     def _count(self, outcome: Outcome, stride: Stride | None) -> None:
         progress, loss, (losses, weights) = self.progress, outcome.loss, outcome.sums
@@ -253,12 +251,14 @@ class Run:
             self.choose_for(Outlook())
         self.best.clear()
 
-    def restore_best(self, contest: str) -> None:
+    def restore_best(self, contest: str) -> bool:
+        """Give the net its best epoch's weights. False if there was nothing to do."""
         with self.operation(), self.model.updating:
-            if self.best.put_back(contest, self.progress.steps):
+            if is_restored := self.best.put_back(contest, self.progress.steps):
                 self.snapshots.clear()
                 self.solvers.forget_curvature()
                 Edits.count += 1  # so that the engine takes fresh snapshots
+        return is_restored
 
     @property
     def has_reached_floor(self) -> bool:

@@ -50,9 +50,7 @@ class GradientStore:
         self._dense = [{p: backend.zeros_like(p.grad) if is_private else p.grad for p in dense}]
         self._dense += [{p: backend.zeros_like(p.grad) for p in dense} for _ in range(shares * (shares > 1))]
         self.capacity = 0
-        self._rows: dict[int, list[dict[Parameter, RowGradient]]] = {
-            0: [{} for _ in self._dense]
-        }  # by capacity
+        self._rows = {0: [dict[Parameter, RowGradient]() for _ in self._dense]}  # by capacity
 
     def _held(self, number: int) -> Targets:
         held = self._dense[number] | self._rows[self.capacity][number]
@@ -84,13 +82,12 @@ class GradientStore:
         """The most entries that such a batch can give any lazy parameter, in all its uses."""
         if not self._lazy:
             return 0
-        inputs, entries = shape.fields[: len(self._model.inputs)], Counter[object]()
-        wiring = self._model.sized([field.shape for field in inputs])
+        wiring, entries = self._model.sized(field.shape for field in shape.fields), Counter[object]()
         for layer, _, source, _ in wiring.nodes:
             if isinstance(layer, Embedding) and layer.params["weight"] in self._lazy:
                 entries[layer] += shape.size * prod(wiring.nodes[source].shape)
             elif layer and layer.params.get("weight") in self._lazy:
-                entries[layer] += prod(inputs[source].capacity or inputs[source].shape)
+                entries[layer] += prod(shape.fields[source].capacity or shape.fields[source].shape)
         return rounded_up(max(entries.values()))
 
     def reserve(self, capacity: int, continues: bool = False) -> bool:

@@ -38,7 +38,7 @@ class Inference:
     def outputs(self, columns: Sequence[Column], ends: tuple[int, ...]) -> list[Any]:
         """The outputs of these nodes. They are on the device if x is."""
         model, backend, x = self.model, self.model.backend, columns[0]
-        nodes = model.sized([column.shape for column in columns[: len(model.inputs)]]).nodes
+        nodes = model.sized(column.shape for column in columns).nodes
         stays = is_on_gpu(x.source) and backend.name.startswith("cuda")
         results = [
             (backend.zeros if stays else np.empty)((len(x), *nodes[k].shape), model.dtype) for k in ends
@@ -89,7 +89,7 @@ class Inference:
     def _spans(self, columns: Sequence[Column]) -> Iterator[tuple[int, int, int]]:
         """Each batch's first and last rows, and the size of its plan: a power of two, so that few are needed."""
         model, count, is_padded = self.model, len(columns[0]), self._is_padded
-        wiring = model.sized([column.shape for column in columns[: len(model.inputs)]])
+        wiring = model.sized(column.shape for column in columns)
         widest = max((prod(node.shape) for node in wiring.nodes if node.layer), default=1)
         numbers = max(CACHED_OUTPUT, 32 * widest) if model.backend.name == "cpu" else LARGEST_OUTPUT
         size = min(LARGEST_BATCH, 1 << max(0, (min(numbers, LARGEST_OUTPUT) // widest).bit_length() - 1))

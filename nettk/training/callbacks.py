@@ -156,6 +156,7 @@ class Callbacks:
         self.all = [each if isinstance(each, Callback) else Callback(each) for each in listed]
         self._stoppers = [each for each in self.all if isinstance(each, EarlyStopping)]
         self._trainer, self._run, self._processes = trainer, run, processes
+        self._has_had_best = run.is_resumed  # whether the best epoch may be one of this fit's
 
     @property
     def periods(self) -> list[int]:
@@ -176,8 +177,11 @@ class Callbacks:
 
     def restore_best(self) -> None:
         for each in self._stoppers:
-            if each._contest:
-                self._run.restore_best(each._contest)
+            if each._contest and self._run.restore_best(each._contest) and not self._has_had_best:
+                self._processes.warn(
+                    f"restore_best has undone this whole fit, since an earlier one had a better {each.monitor!r}; "
+                    "to judge a new phase alone, begin it with trainer.stage(name)"
+                )
 
     def require(self, names: list[str]) -> None:
         for each in self.all:
@@ -197,7 +201,7 @@ class Callbacks:
     def after_epoch(self) -> None:
         for each in self._stoppers:
             if each._contest and (scores := each._scores(self._run)):
-                self._run.best.offer(each._contest, scores[-1])
+                self._has_had_best |= self._run.best.offer(each._contest, scores[-1])
         self._call([each for each in self.all if not each.every])
 
     def _call(self, callbacks: Sequence[Callback]) -> None:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from solvers import Solver
-from solvers.checks import Whole, checked, nearest
+from solvers.checks import Whole, checked, nearest, warn
 from solvers.compiler import backend_for
 from solvers.options import UnknownOptionError
 from solvers.registry import overrides, preferring, travelling
@@ -111,12 +111,8 @@ class Trainer:
     ) -> None:
         self._start(checked("net", Net, net), joined(comm))
         run, processes = self._run_state, self._engine.processes
-        self.batch_size, self.accumulate, self.loss_scale, self.seed = (
-            batch_size,
-            accumulate,
-            loss_scale,
-            seed,
-        )
+        self.batch_size, self.accumulate, self.seed = batch_size, accumulate, seed
+        self.loss_scale = loss_scale
         self.on_nonfinite, self.checkpoint_every, self.lr_scale = on_nonfinite, checkpoint_every, 1.0
         if solver is None:
             run.scheduler.choose(run.choice.schedule(), 0)
@@ -286,6 +282,10 @@ class Trainer:
                 if y is not None or sample_weight is not None:
                     raise TypeError(
                         "output_grad takes the place of the loss, so leave out y and sample_weight"
+                    )
+                if (scheduler := self._run_state.scheduler).plateaus and not scheduler.is_chosen:
+                    warn(
+                        "a Plateau never moves without a loss; with output_grad, use a schedule such as Cosine"
                     )
                 samples = with_output_grad(self._run_state.model, x, output_grad)
             elif source := self._forms.source(x, y, sample_weight):
@@ -534,7 +534,7 @@ def rebuilt(
 ) -> Trainer:
     """The trainer in a pickle."""
     for key, array in model_of(net).arrays().items():  # the net may have been pickled some steps later
-        if (weights := arrays.get("/".join(["layers", *key]))) is not None:
+        if (weights := arrays.get(f"layers/{key}")) is not None:
             model_of(net).backend.write(array, weights)
     with preferring(classes):
         return cls._restored(net, records.halves(settings, arrays)[1], SingleProcess())

@@ -111,3 +111,19 @@ def test_overrides_that_training_never_calls_are_pointed_out():
         fit(Logging(net, SGD(), schedule=Halved()), steps=1)
     said = " ".join(str(x.message) for x in warnings)
     assert all(name in said for name in ("Logging.step", "Doubled.forward", "Halved.__call__"))
+
+
+def test_a_fit_that_restore_best_undoes_says_so():
+    trainer, ones = nt.Trainer(dense_net("numpy"), SGD(0.1, momentum=0)), np.ones_like(Y)
+    options = {"progress": False, "callbacks": nt.EarlyStopping(restore_best=True), "validation": (X, ones)}
+    trainer.fit(X, ones, epochs=2, **options)
+    before = trainer.net.state_dict()
+    with pytest.warns(UserWarning, match="undone this whole fit.*trainer.stage"):
+        trainer.fit(X, 0 * ones, epochs=4, **options)
+    np.testing.assert_equal(trainer.net.state_dict(), before)
+
+
+def test_a_plateau_without_a_loss_says_that_it_will_never_finish():
+    trainer = nt.Trainer(net := dense_net(), SGD(0.1), schedule=nt.schedules.Plateau())
+    with pytest.warns(UserWarning, match="never moves without a loss"):
+        trainer.step(X, output_grad=net(X))
