@@ -83,15 +83,13 @@ class _Estimator(BaseEstimator):
 
     def _train(self, x: Any, y: np.ndarray, weights: Any, loss: type[Loss], outputs: int, dtype: Any) -> Net:
         hidden = HIDDEN if self.layers is None else checked("layers", Sequence[Layer], self.layers)
-        scaling = []
+        scaling, given_type = [], x.dtype
         if any(isinstance(layer, Embedding) or getattr(layer, "lazy", False) for layer in inside(*hidden)):
             hidden = [*hidden, Flatten()]
         elif checked("standardize", bool, self.standardize) and not is_sparse(x):
             mean, std = _moments(x, weights)
             x, dtype = (x - mean) / std, max(dtype, _type_for(mean, std))
-            scaling = [
-                Normalize(mean, std, name="input")
-            ]  # so that From("input") gives what it did in training
+            scaling = [Normalize(mean, std, name="input")]  # so From("input") gives what it did in training
         epochs = checked("epochs", Count | None, self.epochs)
         batch_size = checked("batch_size", Count | None, self.batch_size)
         if isinstance(self.solver, LBFGS) and not batch_size:
@@ -110,7 +108,7 @@ class _Estimator(BaseEstimator):
             trainer = Trainer(setup.net(hidden), self.solver, batch_size=batch_size, seed=seed)
         history = trainer.fit(x, y, sample_weight=weights, epochs=epochs, progress=False)
         self.loss_curve_ = history["loss"]
-        net = setup.net([*scaling, *hidden])
+        net = setup._replace(dtype=max(dtype, given_type)).net([*scaling, *hidden])
         net.load_state_dict(trainer.net.state_dict())
         return net
 
