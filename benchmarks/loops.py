@@ -56,7 +56,7 @@ def main():
         "100 sizes / one",
     )
     for name in sys.argv[1:] or ["tiny", "mlp"]:
-        fit, *others, many, one = race(ways(workload := WORKLOADS[name])).values()
+        fit, *others, many, one = race(ways(workload := WORKLOADS[name]), 25).values()
         each = 1e6 * fit * workload.batch / SAMPLES
         row(name, f"{each:.1f}", *(f"{time / fit:.2f}" for time in others), f"{many / one:.2f}")
 

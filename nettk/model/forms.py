@@ -37,11 +37,11 @@ class Forms:
         form, arrays = _form(x, y, sample_weight)
         if self._edits != Edits.count or not (known := self._known.get(form)):
             return None
+        parts = []
         try:
-            parts = [
-                (convert(arrays[k], 0) if convert else arrays[k]).reshape(size)
-                for k, convert, size in known[1]
-            ]
+            for place, convert, shape in known[1]:
+                part = convert(arrays[place], 0) if convert else arrays[place]
+                parts.append(part if part.shape == shape else part.reshape(shape))
         except ValueError:
             return None
         return Source(known[0], partial(_fill, parts))
@@ -77,4 +77,7 @@ def _form(x: Any, y: Any, sample_weight: Any) -> tuple[tuple[Any, ...], list[np.
 
 
 def _fill(parts: Sequence[np.ndarray], batch: Batch, first: int) -> None:
-    batch.load(parts if batch.size == len(parts[0]) else [part[first : first + batch.size] for part in parts])
+    rows, write = batch.size, batch.backend.write
+    for number, array in enumerate(batch.arrays):
+        part = parts[number]
+        write(array, part if len(part) == rows else part[first : first + rows])

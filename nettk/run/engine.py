@@ -217,11 +217,14 @@ class Engine:
         return outcome
 
     def _repeat(self, source: Source) -> Outcome | None:
-        """The short path of `update`, for a batch like the last. None if it is unlike that, or fails."""
+        """The short path of `update`, once that has taken a single batch. None if it fails or cannot serve."""
         assert self._latest
         (shape, batch, program), step, cue = self._latest, self.step, self._cue
         if source.shape != shape:
-            return None
+            if source.shape.has(OUTPUT_GRAD):
+                return None
+            batch, gradients = step.gradients(source.shape)
+            self._latest = source.shape, batch, (program := step.program(gradients, step.commit))
         source.fill(batch, 0)
         cue.give(step, 1, 0, self.run.progress.drawn, 0)
         program(1)
@@ -235,7 +238,7 @@ class Engine:
         step, row = self.step, self._cue.row
         table = step.losses[row : row + updates]
         totals = step.backend.read(table).copy() if updates else np.zeros(table.shape)
-        rates, factor = self.rates_at(self._cue.factors(max(updates - 1, 0)))
+        rates, factor = self.rates_at(self._cue.factors(updates and updates - 1))
         return Outcome(totals, batches, step, rates, factor, pending, False, loss)
 
     def rates_at(self, factors: Sequence[float]) -> tuple[Rates, float]:

@@ -114,7 +114,7 @@ class Loop:
                 self._augmented(self.augment, source, progress.drawn + k) for k, source in enumerate(sources)
             ]
         if sources:
-            samples = sum([source.shape.size for source in sources])
+            samples = sources[0].shape.size if len(sources) == 1 else sum(x.shape.size for x in sources)
             take = partial(self.engine.update, sources)
             self.run.book(take, Stride(distance, feed.signature), lambda done: then(done, samples))
         return bool(sources)

@@ -117,7 +117,8 @@ class Tape:
         """Whether it ends a run of Conv, ReLU and MaxPool, of which the ReLU has a backward pass."""
         nodes = self._wiring.nodes[max(number - 2, 0) : number + 1]
         is_run = [type(x.layer) for x in nodes] == [Conv, ReLU, MaxPool] and nodes[2].sources == number - 1
-        return is_run and number - 1 in self._backwards and not self._is_ragged
+        pays = self.model.backend.name == "cpu"  # on a GPU it would cost a launch
+        return is_run and pays and number - 1 in self._backwards and not self._is_ragged
 
 
 def kept(x: Tensor) -> Array:

@@ -154,6 +154,7 @@ class Callbacks:
     def __init__(self, given: Any, trainer: object, run: Run, processes: SingleProcess) -> None:
         listed = [given] if callable(given) else given or ()
         self.all = [each if isinstance(each, Callback) else Callback(each) for each in listed]
+        self._periods = [each.every for each in self.all]
         self._stoppers = [each for each in self.all if isinstance(each, EarlyStopping)]
         self._trainer, self._run, self._processes = trainer, run, processes
         self._has_had_best = run.is_resumed  # whether the best epoch may be one of this fit's
@@ -194,9 +195,11 @@ class Callbacks:
     def after_step(self) -> None:
         if not self.all:
             return
-        periods = [each.every for each in self.all]
-        self._call([each for each in self.all if each.every and self._run.progress.steps % each.every == 0])
-        Edits.count += periods != [each.every for each in self.all]  # so that the loop takes up a new one
+        steps = self._run.progress.steps
+        self._call([each for each in self.all if each.every and steps % each.every == 0])
+        if (periods := [each.every for each in self.all]) != self._periods:
+            self._periods = periods
+            Edits.count += 1  # so that the loop takes up the new ones
 
     def after_epoch(self) -> None:
         for each in self._stoppers:
