@@ -18,7 +18,7 @@ from solvers.registry import saved_name
 SETS = sorted(RELEASED.iterdir(), key=lambda folder: int(folder.name))
 ADVICE = (
     "raise the version of what changed, add a step to nettk/storage/migrations.py, "
-    "and write the next set with tests/support/released_files.py"
+    "and write the next set with `python -m support.released_files` in tests/"
 )
 KEYED_BY_USERS = ("/trainer/solvers", "/trainer/began", "/trainer/stage/settings", "/trainer/history")
 KEYED_BY_USERS += ("/trainer/first_epochs", "/trainer/stage_edits", "/trainer/progress/epoch_heads")

@@ -200,13 +200,13 @@ class CentredInTraining(nt.Layer):
         return x - x.mean(1, keepdims=True) if training else x
 
 
-class Noisy(nt.Layer):
+class Jittery(nt.Layer):
     def function(self, x, training, rng):
         return x + rng.random(x.shape) if training else x
 
 
 def test_a_users_layer_is_tried_in_training_too():
-    x, net = sequences((None, 2)), nt.Net([Noisy(), CentredInTraining()], (None, 2), device="numpy")
+    x, net = sequences((None, 2)), nt.Net([Jittery(), CentredInTraining()], (None, 2), device="numpy")
     np.testing.assert_equal(net(x), x)
     with pytest.raises(ValueError, match="'centredintraining1' cannot give each"):
         net(x, training=True)

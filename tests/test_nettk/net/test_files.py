@@ -79,7 +79,7 @@ def head(settings):
     "change, words",
     [
         (lambda s, a: head(s).update(version=7), "Dense .* version 7, .* version 1; upgrade"),
-        (lambda s, a: head(s).update({"class": "Mine"}), "'Mine'.* define or import it"),
+        (lambda s, a: head(s).update({"class": "Undefined"}), "'Undefined'.* define or import it"),
         (lambda s, a: s["net"]["layers"][1].update(size=[2**20 + 1, 2**20], padding=2**19), "stem/weight"),
         (lambda s, a: head(s).update(bias=False), "'layers/head/bias' has shape .* no layer has"),
         (lambda s, a: a.pop("layers/head/bias"), r"'layers/head/bias' is missing, .* needs \(3,\)"),
