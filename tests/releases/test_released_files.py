@@ -39,7 +39,8 @@ def test_outputs_and_the_next_step(path):
     expected = dict(np.load(path))
     x, y = released_files.popped(expected, "x"), released_files.popped(expected, "y")
     for file in path.parent.glob(f"{path.stem}.*h5"):
-        assert_same(nt.load(file, "numpy")(x), expected["outputs"])
+        for name, outputs in released_files.flattened({"outputs": nt.load(file, "numpy")(x)}).items():
+            assert_same(outputs, expected[name])
     found = released_files.results(nt.Trainer.load(path.with_suffix(".h5"), "numpy"), x, y)
     assert found.keys() == expected.keys()
     for name in expected:
