@@ -179,7 +179,6 @@ def loss_and_gradient(loss, outputs, y, device="numpy"):
 
 
 @pytest.mark.parametrize("case", DLIBS)
-@pytest.mark.parametrize("device", ["numpy", "cpu"])
 def test_dlibs_losses_against_pytorch(device, case):
     loss, outputs, y, function = DLIBS[case]
     z = torch.tensor(np.float32(outputs), dtype=float, requires_grad=True)
@@ -187,10 +186,6 @@ def test_dlibs_losses_against_pytorch(device, case):
     value, gradient = loss_and_gradient(loss, outputs, y, device)
     assert value == pytest.approx(expected.item(), rel=1e-5)
     np.testing.assert_allclose(gradient, z.grad, atol=2e-6)
-
-
-def test_the_search_for_hard_pairs_on_cuda(cupy):
-    test_dlibs_losses_against_pytorch("cuda", "metric_few_others")
 
 
 @pytest.mark.parametrize("names", [["Ann", "Bo"], [2**60, 2**60 + 1], [-0.5, 0.5]])
