@@ -17,12 +17,13 @@ class Cue:
         self._run, self._factors = run, np.zeros((0, 1))
         self.row = 0  # the next update's, in the step's tables of factors and losses
         self._basis: object = None  # all that the factors and counters were worked out from
-        self._place: tuple[int, int, int] | None = None  # the steps, and the batches pending and drawn
+        self._start = 0, 0, 0  # the steps, and the batches pending and drawn, when it was last given
+        self._place: tuple[int, int, int] | None = None  # the same as the device has them now, if known
 
     def give(self, step: PlannedStep, count: int, pending: int, drawn: int, first_sample: int) -> None:
         """Make the step ready for up to `count` updates. If all goes well with them, call `advance`."""
         run = self._run
-        place = self._from = run.progress.steps_in_stage, pending, drawn
+        place = self._start = run.progress.steps_in_stage, pending, drawn
         basis = id(step), Edits.count, run.options.lr_scale, first_sample
         is_ready = (basis, step.resets) == self._basis and place == self._place
         self._place = None
@@ -38,6 +39,7 @@ class Cue:
         return self._factors[self.row + ahead].tolist()
 
     def advance(self, updates: int, batches: int) -> None:
-        steps, pending, drawn = self._from
+        """So many updates and batches went well, and the device has counted them."""
+        steps, pending, drawn = self._start
         self._place = steps + updates, 0 if updates else pending + batches, drawn + batches
         self.row += updates
