@@ -25,7 +25,7 @@ from .periodic import jobs_of, run_jobs
 from .registry import is_built_in, overrides
 from .regularizers import Regularizer
 from .rule import Rule, State, Trainee
-from .state import narrowed, rounding_noise, widened
+from .state import BFLOAT16, narrowed, rounding_noise, widened
 
 T = TypeVar("T", bound=Configurable)
 
@@ -157,7 +157,7 @@ class Update:
         plan: Plan,
         lr_scales: Sequence[Tensor],
         gradients: Sequence[Tensor | Rows],
-        grad_scales: Sequence[Tensor],
+        grad_scales: Sequence[Tensor | float],
         watch: Callable[[int, Tensor, Tensor], None] | None = None,
         failed: Tensor | None = None,
     ) -> None:
@@ -188,7 +188,7 @@ class Update:
             held = dict(zip(self._buffers[k], arrays, strict=False))
             state = _state(held, w.dtype, step.astype(np.float64))
             traced = trainee._replace(solver=solver)
-            new = traced.stepped(_priors(trainee, plan, rows), w.copy(), values[k] * scales[k], state)
+            new = traced.stepped(_priors(trainee, plan, rows), w.copy(), scaled(values[k], scales[k]), state)
             return w, new, _changes(held, state)
 
         if self.doubted and failed is not None:
@@ -217,16 +217,20 @@ class Update:
             sums = [(x * x).sum().stored() for x in terms] if watch else []
             kept = []
             for name, (x, value) in changes.items():
-                noise = rounding_noise(values[k] if rows and x.ndim else x, step, list(buffers).index(name))
-                kept.append((x, narrowed(value, x.dtype, noise)))
+                if x.dtype == BFLOAT16:
+                    noise = rounding_noise(
+                        values[k] if rows and x.ndim else x, step, list(buffers).index(name)
+                    )
+                    value = narrowed(value, x.dtype, noise)
+                kept.append((x, value))
             _assign_together(plan, (w, new), *kept)
             if watch:
                 watch(k, *sums)
         plan.fence()
 
     def _with_shared_norm(
-        self, plan: Plan, gradients: Sequence[Tensor], scales: Sequence[Tensor]
-    ) -> list[Tensor]:
+        self, plan: Plan, gradients: Sequence[Tensor], scales: Sequence[Tensor | float]
+    ) -> list[Tensor | float]:
         sharing = {
             k: place for place, k in enumerate(k for k, t in enumerate(self.trainees) if t.shares_norm)
         }
@@ -241,6 +245,11 @@ class Update:
         divisor: Any = np.where(norm > 0, norm, 1)
         divisor.stored()
         return [scale / divisor if k in sharing else scale for k, scale in enumerate(scales)]
+
+
+def scaled(gradient: Tensor, scale: Tensor | float) -> Tensor:
+    """With a plain 1 it stays the array that it is, which a matrix product can read without a copy."""
+    return gradient * scale if isinstance(scale, Tensor) or scale != 1 else gradient.copy()
 
 
 def _is_doubted(solver: Rule) -> bool:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from solvers.compiler import Backend, Program, Segment
 from solvers.compiler.backend import Scratch, sharing
+from solvers.compiler.tracer import planning
 
 T = TypeVar("T")
 
@@ -35,7 +36,7 @@ class Recent:
                 and size + sum(x for _, x in self._entries.values()) > MOST_BYTES
             ):
                 self._entries.popitem(last=False)
-            with sharing(self._scratch):
+            with sharing(self._scratch), planning():
                 self._entries[key] = make(), size
         return self.get(key)
 

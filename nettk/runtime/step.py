@@ -14,7 +14,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from solvers.compiler import Plan, Program, Segment, Tensor
-from solvers.update import Rows, Update
+from solvers.compiler.tracer import planning
+from solvers.update import Rows, Update, scaled
 
 from ..data.batch import Batch, BatchShape
 from ..data.columns import OUTPUT_GRAD, Role, X
@@ -229,7 +230,8 @@ class PlannedStep:
     def commit(self) -> Segment:
         """Checks the update's gradients and, if all is finite, applies it."""
         if self.store.capacity not in self._commits:
-            self._commits[self.store.capacity] = self._trace_commit().compile()
+            with planning():
+                self._commits[self.store.capacity] = self._trace_commit().compile()
         return self._commits[self.store.capacity]
 
     def _trace_commit(self) -> Plan:
@@ -240,7 +242,7 @@ class PlannedStep:
             x.rows(plan) if isinstance(x, RowGradient) else plan.array(x) for x in self.store.targets.values()
         ]
         with plan.unless(counters.failed):
-            scale: Any = plan.full((), 1) / self.loss_scale  # as a constant, nothing need wait for it
+            scale: Any = 1 / self.loss_scale
             if self.nominal_weight:
                 factors: Any = [self.nominal_weight / _nonzero(head.weight) for head in totals]
                 if len(factors) > 1:
@@ -251,7 +253,7 @@ class PlannedStep:
             for k, gradient in enumerate(gradients):
                 plan.fence()
                 values = gradient.gradient if isinstance(gradient, Rows) else gradient
-                plan.assign((squares[k], ((values * scale) ** 2).sum()))
+                plan.assign((squares[k], (scaled(values, scale) ** 2).sum()))
             for k, (_, staged) in enumerate(self.statistics.values()):
                 plan.fence()
                 plan.assign((probes[k], (plan.array(staged).astype(plan.dtype) * 0).sum()))
@@ -280,9 +282,9 @@ class PlannedStep:
             plan.assign((counters.done, counters.done + 1), (counters.pending, 0))
         return plan
 
-    def _clipped(self, scale: Tensor, squares: Tensor) -> list[Tensor]:
+    def _clipped(self, scale: Tensor | float, squares: Tensor) -> list[Tensor | float]:
         """The factor on each parameter's gradient: `scale`, and less where a norm is over its bound."""
-        scales = [scale] * len(self.parameters)
+        scales: list[Tensor | float] = [scale] * len(self.parameters)
         for members, bound in self.clips:
             norm = np.sqrt((squares * np.isin(np.arange(len(squares)), members).astype(float)).sum())
             clipped = (scale * np.minimum(bound / norm, 1)).stored()

@@ -7,7 +7,7 @@ from math import prod
 from typing import Any
 
 from .kernel import TRANSCENDENTAL, Instruction, Kernel, Loop, Store, clashes, load, overlap, rewritten
-from .view import Buffer, Irregular, View, common_modes, joined
+from .view import Buffer, Irregular, View, joined
 
 LOOK_BACK = 6  # how many kernels one may pass on its way to the one that it joins
 LARGEST = 200  # nodes in a merged kernel
@@ -124,8 +124,7 @@ def _spread(view: View, kernel: Kernel) -> View:
 
 def _pays(first: Kernel, second: Kernel, merged: Kernel, is_epilogue: bool) -> bool:
     try:
-        for axis in range(len(merged.shape)):
-            common_modes(view.axes[axis] for view in merged.views)
+        merged.modes()
     except Irregular:
         return False
     if len(merged.nodes) > LARGEST or len(merged.reductions) < len(first.reductions):

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain, product
 from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -49,7 +50,7 @@ class Node:
         if (node := _existing.nodes.get(key)) is None:
             node = _existing.nodes[key] = super().__new__(cls)
             node.op, node.dtype, node.args, node.value = op, dtype, args, value
-            node.depth = 1 + max((arg.depth for arg in args), default=-1)
+            node.depth = 1 + max([arg.depth for arg in args]) if args else 0
         return node
 
     @property
@@ -102,7 +103,10 @@ def rewritten(
     for node in walk(roots):
         if node not in new:
             value = views(node.value) if views and node.has_view else node.value
-            new[node] = Node(node.op, node.dtype, tuple(new[arg] for arg in node.args), value)
+            args = tuple([new[arg] for arg in node.args])
+            new[node] = (
+                node if (args, value) == (node.args, node.value) else Node(node.op, node.dtype, args, value)
+            )
     return [new[root] for root in roots]
 
 
@@ -166,7 +170,7 @@ class Kernel:
         used = walk(node for target, value in self.stores for node in (*target.args, value))
         return [node for node in used if node.op == "load"] + ([load(self.guard)] if self.guard else [])
 
-    @property
+    @cached_property
     def writes(self) -> list[Node]:
         return [store.target for store in self.stores]
 
@@ -190,7 +194,7 @@ class Kernel:
             (
                 node.op,
                 node.dtype.str,
-                tuple(number[arg] for arg in node.args),
+                tuple([number[arg] for arg in node.args]),
                 self.views.index(node.value) if node.has_view else repr(node.value),
             )
             for node in self.nodes
@@ -207,12 +211,20 @@ class Kernel:
         nodes = rewritten([node for store in self.stores for node in store], views, swaps)
         return replace(self, stores=tuple(map(Store, nodes[::2], nodes[1::2])), **changes)
 
+    def modes(self) -> list[Shape]:
+        """For each axis, the sizes into which all its views can be cut. It raises `Irregular` if there are none."""
+        return [
+            common_modes(frozenset(axes)) for axes in zip(*(view.axes for view in self.views), strict=True)
+        ]
+
     def flattened(self) -> Kernel:
         """The same work in the fewest loops such that every view has one stride for each.
 
         Loops are in the order of the largest view's memory, outermost first.
         """
-        cuts = [common_modes(view.axes[axis] for view in self.views) for axis in range(len(self.shape))]
+        if not self.shape:
+            return self
+        cuts = self.modes()
         sizes = [size for cut in cuts for size in cut]
         is_reduced = [axis in self.reduced for axis, cut in enumerate(cuts) for _ in cut]
         strides = {view: view.reshaped(sizes).strides for view in self.views}
@@ -350,6 +362,5 @@ def _are_interleaved(a: View, b: View) -> bool:
 
 def clashes(first: Instruction, second: Instruction) -> list[tuple[Node, Node]]:
     """The pairs of accesses that fix the order of two instructions."""
-    pairs = [(a, b) for a in first.writes for b in second.reads + second.writes]
-    pairs += [(a, b) for a in first.reads for b in second.writes]
-    return [(a, b) for a, b in pairs if overlap(a, b)]
+    pairs = chain(product(first.writes, second.reads + second.writes), product(first.reads, second.writes))
+    return [(a, b) for a, b in pairs if a.value.buffer is b.value.buffer and overlap(a, b)]

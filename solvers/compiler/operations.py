@@ -31,7 +31,8 @@ def _apply(op: str, *inputs: Any) -> Tensor:
     operands = [plan.constant(x) if isinstance(x, np.ndarray) else x for x in inputs]
     conditions = int(op == "where")
     dtype = _common_type(op, operands[conditions:], plan)
-    shape = np.broadcast_shapes(*(x.shape for x in operands if isinstance(x, Tensor)))
+    shapes = {x.shape for x in operands if isinstance(x, Tensor)} - {()}
+    shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else max(shapes, default=())
     args = []
     for place, x in enumerate(operands):
         wanted = BOOL if place < conditions else dtype

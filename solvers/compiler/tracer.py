@@ -6,6 +6,7 @@ reduction or a store, and a lazy tensor reads its memory at that time.
 
 from __future__ import annotations
 
+import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -38,7 +39,7 @@ from .kernel import (
     rewritten,
     walk,
 )
-from .view import Buffer, Irregular, Mode, Padding, Shape, View, common_modes, spaced
+from .view import Buffer, Irregular, Mode, Padding, Shape, View, spaced
 
 Axes = int | Sequence[int] | None
 UNROLLED = 9  # a reduction this short, such as a pooling window, is written out and so fuses
@@ -257,6 +258,18 @@ def untraceable(what: str) -> TraceError:
     return TraceError(f"{what} cannot be traced into a kernel; use operators and NumPy's {known}")
 
 
+@contextmanager
+def planning() -> Iterator[None]:
+    """Pauses Python's search for cycles. A plan's many passing objects would set it off, for a fifth of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Plan:
     """Kernels in order, to be compiled once and replayed.
 
@@ -333,7 +346,7 @@ class Plan:
         shape, targets = pairs[0][0].shape, [target.node for target, _ in pairs]
         values = [self._fitted(value, target) for target, value in pairs]
         for value in values:
-            loads = Kernel(shape, (Store(targets[0], value.node),)).reads
+            loads = [x for x in walk([*targets[0].args, value.node]) if x.op == "load"]
             if any(overlap(read, target) and read is not target for read in loads for target in targets):
                 value.node = value.moved_to(self.empty(shape, value.dtype, value)).node
         self._add(Kernel(shape, tuple(Store(t, v.node) for t, v in zip(targets, values, strict=True))))
@@ -414,14 +427,14 @@ class Plan:
 
     def _add(self, kernel: Kernel) -> None:
         axes = [axis for axis, size in enumerate(kernel.shape) if size > 1]
-        kernel = kernel.rewritten(
-            lambda view: view.transposed(axes),
-            shape=tuple(kernel.shape[axis] for axis in axes),
-            reduced=frozenset(place for place, axis in enumerate(axes) if axis in kernel.reduced),
-        )
+        if len(axes) < len(kernel.shape):
+            kernel = kernel.rewritten(
+                lambda view: view.transposed(axes),
+                shape=tuple(kernel.shape[axis] for axis in axes),
+                reduced=frozenset(place for place, axis in enumerate(axes) if axis in kernel.reduced),
+            )
         try:
-            for axis in range(len(axes)):
-                common_modes(view.axes[axis] for view in kernel.views)
+            kernel.modes()
         except Irregular:  # one view cuts an axis as 2x3 and another as 3x2
             kernel = kernel.rewritten(
                 swaps={x: self._plain(x) for x in kernel.reads if x not in kernel.writes}

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import pairwise
 from math import prod
 from typing import Any, NamedTuple
@@ -19,6 +20,7 @@ Mode = tuple[int, int]
 Axis = tuple[Mode, ...]
 
 LINE = 16  # float32s in a cache line
+REMEMBERED = 4096  # results of the functions that planning calls again and again on the same sizes
 
 
 class Irregular(Exception):
@@ -70,7 +72,8 @@ def joined(modes: Iterable[Mode]) -> Axis:
     return tuple(result)
 
 
-def common_modes(axes: Iterable[Axis]) -> Shape:
+@lru_cache(REMEMBERED)
+def common_modes(axes: frozenset[Axis]) -> Shape:
     """The sizes of the fewest modes into which each of these equally long axes can be cut."""
     cuts = {1}
     for axis in axes:
@@ -103,7 +106,7 @@ class View(NamedTuple):
     @property
     def strides(self) -> Shape:
         """Each axis's innermost stride: the whole story where no axis has several modes."""
-        return tuple(axis[-1][1] if axis else 0 for axis in self.axes)
+        return tuple([axis[-1][1] if axis else 0 for axis in self.axes])
 
     @property
     def count(self) -> int:  # type: ignore[override]
