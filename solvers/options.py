@@ -6,7 +6,7 @@ import difflib
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import cache
 from numbers import Real
@@ -56,6 +56,7 @@ class Configurable:
     _most_positional: ClassVar[int] = 99
     _is_copied: ClassVar[bool] = False  # into kernels or clones, which see a change only to an option
     _assigned = frozenset[str]()  # the attributes that `attributes_of` looks at
+    _edited = frozenset[str]()  # the options that have been assigned since it was made
 
     def __init_subclass__(cls) -> None:
         register(cls)
@@ -106,6 +107,7 @@ class Configurable:
         except ValueError:
             vars(self)[name] = before
             raise
+        self._edited |= {name}
         Edits.count += 1
 
     def _note_attribute(self, name: str, value: Any) -> None:
@@ -152,6 +154,18 @@ class Configurable:
 
 def options_of(cls: type[Configurable]) -> Mapping[str, inspect.Parameter]:
     return _signature(cls).parameters
+
+
+def unedited(thing: Configurable, names: Iterable[str]) -> list[str]:
+    """Those of these options that it has, and that have not been assigned since it was made."""
+    return [name for name in names if name in options_of(type(thing)) and name not in thing._edited]
+
+
+def revise(thing: Configurable, name: str, value: Any) -> None:
+    """Set an option on the user's behalf, so that it still counts as `unedited`."""
+    edited = thing._edited
+    setattr(thing, name, value)
+    thing._edited = edited
 
 
 def values_of(thing: Configurable) -> dict[str, Any]:

@@ -18,13 +18,14 @@ Method = TypeVar("Method", bound=Callable[..., None])
 _thread_pools = cache(ThreadpoolController)
 
 
-def periodic(every: int | str, first: int = 0) -> Callable[[Method], Method]:
+def periodic(every: int | str, first: int = 0, doubling: bool = False) -> Callable[[Method], Method]:
     """Have a solver's method(self, w, g, state) called after each of the `first` steps and then `every` so many.
 
-    `every` is a number, or the name of an option. The method is given that step's new weights and its
-    gradient as NumPy arrays, and changes the buffers in `state`.
+    `every` is a number, or the name of an option. With `doubling` it is also called after steps 1, 2, 4, 8 and so on,
+    below `every`. The method is given that step's new weights and its gradient as NumPy arrays, and changes the
+    buffers in `state`.
     """
-    timing = checked("every", Count | str, every), checked("first", Whole, first)
+    timing = checked("every", Count | str, every), checked("first", Whole, first), doubling
 
     def mark(method: Method) -> Method:
         vars(method)["periodic"] = timing
@@ -39,9 +40,12 @@ class Job(NamedTuple):
     method: str
     every: int
     first: int
+    doubling: bool
 
     def wait(self, step: int) -> int:
         """How many more steps are taken, after this one, before it is called."""
+        if self.doubling and step >= self.first and (power := 1 << step.bit_length()) < self.every:
+            return power - step
         return 1 if step < self.first else self.every - step % self.every
 
 
@@ -53,9 +57,9 @@ def jobs_of(solver: Rule) -> list[Job]:
         Job(
             name,
             checked(str(every), Count, getattr(solver, every) if isinstance(every, str) else every),
-            first,
+            *rest,
         )
-        for name, (every, first) in timings.items()
+        for name, (every, *rest) in timings.items()
     ]
 
 

@@ -315,6 +315,7 @@ def _fits(shape: Shape, target: Shape) -> bool:
 
 def take_over(solver: Rule, other: Rule) -> None:
     """Give a solver the options and the state of another of its class, which is used up."""
+    vars(solver).clear()
     vars(solver).update(vars(other))
 
 

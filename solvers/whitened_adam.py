@@ -11,16 +11,21 @@ from .periodic import periodic
 from .rule import Divided, State
 from .solver import Solver
 
-MEMORY = 0.8  # the share of the old statistics that a refresh keeps
+MEMORY = 0.8  # the share of the old low-rank statistics that a refresh keeps
+FULL_MEMORY = 0.95  # the share of the old full ones that a step keeps
 DAMPING = 0.1  # of the mean eigenvalue, added to each
+POWER = -1 / 3  # of a full side's moments; -1/2 would whiten them outright, and trust their noise too much
 USUAL_GAINS = 1 / 3, 3  # of starting weights, over PyTorch's default
 
 
 class WhitenedAdam(Solver):
-    """Adam with Nesterov's momentum, between two whitenings of a layer's inputs: d = scale·P(adam(P(G))).
+    """Adam with Nesterov's momentum, between two whitenings: d = scale·P(adam(P(G))).
 
     G is a weight's gradient as a matrix (outputs, n). P(A) = A + (AU)·diag(c)·Uᵀ shrinks the `rank`
     strongest directions U of GᵀG to the level of the rest; they are refreshed `every` so many steps.
+    A side of G that is no longer than `full_size` is whitened in full instead, as in Shampoo: P(A) = LAR,
+    where L and R are powers of running averages of GGᵀ and GᵀG.
+
     The scale is 1/√n, times the gain of the starting weights if that is unusual. A vector is not
     whitened, and has `vector_scale`. docs/solvers.md has all the equations.
     """
@@ -30,6 +35,7 @@ class WhitenedAdam(Solver):
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.99)
     eps: NonNegative = 1e-12
     rank: Whole = 16
+    full_size: Whole = 0
     every: Count = 20
     vector_scale: NonNegative = 0.1
     weight_decay: NonNegative = 0.01
@@ -40,6 +46,10 @@ class WhitenedAdam(Solver):
         buffers = {"m": w.shape, "v": w.shape} | ({"scale": gain(w) / n**0.5} if w.ndim > 1 else {})
         if rank := self._rank(w):
             buffers |= {"basis": (n, rank), "shrinkage": (rank,), "eigenvalues": (rank,), "trace": ()}
+        if self._is_full(n):
+            buffers |= {"right_moments": (n, n), "right": np.eye(n)}
+        if outputs := self._full_outputs(w):
+            buffers |= {"left_moments": (outputs, outputs), "left": np.eye(outputs)}
         return buffers
 
     def direction(self, w: Any, g: Any, state: State) -> Any:
@@ -49,17 +59,41 @@ class WhitenedAdam(Solver):
         ahead = average(state.m, h, beta1) / (1 - beta1**state.step)
         spread = denominator(state.v, self.eps, "outside", 1 - beta2**state.step)
         scale = state.scale if w.ndim > 1 else self.vector_scale
-        return Divided(self._whitened(ahead / spread, state) * scale, spread / scale)
+        whitened = self._whitened(ahead / spread, state)
+        if self._is_full(prod(w.shape[1:])):
+            state.right_moments = average(state.right_moments, _gram(_matrix(g)), FULL_MEMORY)
+        if self._full_outputs(w):
+            state.left_moments = average(state.left_moments, _gram(_matrix(g).T), FULL_MEMORY)
+        return Divided(whitened * scale, spread / scale)
+
+    def _is_full(self, side: int) -> bool:
+        return 1 < side <= self.full_size
+
+    def _full_outputs(self, w: Any) -> int:
+        return len(w) if w.ndim > 1 and self._is_full(len(w)) else 0
 
     def _rank(self, w: Any) -> int:
-        return min(self.rank, n) if (n := prod(w.shape[1:])) > 1 else 0
+        return min(self.rank, n) if (n := prod(w.shape[1:])) > max(self.full_size, 1) else 0
 
     def _whitened(self, a: Any, state: State) -> Any:
-        if not self._rank(a):
-            return a
-        rows = a.stored().reshape(len(a), -1)
-        along = matmul(rows, state.basis, like=rows[:, : self._rank(a)]) * state.shrinkage
-        return (rows + matmul(along, state.basis.T, like=rows)).reshape(a.shape)
+        shape, rank = a.shape, self._rank(a)
+        if self._full_outputs(a):
+            a = matmul(
+                state.left.T, rows := _matrix(a), like=rows
+            )  # symmetric, and so laid out like a weight
+        if self._is_full(prod(shape[1:])):
+            a = matmul(rows := _matrix(a), state.right, like=rows)
+        elif rank:
+            along = matmul(rows := _matrix(a), state.basis, like=rows[:, :rank]) * state.shrinkage
+            a = (rows + matmul(along, state.basis.T, like=rows)).stored()
+        return a.reshape(shape)
+
+    @periodic("every", doubling=True)
+    def refresh_in_full(self, w: np.ndarray, g: np.ndarray, state: State) -> None:
+        if self._full_outputs(w):
+            state.left = _whitener(state.left_moments)
+        if self._is_full(prod(w.shape[1:])):
+            state.right = _whitener(state.right_moments)
 
     @periodic("every", first=4)
     def refresh(self, w: np.ndarray, g: np.ndarray, state: State) -> None:
@@ -78,6 +112,21 @@ class WhitenedAdam(Solver):
         rest = max(1 - values.sum(), 0) / (n - rank) if n > rank else values.min()
         state.basis, state.eigenvalues, state.trace = z @ (vectors / values), trace * values, trace
         state.shrinkage = np.sqrt(np.minimum(1, (rest + DAMPING / n) / (values + DAMPING / n))) - 1
+
+
+def _matrix(a: Any) -> Any:
+    return a.stored().reshape(len(a), -1)
+
+
+def _gram(a: Any) -> Any:
+    return matmul(a.T, a)
+
+
+def _whitener(moments: np.ndarray) -> np.ndarray:
+    """A power of the damped moments, scaled to leave the median direction as it is."""
+    values, vectors = np.linalg.eigh(moments.astype(float))
+    values = np.maximum(values, 0) + DAMPING * values.mean() + 1e-60
+    return vectors * (values / values[len(values) // 2]) ** POWER @ vectors.T
 
 
 def gain(w: np.ndarray) -> float:

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from solvers import LBFGS, Solver
 from solvers.checks import checked, warn
 from solvers.compiler import Array
 from solvers.compiler.backend import is_on_gpu
-from solvers.options import Edits, decoded
+from solvers.options import Edits, decoded, revise, unedited
 from solvers.registry import overrides
 from solvers.rule import Trainee, follow, take_over
 
@@ -31,7 +31,6 @@ class Assignment:
         self._model, self._choice = model, choice
         self._rules: list[tuple[Any, Solver | None]] = []  # by encoded selector
         self._owned: dict[Layer, Solver] = {}
-        self._chosen: dict[Layer, dict[str, float]] = {}  # the very numbers that the choice last gave
         self._originals: list[tuple[Solver, Solver]] = []  # what the user gave, and what it was then
         self.resets = 0  # how often solvers have started afresh
 
@@ -64,10 +63,8 @@ class Assignment:
                 new = {path: solver.clone() for path in paths} if solver else self._choice.solvers_for(paths)
                 for path, own in new.items():
                     self._owned[layers[path]] = self.whole_net or own
-                    self._note_chosen(path, () if solver else REVISED)
             self.forget_curvature()
             self._owned = {layer: self._owned[layer] for layer in layers.values()}
-            self._chosen = {layer: x for layer, x in self._chosen.items() if layer in self._owned}
         return {path: self._owned[layer] for path, layer in layers.items()}
 
     def of(self, path: str) -> Solver:
@@ -109,25 +106,16 @@ class Assignment:
         self._rules = [("*", None)]
 
     def _unedited(self) -> dict[str, list[str]]:
-        """The chosen options that the user has not assigned. Identity tells, as an equal number may be the user's."""
-        solvers, layers = self.by_path(), self._model.layers
-        chosen = {path: self._chosen.get(layers[path], {}) for path in self.chosen_paths}
-        return {
-            path: [k for k, x in own.items() if getattr(solvers[path], k) is x]
-            for path, own in chosen.items()
-        }
-
-    def _note_chosen(self, path: str, names: Iterable[str]) -> None:
-        layer = self._model.layers[path]
-        self._chosen[layer] = {name: getattr(self._owned[layer], name) for name in names}
+        """The chosen options that the user has not assigned."""
+        solvers = self.by_path()
+        return {path: unedited(solvers[path], REVISED) for path in self.chosen_paths}
 
     def follow_choice(self) -> None:
         """Bring the chosen solvers into line with the choice, but for the options that the user has assigned."""
-        unedited = self._unedited()
-        for path, new in self._choice.solvers_for(unedited).items():
-            for name in unedited[path]:
-                setattr(self._owned[self._model.layers[path]], name, getattr(new, name))
-            self._note_chosen(path, unedited[path])
+        free = self._unedited()
+        for path, new in self._choice.solvers_for(free).items():
+            for name in free[path]:
+                revise(self._owned[self._model.layers[path]], name, getattr(new, name))
 
     def assign(self, selector: Selector | None, solver: Solver, keep_state: bool = False) -> list[str]:
         """Give a clone to each selected layer, or with no selector to all. Returns their paths."""
@@ -197,7 +185,7 @@ class Assignment:
         self._rules = [
             (x, None if (k, x, config) == (0, "*", None) else _solver(config)) for k, (x, config) in rules
         ]
-        self._owned, self._chosen = {}, {}
+        self._owned = {}
         for selector, _ in self._rules:
             decode_selector(selector)
         states: dict[str, dict[str, dict[str, Array]]] = {}
@@ -216,9 +204,10 @@ class Assignment:
                 take_over(held[path], solver)
                 solver = held[path]
             self._owned[layer] = solver
-        unedited = checked("unedited", Mapping[str, tuple[str, ...]], record.settings.get("unedited", {}))
-        for path, names in unedited.items():
-            self._note_chosen(path, [name for name in REVISED if name in names])
+        free = checked("unedited", Mapping[str, tuple[str, ...]], record.settings.get("unedited", {}))
+        for path, solver in self.by_path().items():
+            for name in set(unedited(solver, REVISED)) - set(free.get(path, ())):
+                setattr(solver, name, getattr(solver, name))  # which makes it the user's again
 
     def _restore_shared(self, solver: LBFGS, states: Mapping[str, Mapping[str, Any]]) -> None:
         if [selector for selector, _ in self._rules] != ["*"]:

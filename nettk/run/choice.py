@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping
-from math import inf, prod, sqrt
+from math import ceil, inf, log, prod, sqrt
 from statistics import median
 from typing import NamedTuple
 
@@ -14,23 +15,44 @@ from solvers.checks import Count, Positive, Whole, checked
 from solvers.compiler.backend import to_host
 from solvers.whitened_adam import gain
 
-from ..layers import GRU, LSTM, BatchNorm, Embedding, GroupNorm, Layer, LayerNorm, Positions, RMSNorm
+from ..layers import (
+    GRU,
+    LSTM,
+    BatchNorm,
+    ConvTranspose,
+    Embedding,
+    GroupNorm,
+    Layer,
+    LayerNorm,
+    Positions,
+    RMSNorm,
+)
+from ..layers.axes import Several
 from ..layers.initializers import initial_values
 from ..layers.layer import is_bias, lazy_axis
 from ..model.model import Model
+from ..model.wiring import Place
 from ..storage import Record
 from .plateau import Plateau
 from .schedules import Linear, Schedule
 
 RATE = 0.08
-FINE_TUNING = 0.25  # of the rate, for weights that have been trained before
+FULL_BOOST = 1.6  # on the rate of a layer that is whitened in full
+FEWEST_ROWS = 400  # that a weight must multiply in each update, for that to pay
+BETAS, FULL_BETAS = (0.9, 0.99), (0.8, 0.95)  # a gradient from so many rows needs less averaging
+LEAST_FINE_TUNING, MOST_FINE_TUNING = 0.25, 0.9  # of the rate, for weights that have been trained before
 STRUCTURED = 1.1  # times the largest singular value of noise, which training soon leaves behind
 BOUNDING = BatchNorm, GroupNorm, LayerNorm, RMSNorm, GRU, LSTM  # whose outputs do not grow with the weights
-REVISED = "lr", "weight_decay"  # the options that follow the outlook and the loss
+REVISED = "lr", "weight_decay", "betas", "rank", "full_size"  # by the outlook and the loss
 LEAST_MISFIT, MOST_MISFIT = 0.015, 0.3  # beyond that, decay would itself keep the loss high
+LEAST_WITH_LABELS = 0.05  # since a classifier that has no errors left only grows too sure of itself
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
 
 Target = tuple[int | None, int | None]  # a fit's `epochs` and `steps`
+SavedOutlook = (  # the first is that of format 2
+    tuple[tuple[Whole | None, Whole | None], Count | None, Positive | None, Count | None]
+    | tuple[tuple[Whole | None, Whole | None], Count | None, Positive | None, Count | None, Count | None]
+)
 
 
 class Outlook(NamedTuple):
@@ -40,6 +62,7 @@ class Outlook(NamedTuple):
     steps: int | None = None
     epochs: float | None = None  # in all, by its end
     epoch_steps: int | None = None
+    update_size: int | None = None  # in samples
 
 
 class Choice:
@@ -54,31 +77,82 @@ class Choice:
 
     def schedule(self) -> Schedule:
         if steps := self.outlook.steps:
-            return Linear(steps, warmup=steps // 20)
+            return Linear(steps, warmup=max(steps // 50, min(steps // 20, 10)))
         return Plateau(min(1000, 100 * (self.outlook.epoch_steps or 10)), 0.3, 0.02, warmup=50)
 
     def solvers_for(self, paths: Collection[str]) -> dict[str, Solver]:
-        rate, decay, layers = self._rate(), _rounded(self._decay()), self._model.layers
-        return {path: _solver(layers[path], _rounded(rate * self._factors[path]), decay) for path in paths}
+        boost, decay, labels = self._boost(), _rounded(self._decay()), self._labels_a_weight()
+        full_sizes = {} if labels < 1 or self._is_fine_tuning else self._full_sizes()
+        steps, chosen = self.outlook.steps, dict[str, Solver]()
+        slowing = min(max((2000 / steps) ** 0.25, 0.5), 1) if steps else 0.5
+        for path in paths:
+            layer, full_size = self._model.layers[path], full_sizes.get(path, 0)
+            rate = _rounded(RATE * max(boost, FULL_BOOST if full_size else 0) * slowing * self._factors[path])
+            if not _has_matrix(layer):
+                chosen[path] = AdamW(rate, betas=BETAS, eps=1e-12, weight_decay=0)
+                continue
+            chosen[path] = WhitenedAdam(
+                rate,
+                betas=FULL_BETAS if full_size else BETAS,
+                rank=0 if _is_lazy(layer) else ceil(min(4 * labels, 8)),
+                full_size=full_size,
+                every=100,
+                weight_decay=decay,
+            )
+        return chosen
 
     @property
     def _repetition(self) -> float:
         """From 0, for a run that sees its samples at most twice, to 1 for one that could learn them by heart."""
         epochs = self.outlook.epochs or (inf if self.outlook.epoch_steps else 0)
-        return 0 if self._is_fine_tuning else min(max((epochs - 2) / 10, 0), 1)
+        return min(max((epochs - 2) / 10, 0), 1)
 
-    def _rate(self) -> float:
-        """Long runs want lower rates. Decay keeps the weights small, so many passes over little data bear higher."""
-        steps, epoch_steps = self.outlook.steps, self.outlook.epoch_steps or 1
-        boost = min(6, (330 / epoch_steps) ** 0.7) ** self._repetition
-        boost = max(boost, 1 if self._is_fine_tuning else _headroom(self._model.layers.values()))
-        return RATE * boost * (min(max((2000 / steps) ** 0.25, 0.5), 1) if steps else 0.5)
+    @property
+    def _has_labels(self) -> bool:
+        return any(head.class_count for head in self._model.heads.values())
+
+    def _labels_a_weight(self) -> float:
+        """How many labels there are for each trained weight, if the run will meet them many times over; else inf.
+
+        A net that has few can learn them by heart, wrong ones too, and whitening would help it to.
+        """
+        model, samples = self._model, (self.outlook.epoch_steps or 0) * (self.outlook.update_size or 0)
+        if not (samples and self._has_labels and self._repetition >= 0.4):
+            return inf
+        shapes = (loss.target_shape(model.wiring.shape_of(node)) for loss, node, _ in model.heads.values())
+        trained = [layer for layer in model.layers.values() if not layer.frozen]
+        return samples * sum(map(prod, shapes)) / _weight_count(trained)
+
+    def _full_sizes(self) -> dict[str, int]:
+        """For each layer, the longest side that can be whitened in full for a small share of the layer's own work.
+
+        Such a side of d costs 3d multiply-adds a weight, against 3 for each row that the weight multiplies,
+        and then an eigenproblem of d³ on the host, for which a GPU would stand idle.
+        """
+        rows = Counter[str]()
+        for place in () if self._model.backend.name.startswith("cuda") else self._model.wiring.places:
+            if _has_matrix(place.layer) and not _is_lazy(place.layer):
+                rows[place.path] += (self.outlook.update_size or 0) * _positions(place)
+        sizes = {path: max(p.value.size for p in self._model.layers[path].params.values()) for path in rows}
+        return {
+            path: int(min(count / 4, (count * sizes[path]) ** (1 / 3), 256))
+            for path, count in rows.items()
+            if count >= FEWEST_ROWS
+        }
+
+    def _boost(self) -> float:
+        """A factor on the rate. Decay keeps the weights small, so many passes over little data bear a high one."""
+        if self._is_fine_tuning:
+            return 1
+        for_repetition = min(6, (330 / (self.outlook.epoch_steps or 1)) ** 0.7) ** self._repetition
+        return max(for_repetition, _headroom(self._model.layers.values()))
 
     def _decay(self) -> float:
         """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data."""
-        if not self.outlook.epoch_steps or self._is_fine_tuning:
+        if not self.outlook.epoch_steps or (self._is_fine_tuning and not self._repetition):
             return 0.01
-        return self._repetition * self.misfit**0.75 * min(0.3, 4 / sqrt(self.outlook.epoch_steps))
+        misfit = max(self.misfit, LEAST_WITH_LABELS) if self._has_labels else self.misfit
+        return self._repetition * misfit**0.75 * min(0.3, 4 / sqrt(self.outlook.epoch_steps))
 
     def misfit_at(self, step: int, loss: float, first_loss: float) -> float:
         """After an epoch with this loss. It is eased in, since early on the loss is high for want of training."""
@@ -88,15 +162,17 @@ class Choice:
         if done > 1 or not (self._repetition and first_loss > 0 and loss >= 0):
             return self.misfit
         eased = min(loss / first_loss, 1) * min(done / 0.75, 1) ** 2
-        return min(max(float(f"{eased:.1g}"), LEAST_MISFIT), MOST_MISFIT)
+        notches = round(log(min(max(eased, LEAST_MISFIT), MOST_MISFIT) / LEAST_MISFIT, 1.25))
+        return LEAST_MISFIT * 1.25**notches  # so that few epochs end with an edit
 
     def look_at_weights(self, paths: Collection[str] | None = None) -> None:
         """Judge from the weights as they are now which layers have been trained, and how large their steps may be."""
         layers = {path: layer for path, layer in self._model.layers.items() if layer.params}
         loaded = {path for path in layers if not self._is_as_drawn(path)}
         is_trained = any(_is_structured(w) for path in loaded for w in _matrices(layers[path]))
+        size = _weight_count(layers.values())
         self._factors |= {
-            path: _own_factor(layer) * (_fine_tuning(layer) if is_trained and path in loaded else 1)
+            path: _own_factor(layer) * (_fine_tuning(layer, size) if is_trained and path in loaded else 1)
             for path, layer in layers.items()
             if paths is None or path in paths
         }
@@ -124,20 +200,27 @@ class Choice:
             record.settings["choice"] = [list(self.outlook), *judged, self.made_at]
 
     def restore(self, record: Record) -> None:
-        kinds = tuple[tuple[Whole | None, Whole | None], Count | None, Positive | None, Count | None]
         outlook, factors, self._is_fine_tuning, self.misfit, self.made_at = checked(
             "choice",
-            tuple[kinds, Mapping[str, Positive], bool, Positive, Whole | None],
+            tuple[SavedOutlook, Mapping[str, Positive], bool, Positive, Whole | None],
             record.settings.get("choice", (Outlook(), {}, False, LEAST_MISFIT, None)),
         )
         self.outlook, self._factors = Outlook(*outlook), dict(factors)
 
 
-def _solver(layer: Layer, rate: float, decay: float) -> Solver:
-    if not _has_matrix(layer):
-        return AdamW(rate, betas=(0.9, 0.99), eps=1e-12, weight_decay=0)
-    is_lazy = any(lazy_axis(parameter) is not None for parameter in layer.params.values())
-    return WhitenedAdam(rate, rank=0 if is_lazy else 8, every=40, weight_decay=decay)
+def _is_lazy(layer: Layer) -> bool:
+    return any(lazy_axis(parameter) is not None for parameter in layer.params.values())
+
+
+def _weight_count(layers: Collection[Layer]) -> int:
+    return sum(p.value.size for layer in layers for p in layer.params.values()) or 1
+
+
+def _positions(place: Place) -> int:
+    """At how many pixels, or places in a sequence, a layer uses its weights on one sample."""
+    if any(p.value.ndim > 2 for p in place.layer.params.values()):
+        return prod((place.input_shape if isinstance(place.layer, ConvTranspose) else place.output_shape)[1:])
+    return 1 if isinstance(place.input_shape, Several) else prod(place.input_shape[:-1])
 
 
 def _headroom(layers: Collection[Layer]) -> float:
@@ -166,12 +249,16 @@ def _own_factor(layer: Layer) -> float:
     return 1 if _has_matrix(layer) else 0.1
 
 
-def _fine_tuning(layer: Layer) -> float:
-    """Trained weights move in proportion to their size, even where WhitenedAdam would take that for a usual one."""
-    if not _has_matrix(layer):
-        return FINE_TUNING
-    w = _matrices(layer)[0]
-    return FINE_TUNING * _rounded(max(float(np.linalg.norm(w)) * sqrt(3 / len(w)) / gain(w), 1))
+def _fine_tuning(layer: Layer, net_size: int) -> float:
+    """The share of the rate for trained weights. The larger the net, the more it has to lose.
+
+    They move in proportion to their size, even where WhitenedAdam would take that for a usual one.
+    """
+    share = max((10_000 / net_size) ** 0.2, LEAST_FINE_TUNING)
+    if _has_matrix(layer):
+        w = _matrices(layer)[0]
+        share *= max(float(np.linalg.norm(w)) * sqrt(3 / len(w)) / gain(w), 1)
+    return _rounded(min(share, MOST_FINE_TUNING))
 
 
 def _is_structured(w: np.ndarray) -> bool:

@@ -21,7 +21,7 @@ from .state import Outcome, Stride
 ATTENTION = 0.1  # seconds for which updates may run on without a look at the bar or Ctrl-C
 
 Feed = ArrayFeed | IterableFeed
-Then = Callable[[Outcome, int], object]  # given what was booked, and its number of samples
+Then = Callable[[Outcome, int], object] | None  # given what was booked, and its number of samples
 
 
 class Loop:
@@ -97,7 +97,8 @@ class Loop:
 
     def book(self, feed: ArrayFeed, take: Callable[[], Outcome], then: Then) -> None:
         size = self.run.options.update_size
-        self.run.book(take, Stride(None, feed.signature), lambda done: then(done, len(done.totals) * size))
+        report = (lambda done: then(done, len(done.totals) * size)) if then else None
+        self.run.book(take, Stride(None, feed.signature), report)
 
     def _update(self, feed: Feed, position: int, then: Then) -> bool:
         options, progress = self.run.options, self.run.progress
@@ -116,7 +117,8 @@ class Loop:
         if sources:
             samples = sources[0].shape.size if len(sources) == 1 else sum(x.shape.size for x in sources)
             take = partial(self.engine.update, sources)
-            self.run.book(take, Stride(distance, feed.signature), lambda done: then(done, samples))
+            report = (lambda done: then(done, samples)) if then else None
+            self.run.book(take, Stride(distance, feed.signature), report)
         return bool(sources)
 
     def _augmented(self, augment: Callable[..., Any], source: Source, number: int) -> Source:

@@ -10,11 +10,12 @@ from typing import Any
 
 from .errors import FileFormatError
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 
 # version -> step(settings, arrays)
 FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     1: lambda settings, arrays: None,  # version 2 only added keys and options, which all have defaults
+    2: lambda settings, arrays: None,  # and so did version 3
 }
 
 # (class name, version) -> step(object), for objects such as {"class": "Adam", "version": 1, "lr": 0.1}

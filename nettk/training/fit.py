@@ -124,7 +124,9 @@ class Fit:
         stride = options.update_size if isinstance(self.feed, ArrayFeed) else options.accumulate
         epoch_steps = -(-length // stride) if length else None
         epochs = self.total / epoch_steps if self.total and epoch_steps else None
-        return Outlook((self.request.epochs, self.request.steps), steps or None, epochs, epoch_steps)
+        return Outlook(
+            (self.request.epochs, self.request.steps), steps or None, epochs, epoch_steps, options.update_size
+        )
 
     def _warn_of_spent_schedule(self) -> None:
         ends = [track.end for track in self.run.scheduler.tracks]
@@ -235,7 +237,8 @@ class Fit:
             most = min(most, every - steps % every)
         first, *others = self.callbacks.periods or [sys.maxsize]
         most = min([most, *(n - steps % n for n in others)])
-        return self.loop.advance(self.feed, most, self._after_updates, first)
+        is_watched = self.display.is_on or self.callbacks.all
+        return self.loop.advance(self.feed, most, self._after_updates if is_watched else None, first)
 
     def _follow_edits(self) -> None:
         """Take up what callbacks have changed. A new seed or batch size has no say in an epoch under way."""

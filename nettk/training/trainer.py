@@ -301,7 +301,7 @@ class Trainer:
         )
         self._stages.enter_step()
         if run.chooses:
-            run.choose_for(Outlook())
+            run.choose_for(Outlook(update_size=source.shape.size * run.options.accumulate))
         engine.refresh()
 
         def take() -> Outcome:

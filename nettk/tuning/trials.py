@@ -97,7 +97,9 @@ class Trials:
         options = self.twin.options
         stride = options.update_size if isinstance(self._feed, ArrayFeed) else options.accumulate
         epoch_steps = -(-(self._feed.length or 1) // stride)
-        self.twin.choose_for(Outlook((None, steps), steps, steps / epoch_steps, epoch_steps))
+        self.twin.choose_for(
+            Outlook((None, steps), steps, steps / epoch_steps, epoch_steps, options.update_size)
+        )
 
     def run(self, factors: np.ndarray, watch: Callable[[np.ndarray], bool] | None = None) -> bool:
         """Train the twin from the start, with a factor on the rates for each step. False if it ended early.

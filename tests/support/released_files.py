@@ -1,6 +1,6 @@
 """Writes a numbered set of small files, which every later release must read and carry on from.
 
-    cd tests && python -m support.released_files 2
+    cd tests && python -m support.released_files 3
 
 Run it once for each release that changes a version. A set is never rewritten.
 """
@@ -76,6 +76,13 @@ def pictures(**options):
     return nt.Trainer(net, solvers.SGD(0.1), **options)
 
 
+def chosen(**options):
+    net = nt.Net(
+        [nt.Conv(2, 3), nt.Tanh(), nt.GlobalAvgPool(), nt.Dense(1)], (1, 104), nt.Huber(), device="numpy"
+    )
+    return nt.Trainer(net, **options)
+
+
 def twins(**options):
     return nt.Trainer(
         nt.Net([nt.Dense(2)], 3, nt.BarlowTwins(), device="numpy"), solvers.SGD(0.01), **options
@@ -110,6 +117,7 @@ RUNS = {
     "recurrent": recurrent,
     "tolerant": small([], nt.EpsilonInsensitive, solvers.SGD(0.1), None),
     "twins": twins,
+    "chosen": chosen,
     "graph": graph,
     "matrices": small(
         [nt.Tanh],

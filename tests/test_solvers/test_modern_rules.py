@@ -1,10 +1,12 @@
 """Buffers of any shape, matrix products and periodic work: in the built-in rules and in a user's own."""
 
 import copy
+import statistics
 
 import numpy as np
 import pytest
 import torch
+from scipy.linalg import fractional_matrix_power
 from support import host
 
 import nettk as nt
@@ -110,18 +112,27 @@ def test_muon_gives_vectors_adamw_at_their_own_rate():
     np.testing.assert_allclose(stepped(Muon(9, vector_lr=0.05), w, gradients), expected, rtol=1e-12)
 
 
-def whitened_adam(w, gradients, rank, every):
+def whitener(moments):
+    damped = moments + 0.1 * np.trace(moments) / len(moments) * np.eye(len(moments))
+    return fractional_matrix_power(damped / statistics.median_high(np.linalg.eigvalsh(damped)), -1 / 3)
+
+
+def whitened_adam(w, gradients, rank, every, full_size):
     """The equations of docs/solvers.md, with each whitening as a whole matrix."""
     n, m, v, tau, refreshes = w[0].size, 0, 0, 0, 0
     rank, gain = min(rank, n), np.sqrt(3 * n * np.mean(w**2))
     u = np.linalg.qr(np.random.default_rng(0).standard_normal((n, rank)))[0]
     values, p, scale = np.zeros(rank), np.eye(n), (1 if 1 / 3 <= gain <= 3 else gain) / np.sqrt(n)
+    q, left, right = np.eye(len(w)), 0, 0
     for t, g in enumerate(gradients.reshape(len(gradients), len(w), n), 1):
-        h = g @ p
+        h, left, right = q @ g @ p, 0.95 * left + 0.05 * g @ g.T, 0.95 * right + 0.05 * g.T @ g
         m, v = 0.9 * m + 0.1 * h, 0.99 * v + 0.01 * h * h
         d = (0.9 * m + 0.1 * h) / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.99**t)) + 1e-12)
-        w = w * (1 - 0.08 * 0.01) - 0.08 * scale * (d @ p).reshape(w.shape)
-        if t <= 4 or t % every == 0:
+        w = w * (1 - 0.08 * 0.01) - 0.08 * scale * (q @ d @ p).reshape(w.shape)
+        if t % every == 0 or (t < every and t in (1, 2, 4, 8)):
+            q = whitener(left) if len(w) <= full_size else q
+            p = whitener(right) if n <= full_size else p
+        if n > full_size and (t <= 4 or t % every == 0):
             refreshes += 1
             b, gram = min(0.8, 1 - 1 / refreshes), g.T @ g / len(w)
             tau = b * tau + (1 - b) * np.trace(gram)
@@ -134,17 +145,21 @@ def whitened_adam(w, gradients, rank, every):
     return w
 
 
-@pytest.mark.parametrize("shape, size", [((20, 12), 0.2), ((6, 2, 3, 3), 30), ((20, 3), 1e-3)])
-def test_whitened_adam_follows_its_equations(shape, size, device):
+@pytest.mark.parametrize("shape, size", [((20, 12), 0.2), ((6, 2, 3, 3), 30), ((20, 3), 1e-3), ((7, 7), 1)])
+@pytest.mark.parametrize("every, full_size", [(6, 0), (11, 12), (6, 20)])
+def test_whitened_adam_follows_its_equations(shape, size, every, full_size, device):
     w, gradients = problem(shape, 16, size=size)
-    expected = whitened_adam(w.astype(float), gradients.astype(float), 4, 6)
-    assert distance(stepped(WhitenedAdam(rank=4, every=6), w, gradients, device), expected, w) < 1e-4
+    expected = whitened_adam(w.astype(float), gradients.astype(float), 4, every, full_size)
+    solver = WhitenedAdam(rank=4, every=every, full_size=full_size)
+    assert distance(stepped(solver, w, gradients, device), expected, w) < 1e-4
 
 
 @pytest.mark.parametrize("size", [0, 1e-25, 1e15])
-def test_whitened_adam_takes_gradients_of_any_size(size):
+@pytest.mark.parametrize("full_size", [0, 20])
+def test_whitened_adam_takes_gradients_of_any_size(size, full_size):
     w, gradients = problem((20, 12), 8)
-    assert np.isfinite(stepped(WhitenedAdam(rank=4, every=6), 0 * w, gradients * size)).all()
+    solver = WhitenedAdam(rank=4, every=6, full_size=full_size)
+    assert np.isfinite(stepped(solver, 0 * w, gradients * size)).all()
 
 
 def test_an_edit_that_reshapes_buffers_starts_only_those_again():
@@ -209,7 +224,9 @@ def everything(trainer):
     return {name: host(x).tobytes() for name, x in (trainer.net.state_dict() | state).items()}
 
 
-@pytest.mark.parametrize("solver", [Shampoo(0.01), WhitenedAdam(rank=2, every=5)], ids=repr)
+@pytest.mark.parametrize(
+    "solver", [Shampoo(0.01), WhitenedAdam(rank=2, every=5), WhitenedAdam(full_size=9, every=11)], ids=repr
+)
 def test_a_run_is_the_same_however_it_is_cut_up(solver, device, tmp_path):
     whole, by_step, resumed = (trainer_of(solver, device) for _ in range(3))
     whole.fit(X, Y, steps=12, shuffle=False, progress=False)

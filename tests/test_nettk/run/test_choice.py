@@ -111,4 +111,45 @@ def test_trained_weights_get_lower_rates_than_fresh_ones():
     loaded, fresh = regressor(), regressor()
     loaded.load_state_dict(trained.net.state_dict())
     rates = [nt.Trainer(net).solvers["first"].lr for net in (loaded, fresh)]
-    assert rates[1] / 4 <= rates[0] <= rates[1] * 3 / 4
+    assert rates[1] / 2 < rates[0] < rates[1]
+
+
+def test_a_large_trained_net_is_moved_with_more_care():
+    def rate(init):
+        return nt.Trainer(nt.Net([nt.Dense(2000, name="wide", init=init)], 2000)).solvers["wide"].lr
+
+    signs = np.resize([1, -1], 2000)
+    assert rate(np.outer(signs, signs) / 6000**0.5) == pytest.approx(0.3 * rate(None), rel=0.05)
+
+
+def fitted(layers, shape, samples, epochs, **assigned):
+    """The solvers after a fit's first step."""
+    net = nt.Net(layers, shape, nt.SoftmaxCrossEntropy(), device="cpu")
+    trainer = nt.Trainer(net, batch_size=16)
+    for name, value in assigned.items():
+        setattr(trainer.solvers["first"], name, value)
+    x = np.random.default_rng(0).normal(size=(samples, *net.input_shape))
+    stop = nt.Callback(nt.Trainer.stop, every=1)
+    trainer.fit(x, np.arange(samples) % 2, epochs=epochs, callbacks=[stop], progress=False)
+    return trainer.solvers
+
+
+def convolutional():
+    return [nt.Conv(4, 3, name="first"), nt.ReLU(), nt.Flatten(), nt.Dense(2, name="head")]
+
+
+def test_only_weights_that_multiply_many_rows_are_whitened_in_full():
+    chosen = fitted(convolutional(), (2, 10, 10), 64, epochs=1)
+    assert {"left", "right"} <= chosen["first"].state["weight"].keys()
+    assert chosen["head"].full_size == 0 and chosen["head"].rank == 8
+
+
+@pytest.mark.parametrize("samples, epochs, rank", [(64, 20, 1), (64, 2, 8), (1600, 20, 8)])
+def test_data_that_could_be_learnt_by_heart_is_hardly_whitened(samples, epochs, rank):
+    chosen = fitted(convolutional(), (2, 10, 10), samples, epochs)
+    assert chosen["head"].rank == rank and bool(chosen["first"].full_size) == (rank == 8)
+
+
+def test_a_whole_number_that_is_assigned_its_present_value_is_not_chosen_again():
+    assert fitted(convolutional(), (2, 10, 10), 64, epochs=1, full_size=0)["first"].full_size == 0
+    assert fitted(convolutional(), (2, 10, 10), 64, epochs=20, rank=8)["first"].rank == 8
