@@ -27,10 +27,11 @@ from .tiling import Tiling, tiles
 Element = tuple[int, ...]  # a place in a tile: its offset along each loop
 
 LINE = 64  # bytes
-STREAMING = 2**17  # elements of a view that is unlikely to be in the second-level cache
+STREAMING = 2**15  # elements of a view that is likely to lie beyond the second cache, or in another core's
 # How far a prefetch leads its load: in a stream, and in a product's innermost loop.
-BYTES_AHEAD = 4096
+BYTES_AHEAD = 1024
 TURNS_AHEAD = 6
+WINDOW_ROWS = range(1025, 2**14 + 1)  # strides that the processor does not follow, and a row's lead can cover
 BLOCK = 12  # terms that are worth a sum of their own, as a sum of sums rounds less than one long one
 
 
@@ -62,11 +63,11 @@ def _anchors(kernel: Kernel) -> dict[View, tuple[int, int]]:
 
 
 def _lead(view: View) -> int:
-    """How many elements ahead to prefetch in a map: a page, or to the next row of windows. 0 is not at all."""
+    """How many elements ahead to prefetch in a map: a little, or to the next row of windows. 0 is not at all."""
     if not view.buffer or view.buffer.whole.size < STREAMING or not any(view.strides):
         return 0
-    page = BYTES_AHEAD // view.buffer.dtype.itemsize
-    return min((stride for stride in view.strides if page < stride <= 16 * page), default=page)
+    rows = [stride for stride in view.strides if stride in WINDOW_ROWS]
+    return min(rows, default=BYTES_AHEAD // view.buffer.dtype.itemsize)
 
 
 def _indexed_rows(kernel: Kernel) -> tuple[int | None, int]:
@@ -219,8 +220,9 @@ class LoopWriter(Writer):
         line = LINE // view.buffer.dtype.itemsize
         places = [sum(map(mul, view.strides, x)) for x in self._elements(tile, range(len(tile.extents)))]
         lines = {place // line: place for place in sorted(places)}
+        is_store = any(target.value == view for target in self.kernel.writes)
         for place in lines.values() if len(lines) <= most else ():
-            self.prefetch(self._at(view, tile, place + lead))
+            self.prefetch(self._at(view, tile, place + lead), is_store)
 
     def _prefetch_body(self, tile: Tile, loop: int | None) -> None:
         """The processor foresees neither long strides, nor rows picked by index, nor the next page."""

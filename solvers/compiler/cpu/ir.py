@@ -179,9 +179,9 @@ class Writer:
             name, args = self._masked(address, x.dtype, x.lanes, mask, "store", "scatter")
             self.call(name, [x, *args])
 
-    def prefetch(self, address: Value) -> None:
-        """Harmless at any address."""
-        self.call("llvm.prefetch.p0", [f"ptr {address.name}", "i32 0", "i32 3", "i32 1"])
+    def prefetch(self, address: Value, is_store: bool = False) -> None:
+        """Harmless at any address. For a store it also takes the line away from other cores' caches."""
+        self.call("llvm.prefetch.p0", [f"ptr {address.name}", f"i32 {int(is_store)}", "i32 3", "i32 1"])
 
     def or_spare(self, address: Value, is_valid: Value, is_store: bool) -> Value:
         """Otherwise a vector's worth of zeros to load, or of room to store in. That is quicker than a mask."""

@@ -2,7 +2,7 @@
 ; A share's word is the serial number of the last job taken from it, times 65536, plus its next chunk.
 ;
 ; Nothing here counts on x86's strong ordering of memory. The caller releases the job's word and a worker acquires
-; it, which publishes the entry and all that earlier kernels wrote. Each thread releases its count of finished
+; it, which publishes the entry and all that earlier kernels wrote. Each worker releases its count of finished
 ; chunks and the caller acquires the total, which publishes their results, and ends every read of the entry before
 ; the next is stored. A stale share's word only fails the exchange. Whether a replay is under way is a mere hint.
 
@@ -11,7 +11,7 @@
 %Pool = type {                                  ; each on cache lines of its own:
   i64, i64, [14 x i64],                         ; 0 threads, 1 whether a replay is under way
   i64, ptr, [14 x i64],                         ; 3 the job's word, 4 its entry
-  i64, [15 x i64],                              ; 6 chunks finished
+  i64, [15 x i64],                              ; 6 chunks that workers have finished
   [0 x [16 x i64]] }                            ; 8 the word of each thread's share
 
 declare i32 @sched_yield()
@@ -53,14 +53,21 @@ yield:
   ret void
 }
 
-; Run chunks of a job until none is left to claim, starting with this thread's own share.
-define internal void @help(ptr %pool, i64 %job, i64 %thread) {
+; Whether a thread that has waited so long should take from the others' shares. Doing so at once would move the
+; data of a short job between caches, only because its owner heard of it a little later.
+define internal i1 @is_overdue(i64 %spins) {
+  %overdue = icmp eq i64 %spins, 100
+  ret i1 %overdue
+}
+
+; Run all the chunks of a job that can be claimed, from this thread's own share or from anyone's. Returns how many.
+define internal i64 @help(ptr %pool, i64 %job, i64 %thread, i1 %anyones) {
 start:
   %threads = load i64, ptr %pool
+  %shares = select i1 %anyones, i64 %threads, i64 1
   %chunks = and i64 %job, 65535
   %serial = sub i64 %job, %chunks
   %entry.at = getelementptr %Pool, ptr %pool, i32 0, i32 4
-  %finished.at = getelementptr %Pool, ptr %pool, i32 0, i32 6
   br label %share
 share:
   %turn = phi i64 [0, %start], [%turn.next, %next]
@@ -95,11 +102,10 @@ run:
   br label %look
 next:
   %turn.next = add i64 %turn, 1
-  %more = icmp ult i64 %turn.next, %threads
-  br i1 %more, label %share, label %report
-report:
-  atomicrmw add ptr %finished.at, i64 %ran release
-  ret void
+  %more = icmp ult i64 %turn.next, %shares
+  br i1 %more, label %share, label %done
+done:
+  ret i64 %ran
 }
 
 define internal void @run_entry(ptr %pool, ptr %entry) {
@@ -136,17 +142,24 @@ post:
   %job = add i64 %serial, %chunks
   store ptr %entry, ptr %entry.at
   store atomic i64 %job, ptr %job.at release, align 8
-  call void @help(ptr %pool, i64 %job, i64 0)
+  br label %take
+take:
+  %owed.before = phi i64 [%goal, %post], [%owed, %spin]
+  %spins.before = phi i64 [0, %post], [%spins.next, %spin]
+  %anyones = phi i1 [false, %post], [true, %spin]
+  %ran = call i64 @help(ptr %pool, i64 %job, i64 0, i1 %anyones)
+  %owed = sub i64 %owed.before, %ran
   br label %join
 join:
-  %spins = phi i64 [0, %post], [%spins.next, %spin]
+  %spins = phi i64 [%spins.before, %take], [%spins.next, %spin]
   %finished = load atomic i64, ptr %finished.at acquire, align 8
-  %pending = icmp ne i64 %finished, %goal
+  %pending = icmp ne i64 %finished, %owed
   br i1 %pending, label %spin, label %done
 spin:
   call void @wait(i64 %spins)
   %spins.next = add i64 %spins, 1
-  br label %join
+  %overdue = call i1 @is_overdue(i64 %spins)
+  br i1 %overdue, label %take, label %join
 done:
   ret void
 }
@@ -181,19 +194,28 @@ start:
   %mode = call i64 @flush_denormals()
   %active.at = getelementptr %Pool, ptr %pool, i32 0, i32 1
   %job.at = getelementptr %Pool, ptr %pool, i32 0, i32 3
+  %finished.at = getelementptr %Pool, ptr %pool, i32 0, i32 6
   br label %look
 look:
-  %seen = phi i64 [0, %start], [%job, %busy], [%seen, %idle]
-  %spins = phi i64 [0, %start], [0, %busy], [%spins.next, %idle]
+  %seen = phi i64 [0, %start], [%job, %busy], [%job, %report], [%seen, %idle]
+  %spins = phi i64 [0, %start], [%spins.after, %busy], [%spins.after, %report], [%spins.next, %idle]
   %job = load atomic i64, ptr %job.at acquire, align 8
-  %new = icmp ne i64 %job, %seen
-  br i1 %new, label %busy, label %idle
+  %old = icmp eq i64 %job, %seen
+  %overdue = call i1 @is_overdue(i64 %spins)
+  %in.time = xor i1 %overdue, true
+  %resting = and i1 %old, %in.time
+  %spins.next = add i64 %spins, 1
+  br i1 %resting, label %idle, label %busy
 busy:
-  call void @help(ptr %pool, i64 %job, i64 %thread)
+  %ran = call i64 @help(ptr %pool, i64 %job, i64 %thread, i1 %old)
+  %spins.after = select i1 %old, i64 %spins.next, i64 0
+  %any = icmp ne i64 %ran, 0
+  br i1 %any, label %report, label %look
+report:
+  atomicrmw add ptr %finished.at, i64 %ran release
   br label %look
 idle:
   call void @wait(i64 %spins)
-  %spins.next = add i64 %spins, 1
   %active = load atomic i64, ptr %active.at monotonic, align 8
   %wanted = icmp ne i64 %active, 0
   %patient = icmp ult i64 %spins, 3000

@@ -1,8 +1,8 @@
 """Replays a list of kernels natively, sharing their chunks among a pool of threads.
 
-Each thread starts on its own share of a kernel's chunks, which keeps its data in its own cache, and then
-takes what is left of the others'. The caller is one of the threads and never waits for an idle one, so a
-busy machine slows a step but cannot stall it. A caller that finds the pool taken runs alone.
+Each thread starts on its own share of a kernel's chunks, which keeps its data in its own cache, and after a
+moment takes what is left of the others'. The caller is one of the threads and waits no longer than that for an
+idle one, so a busy machine slows a step but cannot stall it. A caller that finds the pool taken runs alone.
 """
 
 from __future__ import annotations

@@ -6,13 +6,13 @@ Each choice is the cheapest under a rough count of processor cycles, given the s
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from itertools import combinations, product
 from math import prod
 from typing import NamedTuple
 
 from ..kernel import TRANSCENDENTAL, Kernel, Node
-from ..view import Buffer, View
+from ..view import REMEMBERED, Buffer, Shape, View
 from .host import Host
 from .padding import Overhang, overhangs
 
@@ -105,7 +105,8 @@ class _Side(NamedTuple):
     mean: float  # counting the ragged ones
 
 
-def _sides(loops: Sequence[int], sizes: Sequence[int], limits: Sequence[int], registers: int) -> list[_Side]:
+@lru_cache(REMEMBERED)
+def _sides(loops: Shape, sizes: Shape, limits: Shape, registers: int) -> list[_Side]:
     """For each number of registers, the best way to fill them from one or two of these loops."""
     best = {1: _Side({}, 1, 1)}
     even = {k: sorted({tiles(sizes[k], tiles(sizes[k], n)) for n in range(1, limits[k] + 1)}) for k in loops}
@@ -152,7 +153,7 @@ def _products(kernel: Kernel, lanes: int, registers: int, steady: Collection[Buf
         sides = [
             [
                 (side, _load_cycles(x, side, vector, order[-1]), share(side, only, vector))
-                for side in _sides(only, sizes, limits, registers)
+                for side in _sides(tuple(only), tuple(sizes), tuple(limits), registers)
             ]
             for x, only in zip((a, b), own, strict=True)
         ]
