@@ -41,6 +41,7 @@ FULL_BOOST = 1.6  # on the rate of a layer that is whitened in full
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for that to pay
 BETAS, FULL_BETAS = (0.9, 0.99), (0.8, 0.95)  # a gradient from so many rows needs less averaging
 LEAST_FINE_TUNING, MOST_FINE_TUNING = 0.25, 0.9  # of the rate, for weights that have been trained before
+FINE_TUNING_DECAY = 2.5  # times the usual, since a trained net soon has a low loss, however noisy its data
 STRUCTURED = 1.1  # times the largest singular value of noise, which training soon leaves behind
 BOUNDING = BatchNorm, GroupNorm, LayerNorm, RMSNorm, GRU, LSTM  # whose outputs do not grow with the weights
 REVISED = "lr", "weight_decay", "betas", "rank", "full_size"  # by the outlook and the loss
@@ -152,7 +153,8 @@ class Choice:
         if not self.outlook.epoch_steps or (self._is_fine_tuning and not self._repetition):
             return 0.01
         misfit = max(self.misfit, LEAST_WITH_LABELS) if self._has_labels else self.misfit
-        return self._repetition * misfit**0.75 * min(0.3, 4 / sqrt(self.outlook.epoch_steps))
+        decay = self._repetition * misfit**0.75 * min(0.3, 4 / sqrt(self.outlook.epoch_steps))
+        return decay * (FINE_TUNING_DECAY if self._is_fine_tuning else 1)
 
     def misfit_at(self, step: int, loss: float, first_loss: float) -> float:
         """After an epoch with this loss. It is eased in, since early on the loss is high for want of training."""

@@ -114,6 +114,18 @@ def test_trained_weights_get_lower_rates_than_fresh_ones():
     assert rates[1] / 2 < rates[0] < rates[1]
 
 
+def test_trained_weights_get_more_decay_on_data_that_they_meet_many_times():
+    def decay(net):
+        trainer = nt.Trainer(net, batch_size=32)
+        trainer.fit(
+            *table(0, 384), epochs=60, callbacks=[nt.Callback(nt.Trainer.stop, every=1)], progress=False
+        )
+        return trainer.solvers["first"].weight_decay
+
+    nt.Trainer(trained := regressor(), batch_size=32).fit(*table(0, 384), epochs=60, progress=False)
+    assert decay(trained) > 2 * decay(regressor())
+
+
 def test_a_large_trained_net_is_moved_with_more_care():
     def rate(init):
         return nt.Trainer(nt.Net([nt.Dense(2000, name="wide", init=init)], 2000)).solvers["wide"].lr
