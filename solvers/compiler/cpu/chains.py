@@ -20,6 +20,7 @@ from .chunks import GRAIN, WAKING
 FEWEST_SLICES, USUAL_SLICES = 8, 16  # for kernels that could keep so many threads busy
 WORTHWHILE = 2 * WAKING  # cycles
 SLICE = 50_000  # elements that a kernel should touch, so that its neighbours' stay in the second cache too
+MINOR = 0.01  # the share of a chain's cycles that one kernel may waste on slices that are too small for it
 PATIENCE = 16  # instructions in a row that may be moved out of a chain's way
 
 
@@ -125,10 +126,11 @@ class Chain:
         if 4 * USUAL_SLICES * results > footprint:
             self.parts = FEWEST_SLICES
         _, stride = max((view.count, abs(view.strides[cut])) for view in sliced)
-        self.most = min(self.most, size * stride / self.lanes)  # a slice must fill a vector
-        if kernel.factors:  # what every slice reads, or adds to, must serve 8 to 64 rows
+        most = size * stride / self.lanes  # a slice should fill a vector
+        if kernel.factors:  # what every slice reads, or adds to, should serve 8 to 64 rows
             shared = results or sum(x.value.count for x in kernel.factors if not x.value.varies(cut))
-            self.most = min(self.most, prod(kernel.shape) / max(shared, 1) / min(max(shared / 2048, 8), 64))
+            most = min(most, prod(kernel.shape) / max(shared, 1) / min(max(shared / 2048, 8), 64))
+        self.most = min(self.most, most * max(MINOR * self.cycles / (turns * cycles), 1))
         threads = sqrt(max(cycles - WAKING, 0) / GRAIN)  # that it would keep busy by itself
         self.fewest = max(self.fewest, min(threads, FEWEST_SLICES))
         self.wanted = max(self.wanted, min(2 * threads, USUAL_SLICES), footprint / SLICE)
