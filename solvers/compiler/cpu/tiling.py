@@ -157,10 +157,11 @@ def _products(kernel: Kernel, lanes: int, registers: int, steady: Collection[Buf
             ]
             for x, only in zip((a, b), own, strict=True)
         ]
+        spare = 2 if shape[vector] % lanes else 1  # registers for the longer side's load, and for a mask
         fitting = [
             ((max(m.mean * n.mean * FMA, LATENCY) + loads_m + loads_n + 1) / (m.mean * n.mean) * p * q, m, n)
             for (m, loads_m, p), (n, loads_n, q) in product(*sides)
-            if m.most * n.most + min(m.most, n.most) + 2 <= registers
+            if m.most * n.most + min(m.most, n.most) + spare <= registers
         ]
         each, rows, columns = min(fitting, key=lambda option: option[0])
         factors = rows.factors | columns.factors
