@@ -90,6 +90,7 @@ class PlannedStep:
         self.factors = backend.zeros((LONGEST_REPLAY, max(self.lanes) + 1), np.float64)
         self.losses = backend.zeros((LONGEST_REPLAY, len(self.totals)), dtype)  # each one's totals
         self.figures = backend.zeros((3, count), dtype)  # each parameter's Σg², Σw² and Σ(change)²
+        self._squares = backend.zeros((count,), dtype)  # Σg², until it has passed the check
         self.statistics = {
             (path, name): Statistic(buffer, backend.zeros_like(buffer))
             for path, layer in self.model.layers.items()
@@ -216,6 +217,8 @@ class PlannedStep:
         heads: Sequence[Any],
     ) -> None:
         plan = run.plan
+        if self._sums_early:
+            self._sum_squares(plan, self._gradients(plan), 1 / self.loss_scale)
         added, latest = [(plan.array(self.samples), size)], []
         for own, (loss, weight, hits, counted) in zip(totals, heads, strict=True):
             added += zip(
@@ -227,6 +230,24 @@ class PlannedStep:
         plan.assign((counters.drawn, counters.drawn + 1), (counters.pending, counters.pending + 1))
 
     @property
+    def _sums_early(self) -> bool:
+        """Whether the kernels that make the gradients may take the check's sums, while those are in the cache.
+
+        The gradients must reach the commit unchanged. On a GPU it would only cost a launch.
+        """
+        return bool(self.update) and not self.nominal_weight and self.backend.lanes > 1
+
+    def _gradients(self, plan: Plan) -> list[Tensor | Rows]:
+        targets = self.store.targets.values()
+        return [x.rows(plan) if isinstance(x, RowGradient) else plan.array(x) for x in targets]
+
+    def _sum_squares(self, plan: Plan, gradients: Sequence[Tensor | Rows], scale: Tensor | float) -> None:
+        for k, gradient in enumerate(gradients):
+            values = gradient.gradient if isinstance(gradient, Rows) else gradient
+            plan.assign((plan.array(self._squares)[k], (scaled(values, scale) ** 2).sum()))
+            plan.fence()
+
+    @property
     def commit(self) -> Segment:
         """Checks the update's gradients and, if all is finite, applies it."""
         if self.store.capacity not in self._commits:
@@ -236,11 +257,9 @@ class PlannedStep:
 
     def _trace_commit(self) -> Plan:
         plan, counters, totals = self.new_plan()
-        figures, squares = plan.array(self.figures), plan.empty(self.figures.shape[1:])
+        figures, squares = plan.array(self.figures), plan.array(self._squares)
         probes = plan.empty((1 + len(self.statistics),))
-        gradients = [
-            x.rows(plan) if isinstance(x, RowGradient) else plan.array(x) for x in self.store.targets.values()
-        ]
+        gradients = self._gradients(plan)
         with plan.unless(counters.failed):
             scale: Any = 1 / self.loss_scale
             if self.nominal_weight:
@@ -250,10 +269,8 @@ class PlannedStep:
                 else:
                     scale = (factors[0] / self.loss_scale).stored()
             plan.assign((probes[-1], sum((head.loss for head in totals), totals[0].probe)))
-            for k, gradient in enumerate(gradients):
-                plan.fence()
-                values = gradient.gradient if isinstance(gradient, Rows) else gradient
-                plan.assign((squares[k], (scaled(values, scale) ** 2).sum()))
+            if not self._sums_early:
+                self._sum_squares(plan, gradients, scale)
             for k, (_, staged) in enumerate(self.statistics.values()):
                 plan.fence()
                 plan.assign((probes[k], (plan.array(staged).astype(plan.dtype) * 0).sum()))
