@@ -14,6 +14,7 @@ from support import ROOT, need
 from nettk import storage
 from nettk.storage import migrations, rules, survey
 
+NOW = migrations.FORMAT_VERSION
 WEIGHT = np.arange(1000.0, 1100.0)
 
 
@@ -76,7 +77,7 @@ def put(name, value):
         (lambda file: file["b"].attrs.create("large", np.zeros(10_000)), "'b'.*attribute"),
         (lambda file: file.attrs.create("note", 1), "attribute"),
         (lambda file: file.attrs.create("format_version", "1"), "not a nettk file"),
-        (lambda file: file.attrs.create("format_version", 7), "version 7.*version 2"),
+        (lambda file: file.attrs.create("format_version", 7), f"version 7.*version {NOW}"),
         (lambda file: file.pop("settings"), "no settings"),
         (put("settings", np.ones(2)), "no settings"),
         (put("settings", "{"), "not JSON"),
@@ -135,7 +136,7 @@ def test_one_long_name_over_many_objects(path, monkeypatch):
         (WEIGHT.tobytes(), r"'a\\x1b/weight' changed"),
         (b"0.25", "'settings' changed"),
         (b"OHDR", "its structure changed"),
-        (b"2\nsize", "seal is unreadable"),
+        (b"%d\nsize" % NOW, "seal is unreadable"),
         (b"nettk", "seal is unreadable"),
     ],
     ids=range(5),
@@ -186,7 +187,7 @@ def test_a_newer_file_names_both_versions(path, monkeypatch):
     with monkeypatch.context() as newer:
         newer.setattr(migrations, "FORMAT_VERSION", 12)
         storage.write(path, {}, {})
-    with pytest.raises(storage.FileFormatError, match="model.h5.*version 12.*version 2;"):
+    with pytest.raises(storage.FileFormatError, match=f"model.h5.*version 12.*version {NOW};"):
         storage.verify(path)
 
 
