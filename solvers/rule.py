@@ -271,6 +271,13 @@ class Trainee(NamedTuple):
         """The buffers, made or moved so as to lie as the parameter does."""
         return self.solver._buffers_for(self.name, self.parameter)
 
+    def restart(self) -> None:
+        """Give the buffers their starting values again, in place, so that plans that use them still serve."""
+        backend = backend_for(self.parameter.device)
+        starts = self.solver._starts(backend.read(self.parameter.value))
+        for key, buffer in self.buffers().items():
+            backend.write(buffer, np.asarray(narrowed(starts.get(key, np.zeros(())), buffer.dtype)))
+
     def stepped(self, priors: Sequence[Regularizer], w: Tensor, g: Tensor, state: State) -> Tensor:
         """The new weights, by the stages that all rules share: penalties, decay, direction, momentum, moves."""
         rule, shapes = self.solver, {name: x.shape for name, x in vars(state).items()}

@@ -153,13 +153,12 @@ class Run:
         averages = {f"average./{key}": x for key, x in self.average.arrays.items()}
         return self.model.arrays(frozen=False) | self.solvers.buffers() | averages
 
-    def copy_of_arrays(self) -> dict[str, np.ndarray]:
-        return {name: np.array(self.model.backend.read(x)) for name, x in self.moving_arrays().items()}
-
-    def rewind(self, arrays: Mapping[str, np.ndarray]) -> None:
-        """Go back to the first step, with the values that `copy_of_arrays` gave."""
-        for name, array in self.moving_arrays().items():
+    def rewind(self, arrays: Mapping[str, Array]) -> None:
+        """Go back to the first step, at which the model had these arrays. It must keep no average."""
+        for name, array in self.model.arrays().items():
             self.model.backend.write(array, arrays[name])
+        for trainee in self.solvers.trainees().values():
+            trainee.restart()
         self.progress, self.history, self.is_stopping = Progress(), History(), False
         self.choice.made_at = None
         self.log.clear()

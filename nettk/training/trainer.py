@@ -521,8 +521,10 @@ def run_of(trainer: Trainer) -> Run:
 
 def rewinder(trainer: Trainer) -> Callable[[], None]:
     """A function that takes a new trainer and its net back to where they are now, and keeps its plans."""
-    trainer._engine.refresh()
-    return partial(trainer._run_state.rewind, trainer._run_state.copy_of_arrays())
+    model = model_of(trainer.net)
+    return partial(
+        trainer._run_state.rewind, {k: model.backend.copy_of(x) for k, x in model.arrays().items()}
+    )
 
 
 def rebuilt(
