@@ -14,8 +14,9 @@ from solvers.checks import checked
 from .. import layers
 from ..extras import require
 from ..layers import Layer
+from ..layers.axes import members
 from ..layers.containers import Container
-from ..layers.layer import arrays_of, members
+from ..layers.layer import arrays_of
 from ..layers.windows import Windows, per_axis
 from ..model.model import Model
 from ..net import Net, model_of

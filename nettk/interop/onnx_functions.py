@@ -12,8 +12,8 @@ import numpy as np
 from solvers.compiler.autodiff import Variable, ancestors
 from solvers.compiler.kernel import COMPARISONS
 
-from ..layers.axes import Several
-from ..layers.layer import Layer, members, trace_alone
+from ..layers.axes import Several, members
+from ..layers.layer import Layer, trace_alone
 from .onnx_graph import Graph, exported_type
 from .onnx_sizes import Sizes, formula_for
 

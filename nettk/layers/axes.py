@@ -1,5 +1,6 @@
 """Which of a sample's axes holds its channels, features or classes. The class of its shape tells."""
 
+from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
 from solvers.checks import MustBe, warn
@@ -22,6 +23,24 @@ class SequenceShape(FeaturesLast):
 
 class Several(tuple[Any, ...]):
     """The shapes of the samples in a tuple, such as `From(a, b)` gives."""
+
+
+def members(x: Any) -> tuple[Any, ...]:
+    """A layer is given one thing, or a tuple of them. Here it is a tuple in either case."""
+    return x if isinstance(x, tuple) else (x,)
+
+
+def shaped_like(x: Any, items: Sequence[Any]) -> Any:
+    """The inverse of `members`."""
+    return tuple(items[: len(x)]) if isinstance(x, tuple) else items[0]
+
+
+def each(change: Callable[[Any], Any], x: Any) -> Any:
+    return shaped_like(x, list(map(change, members(x))))
+
+
+def sample_shape(x: Any) -> Shape:
+    return Several(part.shape[1:] for part in x) if isinstance(x, tuple) else x.shape[1:]
 
 
 def has_channels(shape: Shape) -> bool:

@@ -13,7 +13,8 @@ from solvers.compiler.autodiff import Variable, gradients
 from solvers.options import values_of
 
 from .axes import AlongAxis, Axis, FeaturesLast, SequenceShape, marked_like
-from .layer import Declaration, Layer, Plain, Shape, Traced, inside
+from .layer import Layer, Plain, Shape, Traced, inside
+from .parameters import Declaration
 from .passes import Pass
 from .resizing import padded, resized
 

@@ -12,7 +12,8 @@ from solvers.compiler import Tensor, matmul
 from ..data.sparse import SparseTensor
 from .axes import features_last, has_channels
 from .initializers import fan_in, uniform
-from .layer import Backward, Declaration, Layer, Shape, Traced
+from .layer import Backward, Layer, Shape, Traced
+from .parameters import Declaration
 from .passes import Pass
 
 

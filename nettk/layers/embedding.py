@@ -6,7 +6,8 @@ from solvers.checks import Count
 from solvers.compiler import Tensor
 
 from .axes import features_last
-from .layer import Declaration, Layer, Shape, Traced
+from .layer import Layer, Shape, Traced
+from .parameters import Declaration
 from .passes import Pass
 
 

@@ -6,25 +6,25 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from itertools import count
 from types import MappingProxyType
-from typing import Annotated, Any, ClassVar, NamedTuple, Self
+from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 
-from solvers import Parameter
 from solvers.checks import MustBe, NonNegative, checked
 from solvers.compiler import Array, Backend, Plan, Tensor, backend_for
 from solvers.compiler.autodiff import Variable, ancestors, gradients
-from solvers.compiler.backend import is_on_gpu
 from solvers.compiler.view import Shape
 from solvers.options import Configurable, Edits, attributes_of, encoded, with_attributes
 from solvers.registry import is_built_in, overrides
 from solvers.regularizers import Regularizers, check_fit
 
-from .axes import FeaturesLast, Several, marked_like
+from .axes import FeaturesLast, Several, each, marked_like, members, sample_shape, shaped_like
+from .eager import Eager
 from .initializers import Init
+from .parameters import Bias as Bias  # where older pickles look for it
+from .parameters import Declaration, LayerParameter, follow_layer, is_bias
 from .passes import Pass, Random
-from .traceable import TUNABLE as TUNABLE
-from .traceable import Traceable, arguments_of
+from .traceable import TUNABLE, Traceable, arguments_of
 
 Backward = Callable[[Tensor], Any]  # to the gradient of x, which is a tuple if x is
 Traced = tuple[Tensor, Backward]
@@ -36,62 +36,6 @@ Name = Annotated[
         lambda name: bool(name) and name.isprintable() and not set(name) & set("./*?[]"),
     ),
 ]
-
-
-class Bias(str):
-    """The name of a parameter that is a bias although it does not end so."""
-
-
-def is_bias(name: str) -> bool:
-    return name.endswith("bias") or isinstance(name, Bias)
-
-
-class Declaration(NamedTuple):
-    """A parameter or a statistic that a layer asks for, before it has any memory."""
-
-    shape: Shape
-    init: Any
-    order: tuple[int, ...] | None = None  # of the axes in memory, outermost first
-    statistic: bool = False
-    unit_axis: int | None = None  # along which a weight's output units lie, for counting the dead ones
-    lazy_axis: int | None = None  # along which a lazy weight has the features that a batch may leave out
-
-
-class LayerParameter(Parameter):
-    """A parameter whose multipliers its layer sets. It holds no layer, so that a dropped net is freed at once."""
-
-    def __init__(self, name: str, declared: Declaration, value: Array, backend: Backend) -> None:
-        self._is_bias, self._frozen = is_bias(name), False
-        self._axes = declared.unit_axis, declared.lazy_axis
-        self._hold(value, backend)
-
-    def _follow(self, layer: Layer) -> None:
-        lr_mult, wd_mult = (layer.bias_lr_mult, layer.bias_wd_mult) if self._is_bias else (1, 1)
-        vars(self).update(lr_mult=layer.lr_mult * lr_mult, wd_mult=layer.wd_mult * wd_mult)
-        vars(self).update(regularizers=() if self._is_bias else layer.regularizers, _frozen=layer._frozen)
-
-    def __getattr__(self, name: str) -> Any:
-        if layer := vars(self).pop("_layer", None):  # as 0.1.0 pickled it
-            self._follow(layer)
-        return object.__getattribute__(self, name)
-
-    @property
-    def is_trained(self) -> bool:
-        return self.lr_mult != 0 and not self._frozen
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in TUNABLE:
-            raise AttributeError(f"a layer's parameter only shows its {name}; set it on the layer")
-        super().__setattr__(name, value)
-
-
-def unit_axis(parameter: LayerParameter) -> int | None:
-    return parameter._axes[0]
-
-
-def lazy_axis(parameter: Parameter) -> int | None:
-    """None unless a trainer is to update only the features that a batch touches."""
-    return parameter._axes[1] if isinstance(parameter, LayerParameter) else None
 
 
 class Layer(Traceable, Configurable):
@@ -244,48 +188,16 @@ class Layer(Traceable, Configurable):
 
     def _trace(self, x: Any, run: Pass) -> Traced:
         """Add the layer to a plan. Built-in layers do so with kernels; this calls `forward` between them."""
-        wanted, latest = arguments_of(self.forward), {}
-        backend, training = run.plan.backend, run.training  # a plan must not hold its own pass, in a cycle
-        where, shape, is_tuple = f"layer {self._path!r}", sample_shape(x), isinstance(x, tuple)
-        names = [*([f"x[{k}]" for k in range(len(x))] if is_tuple else "x"), *self._params]
+        shape = sample_shape(x)
 
-        def forward(key: Array, *arrays: Array) -> None:
-            *inputs, y = arrays
-            extras: dict[str, Any] = {"training": training} if "training" in wanted else {}
-            if "rng" in wanted:
-                rng = np.random.default_rng(int(key))
-                extras["rng"] = _Uploading(rng, backend) if is_on_gpu(y) else rng
+        def forward(x: Any, **arguments: Any) -> Any:
             if self._built_for != shape:  # what its `build` works out must suit these sizes
                 self._build(shape)
-            values = {name: p.value for name, p in self._params.items()}
-            result = self.forward(tuple(inputs) if is_tuple else inputs[0], **values, **extras)
-            if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
-                raise TypeError(f"{where}: forward must return the outputs and a backward function")
-            fill(y, result[0], f"{where}: the output", backend)
-            latest["backward"] = result[1]
+            return self.forward(x, **arguments)
 
-        def backward(dy: Array, *arrays: Array) -> None:
-            results = latest["backward"](dy)
-            results = results if isinstance(results, tuple | list) else (results,)
-            if is_tuple and results and isinstance(results[0], tuple | list):
-                results = [*results[0], *results[1:]]
-            if len(results) != len(names):
-                raise TypeError(f"{where}: backward must return the gradients of {', '.join(names)}")
-            for name, target, result in zip(names, arrays[-len(names) :], results, strict=True):
-                fill(target, result, f"{where}: the gradient of {name}", backend)
-
-        # Its own copies, to change or to look at again
-        kept = [part.copy().moved_to(run.plan.empty(part.shape)) for part in members(x)]
-        (y,) = run.plan.call(forward, [run.key(self._path), *kept], [(len(kept[0]), *self._build(shape))])
-
-        def trace_backward(dy: Tensor) -> Any:
-            shapes = [*(part.shape for part in kept), *(p.value.shape for p in self._params.values())]
-            dy = dy.copy().moved_to(run.plan.empty(dy.shape))
-            return self._handed_over(run.plan.call(backward, [dy, *kept, y], shapes), x, run)
-
-        for parameter in self._params.values():
-            run.read(parameter)
-        return y, trace_backward
+        call = Eager(self._path, forward, arguments_of(self.forward), self._params)
+        y, backward = call.trace(x, self._build(shape), run)
+        return y, lambda dy: self._handed_over(backward(dy), x, run)
 
     def _build(self, shape: Shape) -> Shape:
         self._built_for = shape
@@ -300,7 +212,7 @@ class Layer(Traceable, Configurable):
         for name, parameter in self._params.items():
             check_fit(() if is_bias(name) else self.regularizers, parameter.value.shape)
         for parameter in self._params.values():
-            parameter._follow(self)
+            follow_layer(parameter, self, self._frozen)
 
     def _values(self) -> dict[str, Any]:
         values = super()._values()
@@ -454,42 +366,3 @@ def trace_layer(layer: Layer, x: Any, run: Pass) -> Traced:
     if not layer._takes_indices:
         x = each(lambda part: part.astype(run.plan.dtype, copy=False), x)
     return (layer._trace_derived if layer._is_derived else layer._trace)(x, run)
-
-
-def members(x: Any) -> tuple[Any, ...]:
-    """A layer is given one thing, or a tuple of them. Here it is a tuple in either case."""
-    return x if isinstance(x, tuple) else (x,)
-
-
-def shaped_like(x: Any, items: Sequence[Any]) -> Any:
-    """The inverse of `members`."""
-    return tuple(items[: len(x)]) if isinstance(x, tuple) else items[0]
-
-
-def each(change: Callable[[Any], Any], x: Any) -> Any:
-    return shaped_like(x, list(map(change, members(x))))
-
-
-def sample_shape(x: Any) -> Shape:
-    return Several(part.shape[1:] for part in x) if isinstance(x, tuple) else x.shape[1:]
-
-
-class _Uploading:
-    """A generator whose arrays go to the device, so that a user's layer draws the same numbers on any."""
-
-    def __init__(self, rng: np.random.Generator, backend: Backend) -> None:
-        self._rng, self._backend = rng, backend
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        def draw(*args: Any, **options: Any) -> Any:
-            drawn = getattr(self._rng, name)(*args, **options)
-            return self._backend.upload(drawn) if isinstance(drawn, np.ndarray) else drawn
-
-        return draw
-
-
-def fill(target: Array, result: Any, what: str, backend: Backend) -> None:
-    """Copy what a user's code returned, which must never be broadcast."""
-    if getattr(result, "shape", None) != target.shape:
-        raise ValueError(f"{what} has shape {getattr(result, 'shape', None)}, but must have {target.shape}")
-    backend.write(target, result)

@@ -7,7 +7,8 @@ from solvers.checks import Count, Fraction, MustBe, NonNegative, Positive
 from solvers.compiler import Array, Tensor
 
 from .axes import AlongAxis, Axis
-from .layer import Declaration, Layer, Plain, Shape, Traced
+from .layer import Layer, Plain, Shape, Traced
+from .parameters import Declaration
 from .passes import Pass, widened
 from .windows import CHANNELS_LAST
 

@@ -14,7 +14,8 @@ from solvers.compiler.autodiff import positions, scan, sigmoid, softmax
 
 from .axes import Channels, SequenceShape
 from .initializers import uniform
-from .layer import Bias, Declaration, Layer, Shape
+from .layer import Layer, Shape
+from .parameters import Bias, Declaration
 
 BY_INPUT = (1, 0)  # the order in memory in which a weight's products are quickest
 

@@ -15,7 +15,7 @@ from solvers.registry import is_built_in, overrides
 
 from ..data.columns import Column, Shape, numbers, refuse_rows
 from ..layers.axes import AlongAxis
-from ..layers.layer import fill
+from ..layers.eager import fill
 from ..layers.traceable import Traceable, arguments_of
 
 Classes = tuple[Any, ...] | None  # the labels that a classifier's outputs stand for, if not 0, 1, 2, ...

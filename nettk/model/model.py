@@ -20,7 +20,8 @@ from ..layers import Layer
 from ..layers.axes import marked_like
 from ..layers.containers import swap_inside
 from ..layers.initializers import initial_values
-from ..layers.layer import Declaration, LayerParameter, Shape, arrays_of, inside, is_bias, move, path_of
+from ..layers.layer import Shape, arrays_of, inside, move, path_of
+from ..layers.parameters import Declaration, LayerParameter, is_bias
 from ..losses.loss import Classes, Loss
 from .heads import Head, LossWeights, checked_losses, heads_of, warn_of_mistakes
 from .padding import Padding

@@ -13,7 +13,8 @@ from solvers.registry import is_built_in
 from ..data.columns import fits
 from ..data.ragged import room_for
 from ..layers import Embedding, Layer, RandomCrop, RandomFlip
-from ..layers.layer import Shape, members, shaped_like, trace_layer, with_random_arrays
+from ..layers.axes import members, shaped_like
+from ..layers.layer import Shape, trace_layer, with_random_arrays
 from ..layers.passes import Pass
 from .sizes import FreeShape, filled
 from .wiring import Wiring

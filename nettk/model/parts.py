@@ -3,7 +3,8 @@
 from solvers.checks import checked, nearest
 
 from ..layers import From, Sequential
-from ..layers.layer import arrays_of, inside, members, path_of
+from ..layers.axes import members
+from ..layers.layer import arrays_of, inside, path_of
 from .model import Model, as_given
 
 

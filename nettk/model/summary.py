@@ -1,7 +1,7 @@
 """The table of `Net.summary`."""
 
 from ..layers import From
-from ..layers.layer import is_bias
+from ..layers.parameters import is_bias
 from ..tables import Table
 from .model import Model
 

@@ -14,9 +14,10 @@ from solvers.registry import is_built_in
 from solvers.regularizers import check_fit
 
 from ..layers import Dense, Embedding, From, Layer, Sequential, Take
-from ..layers.axes import Several, marked_like
+from ..layers.axes import Several, marked_like, members
 from ..layers.containers import Container, chains_of
-from ..layers.layer import Declaration, Shape, is_bias, members
+from ..layers.layer import Shape
+from ..layers.parameters import Declaration, is_bias
 
 MOST_LAYERS = 20_000
 DEEPEST = 24  # containers within containers

@@ -15,7 +15,8 @@ from solvers.registry import class_named
 
 from ..layers.axes import SequenceShape
 from ..layers.containers import Container
-from ..layers.layer import Declaration, Layer, path_of
+from ..layers.layer import Layer, path_of
+from ..layers.parameters import Declaration
 from ..model.model import Model, as_given, by_name, listed
 from ..model.sizes import checked_inputs
 from ..model.wiring import MOST_LAYERS, MOST_TEXT

@@ -18,7 +18,9 @@ from solvers.registry import preferring, travelling
 from .. import storage
 from ..data import loaders
 from ..data.columns import Column
-from ..layers.layer import TUNABLE, Layer, LayerParameter
+from ..layers.layer import Layer
+from ..layers.parameters import LayerParameter
+from ..layers.traceable import TUNABLE
 from ..losses import Loss
 from ..model import parts, samples
 from ..model.model import Model, as_given, listed

@@ -29,7 +29,7 @@ from ..layers import (
 )
 from ..layers.axes import Several
 from ..layers.initializers import initial_values
-from ..layers.layer import is_bias, lazy_axis
+from ..layers.parameters import is_bias, lazy_axis
 from ..model.model import Model
 from ..model.wiring import Place
 from ..storage import Record

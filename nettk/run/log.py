@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..layers.layer import unit_axis
+from ..layers.parameters import unit_axis
 from ..runtime.step import PlannedStep
 from ..storage import Record
 

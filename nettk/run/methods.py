@@ -9,7 +9,7 @@ from solvers.compiler import Segment
 from solvers.rule import Trainee
 from solvers.update import Update, is_elementwise
 
-from ..layers.layer import lazy_axis
+from ..layers.parameters import lazy_axis
 from ..runtime.step import Counters, PlannedStep
 from .processes import SingleProcess
 from .state import Run

@@ -13,7 +13,7 @@ from solvers.compiler import Array, Plan
 from ..data.batch import BatchShape
 from ..data.sparse import rounded_up
 from ..layers import Embedding
-from ..layers.layer import lazy_axis
+from ..layers.parameters import lazy_axis
 from ..layers.row_gradient import RowGradient
 from ..model.model import Model
 

@@ -21,7 +21,7 @@ from ..data.batch import Batch, BatchShape
 from ..data.columns import OUTPUT_GRAD, Role, X
 from ..data.recent import Recent
 from ..data.sparse import SparseTensor
-from ..layers.layer import LayerParameter
+from ..layers.parameters import LayerParameter
 from ..layers.passes import Pass, Statistic, Watch
 from ..layers.row_gradient import RowGradient
 from ..losses.weighting import Sums

@@ -9,7 +9,8 @@ from solvers.compiler import Array, Tensor
 
 from ..data.columns import LENGTHS, WEIGHTS, Role, X, Y
 from ..layers import Conv, MaxPool, ReLU
-from ..layers.layer import Backward, each, members, trace_layer
+from ..layers.axes import each, members
+from ..layers.layer import Backward, trace_layer
 from ..layers.passes import Pass
 from ..losses.weighting import Sums, trace_sums, weighted
 from ..model.model import Model

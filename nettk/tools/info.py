@@ -10,7 +10,7 @@ from typing import Any
 from .. import storage
 from ..interop import dlib_files
 from ..interop.dlib_builder import MULTIPLIERS
-from ..layers.layer import TUNABLE
+from ..layers.traceable import TUNABLE
 from ..net.model_file import as_file_errors, outline
 from ..storage import AnyPath
 from ..tables import Table, printable

@@ -17,7 +17,7 @@ from solvers.compiler.backend import to_host
 from solvers.whitened_adam import gain
 
 from ..layers import Layer
-from ..layers.layer import is_bias
+from ..layers.parameters import is_bias
 from ..model.validation import held_out
 from ..net import Net
 from ..run.schedules import Cosine

@@ -13,7 +13,7 @@ from solvers.compiler.backend import to_host
 from solvers.rule import Trainee
 
 from ..layers import BatchNorm, Conv, Dense, Embedding, GroupNorm, Layer, LayerNorm, RMSNorm
-from ..layers.layer import LayerParameter, is_bias
+from ..layers.parameters import LayerParameter, is_bias
 from ..run.log import Figures, Point
 from ..run.state import Run
 from ..tables import Table
