@@ -16,16 +16,10 @@ from solvers.compiler.backend import to_host
 from solvers.whitened_adam import gain
 
 from ..layers import (
-    GRU,
-    LSTM,
-    BatchNorm,
     ConvTranspose,
     Embedding,
-    GroupNorm,
     Layer,
-    LayerNorm,
     Positions,
-    RMSNorm,
 )
 from ..layers.axes import Several
 from ..layers.initializers import initial_values
@@ -34,6 +28,7 @@ from ..model.model import Model
 from ..model.wiring import Place
 from ..storage import Record
 from .plateau import Plateau
+from .reach import BOUNDING, regressors
 from .schedules import Linear, Schedule
 
 RATE = 0.08
@@ -43,7 +38,6 @@ BETAS, FULL_BETAS = (0.9, 0.99), (0.8, 0.95)  # a gradient from so many rows nee
 LEAST_FINE_TUNING, MOST_FINE_TUNING = 0.25, 0.9  # of the rate, for weights that have been trained before
 FINE_TUNING_DECAY = 2.5  # times the usual, since a trained net soon has a low loss, however noisy its data
 STRUCTURED = 1.1  # times the largest singular value of noise, which training soon leaves behind
-BOUNDING = BatchNorm, GroupNorm, LayerNorm, RMSNorm, GRU, LSTM  # whose outputs do not grow with the weights
 REVISED = "lr", "weight_decay", "betas", "rank", "full_size"  # by the outlook and the loss
 LEAST_MISFIT, MOST_MISFIT = 0.015, 0.3  # beyond that, decay would itself keep the loss high
 LEAST_WITH_LABELS = 0.05  # since a classifier that has no errors left only grows too sure of itself
@@ -72,6 +66,7 @@ class Choice:
     def __init__(self, model: Model) -> None:
         self._model, self.outlook = model, Outlook()
         self._factors: dict[str, float] = {}  # on each layer's rate, from the net and its weights
+        self.reaches: dict[str, float] = {}  # further factors, for last layers whose targets are large
         self._is_fine_tuning = False
         self.misfit = LEAST_MISFIT  # the training loss, as a share of the first
         self.made_at: int | None = None  # the run's step, once it has been made for a fit or a loop
@@ -82,13 +77,14 @@ class Choice:
         return Plateau(min(1000, 100 * (self.outlook.epoch_steps or 10)), 0.3, 0.02, warmup=50)
 
     def solvers_for(self, paths: Collection[str]) -> dict[str, Solver]:
-        boost, decay, labels = self._boost(), _rounded(self._decay()), self._labels_a_weight()
+        boost, decay, labels = self._boost(), self._decay(), self._labels_a_weight()
         full_sizes = {} if labels < 1 or self._is_fine_tuning else self._full_sizes()
         steps, chosen = self.outlook.steps, dict[str, Solver]()
         slowing = min(max((2000 / steps) ** 0.25, 0.5), 1) if steps else 0.5
         for path in paths:
             layer, full_size = self._model.layers[path], full_sizes.get(path, 0)
-            rate = _rounded(RATE * max(boost, FULL_BOOST if full_size else 0) * slowing * self._factors[path])
+            share = self._factors[path] * (reach := self.reaches.get(path, 1))
+            rate = _rounded(RATE * max(boost, FULL_BOOST if full_size else 0) * slowing * share)
             if not _has_matrix(layer):
                 chosen[path] = AdamW(rate, betas=BETAS, eps=1e-12, weight_decay=0)
                 continue
@@ -98,7 +94,7 @@ class Choice:
                 rank=0 if _is_lazy(layer) else ceil(min(4 * labels, 8)),
                 full_size=full_size,
                 every=100,
-                weight_decay=decay,
+                weight_decay=_rounded(decay / reach),
             )
         return chosen
 
@@ -181,6 +177,10 @@ class Choice:
         if paths is None or len(paths) == len(layers):
             self._is_fine_tuning, self.misfit = is_trained, LEAST_MISFIT
 
+    def untrained_regressors(self) -> dict[str, str]:
+        """By head, the last layers whose `reaches` are to be set from a batch."""
+        return {head: path for head, path in regressors(self._model).items() if self._is_as_drawn(path)}
+
     def _is_as_drawn(self, path: str) -> bool:
         """Whether its first weight is still the one that it started with, or a multiple of that."""
         layer = self._model.layers[path]
@@ -200,6 +200,8 @@ class Choice:
         if self._factors:
             judged = self._factors, self._is_fine_tuning, self.misfit
             record.settings["choice"] = [list(self.outlook), *judged, self.made_at]
+        if self.reaches:
+            record.settings["reaches"] = self.reaches
 
     def restore(self, record: Record) -> None:
         outlook, factors, self._is_fine_tuning, self.misfit, self.made_at = checked(
@@ -208,6 +210,7 @@ class Choice:
             record.settings.get("choice", (Outlook(), {}, False, LEAST_MISFIT, None)),
         )
         self.outlook, self._factors = Outlook(*outlook), dict(factors)
+        self.reaches = dict(checked("reaches", Mapping[str, Positive], record.settings.get("reaches", {})))
 
 
 def _is_lazy(layer: Layer) -> bool:

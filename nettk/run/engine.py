@@ -25,6 +25,7 @@ from .cue import Cue
 from .log import Rates, next_point
 from .methods import method_for
 from .processes import SingleProcess
+from .reach import reach
 from .state import Outcome, Run
 
 MOST_SKIPS = 50  # in a row, before the run is given up
@@ -140,7 +141,7 @@ class Engine:
 
     @property
     def can_replay(self) -> bool:
-        return self.step.update is not None and not self.run.progress.pending
+        return self.step.update is not None and not (self.run.progress.pending or self.run.heads_to_size)
 
     def horizon(self) -> int:
         """How many updates may be taken before the host must look."""
@@ -199,6 +200,10 @@ class Engine:
                 source.fill(batch, share.start)
             if number:
                 cue.advance(0, 1)
+            elif heads := self.run.heads_to_size:
+                gathered = self.processes.gathered
+                self.run.follow_reaches({path: reach(model, k, batch, gathered) for k, path in heads.items()})
+                self.refresh()
             cue.give(step, 1, pending, drawn, share.start)
             if commit and number + 1 == len(sources):
                 is_taken = self.method.apply(step, [gradients, *self._summing], cue.factors()[0], drawn)

@@ -129,6 +129,18 @@ class Run:
             if scheduler.is_chosen:
                 scheduler.choose(choice.schedule(), step)
 
+    @property
+    def heads_to_size(self) -> dict[str, str]:
+        """At the start of a stage, the heads whose last layers get their rates from the first batch; and those."""
+        is_at_start = not (self.progress.steps_in_stage or self.progress.pending)
+        return self.choice.untrained_regressors() if is_at_start and self.solvers.chooses else {}
+
+    def follow_reaches(self, reaches: Mapping[str, float]) -> None:
+        reaches = {path: x for path, x in {**self.choice.reaches, **reaches}.items() if x != 1}
+        if reaches != self.choice.reaches:
+            self.choice.reaches = reaches
+            self.solvers.follow_choice()
+
     def _follow_loss(self, loss: float) -> None:
         """Fit the chosen decay to an epoch's loss."""
         if self.solvers.chooses and self.log.points:

@@ -165,3 +165,65 @@ def test_data_that_could_be_learnt_by_heart_is_hardly_whitened(samples, epochs, 
 def test_a_whole_number_that_is_assigned_its_present_value_is_not_chosen_again():
     assert fitted(convolutional(), (2, 10, 10), 64, epochs=1, full_size=0)["first"].full_size == 0
     assert fitted(convolutional(), (2, 10, 10), 64, epochs=20, rank=8)["first"].rank == 8
+
+
+def unexplained(trainer, train, scale, offset=0):
+    """The share of the targets' variance, after training on them in other units."""
+    (x, y), (held_x, held_y) = table(0, 2000), table(0, 500)
+    train(trainer, x, y * scale + offset)
+    return trainer.net.evaluate(held_x, held_y * scale + offset)["loss"] / np.var(held_y * scale)
+
+
+def on_arrays(trainer, x, y):
+    trainer.fit(x, y, steps=600, progress=False)
+
+
+def on_a_loader(trainer, x, y):
+    trainer.fit(list(zip(np.split(x, 50), np.split(y, 50), strict=True)), steps=600, progress=False)
+
+
+def in_a_loop(trainer, x, y):
+    for rows in np.random.default_rng(0).integers(len(x), size=(600, 32)):
+        trainer.step(x[rows], y[rows])
+
+
+@pytest.mark.parametrize("train", [on_arrays, on_a_loader, in_a_loop])
+@pytest.mark.parametrize("scale, offset", [(1000, 0), (1e5, 3e5)])
+def test_large_targets_are_learnt_like_standardised_ones(train, scale, offset):
+    usual, large = (
+        unexplained(nt.Trainer(regressor(), batch_size=32), train, *x) for x in [(1,), (scale, offset)]
+    )
+    assert large < min(0.05, 5 * usual)
+
+
+def last_rate(layers, x, y, loss=None, **options):
+    """Over that of a trainer that has seen only small targets."""
+
+    def rate(y):
+        net = nt.Net([layer.clone() for layer in layers], x.shape[1], loss or nt.MeanSquaredError())
+        (trainer := nt.Trainer(net)).step(x, y, **options)
+        return trainer.solvers["last"].lr
+
+    return rate(y) / rate(0 * y)
+
+
+def test_the_last_layer_is_hurried_only_by_what_it_has_to_make_up():
+    x, y, plain = np.ones((8, 2)), np.full((8, 1), 256.0), [nt.Dense(4), nt.Dense(1, name="last")]
+    assert last_rate(plain, x, y) == pytest.approx(1024, rel=0.05)
+    assert last_rate(plain, 64 * x, y) == pytest.approx(16, rel=0.05)
+    assert last_rate([nt.LayerNorm(), *plain], 64 * x, y) == pytest.approx(1024, rel=0.05)
+    assert last_rate([nt.Embedding(99, 2), nt.Flatten(), *plain], 64 * x, y) == pytest.approx(1024, rel=0.05)
+    assert last_rate([*plain, nt.Normalize(0, 1e-3)], x, y) == 1
+    assert last_rate(plain, x, y * (np.arange(8) > 1)[:, None], sample_weight=[1, 1, 0, 0, 0, 0, 0, 0]) == 1
+
+
+def test_a_run_on_large_targets_resumes_with_the_same_bits(tmp_path):
+    def script(path, *callbacks):
+        x, y = table(0, 200)
+        trainer = nt.Trainer(regressor(), batch_size=20, checkpoint=path)
+        trainer.fit(x, 1e4 * y, epochs=20, callbacks=callbacks, progress=False)
+        return weights(trainer.net)
+
+    with pytest.raises(Crash):
+        script(tmp_path / "run.h5", crash_at(15))
+    np.testing.assert_array_equal(script(tmp_path / "run.h5"), script(None))
