@@ -22,23 +22,26 @@ from ..layers import (
     Positions,
 )
 from ..layers.axes import Several
+from ..layers.dense import Affine
 from ..layers.initializers import initial_values
 from ..layers.parameters import is_bias, lazy_axis
 from ..model.model import Model
 from ..model.wiring import Place
 from ..storage import Record
 from .plateau import Plateau
-from .reach import BOUNDING, regressors
+from .reach import BOUNDING, End, Reach, ends
 from .schedules import Linear, Schedule
 
 RATE = 0.08
+LINEAR_BOOST = 4  # on the rate of a last layer that is trained alone, and so must do all the moving
 FULL_BOOST = 1.6  # on the rate of a layer that is whitened in full
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for that to pay
 BETAS, FULL_BETAS = (0.9, 0.99), (0.8, 0.95)  # a gradient from so many rows needs less averaging
 LEAST_FINE_TUNING, MOST_FINE_TUNING = 0.25, 0.9  # of the rate, for weights that have been trained before
 FINE_TUNING_DECAY = 2.5  # times the usual, since a trained net soon has a low loss, however noisy its data
+SMALLEST_TABLE = 0.2  # the RMS that a new embedding's rate assumes, however small it starts
 STRUCTURED = 1.1  # times the largest singular value of noise, which training soon leaves behind
-REVISED = "lr", "weight_decay", "betas", "rank", "full_size"  # by the outlook and the loss
+REVISED = "lr", "weight_decay", "betas", "rank", "full_size", "vector_scale"  # by the outlook and the loss
 LEAST_MISFIT, MOST_MISFIT = 0.015, 0.3  # beyond that, decay would itself keep the loss high
 LEAST_WITH_LABELS = 0.05  # since a classifier that has no errors left only grows too sure of itself
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
@@ -66,7 +69,7 @@ class Choice:
     def __init__(self, model: Model) -> None:
         self._model, self.outlook = model, Outlook()
         self._factors: dict[str, float] = {}  # on each layer's rate, from the net and its weights
-        self.reaches: dict[str, float] = {}  # further factors, for last layers whose targets are large
+        self.reaches: dict[str, Reach] = {}  # further factors, from the data's units
         self._is_fine_tuning = False
         self.misfit = LEAST_MISFIT  # the training loss, as a share of the first
         self.made_at: int | None = None  # the run's step, once it has been made for a fit or a loop
@@ -79,11 +82,12 @@ class Choice:
     def solvers_for(self, paths: Collection[str]) -> dict[str, Solver]:
         boost, decay, labels = self._boost(), self._decay(), self._labels_a_weight()
         full_sizes = {} if labels < 1 or self._is_fine_tuning else self._full_sizes()
-        steps, chosen = self.outlook.steps, dict[str, Solver]()
+        steps, lone, chosen = self.outlook.steps, self._lone_layer(), dict[str, Solver]()
         slowing = min(max((2000 / steps) ** 0.25, 0.5), 1) if steps else 0.5
         for path in paths:
             layer, full_size = self._model.layers[path], full_sizes.get(path, 0)
-            share = self._factors[path] * (reach := self.reaches.get(path, 1))
+            hurry = prod(reach := self.reaches.get(path, Reach())) * (LINEAR_BOOST if path == lone else 1)
+            share = self._factors[path] * hurry
             rate = _rounded(RATE * max(boost, FULL_BOOST if full_size else 0) * slowing * share)
             if not _has_matrix(layer):
                 chosen[path] = AdamW(rate, betas=BETAS, eps=1e-12, weight_decay=0)
@@ -91,10 +95,11 @@ class Choice:
             chosen[path] = WhitenedAdam(
                 rate,
                 betas=FULL_BETAS if full_size else BETAS,
-                rank=0 if _is_lazy(layer) else ceil(min(4 * labels, 8)),
+                rank=0 if _is_lazy(layer) or path == lone else ceil(min(4 * labels, 8)),
                 full_size=full_size,
                 every=100,
-                weight_decay=_rounded(decay / reach),
+                vector_scale=0.1 / reach.inputs,
+                weight_decay=_rounded(decay / hurry),
             )
         return chosen
 
@@ -107,6 +112,13 @@ class Choice:
     @property
     def _has_labels(self) -> bool:
         return any(head.class_count for head in self._model.heads.values())
+
+    def _lone_layer(self) -> str | None:
+        """The path of the last layer with weights, if it is linear and no other is trained."""
+        places = [place for place in self._model.wiring.places if place.layer.params]
+        trained = [x.path for x in places if any(p.is_trained for p in x.layer.params.values())]
+        is_lone = places and trained == [places[-1].path] and isinstance(places[-1].layer, Affine)
+        return trained[0] if is_lone else None
 
     def _labels_a_weight(self) -> float:
         """How many labels there are for each trained weight, if the run will meet them many times over; else inf.
@@ -142,7 +154,10 @@ class Choice:
         if self._is_fine_tuning:
             return 1
         for_repetition = min(6, (330 / (self.outlook.epoch_steps or 1)) ** 0.7) ** self._repetition
-        return max(for_repetition, _headroom(self._model.layers.values()))
+        for_brevity = (
+            min((400 / self.outlook.steps) ** 0.4, 2) if self.outlook.steps and not self.made_at else 1
+        )
+        return max(for_repetition, for_brevity, _headroom(self._model.layers.values()))
 
     def _decay(self) -> float:
         """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data."""
@@ -169,17 +184,18 @@ class Choice:
         loaded = {path for path in layers if not self._is_as_drawn(path)}
         is_trained = any(_is_structured(w) for path in loaded for w in _matrices(layers[path]))
         size = _weight_count(layers.values())
-        self._factors |= {
-            path: _own_factor(layer) * (_fine_tuning(layer, size) if is_trained and path in loaded else 1)
-            for path, layer in layers.items()
-            if paths is None or path in paths
-        }
+        for path in (path for path in layers if paths is None or path in paths):
+            if is_trained and path in loaded:
+                self._factors[path] = _own_factor(layers[path], 0) * _fine_tuning(layers[path], size)
+            else:
+                self._factors[path] = _own_factor(layers[path], SMALLEST_TABLE)
         if paths is None or len(paths) == len(layers):
             self._is_fine_tuning, self.misfit = is_trained, LEAST_MISFIT
 
-    def untrained_regressors(self) -> dict[str, str]:
-        """By head, the last layers whose `reaches` are to be set from a batch."""
-        return {head: path for head, path in regressors(self._model).items() if self._is_as_drawn(path)}
+    def untrained_ends(self) -> list[End]:
+        """Those that have been neither trained, nor made large by hand, to suit the data."""
+        fresh = (end for end in ends(self._model) if self._is_as_drawn(end.path))
+        return [end for end in fresh if gain(_matrices(self._model.layers[end.path])[0]) <= 1]
 
     def _is_as_drawn(self, path: str) -> bool:
         """Whether its first weight is still the one that it started with, or a multiple of that."""
@@ -201,7 +217,7 @@ class Choice:
             judged = self._factors, self._is_fine_tuning, self.misfit
             record.settings["choice"] = [list(self.outlook), *judged, self.made_at]
         if self.reaches:
-            record.settings["reaches"] = self.reaches
+            record.settings["reaches"] = {path: list(reach) for path, reach in self.reaches.items()}
 
     def restore(self, record: Record) -> None:
         outlook, factors, self._is_fine_tuning, self.misfit, self.made_at = checked(
@@ -210,7 +226,10 @@ class Choice:
             record.settings.get("choice", (Outlook(), {}, False, LEAST_MISFIT, None)),
         )
         self.outlook, self._factors = Outlook(*outlook), dict(factors)
-        self.reaches = dict(checked("reaches", Mapping[str, Positive], record.settings.get("reaches", {})))
+        reaches = checked(
+            "reaches", Mapping[str, tuple[Positive, Positive]], record.settings.get("reaches", {})
+        )
+        self.reaches = {path: Reach(*factors) for path, factors in reaches.items()}
 
 
 def _is_lazy(layer: Layer) -> bool:
@@ -247,10 +266,10 @@ def _matrices(layer: Layer) -> list[np.ndarray]:
     return [to_host(p.value) for p in layer.params.values() if p.value.ndim > 1]
 
 
-def _own_factor(layer: Layer) -> float:
+def _own_factor(layer: Layer, least_size: float) -> float:
     """WhitenedAdam scales its steps to the weights itself. AdamW, which tables and vectors get, does not."""
     if isinstance(layer, Embedding):
-        return 0.25 * (_rounded(np.sqrt(np.mean(_matrices(layer)[0] ** 2))) or 1)
+        return 0.5 * max(_rounded(np.sqrt(np.mean(_matrices(layer)[0] ** 2))) or 1, least_size)
     return 1 if _has_matrix(layer) else 0.1
 
 

@@ -25,7 +25,7 @@ from .cue import Cue
 from .log import Rates, next_point
 from .methods import method_for
 from .processes import SingleProcess
-from .reach import reach
+from .reach import reaches
 from .state import Outcome, Run
 
 MOST_SKIPS = 50  # in a row, before the run is given up
@@ -141,7 +141,7 @@ class Engine:
 
     @property
     def can_replay(self) -> bool:
-        return self.step.update is not None and not (self.run.progress.pending or self.run.heads_to_size)
+        return self.step.update is not None and not (self.run.progress.pending or self.run.ends_to_size)
 
     def horizon(self) -> int:
         """How many updates may be taken before the host must look."""
@@ -200,9 +200,8 @@ class Engine:
                 source.fill(batch, share.start)
             if number:
                 cue.advance(0, 1)
-            elif heads := self.run.heads_to_size:
-                gathered = self.processes.gathered
-                self.run.follow_reaches({path: reach(model, k, batch, gathered) for k, path in heads.items()})
+            elif ends := self.run.ends_to_size:
+                self.run.follow_reaches(reaches(model, ends, batch, self.processes.gathered))
                 self.refresh()
             cue.give(step, 1, pending, drawn, share.start)
             if commit and number + 1 == len(sources):

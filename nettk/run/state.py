@@ -26,6 +26,7 @@ from .choice import Choice, Outlook
 from .log import Log, Rates, added
 from .options import Clipping, Options
 from .progress import History, Progress, Provenance
+from .reach import End, Reach
 from .scheduler import Scheduler
 
 
@@ -130,13 +131,13 @@ class Run:
                 scheduler.choose(choice.schedule(), step)
 
     @property
-    def heads_to_size(self) -> dict[str, str]:
-        """At the start of a stage, the heads whose last layers get their rates from the first batch; and those."""
+    def ends_to_size(self) -> list[End]:
+        """The layers whose chosen rates wait for a stage's first batch."""
         is_at_start = not (self.progress.steps_in_stage or self.progress.pending)
-        return self.choice.untrained_regressors() if is_at_start and self.solvers.chooses else {}
+        return self.choice.untrained_ends() if is_at_start and self.solvers.chooses else []
 
-    def follow_reaches(self, reaches: Mapping[str, float]) -> None:
-        reaches = {path: x for path, x in {**self.choice.reaches, **reaches}.items() if x != 1}
+    def follow_reaches(self, reaches: Mapping[str, Reach]) -> None:
+        reaches = {path: x for path, x in {**self.choice.reaches, **reaches}.items() if x != Reach()}
         if reaches != self.choice.reaches:
             self.choice.reaches = reaches
             self.solvers.follow_choice()

@@ -4,6 +4,9 @@ import copy
 
 import numpy as np
 import pytest
+import scipy.sparse
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
 from support.runs import Crash, X, Y, conv_net, crash_at, dense_net, fit
 
 import nettk as nt
@@ -214,6 +217,7 @@ def test_the_last_layer_is_hurried_only_by_what_it_has_to_make_up():
     assert last_rate([nt.LayerNorm(), *plain], 64 * x, y) == pytest.approx(1024, rel=0.05)
     assert last_rate([nt.Embedding(99, 2), nt.Flatten(), *plain], 64 * x, y) == pytest.approx(1024, rel=0.05)
     assert last_rate([*plain, nt.Normalize(0, 1e-3)], x, y) == 1
+    assert last_rate([plain[0], plain[1].clone(init=np.full((1, 4), 100.0))], x, y) == 1
     assert last_rate(plain, x, y * (np.arange(8) > 1)[:, None], sample_weight=[1, 1, 0, 0, 0, 0, 0, 0]) == 1
 
 
@@ -227,3 +231,48 @@ def test_a_run_on_large_targets_resumes_with_the_same_bits(tmp_path):
     with pytest.raises(Crash):
         script(tmp_path / "run.h5", crash_at(15))
     np.testing.assert_array_equal(script(tmp_path / "run.h5"), script(None))
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_small_inputs_are_learnt_better_than_by_adamw_at_any_rate(form):
+    def loss(*solver, **options):
+        (x, y), (held_x, held_y) = table(0, 2000), table(0, 500)
+        trainer = nt.Trainer(regressor(), *solver, batch_size=32, **options)
+        trainer.fit(form(x / 200), y, steps=600, progress=False)
+        return trainer.net.evaluate(held_x / 200, held_y)["loss"]
+
+    assert loss() < min(loss(AdamW(lr), schedule=nt.schedules.Cosine()) for lr in (0.003, 0.01, 0.03, 0.1))
+
+
+def test_one_quiet_sample_says_nothing_of_the_inputs():
+    def rate(count):
+        (trainer := nt.Trainer(regressor())).step(np.full((count, 6), 1e-6), np.zeros((count, 1)))
+        return trainer.solvers["first"].lr
+
+    assert rate(1) == nt.Trainer(regressor()).solvers["first"].lr == pytest.approx(rate(8) / 32, rel=0.05)
+
+
+def test_a_linear_model_comes_close_to_the_best_one():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(8000, 50))
+    y = (x @ rng.normal(size=50) + rng.logistic(size=len(x)) > 0).astype(int)
+    net = nt.Net([nt.Dense(2)], 50, nt.SoftmaxCrossEntropy())
+    nt.Trainer(net, batch_size=32).fit(x, y, epochs=2, progress=False)
+    best = log_loss(y, LogisticRegression(C=1e6).fit(x, y).predict_proba(x))
+    assert net.evaluate(x, y)["loss"] < 1.03 * best
+
+
+def test_only_a_first_fit_gets_a_higher_rate_for_being_brief():
+    trainer, rates = nt.Trainer(regressor(), batch_size=4), []
+    for steps in (40, 80):
+        trainer.fit(*table(0, 2000), steps=steps, progress=False)
+        rates.append(trainer.solvers["first"].lr)
+    assert rates[0] == 2 * rates[1]
+
+
+def test_a_table_that_starts_small_is_not_held_back_by_that():
+    def rate(size):
+        table = nt.Embedding(50, 4, name="table", init=np.random.default_rng(0).normal(0, size, (50, 4)))
+        return nt.Trainer(nt.Net([table], 1)).solvers["table"].lr
+
+    assert rate(0.001) == rate(0.02) < rate(1) < rate(10)
