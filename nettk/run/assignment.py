@@ -18,6 +18,7 @@ from ..model.model import Model
 from ..model.selectors import Selector, decode_selector, encode_selector, matching, select_with_params
 from ..storage import Record
 from .choice import REVISED, Choice
+from .reach import End
 
 
 class Assignment:
@@ -116,6 +117,12 @@ class Assignment:
         for path, new in self._choice.solvers_for(free).items():
             for name in free[path]:
                 revise(self._owned[self._model.layers[path]], name, getattr(new, name))
+
+    def unsized_ends(self) -> list[End]:
+        """The first and last layers whose chosen rates wait for their first batch."""
+        read, trainees = self._model.backend.read, self.trainees() if self.chooses else {}
+        new = {name.rpartition(".")[0] for name, x in trainees.items() if not read(x.held["step"])}
+        return self._choice.untrained_ends(new) if new else []
 
     def assign(self, selector: Selector | None, solver: Solver, keep_state: bool = False) -> list[str]:
         """Give a clone to each selected layer, or with no selector to all. Returns their paths."""

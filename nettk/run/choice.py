@@ -185,6 +185,8 @@ class Choice:
         is_trained = any(_is_structured(w) for path in loaded for w in _matrices(layers[path]))
         size = _weight_count(layers.values())
         for path in (path for path in layers if paths is None or path in paths):
+            if paths is not None:  # a new layer, in the place of one that may have met other data
+                self.reaches.pop(path, None)
             if is_trained and path in loaded:
                 self._factors[path] = _own_factor(layers[path], 0) * _fine_tuning(layers[path], size)
             else:
@@ -192,9 +194,9 @@ class Choice:
         if paths is None or len(paths) == len(layers):
             self._is_fine_tuning, self.misfit = is_trained, LEAST_MISFIT
 
-    def untrained_ends(self) -> list[End]:
-        """Those that have been neither trained, nor made large by hand, to suit the data."""
-        fresh = (end for end in ends(self._model) if self._is_as_drawn(end.path))
+    def untrained_ends(self, paths: Collection[str]) -> list[End]:
+        """Those of these layers that have been neither trained, nor made large by hand, to suit the data."""
+        fresh = (end for end in ends(self._model) if end.path in paths and self._is_as_drawn(end.path))
         return [end for end in fresh if gain(_matrices(self._model.layers[end.path])[0]) <= 1]
 
     def _is_as_drawn(self, path: str) -> bool:

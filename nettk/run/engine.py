@@ -25,7 +25,7 @@ from .cue import Cue
 from .log import Rates, next_point
 from .methods import method_for
 from .processes import SingleProcess
-from .reach import reaches
+from .reach import End, Reach, reaches
 from .state import Outcome, Run
 
 MOST_SKIPS = 50  # in a row, before the run is given up
@@ -54,6 +54,7 @@ class Engine:
     def _forget_plans(self) -> None:
         self._edits, self._loads = -1, self.run.model.loads
         self._structure: object = None
+        self._unsized: list[End] = []
         self._latest: tuple[BatchShape, Batch, Program] | None = None  # of an update from a single batch
         self.run.model.claim_gradients(self._token)
 
@@ -85,6 +86,7 @@ class Engine:
         trainees = run.solvers.trainees()
         run.solvers.warn_of_edits()
         self._plan_for(trainees)
+        self._unsized = run.solvers.unsized_ends()
         self.rates = [trainee.rates for trainee in trainees.values()]
         if run.options.on_nonfinite == "rollback" and not run.snapshots.match(arrays := run.moving_arrays()):
             run.snapshots.take(arrays, model.backend)
@@ -141,7 +143,7 @@ class Engine:
 
     @property
     def can_replay(self) -> bool:
-        return self.step.update is not None and not (self.run.progress.pending or self.run.ends_to_size)
+        return self.step.update is not None and not (self.run.progress.pending or self._unsized)
 
     def horizon(self) -> int:
         """How many updates may be taken before the host must look."""
@@ -200,8 +202,8 @@ class Engine:
                 source.fill(batch, share.start)
             if number:
                 cue.advance(0, 1)
-            elif ends := self.run.ends_to_size:
-                self.run.follow_reaches(reaches(model, ends, batch, self.processes.gathered))
+            elif self._unsized and not pending:
+                self.run.follow_reaches(reaches(model, self._unsized, batch, self.processes.gathered))
                 self.refresh()
             cue.give(step, 1, pending, drawn, share.start)
             if commit and number + 1 == len(sources):
@@ -211,11 +213,13 @@ class Engine:
                 step.program(gradients)(1)
                 is_taken, totals = True, self.processes.total(*step.get_totals())
             if not (is_taken and isfinite(sum(totals))):
+                self.run.follow_reaches({end.path: Reach() for end in self._unsized})
                 self._recover(batch, source, drawn, share.start)
                 return self._outcome(0, len(sources), 0, nan)._replace(is_skipped=True)
         loss = None if is_given else step.loss_of(totals, is_latest=True)
         outcome = self._outcome(int(commit), len(sources), 0 if commit else pending + 1, loss)
         cue.advance(int(commit), 1)
+        self._unsized = [] if commit else self._unsized
         if step.update and step.batches == 1 and not (is_given or self._summing or step.store.capacity):
             self._latest = source.shape, batch, step.program(gradients, step.commit)
         return outcome

@@ -26,7 +26,7 @@ from .choice import Choice, Outlook
 from .log import Log, Rates, added
 from .options import Clipping, Options
 from .progress import History, Progress, Provenance
-from .reach import End, Reach
+from .reach import Reach
 from .scheduler import Scheduler
 
 
@@ -129,12 +129,6 @@ class Run:
             self.solvers.follow_choice()
             if scheduler.is_chosen:
                 scheduler.choose(choice.schedule(), step)
-
-    @property
-    def ends_to_size(self) -> list[End]:
-        """The layers whose chosen rates wait for a stage's first batch."""
-        is_at_start = not (self.progress.steps_in_stage or self.progress.pending)
-        return self.choice.untrained_ends() if is_at_start and self.solvers.chooses else []
 
     def follow_reaches(self, reaches: Mapping[str, Reach]) -> None:
         reaches = {path: x for path, x in {**self.choice.reaches, **reaches}.items() if x != Reach()}

@@ -276,3 +276,21 @@ def test_a_table_that_starts_small_is_not_held_back_by_that():
         return nt.Trainer(nt.Net([table], 1)).solvers["table"].lr
 
     assert rate(0.001) == rate(0.02) < rate(1) < rate(10)
+
+
+def test_a_new_head_gets_its_rate_from_its_own_first_good_batch():
+    def rate_after(y, new_head=False):
+        if new_head:
+            trainer.net.replace("last", nt.Dense(1))
+        trainer.step(np.ones((8, 2)), np.full((8, 1), y))
+        return trainer.solvers["last"].lr
+
+    net = nt.Net([nt.Dense(4), nt.Dense(1, name="last")], 2, nt.MeanSquaredError())
+    usual = (trainer := nt.Trainer(net)).solvers["last"].lr
+    with pytest.raises(nt.NonFiniteError):
+        rate_after(1e30)
+    assert trainer.solvers["last"].lr == usual
+    assert rate_after(256) == rate_after(1) == pytest.approx(1024 * usual, rel=0.05)
+    assert rate_after(16, new_head=True) == pytest.approx(64 * usual, rel=0.05)
+    net.replace("last", nt.Dense(2))
+    assert trainer.solvers["last"].lr == usual
