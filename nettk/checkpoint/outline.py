@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from solvers.options import Configurable, attributes_of, options_of, values_of
+from solvers.options import Configurable, attributes_of, options_of, unedited, values_of
 
 from ..data.columns import checksum
 from ..layers.containers import Container, chains_of
@@ -23,7 +23,10 @@ FREE_OPTIONS = ("checkpoint_every", "lr_scale")  # in which a script that resume
 
 
 def settings_of(run: Run, is_start: bool = False) -> dict[str, str]:
-    """At the start, chosen solvers are left out: they follow from the weights, in which scripts may differ."""
+    """What the trainer has chosen is left out, as it follows from the weights, the data and the loss so far.
+
+    At the start, so are any edits of the chosen solvers.
+    """
     model, clipping = run.model, run.clipping
     paths = " ".join(place.path for place in model.wiring.places)
     settings = {
@@ -66,11 +69,15 @@ def settings_of(run: Run, is_start: bool = False) -> dict[str, str]:
         add(f"layer {path!r}", layer, frozen=layer.frozen)
         if isinstance(layer, Container):
             settings[f"layer {path!r}: the lengths of its chains"] = repr(list(map(len, chains_of(layer))))
-    chosen = run.solvers.chosen_paths if is_start else []
+    chosen = run.solvers.chosen_paths
     for path, solver in run.solvers.by_path().items():
-        if path not in chosen:
-            add(f"the solver of {path!r}", solver)
-    settings |= {f"the solver of {path!r}": "chosen" for path in chosen}
+        what = f"the solver of {path!r}"
+        if is_start and path in chosen:
+            settings[what] = "chosen"
+            continue
+        add(what, solver)
+        for name in unedited(solver, values_of(solver)) if path in chosen else ():
+            del settings[f"{what}: {name}"]
     return settings
 
 
