@@ -86,7 +86,8 @@ class Choice:
         slowing = min(max((2000 / steps) ** 0.25, 0.5), 1) if steps else 0.5
         for path in paths:
             layer, full_size = self._model.layers[path], full_sizes.get(path, 0)
-            hurry = prod(reach := self.reaches.get(path, Reach())) * (LINEAR_BOOST if path == lone else 1)
+            reach = self.reaches.get(path, Reach())
+            hurry = reach.inputs * reach.targets * (LINEAR_BOOST if path == lone else 1)
             share = self._factors[path] * hurry
             rate = _rounded(RATE * max(boost, FULL_BOOST if full_size else 0) * slowing * share)
             if not _has_matrix(layer):
@@ -187,6 +188,9 @@ class Choice:
         for path in (path for path in layers if paths is None or path in paths):
             if paths is not None:  # a new layer, in the place of one that may have met other data
                 self.reaches.pop(path, None)
+            elif path in loaded and path in self.reaches:  # its weights now show how far it had to grow
+                grown = max(_rounded(gain(_matrices(layers[path])[0])), 1)
+                self.reaches[path] = Reach(*(min(factor, grown) for factor in self.reaches[path]))
             if is_trained and path in loaded:
                 self._factors[path] = _own_factor(layers[path], 0) * _fine_tuning(layers[path], size)
             else:

@@ -213,6 +213,7 @@ class Engine:
                 step.program(gradients)(1)
                 is_taken, totals = True, self.processes.total(*step.get_totals())
             if not (is_taken and isfinite(sum(totals))):
+                # A bad batch changes nothing, not even a rate.
                 self.run.follow_reaches({end.path: Reach() for end in self._unsized})
                 self._recover(batch, source, drawn, share.start)
                 return self._outcome(0, len(sources), 0, nan)._replace(is_skipped=True)

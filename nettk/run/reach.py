@@ -14,6 +14,7 @@ import numpy as np
 from .. import layers as kinds
 from ..data.batch import Batch
 from ..data.columns import WEIGHTS, Role, X, Y
+from ..layers.axes import members
 from ..layers.dense import Affine
 from ..losses import EpsilonInsensitive, Huber, MeanSquaredError
 from ..model.model import Model
@@ -22,7 +23,7 @@ USUAL_TARGETS, USUAL_INPUTS = 3, 0.125  # root mean squares: the most and the le
 FEWEST_SAMPLES, MOST_FOR_INPUTS = 8, 32  # since a first batch may be quiet, as at the start of an episode
 MARGIN = 4  # on the ratio of targets to inputs, as a new net's outputs are smaller than its inputs
 DISTANCES = MeanSquaredError, Huber, EpsilonInsensitive  # losses whose outputs are in the targets' units
-KEEPING = kinds.Flatten, kinds.Reshape, kinds.Transpose, kinds.Dropout, kinds.ReLU  # the units
+SIZE_KEEPING = kinds.Flatten, kinds.Reshape, kinds.Transpose, kinds.Dropout, kinds.ReLU
 NORMS = kinds.BatchNorm, kinds.GroupNorm, kinds.LayerNorm, kinds.RMSNorm
 BOUNDING = *NORMS, kinds.GRU, kinds.LSTM  # whose outputs do not grow with the weights
 LEVELLING = *BOUNDING, kinds.Normalize, kinds.L2Normalize, kinds.Tanh, kinds.Sigmoid  # nor with the inputs
@@ -46,7 +47,7 @@ def ends(model: Model) -> Iterator[End]:
     nodes = model.wiring.nodes
 
     def origin(number: int) -> int:
-        while isinstance(nodes[number].layer, KEEPING):
+        while isinstance(nodes[number].layer, SIZE_KEEPING):
             number = nodes[number].sources
         return number
 
@@ -61,14 +62,14 @@ def ends(model: Model) -> Iterator[End]:
 
 
 def reaches(
-    model: Model, ends: Collection[End], batch: Batch, gathered: Callable[[Any], list[Any]]
+    model: Model, waiting: Collection[End], batch: Batch, gathered: Callable[[Any], list[Any]]
 ) -> dict[str, Reach]:
     """That of each of these layers, by path. `gathered` lists what each replica gives it."""
     shares = gathered(dict(_sizes(model, batch)))
     samples = {role: np.concatenate([share[role] for share in shares]) for role in shares[0]}
     sizes = {role: _typical(each) for role, each in samples.items()}
-    found = dict.fromkeys((end.path for end in ends), Reach())
-    for path, role in ends:
+    found = dict.fromkeys((end.path for end in waiting), Reach())
+    for path, role in waiting:
         size = sizes.get(role, 0)
         if role.kind == X and size and len(samples[role]) >= FEWEST_SAMPLES:
             found[path] = found[path]._replace(
@@ -82,32 +83,43 @@ def reaches(
 
 
 def _fed(model: Model, head: str, sizes: Mapping[Role, float]) -> float:
-    """About how large the inputs of the head's layer are."""
-    nodes = [model.wiring.nodes[k] for k in model.wiring.ancestors([model.heads[head].node])]
-    if any(isinstance(node.layer, LEVELLING) for node in nodes):
-        return 1
-    return max(1, *(sizes[Role(X, node.path)] for node in nodes if not node.layer))
+    """About how large the inputs of the head's layer are: as large as any input that reaches it unlevelled."""
+    fed: list[float] = []
+    for node in model.wiring.nodes:
+        passed = [] if isinstance(node.layer, LEVELLING) else [fed[k] for k in members(node.sources)]
+        fed.append(max([1, *passed]) if node.layer else sizes[Role(X, node.path)])
+    return fed[model.heads[head].node]
 
 
 def _sizes(model: Model, batch: Batch) -> Iterator[tuple[Role, np.ndarray]]:
-    """Each sample's root mean square, in each input and target. Indices count as 0, like unweighted targets."""
+    """Each sample's root mean square, in each input and target, over the numbers that count; or NaN if none does.
+
+    Indices count as 0. A target of weight 0 may hold anything, and so does not count.
+    """
     fields = dict(zip((field.role for field in batch.shape.fields), batch.arrays, strict=True))
     limits = dict(zip((Role(X, name) for name in model.inputs), model.wiring.index_limits, strict=True))
-
-    def squares(array: Any) -> np.ndarray:
-        return np.square(batch.backend.read(array).astype(float).clip(-1e100, 1e100))
+    read = batch.backend.read
 
     for field, array in zip(batch.shape.fields, batch.arrays, strict=True):
+        counts = np.full(batch.size, prod(field.shape))
         if field.capacity:
-            runs = _by_row(squares(array.values))
-            sums = np.bincount(batch.backend.read(array.rows)[runs > 0], runs[runs > 0], batch.size)
-        else:
-            is_index = np.isfinite(limits.get(field.role, np.inf))
+            runs = _by_row(_squares(read(array.values)))
+            sums = np.bincount(read(array.rows)[runs > 0], runs[runs > 0], batch.size)
+        elif field.role.kind == X:
+            is_index = np.isfinite(limits[field.role])
             is_index = is_index if is_index.shape == field.shape else is_index.any()
-            sums = _by_row(np.where(is_index, 0, squares(array)))
-        if field.role.kind == Y and (weights := fields.get(Role(WEIGHTS, field.role.name))) is not None:
-            sums = np.where(_by_row(squares(weights)) > 0, sums, 0)
-        yield field.role, np.sqrt(sums / prod(field.shape))
+            sums = _by_row(np.where(is_index, 0, _squares(read(array))))
+        elif field.role.kind == Y and isinstance(model.heads[field.role.name].loss, DISTANCES):
+            weights = fields.get(Role(WEIGHTS, field.role.name))
+            has_weight = np.broadcast_to(weights is None or read(weights).T > 0, array.shape[::-1]).T
+            sums, counts = _by_row(np.where(has_weight, _squares(read(array)), 0)), _by_row(has_weight)
+        else:
+            continue
+        yield field.role, np.sqrt(sums / np.where(counts, counts, np.nan))
+
+
+def _squares(array: np.ndarray) -> np.ndarray:
+    return array.astype(float).clip(-1e100, 1e100) ** 2
 
 
 def _by_row(array: np.ndarray) -> np.ndarray:
@@ -115,9 +127,9 @@ def _by_row(array: np.ndarray) -> np.ndarray:
 
 
 def _typical(sizes: np.ndarray) -> float:
-    """The median of those that say anything, or 0."""
-    telling = sizes[np.isfinite(sizes) & (sizes > 0)]
-    return float(np.median(telling)) if len(telling) else 0
+    """The median of those that are not 0, times their share. Neither a few outliers nor many zeros mislead it."""
+    sizes = sizes[np.isfinite(sizes)]
+    return float(np.median(sizes[sizes > 0]) * np.mean(sizes > 0)) if sizes.any() else 0
 
 
 def _power_of_two(factor: float) -> float:

@@ -216,6 +216,8 @@ def test_the_last_layer_is_hurried_only_by_what_it_has_to_make_up():
     assert last_rate(plain, 64 * x, y) == pytest.approx(16, rel=0.05)
     assert last_rate([nt.LayerNorm(), *plain], 64 * x, y) == pytest.approx(1024, rel=0.05)
     assert last_rate([nt.Embedding(99, 2), nt.Flatten(), *plain], 64 * x, y) == pytest.approx(1024, rel=0.05)
+    assert last_rate([nt.Residual([nt.LayerNorm()]), *plain], 64 * x, y) == pytest.approx(16, rel=0.05)
+    assert last_rate(plain, x, y * np.eye(8, 1)) == pytest.approx(128, rel=0.05)
     assert last_rate([*plain, nt.Normalize(0, 1e-3)], x, y) == 1
     assert last_rate([plain[0], plain[1].clone(init=np.full((1, 4), 100.0))], x, y) == 1
     assert last_rate(plain, x, y * (np.arange(8) > 1)[:, None], sample_weight=[1, 1, 0, 0, 0, 0, 0, 0]) == 1
@@ -294,3 +296,40 @@ def test_a_new_head_gets_its_rate_from_its_own_first_good_batch():
     assert rate_after(16, new_head=True) == pytest.approx(64 * usual, rel=0.05)
     net.replace("last", nt.Dense(2))
     assert trainer.solvers["last"].lr == usual
+
+
+def test_a_placeholder_under_a_weight_of_0_has_no_say():
+    def trained(placeholder):
+        (x, y), counts = table(0, 64), np.random.default_rng(0).random((64, 3)) < 0.5
+        net = nt.Net([nt.Dense(8), nt.ReLU(), nt.Dense(3)], 6, nt.MeanSquaredError())
+        nt.Trainer(net).fit(
+            x, np.where(counts, 50 * y, placeholder), sample_weight=counts, epochs=3, progress=False
+        )
+        return weights(net)
+
+    np.testing.assert_array_equal(trained(-9999), trained(0))
+
+
+def test_loaded_weights_do_not_inherit_the_rate_that_large_targets_needed():
+    (x, y), trainer = table(0, 400), nt.Trainer(regressor(), batch_size=32)
+    nt.Trainer(other := regressor(), batch_size=32).fit(x, y, epochs=20, progress=False)
+    trainer.fit(x, 1e4 * y, epochs=5, progress=False)
+    trainer.stage("other units")
+    trainer.net.load_state_dict(other.state_dict())
+    trainer.fit(x, y, epochs=5, progress=False)
+    assert max(solver.lr for solver in trainer.solvers.values()) < 1
+
+
+@pytest.mark.filterwarnings("ignore:fit took no step")
+@pytest.mark.parametrize("moment", [19, 35])
+def test_a_script_that_replaces_a_head_resumes_although_its_choices_have_moved_on(tmp_path, moment):
+    def script(path, *callbacks):
+        (x, y), trainer = table(0, 96), nt.Trainer(regressor(), batch_size=16, checkpoint=path)
+        trainer.fit(x, 1000 * y, epochs=3, callbacks=callbacks, progress=False)
+        trainer.net.replace(list(trainer.net)[-1], nt.Dense(1))
+        trainer.fit(x, 1000 * y, epochs=6, callbacks=callbacks, progress=False)
+        return weights(trainer.net)
+
+    with pytest.raises(Crash):
+        script(tmp_path / "run.h5", crash_at(moment))
+    np.testing.assert_array_equal(script(tmp_path / "run.h5"), script(None))
