@@ -51,6 +51,8 @@ class Assignment:
     @property
     def chosen_paths(self) -> list[str]:
         """The layers whose solvers are the run's own choice."""
+        if not self.chooses:
+            return []
         given = [matching(self._model.layers, selector) for selector, solver in self._rules if solver]
         return [path for path in self.by_path() if not any(path in paths for paths in given)]
 
