@@ -1,4 +1,7 @@
-"""Which of a sample's axes holds its channels, features or classes. The class of its shape tells."""
+"""Which of a sample's axes holds its channels, features or classes. The class of its shape tells.
+
+A layer may also be given a tuple of samples, whose shape is a `Several`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any

@@ -18,7 +18,7 @@ from ..model.model import Model
 from ..model.selectors import Selector, decode_selector, encode_selector, matching, select_with_params
 from ..storage import Record
 from .choice import REVISED, Choice
-from .reach import End
+from .reach import EndLayer
 
 
 class Assignment:
@@ -120,7 +120,7 @@ class Assignment:
             for name in free[path]:
                 revise(self._owned[self._model.layers[path]], name, getattr(new, name))
 
-    def unsized_ends(self) -> list[End]:
+    def unsized_ends(self) -> list[EndLayer]:
         """The first and last layers whose chosen rates wait for their first batch."""
         read, trainees = self._model.backend.read, self.trainees() if self.chooses else {}
         new = {name.rpartition(".")[0] for name, x in trainees.items() if not read(x.held["step"])}

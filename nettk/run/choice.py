@@ -15,12 +15,7 @@ from solvers.checks import Count, Positive, Whole, checked
 from solvers.compiler.backend import to_host
 from solvers.whitened_adam import gain
 
-from ..layers import (
-    ConvTranspose,
-    Embedding,
-    Layer,
-    Positions,
-)
+from ..layers import ConvTranspose, Embedding, Layer, Positions
 from ..layers.axes import Several
 from ..layers.dense import Affine
 from ..layers.initializers import initial_values
@@ -29,7 +24,7 @@ from ..model.model import Model
 from ..model.wiring import Place
 from ..storage import Record
 from .plateau import Plateau
-from .reach import BOUNDING, End, Reach, ends
+from .reach import BOUNDING, EndLayer, Reach, end_layers
 from .schedules import Linear, Schedule
 
 RATE = 0.08
@@ -87,8 +82,9 @@ class Choice:
         for path in paths:
             layer, full_size = self._model.layers[path], full_sizes.get(path, 0)
             reach = self.reaches.get(path, Reach())
-            hurry = reach.inputs * reach.targets * (LINEAR_BOOST if path == lone else 1)
-            share = self._factors[path] * hurry
+            # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
+            growth = reach.inputs * reach.targets * (LINEAR_BOOST if path == lone else 1)
+            share = self._factors[path] * growth
             rate = _rounded(RATE * max(boost, FULL_BOOST if full_size else 0) * slowing * share)
             if not _has_matrix(layer):
                 chosen[path] = AdamW(rate, betas=BETAS, eps=1e-12, weight_decay=0)
@@ -100,7 +96,7 @@ class Choice:
                 full_size=full_size,
                 every=100,
                 vector_scale=0.1 / reach.inputs,
-                weight_decay=_rounded(decay / hurry),
+                weight_decay=_rounded(decay / growth),
             )
         return chosen
 
@@ -188,9 +184,8 @@ class Choice:
         for path in (path for path in layers if paths is None or path in paths):
             if paths is not None:  # a new layer, in the place of one that may have met other data
                 self.reaches.pop(path, None)
-            elif path in loaded and path in self.reaches:  # its weights now show how far it had to grow
-                grown = max(_rounded(gain(_matrices(layers[path])[0])), 1)
-                self.reaches[path] = Reach(*(min(factor, grown) for factor in self.reaches[path]))
+            elif path in loaded and path in self.reaches:
+                self.reaches[path] = _as_far_as_grown(self.reaches[path], layers[path])
             if is_trained and path in loaded:
                 self._factors[path] = _own_factor(layers[path], 0) * _fine_tuning(layers[path], size)
             else:
@@ -198,9 +193,9 @@ class Choice:
         if paths is None or len(paths) == len(layers):
             self._is_fine_tuning, self.misfit = is_trained, LEAST_MISFIT
 
-    def untrained_ends(self, paths: Collection[str]) -> list[End]:
+    def untrained_ends(self, paths: Collection[str]) -> list[EndLayer]:
         """Those of these layers that have been neither trained, nor made large by hand, to suit the data."""
-        fresh = (end for end in ends(self._model) if end.path in paths and self._is_as_drawn(end.path))
+        fresh = (end for end in end_layers(self._model) if end.path in paths and self._is_as_drawn(end.path))
         return [end for end in fresh if gain(_matrices(self._model.layers[end.path])[0]) <= 1]
 
     def _is_as_drawn(self, path: str) -> bool:
@@ -289,6 +284,12 @@ def _fine_tuning(layer: Layer, net_size: int) -> float:
         w = _matrices(layer)[0]
         share *= max(float(np.linalg.norm(w)) * sqrt(3 / len(w)) / gain(w), 1)
     return _rounded(min(share, MOST_FINE_TUNING))
+
+
+def _as_far_as_grown(reach: Reach, layer: Layer) -> Reach:
+    """A trained layer's size shows how far it had to grow. Its weights may have been loaded, and suit other units."""
+    grown = max(_rounded(gain(_matrices(layer)[0])), 1)
+    return Reach(min(reach.inputs, grown), min(reach.targets, grown))
 
 
 def _is_structured(w: np.ndarray) -> bool:

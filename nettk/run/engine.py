@@ -25,7 +25,7 @@ from .cue import Cue
 from .log import Rates, next_point
 from .methods import method_for
 from .processes import SingleProcess
-from .reach import End, Reach, reaches
+from .reach import EndLayer, Reach, reaches
 from .state import Outcome, Run
 
 MOST_SKIPS = 50  # in a row, before the run is given up
@@ -54,7 +54,7 @@ class Engine:
     def _forget_plans(self) -> None:
         self._edits, self._loads = -1, self.run.model.loads
         self._structure: object = None
-        self._unsized: list[End] = []
+        self._unsized: list[EndLayer] = []  # whose rates wait for the next batch
         self._latest: tuple[BatchShape, Batch, Program] | None = None  # of an update from a single batch
         self.run.model.claim_gradients(self._token)
 

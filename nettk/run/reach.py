@@ -30,20 +30,21 @@ LEVELLING = *BOUNDING, kinds.Normalize, kinds.L2Normalize, kinds.Tanh, kinds.Sig
 
 
 class Reach(NamedTuple):
-    """Factors on a layer's rate. That for small inputs leaves its bias alone."""
+    """Factors on a layer's rate: one on its weight for small inputs, and one on all of it for large targets."""
 
     inputs: float = 1
     targets: float = 1
 
 
-class End(NamedTuple):
+class EndLayer(NamedTuple):
     """A layer that takes one of the net's inputs, or whose outputs must match a head's targets."""
 
     path: str
     role: Role
 
 
-def ends(model: Model) -> Iterator[End]:
+def end_layers(model: Model) -> Iterator[EndLayer]:
+    """The Dense layers and convolutions that meet the data in its own units. One layer may be at both ends."""
     nodes = model.wiring.nodes
 
     def origin(number: int) -> int:
@@ -53,18 +54,18 @@ def ends(model: Model) -> Iterator[End]:
 
     normalised = {node.sources for node in nodes if isinstance(node.layer, NORMS)}
     for number, node in enumerate(nodes):
-        is_scaled = isinstance(node.layer, Affine) and number not in normalised
-        if is_scaled and not (source := nodes[origin(node.sources)]).layer:
-            yield End(node.path, Role(X, source.path))
+        feels_units = isinstance(node.layer, Affine) and number not in normalised
+        if feels_units and not (source := nodes[origin(node.sources)]).layer:
+            yield EndLayer(node.path, Role(X, source.path))
     for head, (loss, number, _) in model.heads.items():
         if isinstance(loss, DISTANCES) and isinstance((node := nodes[origin(number)]).layer, Affine):
-            yield End(node.path, Role(Y, head))
+            yield EndLayer(node.path, Role(Y, head))
 
 
 def reaches(
-    model: Model, waiting: Collection[End], batch: Batch, gathered: Callable[[Any], list[Any]]
+    model: Model, waiting: Collection[EndLayer], batch: Batch, gathered: Callable[[Any], list[Any]]
 ) -> dict[str, Reach]:
-    """That of each of these layers, by path. `gathered` lists what each replica gives it."""
+    """Each waiting layer's factors, by path. `gathered` collects a value from every replica, so that they agree."""
     shares = gathered(dict(_sizes(model, batch)))
     samples = {role: np.concatenate([share[role] for share in shares]) for role in shares[0]}
     sizes = {role: _typical(each) for role, each in samples.items()}
@@ -133,5 +134,5 @@ def _typical(sizes: np.ndarray) -> float:
 
 
 def _power_of_two(factor: float) -> float:
-    """The nearest that is at least 1, so that most batches of the same data give the same."""
+    """The nearest power of 2 that is at least 1, so that most batches of the same data give one result."""
     return 2.0 ** round(np.log2(max(factor, 1)))

@@ -131,6 +131,7 @@ class Run:
                 scheduler.choose(choice.schedule(), step)
 
     def follow_reaches(self, reaches: Mapping[str, Reach]) -> None:
+        """Give these layers those factors on their chosen rates. Factors of 1 are not kept."""
         reaches = {path: x for path, x in {**self.choice.reaches, **reaches}.items() if x != Reach()}
         if reaches != self.choice.reaches:
             self.choice.reaches = reaches

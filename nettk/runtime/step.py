@@ -216,6 +216,7 @@ class PlannedStep:
         probe: Any,
         heads: Sequence[Any],
     ) -> None:
+        """End a batch: add its sums to the update's totals, and count it."""
         plan = run.plan
         if self._sums_early:
             self._sum_squares(plan, self._gradients(plan), 1 / self.loss_scale)

@@ -333,3 +333,20 @@ def test_a_script_that_replaces_a_head_resumes_although_its_choices_have_moved_o
     with pytest.raises(Crash):
         script(tmp_path / "run.h5", crash_at(moment))
     np.testing.assert_array_equal(script(tmp_path / "run.h5"), script(None))
+
+
+@pytest.mark.parametrize("form", [np.asarray, scipy.sparse.csr_array])
+def test_the_first_batch_sets_the_same_rates_on_each_device_and_a_file_keeps_them(device, form, tmp_path):
+    layers = [nt.Dense(4, name="first"), nt.ReLU(), nt.Dense(2, name="last")]
+    trainer = nt.Trainer(nt.Net(layers, 2, nt.MeanSquaredError(), device=device))
+    usual = trainer.solvers["first"].lr
+    batch = form(np.full((8, 2), 1 / 64)), np.tile([256.0, -9999], (8, 1)), np.tile([1.0, 0], (8, 1))
+    trainer.step(*batch)
+    trainer.save(tmp_path / "run.h5")
+    loaded = nt.Trainer.load(tmp_path / "run.h5", device=device)
+    for each in (trainer, loaded):
+        each.step(*(part[:4] for part in batch))
+        each.stage("on")  # which chooses the rates again, from what the run has kept
+    assert loaded.solvers["last"].lr == trainer.solvers["last"].lr > 100 * usual
+    assert loaded.solvers["first"].lr == trainer.solvers["first"].lr
+    assert trainer.step(*batch) == loaded.step(*batch)
