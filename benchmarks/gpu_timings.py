@@ -17,7 +17,7 @@ import solvers
 from solvers.compiler import backend_for
 from solvers.compiler.cuda import describe_cards
 from solvers.rule import Trainee
-from solvers.update import Stepper
+from solvers.stepper import Stepper
 
 WIDE = Workload((1024,), dense(2048, 1024, 10), 256, solvers.Adam())  # its products go to cuBLAS
 NETS = WORKLOADS | SEQUENCES | {"wide": WIDE}

@@ -13,7 +13,7 @@ from .parameter import Parameter
 from .regularizers import Penalty, penalized, penalty
 from .solver import Solver
 from .state import Buffers
-from .update import trained
+from .stepper import trained
 
 _COUNTS = ("step", "iterations", "evaluations")
 

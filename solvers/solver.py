@@ -12,7 +12,7 @@ from .compiler.backend import to_host
 from .options import Edits, decoded
 from .parameter import Parameter
 from .rule import Rule
-from .update import Stepper, trained
+from .stepper import Stepper, trained
 
 
 class Solver(Rule):

@@ -15,7 +15,7 @@ from nettk.tools import device_check as check
 from solvers.compiler.backend import to_host
 from solvers.compiler.cuda import Cuda, driver, launch
 from solvers.rule import Trainee
-from solvers.update import Stepper
+from solvers.stepper import Stepper
 
 pytestmark = pytest.mark.usefixtures("without_spills")
 
