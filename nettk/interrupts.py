@@ -9,7 +9,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, Self
 from weakref import WeakSet
 
 PATIENCE = 5.0  # seconds that a signal or a thread waits for a user's callback, which may be waiting for it
@@ -57,7 +57,7 @@ class _Hold:
     def begin(self) -> None:
         for number in self.handlers:
             _signal.signal(number, self)
-        self.process = os.getpid()
+        self.process = _process
 
     def end(self) -> None:
         self.process = None
@@ -88,6 +88,12 @@ def _handlers() -> dict[int, Handler]:
 _seen: list[Any] = []
 _waiting: dict[int, Handler] = {}
 _hold = _Hold(True)
+_process, _main_thread = os.getpid(), threading.main_thread().ident  # as asking for them is slow
+
+
+def has_handlers() -> bool:
+    """Whether any but Python's own for Ctrl-C had to wait for the latest `Uninterrupted` block."""
+    return any(handler is not signal.default_int_handler for handler in _waiting.values())
 
 
 class Uninterrupted:
@@ -103,19 +109,26 @@ class Uninterrupted:
     def __init__(self, is_strict: bool = True) -> None:
         self._is_strict = is_strict
 
-    def __enter__(self) -> None:
+    @property
+    def can_wait(self) -> bool:
+        """Whether the block may go on: no signal is waiting for it, and no new handler would break in."""
+        own = self._own
+        return not own or not (own.arrived or any(x is not own for x in _handlers().values()))
+
+    def __enter__(self) -> Self:
         global _hold
-        if threading.get_ident() != threading.main_thread().ident:
-            return
-        if _hold.process == os.getpid():
+        if threading.get_ident() != _main_thread:
+            return self
+        if _hold.process == _process:
             self._was_strict, _hold.is_strict = _hold.is_strict, self._is_strict
-            return
+            return self
         self._own = _hold = _Hold(self._is_strict)
         try:
             self._own.begin()
         except BaseException:
             self._own.end()
             raise
+        return self
 
     def __exit__(self, *error: object) -> None:
         if self._own:
@@ -141,20 +154,24 @@ class Turn:
 
 
 class Exclusive(Uninterrupted):
-    """An uninterrupted block that also holds a turn, so that other threads wait as well."""
+    """An uninterrupted block that also holds a turn, so that other threads wait as well. It begins with `first`."""
 
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
+    _is_held = False
 
-    def __enter__(self) -> None:
+    def __init__(self, turn: Turn, first: Callable[[], object]) -> None:
+        self._turn, self._first = turn, first
+
+    def __enter__(self) -> Self:
         super().__enter__()
         try:
             while not (is_held := self._turn.lock.acquire(True, PATIENCE)) and not self._turn.is_calling_back:
                 pass
+            self._is_held = is_held
+            self._first()
         except BaseException:
-            super().__exit__()
+            self.__exit__()
             raise
-        self._is_held = is_held
+        return self
 
     def __exit__(self, *error: object) -> None:
         if self._is_held:
@@ -207,7 +224,9 @@ def new_lock() -> threading.RLock:
     return lock
 
 
-def _free_locks() -> None:
+def _start_anew() -> None:
+    global _process, _main_thread
+    _process, _main_thread = os.getpid(), threading.get_ident()
     for lock in _locks:
         if not lock._is_owned():
             lock._at_fork_reinit()  # as `logging` does for its own
@@ -215,4 +234,4 @@ def _free_locks() -> None:
 
 _locks: WeakSet[Any] = WeakSet()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_free_locks)
+    os.register_at_fork(after_in_child=_start_anew)

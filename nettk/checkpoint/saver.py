@@ -118,6 +118,12 @@ class Saver:
             self.file.release()
         self._is_claimed = False
 
+    @property
+    def horizon(self) -> int:
+        """The steps until `checkpoint_every` next calls for a save."""
+        every = self.engine.run.options.checkpoint_every or sys.maxsize
+        return every - self.progress.steps % every
+
     def save_if_due(self, is_due: bool = False) -> None:
         every, steps = self.engine.run.options.checkpoint_every, self.progress.steps
         is_due |= steps // every > self._saved_step // every if every else monotonic() > self._due

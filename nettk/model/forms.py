@@ -32,10 +32,15 @@ class Forms:
         self._model, self._read, self._edits = model, read, -1
         self._known: dict[object, tuple[BatchShape, list[_Reading]]] = {}
 
+    @property
+    def is_current(self) -> bool:
+        """Whether there has been no edit since the known forms were checked."""
+        return self._edits == Edits.count
+
     def source(self, x: Any, y: Any = None, sample_weight: Any = None) -> Source | None:
         """The batch, if its form is known and its values are good. If not, `read` will say what is wrong."""
         form, arrays = _form(x, y, sample_weight)
-        if self._edits != Edits.count or not (known := self._known.get(form)):
+        if not self.is_current or not (known := self._known.get(form)):
             return None
         parts = []
         try:
@@ -49,7 +54,7 @@ class Forms:
     def read(self, x: Any, y: Any = None, sample_weight: Any = None) -> Samples:
         """Check a batch in full, and remember its form if that is all that the check depended on."""
         samples, (form, arrays) = self._read(self._model, x, y, sample_weight), _form(x, y, sample_weight)
-        if self._edits != Edits.count or len(self._known) >= MOST_FORMS:
+        if not self.is_current or len(self._known) >= MOST_FORMS:
             self._edits, self._known = Edits.count, {}
         if not form or any(isinstance(loss, Hinge) for loss in self._model.losses.values()):
             return samples  # a hinge loss learns from the values whether labels are 0 or -1

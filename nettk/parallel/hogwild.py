@@ -15,8 +15,8 @@ from ..data.batch import BatchShape
 from ..data.feed import ArrayFeed
 from ..data.ragged import RaggedFeed
 from ..run.engine import Engine
-from ..run.loop import Feed, Loop, Then
-from ..run.state import Outcome
+from ..run.loop import Feed, Loop, Watch
+from ..run.outcome import Outcome, rates_at
 from ..runtime.step import Counters, PlannedStep
 
 
@@ -71,13 +71,13 @@ class Hogwild(Loop):
     def taker(self, feed: ArrayFeed, start: int, shape: BatchShape) -> Callable[[int], Outcome]:
         return partial(self._take_round, feed, start, shape)
 
-    def book(self, feed: ArrayFeed, take: Callable[[], Outcome], then: Then) -> None:
+    def book(self, feed: ArrayFeed, take: Callable[[], Outcome], watch: Watch) -> None:
         """A thread that meets a failure leaves the rest of its share, which is then taken one by one."""
         position, size = self.run.progress.position, self.run.options.update_size
         with self.run.operation():
-            super().book(feed, take, then)
+            super().book(feed, take, watch)
             for number in self._left_out:
-                self._update(feed, position + number * size, then)
+                self._take(feed, self._draw(feed, position + number * size), watch)
 
     def _take_round(self, feed: ArrayFeed, start: int, shape: BatchShape, count: int) -> Outcome:
         options, drawn, steps = self.run.options, self.run.progress.drawn, self._team()[:count]
@@ -107,8 +107,9 @@ class Hogwild(Loop):
         self._left_out = [
             number for share, n in zip(shares, done, strict=True) for number in share[n:].tolist()
         ]
-        witness, rates = steps[int(np.argmax(done))], self.engine.rates_at(factors[sum(done) - 1].tolist())
-        return Outcome(sums, count * options.accumulate, witness, *rates)
+        witness = steps[int(np.argmax(done))]
+        rates = rates_at(self.engine.rates, witness.lanes, factors[sum(done) - 1].tolist())
+        return Outcome(sums, count * options.accumulate, witness, witness.model.loss_weights.data, *rates)
 
 
 def _refuse(what: str, why: str) -> None:

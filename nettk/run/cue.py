@@ -22,17 +22,22 @@ class Cue:
 
     def give(self, step: PlannedStep, count: int, pending: int, drawn: int, first_sample: int) -> None:
         """Make the step ready for up to `count` updates. If all goes well with them, call `advance`."""
-        run = self._run
-        place = self._start = run.progress.steps_in_stage, pending, drawn
-        basis = id(step), Edits.count, run.options.lr_scale, first_sample
-        is_ready = (basis, step.resets) == self._basis and place == self._place
-        self._place = None
-        if not is_ready or self.row + count > len(self._factors):
+        run, is_ready = self._run, self.spare(step, pending, drawn, first_sample) >= count
+        self._start, self._place = (run.progress.steps_in_stage, pending, drawn), None
+        if not is_ready:
             self._basis, ahead = None, AHEAD if run.scheduler.is_foreseeable else 0
+            basis = id(step), Edits.count, run.options.lr_scale, first_sample
             self._factors, self.row = run.factors(max(count, ahead))[:, : step.factors.shape[1]], 0
             step.backend.write(step.factors[: len(self._factors)], self._factors)
             step.set_counters(Counters(0, 0, pending, drawn, first_sample))
             self._basis = (basis, step.resets) if ahead else None
+
+    def spare(self, step: PlannedStep, pending: int, drawn: int, first_sample: int) -> int:
+        """For how many updates the step is ready as it stands."""
+        run = self._run
+        basis = (id(step), Edits.count, run.options.lr_scale, first_sample), step.resets
+        is_ready = basis == self._basis and self._place == (run.progress.steps_in_stage, pending, drawn)
+        return len(self._factors) - self.row if is_ready else 0
 
     def factors(self, ahead: int = 0) -> list[float]:
         """Each schedule's factor, so many updates after the next."""

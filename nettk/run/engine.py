@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from math import isfinite, nan, prod
+from time import monotonic
 from typing import Any
 
 import numpy as np
 
-from solvers import NonFiniteError
 from solvers.compiler import Array, Program
 from solvers.options import Edits
 from solvers.rule import Trainee
@@ -16,23 +16,22 @@ from solvers.rule import Trainee
 from ..data.batch import Batch, BatchShape, Source
 from ..data.columns import OUTPUT_GRAD
 from ..data.feed import ArrayFeed
+from ..interrupts import has_handlers
 from ..layers.row_gradient import RowGradient
-from ..runtime.diagnosis import OVERFLOW, diagnose
+from ..runtime.diagnosis import diagnose
 from ..runtime.step import LONGEST_REPLAY, PlannedStep
 from ..storage import Record
 from . import rollback
 from .cue import Cue
-from .log import Rates, next_point
+from .log import next_point
 from .methods import method_for
+from .outcome import Outcome, Show, Stride, Tab, rates_at
 from .processes import SingleProcess
 from .reach import EndLayer, Reach, reaches
-from .state import Outcome, Run
+from .recovery import recover
+from .state import Run
 
-MOST_SKIPS = 50  # in a row, before the run is given up
-
-
-class Divergence(NonFiniteError):
-    """The run itself, not its data, is at fault; so it must not take the place of the last good file."""
+ATTENTION = 0.1  # seconds for which updates may run on without a look at the bar, the checkpoint or Ctrl-C
 
 
 class Engine:
@@ -56,6 +55,7 @@ class Engine:
         self._structure: object = None
         self._unsized: list[EndLayer] = []  # whose rates wait for the next batch
         self._latest: tuple[BatchShape, Batch, Program] | None = None  # of an update from a single batch
+        self._is_one_call = False  # whether that is native from end to end, so that nothing can interrupt it
         self.run.model.claim_gradients(self._token)
 
     # Planning
@@ -148,7 +148,7 @@ class Engine:
     def horizon(self) -> int:
         """How many updates may be taken before the host must look."""
         steps = self.run.progress.steps
-        limits = [self.pace, LONGEST_REPLAY, next_point(steps) - steps, self.run.scheduler.horizon(steps)]
+        limits = [LONGEST_REPLAY, next_point(steps) - steps, self.run.scheduler.horizon(steps)]
         if self.step.update:
             limits.append(self.step.update.horizon())
         if self.run.options.on_nonfinite == "rollback":
@@ -215,7 +215,7 @@ class Engine:
             if not (is_taken and isfinite(sum(totals))):
                 # A bad batch changes nothing, not even a rate.
                 self.run.follow_reaches({end.path: Reach() for end in self._unsized})
-                self._recover(batch, source, drawn, share.start)
+                recover(self.run, step, self.processes, diagnose(step, batch, drawn, share.start), source)
                 return self._outcome(0, len(sources), 0, nan)._replace(is_skipped=True)
         loss = None if is_given else step.loss_of(totals, is_latest=True)
         outcome = self._outcome(int(commit), len(sources), 0 if commit else pending + 1, loss)
@@ -223,109 +223,93 @@ class Engine:
         self._unsized = [] if commit else self._unsized
         if step.update and step.batches == 1 and not (is_given or self._summing or step.store.capacity):
             self._latest = source.shape, batch, step.program(gradients, step.commit)
+            self._is_one_call = step.backend.is_one_call(gradients, step.commit)
         return outcome
 
     def _repeat(self, source: Source) -> Outcome | None:
         """The short path of `update`, once that has taken a single batch. None if it fails or cannot serve."""
+        self._cue.give(self.step, 1, 0, self.run.progress.drawn, 0)
+        if not self._run_single(source):  # `update` takes it again, and explains
+            return None
+        outcome = self._outcome(1, 1, 0, nan)
+        self._cue.advance(1, 1)
+        return outcome
+
+    def _run_single(self, source: Source) -> bool:
+        """Whether an update was taken from this batch, on a step that is ready for it."""
         assert self._latest
-        (shape, batch, program), step, cue = self._latest, self.step, self._cue
+        (shape, batch, program), step = self._latest, self.step
         if source.shape != shape:
             if source.shape.has(OUTPUT_GRAD):
-                return None
+                return False
             batch, gradients = step.gradients(source.shape)
             self._latest = source.shape, batch, (program := step.program(gradients, step.commit))
         source.fill(batch, 0)
-        cue.give(step, 1, 0, self.run.progress.drawn, 0)
         program(1)
-        if step.backend.read(step.counters)[0]:  # `update` takes it again, and explains
-            return None
-        outcome = self._outcome(1, 1, 0, nan)
-        cue.advance(1, 1)
-        return outcome
+        return not step.backend.read(step.counters).item(0)
 
     def _outcome(self, updates: int, batches: int, pending: int, loss: float | None) -> Outcome:
         step, row = self.step, self._cue.row
         table = step.losses[row : row + updates]
         totals = step.backend.read(table).copy() if updates else np.zeros(table.shape)
-        rates, factor = self.rates_at(self._cue.factors(updates and updates - 1))
-        return Outcome(totals, batches, step, rates, factor, pending, False, loss)
+        rates, factor = rates_at(self.rates, step.lanes, self._cue.factors(updates and updates - 1))
+        return Outcome(
+            totals, batches, step, step.model.loss_weights.data, rates, factor, pending, False, loss
+        )
 
-    def rates_at(self, factors: Sequence[float]) -> tuple[Rates, float]:
-        """From each schedule's factor: the highest of them, after the rates that it is a factor on."""
-        if len(factors) == 1:
-            return self.rates, factors[0]
-        highest, pairs = max(factors), zip(self.rates, self.step.lanes, strict=True)
-        return [(lr * (factors[lane] / (highest or 1)), decay) for (lr, decay), lane in pairs], highest
+    # Updating on a tab
 
-    # Values that are not finite
+    def open_tab(self, most: int, stride: Stride | None = None, show: Show | None = None) -> None:
+        """Let up to `most` updates go on a `Tab`. None of them is one at which the host must look."""
+        run, step, cue = self.run, self.step, self._cue
+        if most < 1 or step.batches > 1 or self.processes.size > 1:
+            return
+        with run.turn.lock:
+            if not (run.tab or run.turn.is_calling_back) and (
+                spare := cue.spare(step, 0, run.progress.drawn, 0)
+            ):
+                horizon = min(self.horizon(), run.scheduler.steps_to_an_end(run.progress.steps_in_stage))
+                limits = cue.row, cue.row + min(most, spare, horizon - 1), monotonic() + ATTENTION
+                settings = run.model.loss_weights.data, self.rates, run.options.lr_scale
+                run.tab = Tab(step, *settings, stride, show, *limits)
 
-    def _recover(self, batch: Batch, source: Source, drawn: int, first_sample: int) -> None:
-        """Raise, or else do what `on_nonfinite` says of an update that failed at this batch."""
-        run, progress, policy = self.run, self.run.progress, self.run.options.on_nonfinite
-        progress.pending = 0
-        findings = self.processes.gathered(diagnose(self.step, batch, drawn, first_sample))
-        where, row = min(findings, key=lambda finding: finding.vagueness)
-        what = f"step {progress.steps + 1}: {where}" + ("" if row is None else f" in {source.row(row)}")
-        advice = self._advice(where, is_in_data=row is not None)
-        if (update := self.step.update) and (fault := update.fault(update.trainees)):
-            what = f"step {progress.steps + 1}: {fault}, from finite gradients"
-            advice = "Look for 0/0, or the root of a negative number, in its rule; raise any eps that is 0"
-        elif row is None and (ruined := self._ruined_parameter(what)):
-            what, advice = ruined
-        if policy == "raise" or progress.skipped_in_a_row >= MOST_SKIPS:
-            kind = Divergence if row is None else NonFiniteError
-            raise kind(f"{what}. The step was not taken. {advice}")
-        if policy == "rollback" and row is None:
-            run.snapshots.roll_back(run.moving_arrays(), run.model.backend)
-            run.solvers.forget_curvature()
-            Edits.count += 1  # so that periodic work follows the solvers' steps back
-            run.options.lr_scale *= rollback.SLOWING
-            self.processes.warn(
-                f"{what}. Rolled back, with lr_scale now {run.options.lr_scale:g}", RuntimeWarning
-            )
-        elif not progress.skipped:
-            self.processes.warn(f"{what}. It was skipped; trainer.skipped counts such steps", RuntimeWarning)
+    @property
+    def may_skip_holding(self) -> bool:
+        """Whether `update_on_tab` is safe. A program's own handlers might do anything, so they must wait."""
+        return bool(self._latest) and self._is_one_call and not has_handlers()
 
-    def _advice(self, where: str, is_in_data: bool) -> str:
-        if self.run.options.on_nonfinite != "raise":
-            return f"So were the {MOST_SKIPS} batches before it; mend the data, or go back to a checkpoint"
-        if is_in_data:
-            advice = 'Mend the data, or use on_nonfinite="skip"'
-        elif where.startswith(OVERFLOW):  # the norm itself is too large to clip by
-            advice = "Scale the inputs and targets to about 1, lower the rate, or use float64"
-        elif not self.run.progress.steps:  # no rate is to blame yet
-            advice = "Look at that arithmetic, and at the scale of the data and of the starting weights"
-        else:
-            clip = "lower" if self.run.clipping.rules else "set"
-            advice = f'Lower the rate, {clip} clip_norm, or use on_nonfinite="rollback"'
-        if self.run.checkpoint:
-            advice += "; to change a checkpoint's settings, open it with nt.Trainer.load"
-        return advice
+    def _tab_with_room(self, count: int, stride: Stride | None) -> Tab | None:
+        run = self.run
+        if not ((tab := run.tab) and tab.stride is stride and self.is_fresh):
+            return None
+        if tab.lr_scale != run.options.lr_scale or tab.loss_weights is not run.model.loss_weights.data:
+            return None
+        if tab.done + count > tab.end or monotonic() > tab.deadline:
+            return None
+        tab.draws = run.model.draws
+        return tab
 
-    def _ruined_parameter(self, symptom: str) -> tuple[str, str] | None:
-        """If a parameter is itself not finite, how that came about, and what to do."""
-        read = self.step.backend.read
-        changes = dict(zip(self.step.parameters, read(self.step.figures)[2].tolist(), strict=True))
-        for name, (solver, _, parameter, _) in self.run.solvers.members().items():
-            if np.isfinite(read(parameter.value)).all():
-                continue
-            if isfinite(changes.get(name, 0)):
-                return (
-                    f"{symptom}; nor is {name!r}",
-                    "No update did that, so look at where its values came from",
-                )
-            culprit = f"step {self.run.progress.steps}: {type(solver).__name__}"
-            what = f"{culprit} made {name!r} not finite, from finite gradients"
-            return what, 'Lower the rate, or use on_nonfinite="rollback"'
+    def update_on_tab(self, source: Source, stride: Stride | None = None) -> float | None:
+        """Take an update from one batch, while no signal waits, and return its loss. None if `update` must."""
+        with self.run.turn.lock, self.run.model.updating:
+            if (tab := self._tab_with_room(1, stride)) and self._run_single(source):
+                tab.samples += source.shape.size
+                return self.step.loss_of(self.step.get_totals())
         return None
 
-    def refuse_overflow(self) -> None:
-        """A step's check comes before its update, so only the next step would notice that one's overflow."""
-        changes = self.step.backend.read(self.step.figures)[2].tolist()
-        for name, change in zip(self.step.parameters, changes, strict=True):
-            if not isfinite(change):
-                overflow = f"step {self.run.progress.steps} made {name!r} overflow", "Lower the rate"
-                raise Divergence(". ".join(self._ruined_parameter(overflow[0]) or overflow))
+    def replay_on_tab(self, program: Program, count: int, stride: Stride, then: Callable[[], object]) -> bool:
+        """Take so many updates from a `replayer`, and call back. False if there was no room, or one failed."""
+        run = self.run
+        with run.turn.lock:
+            with run.model.updating:
+                if not (tab := self._tab_with_room(count, stride)):
+                    return False
+                program(count)
+                if self.step.backend.read(self.step.counters).item(0):
+                    return False
+                tab.samples += count * run.options.update_size
+            run.turn.call_back(then)
+        return True
 
     # Files
 

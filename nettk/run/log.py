@@ -74,10 +74,11 @@ class Log:
         weights: list[float],
         factor: float,
         rates: Rates,
+        draws: int,
     ) -> None:
         """The updates up to number `count` are done. The last one's figures stay on the device until asked for."""
         self.loss, self.weight = added(self.loss, losses), added(self.weight, weights)
-        self._unread, self.factor = (step, count, factor, rates, step.model.draws), factor
+        self._unread, self.factor = (step, count, factor, rates, draws), factor
         if count == next_point(count - 1):
             self.points.append(self._point(count))
             self.loss = self.weight = 0.0

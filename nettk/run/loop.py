@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from time import perf_counter  # Windows' other clocks may not tick during a step
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,15 +13,29 @@ from ..data.batch import Batch, BatchShape, Source
 from ..data.columns import LENGTHS, WEIGHTS, X, Y
 from ..data.feed import ArrayFeed
 from ..data.loaders import IterableFeed
+from ..interrupts import Uninterrupted
 from ..model.model import as_given
 from ..model.samples import labelled
-from .engine import Engine
-from .state import Outcome, Stride
-
-ATTENTION = 0.1  # seconds for which updates may run on without a look at the bar or Ctrl-C
+from .engine import ATTENTION, Engine
+from .outcome import Outcome, Show, Stride
 
 Feed = ArrayFeed | IterableFeed
-Then = Callable[[Outcome, int], object] | None  # given what was booked, and its number of samples
+Drawn = tuple[list[Source], int]  # the batches of one update, and how far they move the epoch on
+
+
+class Watch(NamedTuple):
+    """Who follows the updates."""
+
+    show: Show | None = None
+    call_back: Callable[[], object] | None = None  # after some updates, and always at a multiple of `period`
+    period: int = sys.maxsize
+
+    def after(self, samples: int, outcome: Outcome) -> None:
+        if len(outcome.totals):
+            if self.show:
+                self.show(outcome, samples)
+            if self.call_back:
+                self.call_back()
 
 
 class Loop:
@@ -35,24 +49,24 @@ class Loop:
     def is_at_end_of_epoch(self, feed: Feed) -> bool:
         return self.run.progress.position == feed.length and self.run.progress.position > 0
 
-    def advance(self, feed: Feed, most: int, then: Then, period: int = sys.maxsize) -> bool:
-        """Take and book up to `most` updates. False if the epoch had no more batches.
-
-        They are booked, and `then` is called, at least at each step that is a multiple of `period`.
-        """
-        engine, progress, began = self.engine, self.run.progress, perf_counter()
+    def advance(self, feed: Feed, most: int, watch: Watch) -> bool:
+        """Take and book up to `most` updates. False if the epoch had no more batches."""
+        engine, progress, period, began = self.engine, self.run.progress, watch.period, perf_counter()
         engine.refresh()
         first, most = progress.steps, min(most, engine.pace)
         if not self._may_run_on():
             most = min(most, period - first % period)
         can_replay = isinstance(feed, ArrayFeed) and engine.can_replay and not self.augment
-        if not (can_replay and self._replay(feed, most, then, period)):  # type: ignore[arg-type]
-            for _ in range(most if self._may_run_on() and not can_replay else 1):
-                steps = progress.steps
-                if not self._update(feed, progress.position, then):
+        if not (can_replay and self._replay(feed, most, watch)):  # type: ignore[arg-type]
+            end = first + (most if self._may_run_on() and not can_replay else 1)
+            drawn = self._draw(feed, progress.position)
+            while True:
+                steps = progress.steps + 1
+                if not self._take(feed, drawn, watch):
                     return False
-                if not self._is_undisturbed(steps + 1) or progress.position == feed.length:
+                if steps >= end or not self._is_undisturbed(steps) or progress.position == feed.length:
                     break
+                drawn = self._draw_after_tab(feed, min(end - steps, period - steps % period) - 1, watch)
         rate = (progress.steps - first) / (perf_counter() - began)
         engine.pace = max(1, min(4 * engine.pace, int(ATTENTION * rate)))
         return True
@@ -71,7 +85,7 @@ class Loop:
             and self.engine.is_fresh
         )
 
-    def _replay(self, feed: ArrayFeed, most: int, then: Then, period: int) -> bool:
+    def _replay(self, feed: ArrayFeed, most: int, watch: Watch) -> bool:
         """False if no update could be taken so."""
         engine, run, progress = self.engine, self.run, self.run.progress
         start, ready = feed.seek(run.model.backend, progress.epochs, progress.position)
@@ -79,15 +93,39 @@ class Loop:
         shape, count = feed.alike(start, run.options.batch_size, run.options.accumulate, most)
         if not count:
             return False
-        end, take = progress.steps + count, self.taker(feed, start, shape)
-        while True:
-            goal = min(end, progress.steps + period - progress.steps % period)
-            self.book(feed, partial(take, goal - progress.steps), then)
-            if error := engine.error:
-                engine.error = None
-                raise error
-            if goal == end or not self._is_undisturbed(goal):
-                return progress.steps != end - count
+        first, end, take = progress.steps, progress.steps + count, self.taker(feed, start, shape)
+        size, period = run.options.update_size, watch.period
+        with Uninterrupted() as signals:  # once for all the callbacks, since it costs as much as a small step
+            while True:
+                goal = min(end, progress.steps + period - progress.steps % period)
+                self.book(feed, partial(take, goal - progress.steps), watch)
+                if error := engine.error:
+                    engine.error = None
+                    raise error
+                if goal + period < end and self._is_undisturbed(goal):
+                    cursor = start + (goal - first) * size
+                    goal += self._replay_on_tab(feed, cursor, shape, end - goal - 1, watch, signals)
+                    if self._is_undisturbed(goal):  # a bad batch there has moved the feed's cursor on
+                        take = self.taker(feed, start + (goal - first) * size, shape)
+                if goal == end or not (self._is_undisturbed(goal) and signals.can_wait):
+                    return progress.steps != first
+
+    def _replay_on_tab(
+        self, feed: ArrayFeed, start: int, shape: BatchShape, most: int, watch: Watch, signals: Uninterrupted
+    ) -> int:
+        """Take and book whole periods of updates, up to `most`, with a callback after each. Returns how many."""
+        engine, run, taken = self.engine, self.run, 0
+        engine.open_tab(most, stride := Stride(run.options.update_size, feed.signature), watch.show)
+        if run.tab and watch.call_back:
+            program = engine.replayer(engine.step, feed, start, shape)
+            try:
+                while signals.can_wait and not run.is_stopping:
+                    if not engine.replay_on_tab(program, watch.period, stride, watch.call_back):
+                        break
+                    taken += watch.period
+            finally:
+                run.settle()
+        return taken
 
     def taker(self, feed: ArrayFeed, start: int, shape: BatchShape) -> Callable[[int], Outcome]:
         """A function that takes so many updates from the feed, going on from `start`."""
@@ -95,17 +133,37 @@ class Loop:
         program = engine.replayer(engine.step, feed, start, shape)
         return partial(engine.replay, program, engine.processes.share(shape.size).start)
 
-    def book(self, feed: ArrayFeed, take: Callable[[], Outcome], then: Then) -> None:
+    def book(self, feed: ArrayFeed, take: Callable[[], Outcome], watch: Watch) -> None:
         size = self.run.options.update_size
-        report = (lambda done: then(done, len(done.totals) * size)) if then else None
-        self.run.book(take, Stride(None, feed.signature), report)
+        self.run.book(take, Stride(None, feed.signature), lambda x: watch.after(len(x.totals) * size, x))
 
-    def _update(self, feed: Feed, position: int, then: Then) -> bool:
+    def _draw(self, feed: Feed, position: int) -> Drawn:
         options, progress = self.run.options, self.run.progress
         wanted = max(1, options.accumulate - progress.pending)
-        sources, distance = feed.sources(
-            self.run.model.backend, progress.epochs, position, options.batch_size, wanted
+        return feed.sources(self.run.model.backend, progress.epochs, position, options.batch_size, wanted)
+
+    def _draw_after_tab(self, feed: Feed, most: int, watch: Watch) -> Drawn:
+        """Take and book up to `most` updates from an iterable on a tab, and draw the batch after them."""
+        engine, run, position, stride = (
+            self.engine,
+            self.run,
+            self.run.progress.position,
+            Stride(1, feed.signature),
         )
+        if isinstance(feed, IterableFeed) and engine.may_skip_holding and not self.augment:
+            engine.open_tab(min(most, (feed.length or sys.maxsize) - position - 1), stride, watch.show)
+        try:
+            while (drawn := self._draw(feed, position))[0] and not run.is_stopping:
+                if engine.update_on_tab(drawn[0][0], stride) is None:
+                    break
+                position += 1
+        finally:
+            run.settle()
+        return drawn
+
+    def _take(self, feed: Feed, drawn: Drawn, watch: Watch) -> bool:
+        """Take and book one update. False if there were no batches."""
+        (sources, distance), progress = drawn, self.run.progress
         if self.engine.processes.size > 1 and not isinstance(feed, ArrayFeed):
             self.engine.processes.require_same(
                 lambda: {"the size of the batches": [x.shape.size for x in sources]}
@@ -117,8 +175,7 @@ class Loop:
         if sources:
             samples = sources[0].shape.size if len(sources) == 1 else sum(x.shape.size for x in sources)
             take = partial(self.engine.update, sources)
-            report = (lambda done: then(done, samples)) if then else None
-            self.run.book(take, Stride(distance, feed.signature), report)
+            self.run.book(take, Stride(distance, feed.signature), partial(watch.after, samples))
         return bool(sources)
 
     def _augmented(self, augment: Callable[..., Any], source: Source, number: int) -> Source:

@@ -204,6 +204,10 @@ class Scheduler:
         """Whether some schedule has an end, and all of those have come to it."""
         return {track.has_run_out(step) for track in self.tracks} - {None} == {True}
 
+    def steps_to_an_end(self, step: int) -> int:
+        """How many steps from here the next schedule of a set length runs out."""
+        return min((x.end - step for x in self.tracks if x.end and x.end > step), default=sys.maxsize)
+
     # Following the losses
 
     def horizon(self, step: int) -> int:

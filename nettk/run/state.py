@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from math import isnan, nan
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -15,16 +15,16 @@ from solvers.options import Edits
 
 from ..interrupts import Exclusive, Turn, Uninterrupted
 from ..model.model import Model
-from ..runtime.step import PlannedStep
-from ..runtime.sums import mean, overall, scores_from
+from ..runtime.sums import mean, scores_from
 from ..storage import Record
 from . import rollback
 from .assignment import Assignment
 from .average import Average
 from .best import BestWeights
 from .choice import Choice, Outlook
-from .log import Log, Rates, added
+from .log import Log, added
 from .options import Clipping, Options
+from .outcome import Outcome, Stride, Tab
 from .progress import History, Progress, Provenance
 from .reach import Reach
 from .scheduler import Scheduler
@@ -36,35 +36,6 @@ class Part(Protocol):
 
     def restore(self, record: Record) -> None:
         """Become what the record says, or raise if that makes no sense."""
-
-
-class Outcome(NamedTuple):
-    """What came of some batches on the device, for the run to book."""
-
-    totals: np.ndarray  # the step's, with a row for each update
-    batches: int  # that were drawn
-    step: PlannedStep  # which still has the last update's figures
-    rates: Rates
-    factor: float = nan  # on those rates, at the last update
-    pending: int = 0  # batches that are left accumulated
-    is_skipped: bool = False
-    loss: float | None = (
-        nan  # of the last batch, where that is not the last update's; None with an output_grad
-    )
-
-    @property
-    def sums(self) -> list[list[float]]:
-        """A list of the updates' summed losses, and one of their summed weights."""
-        if not self.step.model.loss_weights.data:
-            return self.totals.T.tolist()[:2]
-        return overall(self.step.model, self.step.by_head(self.totals.astype(float))).T.tolist()
-
-
-class Stride(NamedTuple):
-    """How some batches move a run through its epoch."""
-
-    distance: int | None  # None is one `update_size` for each update that is taken
-    signature: object  # of the data and its order
 
 
 class Run:
@@ -81,12 +52,13 @@ class Run:
         self.snapshots = rollback.Snapshots()
         self.best = BestWeights(model)
         self.provenance = Provenance()
-        self.loss = nan  # of the latest batch
+        self.loss = nan  # of the latest batch that is booked
         self.gradient_factor = 1.0  # on the loss's gradient, in a run taken over from dlib
         self.checkpoint: Path | None = None  # the file that it is kept in
         self.is_resumed = False  # from a file, and not fitted since
         self.is_stopping = False  # at a user's request
-        self._turn = Turn()
+        self.tab: Tab | None = None  # until the next `book`. Any `operation` closes it
+        self.turn = Turn()
 
     @property
     def parts(self) -> list[Part]:
@@ -174,7 +146,31 @@ class Run:
 
     def operation(self) -> Uninterrupted:
         """The context of any change to the run, or look at all of it. Signal handlers and other threads wait."""
-        return Exclusive(self._turn)
+        return Exclusive(self.turn, self._close_tab)
+
+    @property
+    def steps(self) -> int:
+        """The updates taken, booked or not."""
+        steps, tab = self.progress.steps, self.tab
+        owed = tab.done - tab.booked if tab else 0
+        return steps + owed if tab is self.tab else self.progress.steps  # another thread may have gone on
+
+    @property
+    def latest_loss(self) -> float:
+        return tab.latest_loss if (tab := self.tab) and tab.done > tab.booked else self.loss
+
+    def settle(self) -> None:
+        """Book whatever is owed on the tab."""
+        if self.steps != self.progress.steps:
+            with self.operation():
+                pass
+
+    def _close_tab(self) -> None:
+        if (tab := self.tab) and (outcome := tab.close()):
+            stride = tab.stride and Stride(outcome.batches * (tab.stride.distance or 0), tab.stride.signature)
+            self._count(outcome, stride, tab.draws)
+            if tab.show:
+                tab.show(outcome, tab.samples)
 
     def book(
         self,
@@ -188,11 +184,12 @@ class Run:
         """
         with self.operation():
             with self.model.updating:
-                self._count(outcome := take(), stride)
+                self.tab = None
+                self._count(outcome := take(), stride, self.model.draws)
             if then:
-                self._turn.call_back(then, outcome)
+                self.turn.call_back(then, outcome)
 
-    def _count(self, outcome: Outcome, stride: Stride | None) -> None:
+    def _count(self, outcome: Outcome, stride: Stride | None, draws: int) -> None:
         progress, loss, (losses, weights) = self.progress, outcome.loss, outcome.sums
         progress.drawn += outcome.batches
         progress.pending, count = outcome.pending, len(losses)
@@ -204,11 +201,11 @@ class Run:
             progress.signature, progress.epoch_steps = stride.signature, progress.epoch_steps + count
             progress.epoch_loss = added(progress.epoch_loss, losses)
             progress.epoch_weight = added(progress.epoch_weight, weights)
-            if self.model.loss_weights.data or progress.epoch_heads:
+            if outcome.loss_weights or progress.epoch_heads:
                 progress.epoch_heads = self._head_sums(outcome)
         if count:
             progress.steps, progress.skipped_in_a_row = progress.steps + count, 0
-            self.log.note(outcome.step, progress.steps, losses, weights, outcome.factor, outcome.rates)
+            self.log.note(outcome.step, progress.steps, losses, weights, outcome.factor, outcome.rates, draws)
             if loss is not None:
                 self.scheduler.observe_steps(losses, weights, progress.steps)
             if update := outcome.step.update:
@@ -221,7 +218,7 @@ class Run:
         heads = outcome.step.by_head(outcome.totals)[..., [0, 1, -2, -1]].transpose(1, 2, 0).tolist()
         return {
             path: list(map(added, self.progress.epoch_heads.get(path, (0,) * 4), terms))
-            for path, terms in zip(self.model.loss_weights, heads, strict=False)
+            for path, terms in zip(outcome.loss_weights, heads, strict=False)
         }
 
     def end_epoch(self, scores: Mapping[str, float], then: Callable[[], object] | None = None) -> None:
@@ -238,7 +235,7 @@ class Run:
                 progress.next_epoch()
                 self._follow_loss(loss)
             if then:
-                self._turn.call_back(then)
+                self.turn.call_back(then)
 
     def begin_stage(self, name: str) -> None:
         """Targets, schedules and best scores count from here."""

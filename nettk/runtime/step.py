@@ -141,7 +141,7 @@ class PlannedStep:
         first = 3 * is_latest
         if "" in self.heads:
             return mean(*totals[first : first + 2])
-        return overall(self.model, self.by_head(np.array(totals))[:, first:])[0].item()
+        return overall(self.model.loss_weights, self.by_head(np.array(totals))[:, first:])[0].item()
 
     def program(self, *segments: Segment) -> Program:
         return self.plans.program(self.backend, segments)

@@ -13,13 +13,13 @@ def mean(loss: float, weight: float) -> float:
     return loss / weight if weight else 0.0
 
 
-def overall(model: Model, sums: np.ndarray) -> np.ndarray:
+def overall(loss_weights: Mapping[str, float], sums: np.ndarray) -> np.ndarray:
     """The net's summed loss and its weight, from its heads'. There may be more axes in front."""
-    if not model.loss_weights:
+    if not loss_weights:
         return sums[..., 0, :2]
     losses, weights = sums[..., 0], sums[..., 1]
     means = np.divide(losses, weights, out=np.zeros(losses.shape), where=weights > 0)
-    return np.stack([(means * list(model.loss_weights.values())).sum(-1), weights.any(-1)], -1)
+    return np.stack([(means * list(loss_weights.values())).sum(-1), weights.any(-1)], -1)
 
 
 def score_names(model: Model) -> list[str]:

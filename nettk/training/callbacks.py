@@ -193,9 +193,7 @@ class Callbacks:
             )
 
     def after_step(self) -> None:
-        if not self.all:
-            return
-        steps = self._run.progress.steps
+        steps = self._run.steps
         self._call([each for each in self.all if each.every and steps % each.every == 0])
         if (periods := [each.every for each in self.all]) != self._periods:
             self._periods = periods

@@ -16,9 +16,10 @@ from ..interrupts import Abandoned, terminating_late
 from ..net import Net
 from ..parallel.hogwild import Hogwild
 from ..run.choice import Outlook
-from ..run.engine import Divergence, Engine
-from ..run.loop import Loop
-from ..run.state import Outcome
+from ..run.engine import Engine
+from ..run.loop import Loop, Watch
+from ..run.outcome import Outcome
+from ..run.recovery import Divergence, refuse_overflow
 from ..runtime.sums import score_names
 from .callbacks import Callbacks
 from .display import Display
@@ -173,7 +174,7 @@ class Fit:
                         self._end_epoch()
                     self.saver.save_if_due()
                 if self.progress.steps > self.display.first:
-                    self.engine.refuse_overflow()
+                    refuse_overflow(self.run, self.engine.step)
                 if self._why_over():
                     self._conclude()
                 self.saver.save()
@@ -233,12 +234,12 @@ class Fit:
         self._follow_edits()
         steps, target = self.progress.steps, self.request.steps
         most = sys.maxsize if target is None else target - self.progress.steps_in_stage
-        if every := self.run.options.checkpoint_every:
-            most = min(most, every - steps % every)
         first, *others = self.callbacks.periods or [sys.maxsize]
-        most = min([most, *(n - steps % n for n in others)])
-        is_watched = self.display.is_on or self.callbacks.all
-        return self.loop.advance(self.feed, most, self._after_updates if is_watched else None, first)
+        most = min([most, self.saver.horizon, *(n - steps % n for n in others)])
+        show, call_back = self._show if self.display.is_on else None, self.callbacks.after_step
+        return self.loop.advance(
+            self.feed, most, Watch(show, call_back if self.callbacks.all else None, first)
+        )
 
     def _follow_edits(self) -> None:
         """Take up what callbacks have changed. A new seed or batch size has no say in an epoch under way."""
@@ -251,15 +252,9 @@ class Fit:
             self.scorer.seen.teach(model)
         self.run.scheduler.fit_to(self.total)
 
-    def _after_updates(self, outcome: Outcome, samples: int) -> None:
-        if len(outcome.totals):
-            if self.display.is_on:
-                rate = outcome.factor * max(outcome.rates)[0]
-                loss, weight = map(sum, outcome.sums)
-                self.display.advance(
-                    self.progress.steps, self.progress.epochs + 1, samples, loss, weight, rate
-                )
-            self.callbacks.after_step()
+    def _show(self, outcome: Outcome, samples: int) -> None:
+        rate, (loss, weight) = outcome.factor * max(outcome.rates)[0], map(sum, outcome.sums)
+        self.display.advance(self.progress.steps, self.progress.epochs + 1, samples, loss, weight, rate)
 
     def _end_epoch(self) -> None:
         scores = self.processes.gathered(self.scorer.scores())[0]  # a metric need not repeat on each rank

@@ -31,9 +31,10 @@ from ..run.choice import Outlook
 from ..run.engine import Engine
 from ..run.methods import method_for
 from ..run.options import OPTIONS, ClipNorm, OnNonFinite, Options
+from ..run.outcome import Outcome
 from ..run.processes import SingleProcess
 from ..run.scheduler import AnySchedule
-from ..run.state import Outcome, Run
+from ..run.state import Run
 from ..storage import AnyPath, Record
 from ..tuning import multipliers, plots, range_test
 from ..tuning.multipliers import Tuning
@@ -146,11 +147,17 @@ class Trainer:
         """They are there from the first, since a subclass may set one before it calls `__init__`."""
         return Options()
 
+    @property
+    def _run_state(self) -> Run:
+        """The run, with all its updates booked."""
+        self._engine.run.settle()
+        return self._engine.run
+
     def _start(self, net: Net, processes: SingleProcess) -> None:
         """Make the parts of a trainer that has no solvers and no checkpoint yet."""
         processes.place(model := model_of(net))
-        self._net, self._run_state = net, Run(model, self._run_options)
-        self._engine, self._forms = Engine(self._run_state, processes), Forms(model)
+        self._net, self._forms = net, Forms(model)
+        self._engine = Engine(Run(model, self._run_options), processes)
         self._stages, self._feeds = Stages(Saver(self._engine, None)), Feeds(self._run_state, processes)
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -175,13 +182,13 @@ class Trainer:
     def steps(self) -> int:
         """The updates taken, in all."""
         self._stages.undo_repeated_edits()  # a loop that reads this may end without a step
-        return self._run_state.progress.steps
+        return self._engine.run.steps
 
     @property
     def epochs(self) -> int:
         """The epochs finished, in all."""
         self._stages.undo_repeated_edits()
-        return self._run_state.progress.epochs
+        return self._engine.run.progress.epochs
 
     @property
     def skipped(self) -> int:
@@ -191,18 +198,19 @@ class Trainer:
     @_Reading
     def loss(self) -> float:
         """The latest batch's loss: NaN before the first, and if it was skipped."""
-        return self._run_state.loss
+        return self._engine.run.latest_loss
 
     @_Reading
     def lr_factor(self) -> float:
         """The factor on the rates at the next update: the schedule's, or the highest of several, times `lr_scale`."""
-        return self._run_state.scheduler.factor_at(self._run_state.progress.steps_in_stage) * self.lr_scale
+        run = self._engine.run
+        return run.scheduler.factor_at(run.steps - run.progress.stage_steps) * self.lr_scale
 
     @_Reading
     def finished(self) -> bool:
         """Whether the schedule has run out: a `Plateau` has reached its floor, or another its length."""
         self._stages.end_edits()
-        return self._run_state.has_finished
+        return self._engine.run.has_finished  # no tab runs past a schedule's end
 
     @_Reading
     def average(self) -> float | None:
@@ -277,6 +285,9 @@ class Trainer:
         With `output_grad`, your own gradient of the outputs, there is no loss, and NaN is returned. Its dropout is
         that of the `net(x, training=True)` before it, and such batches' gradients add up within an update.
         """
+        source = self._forms.source(x, y, sample_weight) if output_grad is None else None
+        if source and self._engine.run.tab and (loss := self._engine.update_on_tab(source)) is not None:
+            return loss
         with self._stages.training():
             if output_grad is not None:
                 if y is not None or sample_weight is not None:
@@ -288,7 +299,7 @@ class Trainer:
                         "a Plateau never moves without a loss; with output_grad, use a schedule such as Cosine"
                     )
                 samples = with_output_grad(self._run_state.model, x, output_grad)
-            elif source := self._forms.source(x, y, sample_weight):
+            elif source and self._forms.is_current:
                 return self._step(source)
             else:
                 samples = self._forms.read(x, y, sample_weight)
@@ -310,13 +321,15 @@ class Trainer:
                 samples.teach(run.model)
             return outcome
 
-        if not saver.path:
+        if saver.path:
+            saver.claim()
+            had_finished = run.has_finished
             run.book(take)
-            return run.loss
-        saver.claim()
-        had_finished = run.has_finished
-        run.book(take)
-        saver.save_if_due(is_due=run.has_finished and not had_finished)
+            saver.save_if_due(is_due=run.has_finished and not had_finished)
+        else:
+            run.book(take)
+        if engine.may_skip_holding:
+            engine.open_tab(saver.horizon - 1)
         return run.loss
 
     def fit(
@@ -375,7 +388,7 @@ class Trainer:
 
     def stop(self) -> None:
         """From a callback or another thread: end the fit under way, at the step that it has reached."""
-        self._run_state.stop()
+        self._engine.run.stop()
 
     def end_epoch(self) -> None:
         """Count a part-done epoch as finished, so that the next fit may have other data."""

@@ -21,11 +21,12 @@ from ..model.samples import is_data, labelled, takes_targets, unaugmented
 from ..net import Net, model_of
 from ..run import records
 from ..run.choice import Outlook
-from ..run.engine import Divergence
-from ..run.loop import Feed, Loop
+from ..run.loop import Feed, Loop, Watch
+from ..run.outcome import Outcome
 from ..run.progress import Progress
+from ..run.recovery import Divergence, refuse_overflow
 from ..run.schedules import Table
-from ..run.state import Outcome, Run
+from ..run.state import Run
 from ..storage import Record
 from .splitting import FOLDS, split_batches, split_samples
 
@@ -131,10 +132,10 @@ class Trials:
         twin, loop = self.twin, self._loop
 
         def then(outcome: Outcome, samples: int) -> None:
-            twin.is_stopping = bool(watch and len(outcome.totals) and not watch(np.ravel(outcome.sums)))
+            twin.is_stopping = bool(watch and not watch(np.ravel(outcome.sums)))
 
         while twin.progress.steps < steps and not twin.is_stopping:
             most = 1 if watch else steps - twin.progress.steps
-            if loop.is_at_end_of_epoch(self._feed) or not loop.advance(self._feed, most, then):
+            if loop.is_at_end_of_epoch(self._feed) or not loop.advance(self._feed, most, Watch(then)):
                 twin.progress.next_epoch()
-        loop.engine.refuse_overflow()
+        refuse_overflow(twin, loop.engine.step)

@@ -50,6 +50,10 @@ class Backend:
         """The segments one after another. It keeps alive all the memory that they use."""
         raise NotImplementedError
 
+    def is_one_call(self, *segments: Segment) -> bool:
+        """Whether their program runs to its end in one native call, on memory that the host can read."""
+        return False
+
     def borrowing(self, segment: Segment, array: Array) -> Callable[[np.ndarray], None] | None:
         """If it pays, a function that runs the segment once on a row-major stand-in for an array that it reads."""
         return None

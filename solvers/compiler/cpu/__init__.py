@@ -120,7 +120,7 @@ class Cpu(Backend):
                 parts.append(pool.replayer([launch.entry for launch in native], keep=native))
             else:
                 parts += run
-        if all(isinstance(launch, Launch) for launch in launches) and parts:
+        if self.is_one_call(launches) and parts:
             return parts[0]
 
         def interleaved(times: int) -> None:
@@ -130,8 +130,11 @@ class Cpu(Backend):
 
         return interleaved
 
+    def is_one_call(self, *segments: Segment) -> bool:
+        return all(isinstance(launch, Launch) for segment in segments for launch in segment)
+
     def borrowing(self, segment: Segment, array: np.ndarray) -> Callable[[np.ndarray], None] | None:
-        if array.nbytes < WORTH_BORROWING or not all(isinstance(launch, Launch) for launch in segment):
+        if array.nbytes < WORTH_BORROWING or not self.is_one_call(segment):
             return None
         launches, fields, start = [], [], array.ctypes.data
         for _, shared, kernels in segment:

@@ -1,0 +1,92 @@
+"""What updates on the device have come to, for the run to book: at once, or from a tab of several."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from math import nan
+from typing import NamedTuple
+
+import numpy as np
+
+from ..runtime.step import PlannedStep
+from ..runtime.sums import mean, overall
+from .log import Rates
+
+
+class Outcome(NamedTuple):
+    """What came of some batches."""
+
+    totals: np.ndarray  # the step's, with a row for each update
+    batches: int  # that were drawn
+    step: PlannedStep  # which still has the last update's figures
+    loss_weights: Mapping[str, float]  # of the named heads, as they were
+    rates: Rates
+    factor: float = nan  # on those rates, at the last update
+    pending: int = 0  # batches that are left accumulated
+    is_skipped: bool = False
+    loss: float | None = nan  # of the last batch, if that is not the last update's; None with an output_grad
+
+    @property
+    def sums(self) -> list[list[float]]:
+        """A list of the updates' summed losses, and one of their summed weights."""
+        if not self.loss_weights:
+            return self.totals.T.tolist()[:2]
+        return overall(self.loss_weights, self.step.by_head(self.totals.astype(float))).T.tolist()
+
+
+Show = Callable[[Outcome, int], object]  # is given what was booked, and its number of samples
+
+
+class Stride(NamedTuple):
+    """How some batches move a run through its epoch."""
+
+    distance: int | None  # None is one `update_size` for each update that is taken
+    signature: object  # of the data and its order
+
+
+def rates_at(rates: Rates, lanes: Sequence[int], factors: Sequence[float]) -> tuple[Rates, float]:
+    """From each schedule's factor: the highest of them, after the rates that it is a factor on."""
+    if len(factors) == 1:
+        return rates, factors[0]
+    highest, pairs = max(factors), zip(rates, lanes, strict=True)
+    return [(lr * (factors[lane] / (highest or 1)), decay) for (lr, decay), lane in pairs], highest
+
+
+@dataclass
+class Tab:
+    """Updates that are booked later and all together, since booking one costs more than taking a small one.
+
+    The device counts each as it takes it. So wherever an interrupt falls, the step's counter says what is owed.
+    """
+
+    step: PlannedStep
+    loss_weights: Mapping[str, float]
+    rates: Rates
+    lr_scale: float
+    stride: Stride | None  # of each update
+    show: Show | None
+    booked: int  # rows of the step's tables of factors and losses
+    end: int  # the row at which it is full
+    deadline: float  # the time at which it is
+    draws: int = 0  # the model's, at its latest update
+    samples: int = 0  # in its updates
+
+    @property
+    def done(self) -> int:
+        return self.step.backend.read(self.step.counters).item(1)
+
+    @property
+    def latest_loss(self) -> float:
+        totals = self.step.backend.read(self.step.losses[self.done - 1 : self.done])
+        (loss,), (weight,) = Outcome(totals, 1, self.step, self.loss_weights, self.rates).sums
+        return mean(loss, weight)
+
+    def close(self) -> Outcome | None:
+        """What is owed, if anything, which the caller must book."""
+        step, first, self.end = self.step, self.booked, 0
+        if (done := self.done) == first:
+            return None
+        self.booked, read = done, step.backend.read
+        rates = rates_at(self.rates, step.lanes, read(step.factors[done - 1]).tolist())
+        return Outcome(read(step.losses[first:done]).copy(), done - first, step, self.loss_weights, *rates)
