@@ -6,78 +6,25 @@ from solvers.checks import Count, warn
 from solvers.compiler import Tensor
 
 from .axes import Channels
+from .correlation import Correlation
 from .dense import Affine
 from .layer import Shape, Traced
 from .passes import Pass
+from .strips import Strips
 from .windows import Margins, Sizes, Slide, Windows, per_axis
-from .winograd import Winograd, best_tile
+from .winograd import Tiles
 
-TRANSPOSING = 6  # what changing an element's layout costs, in vector multiply-adds
-
-
-class _Correlation:
-    """The three products of a convolution. Their axes are (batch, group, out, in, *positions, *taps)."""
-
-    def __init__(self, windows: Windows, weight: Tensor, groups: int, x: Tensor, both_ways: bool) -> None:
-        batch = len(x)
-        self.windows, self.groups, self.batch, self.plan = windows, groups, batch, weight.plan
-        self.weight = weight.reshape(groups, -1, weight.shape[1], *[1] * len(windows), *windows.sizes)
-        _, self.outs, self.ins = self.weight.shape[:3]
-
-        # Vectors run along the channels, unless those would leave many more lanes empty than the batch.
-        lanes = self.plan.backend.lanes
-        widths = [groups] if self.outs == self.ins == 1 else [self.outs, self.ins][: 1 + both_ways]
-        worth = 0.65 * _fill(batch, lanes) if batch % lanes else 0.8  # ragged batches load across cache lines
-        fill = min(_fill(width, lanes) for width in widths)
-        is_narrow = fill < worth
-        if x.layout.innermost == (1, 1):  # it comes channels-last, and turning it must pay
-            idle = batch * weight.size * prod(windows.outputs) / lanes * (1 / fill - 1)
-            is_narrow &= idle > TRANSPOSING * x.size
-        self.block = _block(batch, lanes) if is_narrow else 1
-        self.filled_lanes = lanes * (_fill(self.block, lanes) if is_narrow else fill)
-
-    def image(self, channels: int, positions: Shape) -> Tensor:
-        """Memory for (batch, group·channels, *positions), in the layout that these products want."""
-        shape, axes = (self.batch, self.groups * channels, *positions), range(1, len(positions) + 1)
-        if self.block == 1:
-            return self.plan.empty((self.batch, *positions, shape[1])).transpose(0, -1, *axes)
-        blocks = self.plan.empty((self.batch // self.block, *shape[1:], self.block))
-        return blocks.transpose(0, -1, *axes, -2).reshape(shape)
-
-    def patches(self, x: Tensor) -> Tensor:
-        padded = self.plan.padded(x, self.windows.margins, self.image(self.ins, self.windows.inputs))
-        return self.windows.of(padded.reshape(self.batch, self.groups, 1, self.ins, *padded.shape[2:]))
-
-    def forward(self, patches: Tensor) -> Tensor:
-        like = self.image(self.outs, self.windows.outputs)
-        return (patches * self.weight).sum((3, *self.windows.tap_axes), like=like).reshape(like.shape)
-
-    def pad(self, y: Tensor) -> Tensor:
-        return self.windows.pad_outputs(y, self.image(self.outs, self.windows.outputs))
-
-    def backward(self, padded: Tensor) -> Tensor:
-        def total(y: Tensor, weight: Tensor, like: Tensor) -> Tensor:
-            return (y * weight).sum((2, *self.windows.tap_axes), like=like)
-
-        grouped = padded.reshape(self.batch, self.groups, self.outs, 1, *padded.shape[2:])
-        return self.windows.transposed(
-            total, [grouped], self.weight, self.image(self.ins, self.windows.inputs)
-        )
-
-    def weight_gradient(self, patches: Tensor, y: Tensor) -> Tensor:
-        y = y.stored(self.image(self.outs, self.windows.outputs))
-        y = y.reshape(self.batch, self.groups, self.outs, 1, *y.shape[2:], *[1] * len(self.windows))
-        return (patches * y).sum((0, *range(4, 4 + len(self.windows))), like=self.weight)
+PLANNING = 10**5  # vector multiply-adds that a method must save, for its further kernels to plan and compile
 
 
-def _fill(width: int, lanes: int) -> float:
-    return width / (width + -width % lanes)
-
-
-def _block(batch: int, lanes: int) -> int:
-    """How many samples lie side by side. Few are best, as then one block's images stay in the cache."""
-    sizes = [n for n in range(1, 2 * lanes + 1) if batch % n == 0 and _fill(n, lanes) >= 0.75]
-    return max(sizes, key=lambda size: _fill(size, lanes), default=batch)
+def _cheapest(conv: Correlation, weight: Tensor) -> Correlation | Strips | Tiles:
+    """Winograd's method in the form that costs the least, or else the direct one."""
+    direct = conv.batch * conv.ins * conv.outs * prod(slide.terms for slide in conv.windows)
+    costs = {(kind, side): cost for kind in (Strips, Tiles) for side, cost in kind.costs(conv).items()}
+    if not costs or (direct - min(costs.values())) / conv.filled_lanes < PLANNING:
+        return conv
+    kind, side = min(costs, key=costs.__getitem__)
+    return kind(conv, weight, side)
 
 
 class _Convolution(Affine):
@@ -128,31 +75,22 @@ class Conv(_Convolution):
         return Channels((self.filters, *windows.outputs))
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
-        passes_down, weight = run.needs_gradient, self.params["weight"]
-        conv = _Correlation(self._windows(x.shape[1:]), run.read(weight), self.groups, x, passes_down)
-        may_tile = conv.plan.backend.lanes > 1 and self.groups == 1  # the costs are a vector processor's
-        if may_tile and (side := best_tile(conv.windows, len(x), conv.ins, conv.outs, conv.filled_lanes)):
-            return self._trace_tiles(x, Winograd(conv.windows, run.read(weight), side, conv.image), run)
+        passes_down, weight = run.needs_gradient, run.read(self.params["weight"])
+        direct = Correlation.suited_to(x, self._windows(x.shape[1:]), weight, self.groups, passes_down)
+        # Winograd's method lets a little rounding through from positions that an output must not see.
+        is_exact = self.padding == "causal" or run.mask is not None
+        is_direct = (
+            is_exact or self.groups > 1 or run.plan.backend.lanes == 1
+        )  # the costs are a vector processor's
+        conv = direct if is_direct else _cheapest(direct, weight)
         patches = conv.patches(x)
         y, bias_backward = self._biased(conv.forward(patches), run)
 
         def backward(dy: Tensor) -> Tensor:
-            padded = conv.pad(dy) if passes_down else None
-            dy = bias_backward(dy.stored(y))
-            run.add_gradient(weight, conv.weight_gradient(patches, dy))
-            return run.plan.full(x.shape, 0) if padded is None else conv.backward(padded)
-
-        return y, backward
-
-    def _trace_tiles(self, x: Tensor, conv: Winograd, run: Pass) -> Traced:
-        padded = conv.padded(x)
-        y, bias_backward = self._biased(conv.forward(padded), run)
-
-        def backward(dy: Tensor) -> Tensor:
-            dx, gradient = conv.backward(padded, conv.padded_gradient(dy))
+            padded = conv.pad(dy, passes_down)
+            dx, gradient = conv.gradients(patches, bias_backward(dy), padded, passes_down)
             run.add_gradient(self.params["weight"], gradient)
-            bias_backward(dy)
-            return dx
+            return run.plan.full(x.shape, 0) if dx is None else dx
 
         return y, backward
 
@@ -196,7 +134,7 @@ class ConvTranspose(_Convolution):
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         weight = self.params["weight"]
-        conv = _Correlation(self._windows(x.shape[1:]), run.read(weight), 1, x, both_ways=True)
+        conv = Correlation.suited_to(x, self._windows(x.shape[1:]), run.read(weight), 1, both_ways=True)
         y, bias_backward = self._biased(conv.backward(conv.pad(x)), run)
 
         def backward(dy: Tensor) -> Tensor:

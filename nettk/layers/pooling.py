@@ -66,6 +66,19 @@ def _interleaved(blocks: Tensor, sizes: Shape) -> Tensor:
     return image.reshape(*blocks.shape[:2], *np.multiply(blocks.shape[2:-rank], sizes))
 
 
+def _largest(patches: Any, windows: Windows) -> tuple[Tensor, Tensor]:
+    """Each window's maximum, and the first tap that has it. For small windows that is one pass in one kernel."""
+    if prod(windows.sizes) > UNROLLED:
+        y = patches.max(windows.tap_axes)
+        is_largest = patches == y.repeated(windows.sizes)
+        return y, np.where(is_largest, _taps(windows, y), np.inf).min(windows.tap_axes).stored()
+    y, *others = (patches[(..., *tap)] for tap in np.ndindex(windows.sizes))
+    winner: Any = np.zeros_like(y)
+    for tap, x in enumerate(others, 1):
+        y, winner = np.maximum(y, x), np.where(y < x, tap, winner)
+    return y, winner.stored(y)
+
+
 class MaxPool(_Pool):
     """The largest in each window, and the gradient to the first of them. The stride defaults to the size."""
 
@@ -80,13 +93,9 @@ class MaxPool(_Pool):
                 )
                 place = windows.of(line.broadcast_to(tuple(shape))) - slide.before
                 patches = np.where((place >= 0) & (place < slide.inputs), patches, -np.inf)
-        y = patches.max(windows.tap_axes)
         if not run.needs_gradient:
-            return y, lambda dy: dy
-
-        # The maximum is repeated for each tap, not stored and read back, so that all this is one kernel.
-        is_largest = patches == y.repeated(windows.sizes)
-        winner = np.where(is_largest, _taps(windows, x), np.inf).min(windows.tap_axes).stored()
+            return patches.max(windows.tap_axes), lambda dy: dy
+        y, winner = _largest(patches, windows)
 
         def share(dy: Tensor, winner: Tensor, tap: Tensor) -> Any:
             return np.where(winner == tap, dy, 0)

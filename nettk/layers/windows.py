@@ -53,6 +53,14 @@ class Slide(NamedTuple):
         span = self.dilation * (self.size - 1) + 1
         return (self.before + self.inputs + self.after - span) // self.stride + 1
 
+    @property
+    def terms(self) -> int:
+        """The pairs of an output and a tap that meet an input, and not padding."""
+        ends = [
+            (margin - tap * self.dilation) for margin in (self.before, self.after) for tap in range(self.size)
+        ]
+        return self.size * self.outputs - sum(max(-(-end // self.stride), 0) for end in ends)
+
     def phases(self) -> list[Phase]:
         result = []
         for start in range(min(self.stride, self.inputs)):

@@ -18,53 +18,47 @@ from numpy.polynomial.polynomial import polyfromroots
 
 from solvers.compiler import Tensor
 
+from .correlation import Correlation, Gradients
 from .layer import Shape
-from .windows import Windows
 
 # By a tile's side: where its polynomials are evaluated, besides infinity. These round less than 0, ±1, ±2.
 POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.75, -0.75, 1.5, -1.5)}
-
-# Costs, in vector multiply-adds.
-TRANSFORM = 12  # of one vector of a transformed tile
-PLANNING = 10**5  # the least saving that makes up for larger kernels to plan and compile
-
-
-def best_tile(windows: Windows, batch: int, ins: int, outs: int, lanes: float) -> int | None:
-    """The side of the cheapest tile, if any beats the direct method. `lanes` are those that are filled."""
-    if [(s.size, s.stride, s.dilation, max(s.before, s.after) < 3) for s in windows] != [(3, 1, 1, True)] * 2:
-        return None
-
-    def cost(side: int) -> float:
-        tiles = batch * prod(_counts(windows.outputs, side))
-        return (side + 2) ** 2 * (tiles * ins * outs + TRANSFORM * (tiles * (ins + outs) + ins * outs))
-
-    direct = batch * ins * outs * prod(3 * s.outputs - s.before - s.after for s in windows)
-    side = min(POINTS, key=cost)
-    return side if (direct - cost(side)) / lanes > PLANNING else None
+TRANSFORM = 12  # the cost of one vector of a transformed tile, in vector multiply-adds
 
 
 @cache
-def _matrices(side: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Aᵀ, G and Bᵀ. The first two evaluate polynomials at the points, and the last interpolates."""
-    points = np.array(POINTS[side], float)
+def matrices(where: tuple[float, ...], size: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Aᵀ, G and Bᵀ for so many taps. The first two evaluate polynomials at the points, and the last interpolates."""
+    points, side = np.array(where, float), len(where) + 2 - size
     others = [np.delete(points, k) for k in range(len(points))]
-    a, g = (np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (side, 3))
+    a, g = (np.vstack([np.vander(points, n, increasing=True), np.eye(n)[-1]]) for n in (side, size))
     g[:-1] /= np.prod(points[:, None] - others, 1, keepdims=True)
     return a.T, g, np.vstack([*([*polyfromroots(roots), 0] for roots in others), polyfromroots(points)])
 
 
-class Winograd:
-    """The products of one convolution. Images are (batch, channels, height, width), laid out by `image`."""
+class Tiles:
+    """The products of a convolution, in square tiles of this side. Its methods are those of a `Correlation`."""
 
-    def __init__(self, windows: Windows, weight: Tensor, side: int, image: Any) -> None:
-        self.windows, self.weight, self.side = windows, weight, side
-        self.plan, self.image = weight.plan, image
-        self.a, self.g, self.b = _matrices(side)
+    def __init__(self, conv: Correlation, weight: Tensor, side: int) -> None:
+        self.windows, self.weight, self.side = conv.windows, weight, side
+        self.plan, self.image = weight.plan, conv.image
+        self.a, self.g, self.b = matrices(POINTS[side], 3)
 
-    def padded(self, x: Tensor) -> Tensor:
+    @staticmethod
+    def costs(conv: Correlation) -> dict[int, float]:
+        """The multiply-adds for each side that could serve."""
+        kinds = [(s.size, s.stride, s.dilation, max(s.before, s.after) < 3) for s in conv.windows]
+
+        def cost(side: int) -> float:
+            tiles, ins, outs = conv.batch * prod(_counts(conv.windows.outputs, side)), conv.ins, conv.outs
+            return (side + 2) ** 2 * (tiles * ins * outs + TRANSFORM * (tiles * (ins + outs) + ins * outs))
+
+        return {side: cost(side) for side in POINTS} if kinds == [(3, 1, 1, True)] * 2 else {}
+
+    def patches(self, x: Tensor) -> Tensor:
         return self._padded(x, [s.before for s in self.windows], self.windows.outputs)
 
-    def padded_gradient(self, dy: Tensor) -> Tensor:
+    def pad(self, dy: Tensor, passes_down: bool) -> Tensor:
         return self._padded(dy, [2 - s.before for s in self.windows], self.windows.inputs)
 
     def _padded(self, x: Tensor, befores: Sequence[int], outputs: Shape) -> Tensor:
@@ -75,21 +69,21 @@ class Winograd:
         ]
         return self.plan.padded(x, margins, self.image(x.shape[1], x.shape[2:]))
 
-    def forward(self, padded: Tensor) -> Tensor:
+    def forward(self, patches: Tensor) -> Tensor:
         filters = self._filters(self.weight)
-        x = self._transformed(self.b, padded, self.windows.outputs)
+        x = self._transformed(self.b, patches, self.windows.outputs)
         return self._correlated(x, filters, self.windows.outputs)
 
-    def backward(self, padded: Tensor, padded_gradient: Tensor) -> tuple[Tensor, Tensor]:
+    def gradients(self, patches: Tensor, dy: Tensor, padded: Tensor, passes_down: bool) -> Gradients:
         """The gradients of x and of the weight. The first is a convolution with the weight reversed.
 
         The second is the gradient of that convolution's filters, so the two share the transformed dy.
         """
         plan, (top, left) = self.plan, (s.before for s in self.windows)
         filters = self._filters(_reversed(self.weight))
-        dy = self._transformed(self.b, padded_gradient, self.windows.inputs)
+        dy = self._transformed(self.b, padded, self.windows.inputs)
         dx = self._correlated(dy, filters, self.windows.inputs)
-        x = self._transformed(self.a.T, padded[:, :, top:, left:], self.windows.inputs)
+        x = self._transformed(self.a.T, patches[:, :, top:, left:], self.windows.inputs)
         total = plan.several(len(filters), filters[0])
         plan.assign((total, (x[:, :, :, None] * dy[:, :, None]).sum((1, 4, 5), like=total)))
         gradient = plan.empty(self.weight.shape, like=self.weight)

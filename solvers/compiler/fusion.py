@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from math import prod
 from typing import Any
 
@@ -91,9 +92,12 @@ def _merged(first: Kernel, second: Kernel) -> Kernel | None:
         return None
     is_epilogue = first.shape != second.shape
     if is_epilogue:
-        if second.reduced or second.shape != tuple(first.shape[axis] for axis in first.kept):
+        if second.reduced or prod(second.shape) != prod(first.shape[axis] for axis in first.kept):
             return None
-        second = second.rewritten(lambda view: _spread(view, first), shape=first.shape, reduced=first.reduced)
+        try:
+            second = second.rewritten(partial(_spread, first), shape=first.shape, reduced=first.reduced)
+        except Irregular:
+            return None
     elif first.factors or (first.reduced and second.reduced and first.reduced != second.reduced):
         return None
 
@@ -115,9 +119,9 @@ def _merged(first: Kernel, second: Kernel) -> Kernel | None:
     return merged if _pays(first, second, merged, is_epilogue) else None
 
 
-def _spread(view: View, kernel: Kernel) -> View:
-    """A view of a kernel's results, as one of all its indices."""
-    kept = iter(view.axes)
+def _spread(kernel: Kernel, view: View) -> View:
+    """A view of a kernel's results in any shape, as one of all its indices."""
+    kept = iter(view.reshaped([kernel.shape[axis] for axis in kernel.kept]).axes)
     axes = (joined([(n, 0)]) if axis in kernel.reduced else next(kept) for axis, n in enumerate(kernel.shape))
     return view._replace(axes=tuple(axes))
 

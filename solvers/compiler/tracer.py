@@ -333,7 +333,7 @@ class Plan:
         shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
         whole = self.empty(shape, x.dtype, x if like is None else like)
         ends = [first + size for first, size in zip(before, x.shape, strict=True)]
-        x.moved_to(whole[tuple(map(slice, before, ends))])
+        x.node = x.moved_to(whole[tuple(map(slice, before, ends))]).node  # so that any other copy may die
         assert whole.layout.buffer
         axes = map(Padding, whole.layout.strides, shape, before, ends)
         whole.layout.buffer.padding = tuple(axis for axis in axes if axis.end - axis.first < axis.length)

@@ -158,11 +158,13 @@ def _period(access: Node, shape: Sequence[int], cut: int) -> int | None:
 
 def chained(instructions: Sequence[Instruction], lanes: int) -> Iterator[Instruction | Chain]:
     """The same work, with chains for some of it. What cannot join one may be moved before or after it."""
-    steps = [Step.of(instruction) for instruction in instructions]
+    return _chained([Step.of(instruction) for instruction in instructions], lanes)
+
+
+def _chained(steps: list[Step], lanes: int) -> Iterator[Instruction | Chain]:
     while steps:
         before, chain, steps = _first_chain(steps, lanes)
-        yield from (step.instruction for step in before)
-        yield from [chain] if chain else ()
+        yield from [*_chained(before, lanes), chain] if chain else [before[0].instruction]
 
 
 def _first_chain(steps: list[Step], lanes: int) -> tuple[list[Step], Chain | None, list[Step]]:
