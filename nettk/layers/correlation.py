@@ -92,5 +92,5 @@ def _fill(width: int, lanes: int) -> float:
 
 def _block(batch: int, lanes: int) -> int:
     """How many samples lie side by side. Few are best, as then one block's images stay in the cache."""
-    sizes = [n for n in range(1, 2 * lanes + 1) if batch % n == 0 and _fill(n, lanes) >= 0.75]
-    return max(sizes, key=lambda size: _fill(size, lanes), default=batch)
+    sizes = [n for n in range(1, 8 * lanes + 1) if batch % n == 0 and _fill(n, lanes) >= 0.75]
+    return max(sizes, key=lambda size: (size <= 2 * lanes, _fill(size, lanes)), default=batch)
