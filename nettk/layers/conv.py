@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from solvers.checks import Count, warn
 from solvers.compiler import Tensor
+from solvers.compiler.kernel import FLOAT32
 
 from .axes import Channels
 from .correlation import Correlation
@@ -19,6 +20,8 @@ PLANNING = 10**5  # vector multiply-adds that a method must save, for its furthe
 
 def _cheapest(conv: Correlation, weight: Tensor) -> Correlation | Strips | Tiles:
     """Winograd's method in the form that costs the least, or else the direct one."""
+    if conv.groups > 1 or conv.plan.backend.lanes == 1 or weight.dtype != FLOAT32:
+        return conv  # the costs are a vector processor's, and float64 is asked for to be exact
     direct = conv.batch * conv.ins * conv.outs * prod(slide.terms for slide in conv.windows)
     costs = {(kind, side): cost for kind in (Strips, Tiles) for side, cost in kind.costs(conv).items()}
     if not costs or (direct - min(costs.values())) / conv.filled_lanes < PLANNING:
@@ -79,10 +82,7 @@ class Conv(_Convolution):
         direct = Correlation.suited_to(x, self._windows(x.shape[1:]), weight, self.groups, passes_down)
         # Winograd's method lets a little rounding through from positions that an output must not see.
         is_exact = self.padding == "causal" or run.mask is not None
-        is_direct = (
-            is_exact or self.groups > 1 or run.plan.backend.lanes == 1
-        )  # the costs are a vector processor's
-        conv = direct if is_direct else _cheapest(direct, weight)
+        conv = direct if is_exact else _cheapest(direct, weight)
         patches = conv.patches(x)
         y, bias_backward = self._biased(conv.forward(patches), run)
 

@@ -15,13 +15,9 @@ from solvers.compiler import Tensor
 from .correlation import Correlation, Gradients
 from .layer import Shape
 from .windows import Slide, Windows
-from .winograd import matrices
+from .winograd import TRANSFORM, matrices
 
 MOST_PLACES = 9  # rows of input to a strip. Each further one multiplies the rounding error by 1.6
-
-# Costs, in vector multiply-adds.
-TRANSFORM = 10  # of one vector of a transformed strip
-PRODUCT = 1.15  # of one term between the transforms, where the sums are short
 
 
 def _points(places: int) -> tuple[float, ...]:
@@ -62,7 +58,7 @@ class Strips:
         if (rows.stride, rows.dilation) != (1, 1) or max(rows.before, rows.after) >= rows.size:
             return {}
         transformed = ins * prod(x.inputs for x in others) + outs * prod(x.outputs for x in others)
-        each = conv.batch * (PRODUCT * ins * outs * prod(x.terms for x in others) + TRANSFORM * transformed)
+        each = conv.batch * (ins * outs * prod(x.terms for x in others) + TRANSFORM * transformed)
         filters = 2 * TRANSFORM * ins * outs * prod(x.size for x in others)
         sides = range(2, MOST_PLACES + 2 - rows.size)
         return {side: (side + rows.size - 1) * (-(-rows.outputs // side) * each + filters) for side in sides}

@@ -23,7 +23,7 @@ from .layer import Shape
 
 # By a tile's side: where its polynomials are evaluated, besides infinity. These round less than 0, ±1, ±2.
 POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.75, -0.75, 1.5, -1.5)}
-TRANSFORM = 12  # the cost of one vector of a transformed tile, in vector multiply-adds
+TRANSFORM = 12  # the cost of one vector of a transformed tile or strip, in vector multiply-adds
 
 
 @cache

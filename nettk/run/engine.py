@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from math import isfinite, nan, prod
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +34,15 @@ from .state import Run
 ATTENTION = 0.1  # seconds for which updates may run on without a look at the bar, the checkpoint or Ctrl-C
 
 
+class _Single(NamedTuple):
+    """How an update is taken from a single batch of this shape."""
+
+    shape: BatchShape
+    batch: Batch
+    program: Program
+    is_one_call: bool  # so that nothing can interrupt it
+
+
 class Engine:
     """It counts nothing itself: `replay` and `update` return an `Outcome`, for `Run.book`.
 
@@ -54,8 +63,7 @@ class Engine:
         self._edits, self._loads = -1, self.run.model.loads
         self._structure: object = None
         self._unsized: list[EndLayer] = []  # whose rates wait for the next batch
-        self._latest: tuple[BatchShape, Batch, Program] | None = None  # of an update from a single batch
-        self._is_one_call = False  # whether that is native from end to end, so that nothing can interrupt it
+        self._latest: _Single | None = None
         self.run.model.claim_gradients(self._token)
 
     # Planning
@@ -222,31 +230,29 @@ class Engine:
         cue.advance(int(commit), 1)
         self._unsized = [] if commit else self._unsized
         if step.update and step.batches == 1 and not (is_given or self._summing or step.store.capacity):
-            self._latest = source.shape, batch, step.program(gradients, step.commit)
-            self._is_one_call = step.backend.is_one_call(gradients, step.commit)
+            self._single_for(source.shape)
         return outcome
 
     def _repeat(self, source: Source) -> Outcome | None:
         """The short path of `update`, once that has taken a single batch. None if it fails or cannot serve."""
+        if not (single := self._single_for(source.shape)):
+            return None
         self._cue.give(self.step, 1, 0, self.run.progress.drawn, 0)
-        if not self._run_single(source):  # `update` takes it again, and explains
+        source.fill(single.batch, 0)
+        if not self.step.succeeds(single.program, 1):  # `update` takes it again, and explains
             return None
         outcome = self._outcome(1, 1, 0, nan)
         self._cue.advance(1, 1)
         return outcome
 
-    def _run_single(self, source: Source) -> bool:
-        """Whether an update was taken from this batch, on a step that is ready for it."""
-        assert self._latest
-        (shape, batch, program), step = self._latest, self.step
-        if source.shape != shape:
-            if source.shape.has(OUTPUT_GRAD):
-                return False
-            batch, gradients = step.gradients(source.shape)
-            self._latest = source.shape, batch, (program := step.program(gradients, step.commit))
-        source.fill(batch, 0)
-        program(1)
-        return not step.backend.read(step.counters).item(0)
+    def _single_for(self, shape: BatchShape) -> _Single | None:
+        if not (self._latest and self._latest.shape == shape):
+            if shape.has(OUTPUT_GRAD):
+                return None
+            step, (batch, gradients) = self.step, self.step.gradients(shape)
+            segments = gradients, step.commit
+            self._latest = _Single(shape, batch, step.program(*segments), step.backend.is_one_call(*segments))
+        return self._latest
 
     def _outcome(self, updates: int, batches: int, pending: int, loss: float | None) -> Outcome:
         step, row = self.step, self._cue.row
@@ -259,24 +265,24 @@ class Engine:
 
     # Updating on a tab
 
-    def open_tab(self, most: int, stride: Stride | None = None, show: Show | None = None) -> None:
-        """Let up to `most` updates go on a `Tab`. None of them is one at which the host must look."""
+    def open_tab(self, due: int, stride: Stride | None = None, show: Show | None = None) -> None:
+        """Let updates go on a `Tab`, short of the one `due` from here, and of any at which the host must look."""
         run, step, cue = self.run, self.step, self._cue
-        if most < 1 or step.batches > 1 or self.processes.size > 1:
+        if due < 2 or step.batches > 1 or self.processes.size > 1:
             return
         with run.turn.lock:
             if not (run.tab or run.turn.is_calling_back) and (
                 spare := cue.spare(step, 0, run.progress.drawn, 0)
             ):
-                horizon = min(self.horizon(), run.scheduler.steps_to_an_end(run.progress.steps_in_stage))
-                limits = cue.row, cue.row + min(most, spare, horizon - 1), monotonic() + ATTENTION
+                horizon = min(due, self.horizon(), run.scheduler.steps_to_an_end(run.progress.steps_in_stage))
+                limits = cue.row, cue.row + min(spare, horizon - 1), monotonic() + ATTENTION
                 settings = run.model.loss_weights.data, self.rates, run.options.lr_scale
                 run.tab = Tab(step, *settings, stride, show, *limits)
 
     @property
     def may_skip_holding(self) -> bool:
         """Whether `update_on_tab` is safe. A program's own handlers might do anything, so they must wait."""
-        return bool(self._latest) and self._is_one_call and not has_handlers()
+        return bool(self._latest and self._latest.is_one_call) and not has_handlers()
 
     def _tab_with_room(self, count: int, stride: Stride | None) -> Tab | None:
         run = self.run
@@ -292,20 +298,21 @@ class Engine:
     def update_on_tab(self, source: Source, stride: Stride | None = None) -> float | None:
         """Take an update from one batch, while no signal waits, and return its loss. None if `update` must."""
         with self.run.turn.lock, self.run.model.updating:
-            if (tab := self._tab_with_room(1, stride)) and self._run_single(source):
-                tab.samples += source.shape.size
-                return self.step.loss_of(self.step.get_totals())
-        return None
+            tab = self._tab_with_room(1, stride)
+            if not (tab and (single := self._single_for(source.shape)) and single.is_one_call):
+                return None
+            source.fill(single.batch, 0)
+            if not self.step.succeeds(single.program, 1):
+                return None
+            tab.samples += source.shape.size
+            return self.step.loss_of(self.step.get_totals())
 
     def replay_on_tab(self, program: Program, count: int, stride: Stride, then: Callable[[], object]) -> bool:
         """Take so many updates from a `replayer`, and call back. False if there was no room, or one failed."""
         run = self.run
         with run.turn.lock:
             with run.model.updating:
-                if not (tab := self._tab_with_room(count, stride)):
-                    return False
-                program(count)
-                if self.step.backend.read(self.step.counters).item(0):
+                if not ((tab := self._tab_with_room(count, stride)) and self.step.succeeds(program, count)):
                     return False
                 tab.samples += count * run.options.update_size
             run.turn.call_back(then)

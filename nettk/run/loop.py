@@ -66,7 +66,7 @@ class Loop:
                     return False
                 if steps >= end or not self._is_undisturbed(steps) or progress.position == feed.length:
                     break
-                drawn = self._draw_after_tab(feed, min(end - steps, period - steps % period) - 1, watch)
+                drawn = self._run_up_tab(feed, min(end - steps, period - steps % period), watch)
         rate = (progress.steps - first) / (perf_counter() - began)
         engine.pace = max(1, min(4 * engine.pace, int(ATTENTION * rate)))
         return True
@@ -104,18 +104,18 @@ class Loop:
                     raise error
                 if goal + period < end and self._is_undisturbed(goal):
                     cursor = start + (goal - first) * size
-                    goal += self._replay_on_tab(feed, cursor, shape, end - goal - 1, watch, signals)
+                    goal += self._replay_on_tab(feed, cursor, shape, end - goal, watch, signals)
                     if self._is_undisturbed(goal):  # a bad batch there has moved the feed's cursor on
                         take = self.taker(feed, start + (goal - first) * size, shape)
                 if goal == end or not (self._is_undisturbed(goal) and signals.can_wait):
                     return progress.steps != first
 
     def _replay_on_tab(
-        self, feed: ArrayFeed, start: int, shape: BatchShape, most: int, watch: Watch, signals: Uninterrupted
+        self, feed: ArrayFeed, start: int, shape: BatchShape, due: int, watch: Watch, signals: Uninterrupted
     ) -> int:
-        """Take and book whole periods of updates, up to `most`, with a callback after each. Returns how many."""
+        """Take and book whole periods of updates, fewer than `due`, with a callback after each. Returns how many."""
         engine, run, taken = self.engine, self.run, 0
-        engine.open_tab(most, stride := Stride(run.options.update_size, feed.signature), watch.show)
+        engine.open_tab(due, stride := Stride(run.options.update_size, feed.signature), watch.show)
         if run.tab and watch.call_back:
             program = engine.replayer(engine.step, feed, start, shape)
             try:
@@ -142,16 +142,12 @@ class Loop:
         wanted = max(1, options.accumulate - progress.pending)
         return feed.sources(self.run.model.backend, progress.epochs, position, options.batch_size, wanted)
 
-    def _draw_after_tab(self, feed: Feed, most: int, watch: Watch) -> Drawn:
-        """Take and book up to `most` updates from an iterable on a tab, and draw the batch after them."""
-        engine, run, position, stride = (
-            self.engine,
-            self.run,
-            self.run.progress.position,
-            Stride(1, feed.signature),
-        )
+    def _run_up_tab(self, feed: Feed, due: int, watch: Watch) -> Drawn:
+        """Take and book fewer than `due` updates from an iterable, on a tab. Returns the batch after them."""
+        engine, run = self.engine, self.run
+        position, stride = run.progress.position, Stride(1, feed.signature)
         if isinstance(feed, IterableFeed) and engine.may_skip_holding and not self.augment:
-            engine.open_tab(min(most, (feed.length or sys.maxsize) - position - 1), stride, watch.show)
+            engine.open_tab(min(due, (feed.length or sys.maxsize) - position), stride, watch.show)
         try:
             while (drawn := self._draw(feed, position))[0] and not run.is_stopping:
                 if engine.update_on_tab(drawn[0][0], stride) is None:

@@ -54,8 +54,7 @@ class PerLayerRules:
 
     def apply(self, step: PlannedStep, gradients: Sequence[Segment], factor: float, drawn: int) -> bool:
         """Run an update's last gradients, and take it. False if it was not finite, and so changed nothing."""
-        step.program(*gradients, step.commit)(1)
-        return not step.get_counters().failed
+        return step.succeeds(step.program(*gradients, step.commit), 1)
 
 
 class LineSearch(PerLayerRules):

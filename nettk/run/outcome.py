@@ -77,6 +77,10 @@ class Tab:
         return self.step.backend.read(self.step.counters).item(1)
 
     @property
+    def owed(self) -> int:
+        return self.done - self.booked
+
+    @property
     def latest_loss(self) -> float:
         totals = self.step.backend.read(self.step.losses[self.done - 1 : self.done])
         (loss,), (weight,) = Outcome(totals, 1, self.step, self.loss_weights, self.rates).sums

@@ -151,26 +151,35 @@ class Run:
     @property
     def steps(self) -> int:
         """The updates taken, booked or not."""
-        steps, tab = self.progress.steps, self.tab
-        owed = tab.done - tab.booked if tab else 0
-        return steps + owed if tab is self.tab else self.progress.steps  # another thread may have gone on
+        if not self.tab:
+            return self.progress.steps
+        with self.model.updating:
+            return self.progress.steps + (self.tab.owed if self.tab else 0)
 
     @property
     def latest_loss(self) -> float:
-        return tab.latest_loss if (tab := self.tab) and tab.done > tab.booked else self.loss
+        if not self.tab:
+            return self.loss
+        with self.model.updating:
+            return self.tab.latest_loss if self.tab and self.tab.owed else self.loss
 
     def settle(self) -> None:
-        """Book whatever is owed on the tab."""
-        if self.steps != self.progress.steps:
-            with self.operation():
-                pass
+        """Book whatever is owed on the tab. Unlike an `operation`, this does not wait for a callback."""
+        if (tab := self.tab) and tab.owed:
+            with Uninterrupted():
+                self._close_tab()
 
     def _close_tab(self) -> None:
-        if (tab := self.tab) and (outcome := tab.close()):
-            stride = tab.stride and Stride(outcome.batches * (tab.stride.distance or 0), tab.stride.signature)
-            self._count(outcome, stride, tab.draws)
-            if tab.show:
-                tab.show(outcome, tab.samples)
+        if not self.tab:
+            return
+        with self.model.updating:
+            if (tab := self.tab) and (outcome := tab.close()):
+                stride = tab.stride and Stride(
+                    outcome.batches * (tab.stride.distance or 0), tab.stride.signature
+                )
+                self._count(outcome, stride, tab.draws)
+                if tab.show:
+                    tab.show(outcome, tab.samples)
 
     def book(
         self,

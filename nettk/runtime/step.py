@@ -119,6 +119,11 @@ class PlannedStep:
         """This waits for the device."""
         return Counters(*self.backend.read(self.counters).tolist())
 
+    def succeeds(self, program: Program, times: int) -> bool:
+        """Run one of its programs, and wait to learn whether every check was passed."""
+        program(times)
+        return not self.backend.read(self.counters).item(0)
+
     def new_plan(self) -> tuple[Plan, Counters, list[Totals]]:
         """An empty plan, with the step's counters and totals as its tensors."""
         plan = Plan(self.backend, self.model.dtype)

@@ -149,7 +149,7 @@ class Trainer:
 
     @property
     def _run_state(self) -> Run:
-        """The run, with all its updates booked."""
+        """The run, with all its updates booked. What a loop may read at each step uses `_engine.run`, to spare that."""
         self._engine.run.settle()
         return self._engine.run
 
@@ -329,7 +329,7 @@ class Trainer:
         else:
             run.book(take)
         if engine.may_skip_holding:
-            engine.open_tab(saver.horizon - 1)
+            engine.open_tab(saver.horizon)
         return run.loss
 
     def fit(

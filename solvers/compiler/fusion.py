@@ -91,6 +91,8 @@ def _merged(first: Kernel, second: Kernel) -> Kernel | None:
     if first.ordered or second.ordered or first.guard != second.guard or second.factors:
         return None
     is_epilogue = first.shape != second.shape
+    if (is_epilogue or prod(second.shape) > SMALL) and first.buffers.isdisjoint(second.buffers):
+        return None
     if is_epilogue:
         if second.reduced or prod(second.shape) != prod(first.shape[axis] for axis in first.kept):
             return None

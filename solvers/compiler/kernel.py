@@ -38,12 +38,13 @@ class Node:
     Operands have the result's type, but for conditions, offsets and the operands of casts and comparisons.
     """
 
-    __slots__ = ("op", "dtype", "args", "value", "depth", "__weakref__")
+    __slots__ = ("op", "dtype", "args", "value", "depth", "has_view", "__weakref__")
     op: str
     dtype: np.dtype
     args: tuple[Node, ...]
     value: Any
     depth: int
+    has_view: bool
 
     def __new__(cls, op: str, dtype: np.dtype, args: tuple[Node, ...] = (), value: Any = None) -> Node:
         key = (op, dtype, args, repr(value) if op == "const" else value)  # repr tells -0.0 from 0.0
@@ -51,11 +52,8 @@ class Node:
             node = _existing.nodes[key] = super().__new__(cls)
             node.op, node.dtype, node.args, node.value = op, dtype, args, value
             node.depth = 1 + max([arg.depth for arg in args]) if args else 0
+            node.has_view = op in ("load", "position")
         return node
-
-    @property
-    def has_view(self) -> bool:
-        return self.op in ("load", "position")
 
     @property
     def is_plain_load(self) -> bool:
@@ -103,7 +101,7 @@ def rewritten(
     for node in walk(roots):
         if node not in new:
             value = views(node.value) if views and node.has_view else node.value
-            args = tuple([new[arg] for arg in node.args])
+            args = tuple(map(new.__getitem__, node.args))
             new[node] = (
                 node if (args, value) == (node.args, node.value) else Node(node.op, node.dtype, args, value)
             )
@@ -142,6 +140,10 @@ class Kernel:
     @cached_property
     def views(self) -> list[View]:
         return list(dict.fromkeys(node.value for node in self.nodes if node.has_view))
+
+    @cached_property
+    def buffers(self) -> set[Buffer]:
+        return {view.buffer for view in self.views if view.buffer}
 
     @cached_property
     def reductions(self) -> list[Node]:
@@ -189,13 +191,15 @@ class Kernel:
     @cached_property
     def code(self) -> tuple[object, ...]:
         """What is computed, apart from where: views stand as their places in `views`."""
-        number = {node: place for place, node in enumerate(self.nodes)}
+        number: dict[object, int] = {
+            x: place for xs in (self.nodes, self.views) for place, x in enumerate(xs)
+        }
         lines = tuple(
             (
                 node.op,
                 node.dtype.str,
-                tuple([number[arg] for arg in node.args]),
-                self.views.index(node.value) if node.has_view else repr(node.value),
+                tuple(map(number.__getitem__, node.args)),
+                number[node.value] if node.has_view else repr(node.value),
             )
             for node in self.nodes
         )
@@ -222,7 +226,7 @@ class Kernel:
 
         Loops are in the order of the largest view's memory, outermost first.
         """
-        if not self.shape:
+        if not self.shape or (len(self.shape) == 1 and all(len(view.axes[0]) == 1 for view in self.views)):
             return self
         cuts = self.modes()
         sizes = [size for cut in cuts for size in cut]

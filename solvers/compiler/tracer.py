@@ -113,7 +113,7 @@ class Tensor(NDArrayOperatorsMixin):
         return self
 
     def reshape(self, *shape: Any) -> Tensor:
-        wanted = np.broadcast_to(0, self.shape).reshape(*shape).shape  # NumPy's checks, and its -1
+        wanted = np.empty(self.shape, []).reshape(*shape).shape  # NumPy's checks and its -1, in no memory
         return self if wanted == self.shape else self._aliased(wanted, lambda view: view.reshaped(wanted))
 
     def transpose(self, *axes: Any) -> Tensor:
@@ -123,7 +123,7 @@ class Tensor(NDArrayOperatorsMixin):
     def broadcast_to(self, shape: Shape) -> Tensor:
         if shape == self.shape:
             return self
-        if np.broadcast_shapes(shape, self.shape) != shape:
+        if self.shape and np.broadcast_shapes(shape, self.shape) != shape:
             raise ValueError(f"cannot broadcast {self.shape} to {shape}")
         repeats_work = math.prod(shape) > self.size and self.node.depth
         if repeats_work and any(node.op == "load" for node in walk([self.node])):
@@ -326,14 +326,14 @@ class Plan:
         return self._tensor(view._replace(axes=(((count, stride),), *view.axes)))
 
     def padded(self, x: Tensor, margins: Sequence[tuple[int, int]], like: Tensor | None = None) -> Tensor:
-        """x in memory, with so many zeros before and after each of its last axes."""
+        """x in memory, with so many zeros before and after each of its last axes. From now on x is read from there."""
         if not np.any(margins):
             return x.stored(like)
         before, after = np.transpose([(0, 0)] * (x.ndim - len(margins)) + list(margins)).tolist()
         shape = tuple(map(sum, zip(before, x.shape, after, strict=True)))
         whole = self.empty(shape, x.dtype, x if like is None else like)
         ends = [first + size for first, size in zip(before, x.shape, strict=True)]
-        x.node = x.moved_to(whole[tuple(map(slice, before, ends))]).node  # so that any other copy may die
+        x.node = x.moved_to(whole[tuple(map(slice, before, ends))]).node
         assert whole.layout.buffer
         axes = map(Padding, whole.layout.strides, shape, before, ends)
         whole.layout.buffer.padding = tuple(axis for axis in axes if axis.end - axis.first < axis.length)
@@ -345,8 +345,13 @@ class Plan:
         """target[...] = value for each pair, all at once: every value sees the old targets."""
         shape, targets = pairs[0][0].shape, [target.node for target, _ in pairs]
         values = [self._fitted(value, target) for target, value in pairs]
+        written = {target.value.buffer for target in targets}
         for value in values:
-            loads = [x for x in walk([*targets[0].args, value.node]) if x.op == "load"]
+            loads = [
+                x
+                for x in walk([*targets[0].args, value.node])
+                if x.op == "load" and x.value.buffer in written
+            ]
             if any(overlap(read, target) and read is not target for read in loads for target in targets):
                 value.node = value.moved_to(self.empty(shape, value.dtype, value)).node
         self._add(Kernel(shape, tuple(Store(t, v.node) for t, v in zip(targets, values, strict=True))))

@@ -40,7 +40,7 @@ def jobs_for(kernel: Kernel, host: Host, steady: Collection[Buffer] | None = Non
     Given the buffers that are `steady` from slice to slice of a chain, it is cut for one thread alone.
     """
     choice, before, after = choose(kernel, host, steady or ()), [], []
-    for factor in choice.repacked:
+    for factor in [x for k, x in enumerate(kernel.factors or ()) if k in choice.repacked]:
         kernel, copy = _repacked(kernel, factor, choice.tiling)
         before += jobs_for(copy.flattened(), host, None if factor.value.buffer in (steady or ()) else steady)
 

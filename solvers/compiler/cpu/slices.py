@@ -40,7 +40,7 @@ class Sliced:
         self.worker = self._part * self.workers // parts  # of each slice
 
         inside = Counter(buffer for step in chain.steps for buffer in step.reads | step.writes)
-        moving = {b.whole for kernel in chain.cuts for b in _buffers(kernel) if b.by_turn}
+        moving = {b.whole for kernel in chain.cuts for b in kernel.buffers if b.by_turn}
         self._own = {  # memory that only the chain uses needs room for one slice on each worker
             buffer: self._shrunk(buffer)
             for buffer in chain.written - moving
@@ -97,15 +97,15 @@ class Sliced:
         shape = (*whole.shape[:cut], extent, *whole.shape[cut + 1 :])
         kernel = whole.rewritten(lambda view: self._first_slice(view, cut, extent), shape=shape)
         moves = {x.buffer or x: slices * extent * x.strides[cut] for x in kernel.views if x.varies(cut)}
-        steady = {buffer for buffer in _buffers(kernel) if buffer not in moves and not buffer.by_turn}
+        steady = {buffer for buffer in kernel.buffers if buffer not in moves and not buffer.by_turn}
         if cut in kernel.reduced:
             like = along_lanes(kernel, choose(kernel, self._host, steady).tiling)
             kernel, finish = kernel.in_two_stages(self._parts, like)
             self.after += jobs_for(finish, self._host)
             moves |= {x.value.buffer: self._part * x.value.count for x, _ in kernel.late}
             if self._parts < self.count:
-                kernel, place = _accumulating(kernel)
-                moves[place] = slices - np.searchsorted(self._part, self._part)
+                flags = Buffer(INT64, self.count, slices - np.searchsorted(self._part, self._part), False)
+                kernel, moves[flags] = _accumulating(kernel, flags), slices
 
         *copies, job = jobs_for(kernel, self._host, steady)
         self.before += [copy for copy in copies if copy.kernel.reads[0].value.buffer in steady]
@@ -121,16 +121,11 @@ def _workers(parts: int, threads: int) -> int:
     return min(parts, threads if parts % threads == 0 or parts > 4 * threads else 2 * threads)
 
 
-def _buffers(kernel: Kernel) -> list[Buffer]:
-    return [view.buffer for view in kernel.views if view.buffer]
-
-
-def _accumulating(kernel: Kernel) -> tuple[Kernel, View]:
-    """The kernel adding its sums to those so far, unless the position that is returned with it is 0."""
-    place = View.strided(None, kernel.shape, [0] * len(kernel.shape), 0)
-    is_later = Node("cast", BOOL, (Node("position", INT64, (), place),))
+def _accumulating(kernel: Kernel, flags: Buffer) -> Kernel:
+    """The kernel adding its sums to those so far, unless its slice's flag is 0."""
+    is_later = Node("cast", BOOL, (load(View.strided(flags, kernel.shape, [0] * len(kernel.shape))),))
     stores = list(kernel.early)
     for target, total in kernel.late:
         so_far = Node("where", total.dtype, (is_later, load(target.value), Node("const", total.dtype, (), 0)))
         stores.append(Store(target, Node("add", total.dtype, (so_far, total))))
-    return replace(kernel, stores=tuple(stores)), place
+    return replace(kernel, stores=tuple(stores))

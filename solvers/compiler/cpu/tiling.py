@@ -43,7 +43,7 @@ class Tiling(NamedTuple):
 class Choice(NamedTuple):
     cycles: float
     tiling: Tiling
-    repacked: tuple[Node, ...] = ()  # factors to copy first, so that they lie along the lanes
+    repacked: tuple[int, ...] = ()  # which factors to copy first, so that they lie along the lanes
 
 
 def tiles(size: int, step: int) -> int:
@@ -58,8 +58,12 @@ def choose(kernel: Kernel, host: Host, steady: Collection[Buffer] = ()) -> Choic
     is_product = kernel.factors and not any(
         all(x.value.strides[k] == 1 for x in kernel.factors) for k in kernel.kept
     )
-    choices = _products(kernel, lanes, host.registers, steady) if is_product else _maps(kernel, lanes)
-    return min(choices, key=lambda choice: choice.cycles)
+    if not (is_product and kernel.factors):
+        return min(_maps(kernel, lanes), key=lambda choice: choice.cycles)
+    ends = [node for node in kernel.nodes if node.op == "load" and node not in kernel.body]
+    views = tuple(View(None, x.value.axes) for x in (*kernel.factors, kernel.late[0].target, *ends))
+    are_steady = tuple(x.value.buffer in steady for x in kernel.factors)
+    return _best_product(views, kernel.reduced, tuple(overhangs(kernel)), are_steady, lanes, host.registers)
 
 
 def _maps(kernel: Kernel, lanes: int) -> Iterator[Choice]:
@@ -128,18 +132,24 @@ def _load_cycles(factor: View, side: _Side, vector: int, turn: int) -> float:
     return side.mean * SCALAR_LOAD + new_lines * VECTOR_LOAD
 
 
-def _products(kernel: Kernel, lanes: int, registers: int, steady: Collection[Buffer]) -> Iterator[Choice]:
-    assert kernel.factors
-    shape, loops = kernel.shape, range(len(kernel.shape))
-    a, b = (factor.value for factor in kernel.factors)
-    result = kernel.late[0].target.value
-    ends = [node.value for node in kernel.nodes if node.op == "load" and node not in kernel.body]
-    padded, left = overhangs(kernel), cache(Overhang.share)
-    order = (*sorted(kernel.kept, key=lambda loop: -abs(result.strides[loop])), *sorted(kernel.reduced))
+@lru_cache(REMEMBERED)
+def _best_product(
+    views: tuple[View, ...],
+    reduced: frozenset[int],
+    padded: tuple[Overhang, ...],
+    are_steady: tuple[bool, ...],
+    lanes: int,
+    registers: int,
+) -> Choice:
+    """The views are those of the two factors, the result, and all that is touched after the sums."""
+    (a, b, result, *ends), left, choices = views, cache(Overhang.share), []
+    shape, loops = a.shape, range(len(a.axes))
+    kept = [loop for loop in loops if loop not in reduced]
+    order = (*sorted(kept, key=lambda loop: -abs(result.strides[loop])), *sorted(reduced))
     if shape[order[-1]] < SHORT and any(x.reduced == order[-1] for x in padded):
-        longest = max(sorted(kernel.reduced), key=shape.__getitem__)
+        longest = max(sorted(reduced), key=shape.__getitem__)
         order = (*(loop for loop in order if loop != longest), longest)
-    own = [[k for k in kernel.kept if x.varies(k) and not other.varies(k)] for x, other in ((a, b), (b, a))]
+    own = [[k for k in kept if x.varies(k) and not other.varies(k)] for x, other in ((a, b), (b, a))]
     # Rows a multiple of 4 kB apart all fall in one set of the first cache.
     limits = [6 if any(x.strides[k] and x.strides[k] % 1024 == 0 for x in (a, b)) else 14 for k in loops]
 
@@ -169,9 +179,10 @@ def _products(kernel: Kernel, lanes: int, registers: int, steady: Collection[Buf
         held = own[rows.most >= columns.most]  # the shorter side stays in registers
         nesting = tuple(sorted(loops, key=lambda loop: loop in held))
 
-        repacked = tuple(x for x in kernel.factors if x.value.strides[vector] not in (0, 1))
+        repacked = tuple(k for k, x in enumerate((a, b)) if x.strides[vector] not in (0, 1))
         scattered = sum(abs(x.strides[vector]) > 1 for x in ends)
-        finish = FOLD if vector in kernel.reduced else 1 + 1.5 * lanes * scattered
-        cycles = prod(sizes) * each + prod(sizes[loop] for loop in kernel.kept) * finish
-        cycles += REPACK * sum(x.value.count / (8 if x.value.buffer in steady else 1) for x in repacked)
-        yield Choice(cycles, Tiling(vector, lanes, steps, order, nesting), repacked)
+        finish = FOLD if vector in reduced else 1 + 1.5 * lanes * scattered
+        cycles = prod(sizes) * each + prod(sizes[loop] for loop in kept) * finish
+        cycles += REPACK * sum(views[k].count / (8 if are_steady[k] else 1) for k in repacked)
+        choices.append(Choice(cycles, Tiling(vector, lanes, steps, order, nesting), repacked))
+    return min(choices, key=lambda choice: choice.cycles)

@@ -74,27 +74,15 @@ def test_it_is_chosen_only_where_it_saves_work(kind, shape, size, stride, chosen
     assert chosen == [kind]
 
 
+def test_float64_keeps_a_blank_background_exactly_0():
+    x = np.zeros((32, 32, 16, 16))
+    x[..., :4, :] = np.random.default_rng(0).random((32, 32, 4, 16))
+    y = nt.Net([nt.Conv(64, 5, bias=False)], x.shape[1:], dtype="float64")(x)
+    assert y[..., :4, :].all() and not y[..., 4:, :].any()
+
+
 def test_no_output_feels_a_later_position():
     x = np.random.default_rng(0).standard_normal((32, 32, 200), np.float32)
     net, later = nt.Net([nt.Conv(64, 5, padding="causal")], x.shape[1:]), x.copy()
     later[..., 101:] = np.nan
     np.testing.assert_array_equal(net(later)[..., :101], net(x)[..., :101])
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_random_nets_in_strips_give_the_direct_methods_gradients(seed, monkeypatch):
-    rng = np.random.default_rng(seed)
-    size, width, batch = int(rng.integers(2, 8)), int(rng.choice([3, 8, 19])), int(rng.choice([1, 5, 16]))
-    shape = (2, *rng.integers(2 * size + 2, 20, 1 + seed % 2).tolist())
-    x, y = rng.standard_normal((batch, *shape)), rng.standard_normal((batch, 2))
-
-    def gradients(method):
-        monkeypatch.setattr(conv, "_cheapest", method)
-        block = nt.Residual([nt.Conv(width, size, padding="same"), nt.BatchNorm(), nt.Tanh()])
-        layers = [nt.Conv(width, size), nt.ReLU(), nt.MaxPool(2), block, nt.Flatten(), nt.Dense(2)]
-        net = nt.Net(layers, shape, nt.MeanSquaredError(), dtype="float64", device="cpu")
-        net.compute_gradients(x, y)
-        return np.concatenate([parameter.grad.ravel() for parameter in net.params.values()])
-
-    found = gradients(lambda direct, weight: Strips(direct, weight, int(rng.integers(2, 11 - size))))
-    np.testing.assert_allclose(found, gradients(lambda direct, weight: direct), atol=1e-11)

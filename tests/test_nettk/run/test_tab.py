@@ -7,6 +7,7 @@ import signal
 import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -245,3 +246,19 @@ def test_bad_batches_on_a_tab_are_skipped_like_any_other(way, late):
 
     np.testing.assert_equal(run(), without_tabs(run))
     assert sum(late) > 50
+
+
+def test_another_thread_may_read_the_run_while_a_callback_waits_for_it(late, monkeypatch):
+    monkeypatch.setattr(interrupts, "PATIENCE", 1000)
+
+    def read(trainer):
+        return trainer.steps, trainer.history["loss"], trainer.loss, trainer.report()["dense2"]["grad_norm"]
+
+    def run():
+        seen = []
+        with ThreadPoolExecutor(1) as pool:
+            hook = nt.Callback(lambda trainer: seen.append(pool.submit(read, trainer).result(60)), every=1)
+            plain().fit(X, Y, steps=60, progress=False, callbacks=hook)
+        return seen
+
+    assert run() == without_tabs(run) and late

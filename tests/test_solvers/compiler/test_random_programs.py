@@ -6,12 +6,16 @@ RANDOM_SEEDS=100-5000 runs those seeds in place of the usual few. Do so after ch
 import copy
 import os
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
 from support import PROCESSORS, host, use_processor
 
 import nettk as nt
+from nettk.layers import conv
+from nettk.layers.strips import Strips
+from nettk.layers.winograd import Tiles
 from solvers.compiler import Plan, backend_for
 from solvers.compiler.cpu import chains, chunks
 
@@ -33,9 +37,21 @@ def target(request, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def _eager_chains(seed, monkeypatch):
-    """For two seeds in three, kernels form chains even where that does not pay."""
+    """For two seeds in three, kernels form chains even where that does not pay; for one, slices share sums."""
     if seed % 3 != 1:
         monkeypatch.setattr(chains, "WORTHWHILE", 0)
+    if seed % 3 == 2:
+        for name, value in {"FEWEST_SLICES": 2, "USUAL_SLICES": 2, "SLICE": 1}.items():
+            monkeypatch.setattr(chains, name, value)
+
+
+def any_method(seed, direct, weight):
+    """Winograd's method in any form that can serve, whatever it costs. The reference stays direct."""
+    forms = [(kind, side) for kind in (Strips, Tiles) for side in kind.costs(direct)]
+    if not forms or direct.groups > 1 or direct.plan.backend.lanes == 1:
+        return direct
+    kind, side = forms[-seed % len(forms)]
+    return kind(direct, weight, side)
 
 
 def pick(rng, *choices):
@@ -139,6 +155,8 @@ def test_a_net_has_the_references_outputs_and_true_gradients(target, seed, monke
     """In float64, where rounding can hide nothing."""
     if seed % 2:
         monkeypatch.setattr(chunks, "CALL", 0)  # skip padding even where it does not pay
+    if seed % 4 > 1:
+        monkeypatch.setattr(conv, "_cheapest", partial(any_method, seed))
     rng = np.random.default_rng(seed)
     shape = (pick(rng, 1, 2, 3, 6, 16), *rng.integers(1, 12, size=pick(rng, 0, 1, 2, 2, 2)).tolist())
     reference = nt.Net(random_layers(rng, shape, rng.integers(1, 7)), shape, device="numpy", dtype="float64")

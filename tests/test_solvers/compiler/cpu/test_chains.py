@@ -70,3 +70,16 @@ def test_slices_of_an_image_do_not_all_skip_the_padding_that_the_first_one_sees(
         return net(np.random.default_rng(0).standard_normal((64, 1, 28, 28), np.float32))
 
     np.testing.assert_allclose(outputs("cpu"), outputs("numpy"), atol=1e-5)
+
+
+def test_slices_add_to_a_running_sum_whatever_positions_their_kernel_uses():
+    """The pool's taps are positions that do not move from slice to slice, and its kernel sums the bias's gradient."""
+    x, y = np.random.default_rng(0).standard_normal((2, 64, 32, 200))
+
+    def gradient(device):
+        layers = [nt.Conv(32, 5, padding=2), nt.MaxPool(3, 1, 1)]
+        net = nt.Net(layers, x.shape[1:], nt.MeanSquaredError(), device=device, dtype="float64")
+        net.compute_gradients(x, y)
+        return net["conv1"].params["bias"].grad
+
+    np.testing.assert_allclose(gradient("cpu"), gradient("numpy"), atol=1e-12)
