@@ -76,10 +76,18 @@ class Chain:
         return chain
 
     def _ways(self, kernels: Sequence[Kernel], turns: range | None) -> Iterator[Chain]:
-        """The chain with these kernels too, for each way of cutting them. Their results' rows come first."""
+        """The chain with these kernels too, for each way of cutting them. Their results' rows come first.
+
+        It begins only with a kernel's outermost loop. Any other scatters each slice, and few kernels could follow.
+        """
         kernel, *rest = kernels
         cuts = sorted(kernel.kept, key=lambda loop: -abs(kernel.writes[0].value.strides[loop]))
-        for cut in cuts if turns else cuts + sorted(kernel.reduced):
+        if not turns:
+            cuts += sorted(kernel.reduced)
+            if not self.cuts:
+                strides = max(kernel.views, key=lambda view: view.count).strides
+                cuts = sorted(cuts, key=lambda loop: -abs(strides[loop]))[:1]
+        for cut in cuts:
             if chain := self._with(kernel, cut, len(turns or [0])):
                 yield from islice(chain._ways(rest, turns), 1) if rest else [chain]
 
