@@ -59,9 +59,9 @@ class Backend:
         return None
 
     def zeros(self, shape: Shape, dtype: Any) -> Array:
-        """A row-major array that starts on a cache line."""
+        """A row-major array that starts on a cache line, and has another after its end that a kernel may read."""
         size = prod(shape) * np.dtype(dtype).itemsize
-        raw = np.zeros(size + 64, np.uint8)
+        raw = np.zeros(size + 128, np.uint8)
         return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
 
     def write(self, target: Array, values: Array) -> None:

@@ -302,7 +302,8 @@ class LoopWriter(Writer):
         view = node.value
         first, stride = sum(map(mul, view.strides, element)), self._lane_stride(view)
         lanes = self.tiling.lanes if self.tiling.vector in self.varies[node] else 1
-        mask = self._mask(tile, element) if lanes > 1 else None
+        is_whole = self.tiling.overreads and not is_store and node in (self.kernel.factors or ())
+        mask = self._mask(tile, element) if lanes > 1 and not is_whole else None
         extra = self._value(node.args[0], tile, element) if node.args else None
         adjacent = lanes == 1 or (stride == 1 and (extra is None or extra.lanes == 1))
         offsets = [first + lane * stride for lane in range(1 if adjacent else lanes)]

@@ -22,6 +22,7 @@ SCALAR_LOAD = 0.15  # what a load adds to a busy loop: one number from nearby,
 VECTOR_LOAD = 0.6  # or a vector, which usually comes from the second cache
 FOLD = 8  # summing a vector's lanes
 REPACK = 0.7  # copying one element to another layout
+REUSE = 128  # terms for each element of a ragged factor, from which it pays to repack it
 SHORT = 8  # turns of an innermost loop that, with padding skipped, are too few and too varied to predict
 CYCLES = {"const": 0, "load": 2, "sqrt": 16, "divide": 10, **dict.fromkeys(TRANSCENDENTAL, 15)}
 
@@ -33,6 +34,9 @@ class Tiling(NamedTuple):
     order: tuple[int, ...]  # the loops, outermost first
     nesting: tuple[int, ...]  # the order in which a tile's elements are written out
     across: int | None = None  # loads that are adjacent along this loop are transposed in registers
+    overreads: bool = (
+        False  # whether the factors may be loaded in whole vectors, past the end of a ragged row
+    )
 
     def crosses(self, load: Node) -> bool:
         if self.vector is None or self.across is None or load.args:
@@ -62,8 +66,8 @@ def choose(kernel: Kernel, host: Host, steady: Collection[Buffer] = ()) -> Choic
         return min(_maps(kernel, lanes), key=lambda choice: choice.cycles)
     ends = [node for node in kernel.nodes if node.op == "load" and node not in kernel.body]
     views = tuple(View(None, x.value.axes) for x in (*kernel.factors, kernel.late[0].target, *ends))
-    are_steady = tuple(x.value.buffer in steady for x in kernel.factors)
-    return _best_product(views, kernel.reduced, tuple(overhangs(kernel)), are_steady, lanes, host.registers)
+    homes = tuple(_Home(x.value.buffer.whole.scratch, x.value.buffer in steady) for x in kernel.factors)
+    return _best_product(views, kernel.reduced, tuple(overhangs(kernel)), homes, lanes, host.registers)
 
 
 def _maps(kernel: Kernel, lanes: int) -> Iterator[Choice]:
@@ -99,6 +103,13 @@ def _maps(kernel: Kernel, lanes: int) -> Iterator[Choice]:
 
 def _offset_varies(load: Node, loop: int) -> bool:
     return any(arg.has_view and arg.value.varies(loop) or _offset_varies(arg, loop) for arg in load.args)
+
+
+class _Home(NamedTuple):
+    """What kind of memory a factor lies in."""
+
+    is_scratch: bool  # which has room for a vector after its end
+    is_steady: bool
 
 
 class _Side(NamedTuple):
@@ -137,7 +148,7 @@ def _best_product(
     views: tuple[View, ...],
     reduced: frozenset[int],
     padded: tuple[Overhang, ...],
-    are_steady: tuple[bool, ...],
+    homes: tuple[_Home, ...],
     lanes: int,
     registers: int,
 ) -> Choice:
@@ -167,7 +178,19 @@ def _best_product(
             ]
             for x, only in zip((a, b), own, strict=True)
         ]
-        spare = 2 if shape[vector] % lanes else 1  # registers for the longer side's load, and for a mask
+        # The factors along the lanes, with what a copy would cost. That also lines ragged rows up with the cache's.
+        copies = {
+            k: x.count / (8 if homes[k].is_steady else 1) for k, x in enumerate((a, b)) if x.strides[vector]
+        }
+        is_ragged = bool(shape[vector] % lanes) and vector not in reduced
+        reused = [
+            k for k in copies if prod(shape) >= REUSE * copies[k] and views[k].count <= views[k].span[1] + 1
+        ]
+        repacked = tuple(k for k in copies if views[k].strides[vector] != 1 or (is_ragged and k in reused))
+        overreads = is_ragged and all(k in repacked or homes[k].is_scratch for k in copies)
+        spare = 1 + bool(
+            shape[vector] % lanes and not overreads
+        )  # for the longer side's load, and for a mask
         fitting = [
             ((max(m.mean * n.mean * FMA, LATENCY) + loads_m + loads_n + 1) / (m.mean * n.mean) * p * q, m, n)
             for (m, loads_m, p), (n, loads_n, q) in product(*sides)
@@ -179,10 +202,11 @@ def _best_product(
         held = own[rows.most >= columns.most]  # the shorter side stays in registers
         nesting = tuple(sorted(loops, key=lambda loop: loop in held))
 
-        repacked = tuple(k for k, x in enumerate((a, b)) if x.strides[vector] not in (0, 1))
         scattered = sum(abs(x.strides[vector]) > 1 for x in ends)
         finish = FOLD if vector in reduced else 1 + 1.5 * lanes * scattered
         cycles = prod(sizes) * each + prod(sizes[loop] for loop in kept) * finish
-        cycles += REPACK * sum(views[k].count / (8 if are_steady[k] else 1) for k in repacked)
-        choices.append(Choice(cycles, Tiling(vector, lanes, steps, order, nesting), repacked))
+        cycles += REPACK * sum(copies[k] for k in repacked)
+        choices.append(
+            Choice(cycles, Tiling(vector, lanes, steps, order, nesting, None, overreads), repacked)
+        )
     return min(choices, key=lambda choice: choice.cycles)
