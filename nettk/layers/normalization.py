@@ -95,6 +95,8 @@ class BatchNorm(AlongAxis, _Norm):
         scale = (weight * inverse_std).stored()
 
         def backward(dy: Tensor) -> Tensor:
+            if from_batch and dy.is_costly:  # it is needed again once the sums are known
+                dy = dy.stored(x)
             d_bias = dy.sum(axes, keepdims=True)
             d_weight = (dy * (x - mean)).sum(axes, keepdims=True) * inverse_std
             run.add_gradient(self.params["weight"], d_weight)

@@ -27,6 +27,7 @@ from .kernel import (
     FLOAT32,
     FLOAT64,
     INT64,
+    TRANSCENDENTAL,
     Call,
     Instruction,
     Kernel,
@@ -78,6 +79,11 @@ class Tensor(NDArrayOperatorsMixin):
     @property
     def is_row_major(self) -> bool:
         return self.node.is_plain_load and self.layout == View.row_major(self.layout.buffer, self.shape)
+
+    @property
+    def is_costly(self) -> bool:
+        """Whether it takes longer to compute again than to store and load."""
+        return any(node.op in TRANSCENDENTAL for node in walk([self.node]))
 
     def stored(self, like: Tensor | None = None) -> Tensor:
         """This tensor in memory, laid out as `like` if that is given. It is computed only once."""

@@ -74,6 +74,8 @@ def _maps(kernel: Kernel, lanes: int) -> Iterator[Choice]:
     shape, order = kernel.shape, tuple(range(len(kernel.shape)))
     accesses = [node for node in kernel.body if node.op == "load"] + [target for target, _ in kernel.early]
     work = sum(CYCLES.get(node.op, 0.5) for node in kernel.body) + 2 * len(kernel.early) + 1
+    is_serial = any(x.op in TRANSCENDENTAL for x in kernel.body) and not any(x.args for x in accesses)
+    wide = 4 * lanes
     yield Choice(prod(shape) * work, Tiling(None, 1, (1,) * len(shape), order, order))
 
     for vector in reversed(kernel.kept if kernel.ordered else order):
@@ -86,6 +88,14 @@ def _maps(kernel: Kernel, lanes: int) -> Iterator[Choice]:
         if adjacent and work < 16 and not kernel.reduced and 2 * shape[adjacent[0]] > lanes:
             tiling = tiling._replace(across=adjacent[0])
             steps[vector] = steps[adjacent[0]] = lanes
+        elif (
+            is_serial
+            and not apart
+            and vector not in kernel.reduced
+            and shape[vector] % wide <= shape[vector] // 16
+        ):
+            # LLVM cuts so wide a vector up, and the pieces' long chains of operations then run side by side.
+            steps[vector], tiling = wide, tiling._replace(lanes=wide)
         else:
             # Several vectors to a tile hide the latency of its sums, and short loops are written out.
             room = 8 if work < 24 else 4 if work < 40 else 1
