@@ -2,7 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from solvers.compiler import Backend, Program, Segment
 from solvers.compiler.backend import Scratch, sharing
@@ -13,6 +13,14 @@ T = TypeVar("T")
 MOST_ENTRIES = 768
 MOST_BYTES = 2**27  # in the plans' own arrays, such as their batches
 FEWEST_ENTRIES = 8  # are kept, however large
+
+
+class Joined(NamedTuple):
+    """Segments that run one after another."""
+
+    program: Program
+    is_one_call: bool  # so that nothing can interrupt it
+    segments: Sequence[Segment]  # kept, so that their ids stay theirs
 
 
 class Recent:
@@ -44,6 +52,10 @@ class Recent:
         self._entries.clear()
 
     def program(self, backend: Backend, segments: Sequence[Segment]) -> Program:
-        """The segments joined. The program is kept with them, so that their ids stay theirs."""
+        return self.joined(backend, segments).program
+
+    def joined(self, backend: Backend, segments: Sequence[Segment]) -> Joined:
         key = tuple(map(id, segments))
-        return (self.get(key) or self.get_or_make(key, lambda: (backend.program(*segments), segments)))[0]
+        return self.get(key) or self.get_or_make(
+            key, lambda: Joined(backend.program(*segments), backend.is_one_call(*segments), segments)
+        )

@@ -40,7 +40,7 @@ class _Single(NamedTuple):
     shape: BatchShape
     batch: Batch
     program: Program
-    is_one_call: bool  # so that nothing can interrupt it
+    is_one_call: bool
 
 
 class Engine:
@@ -250,8 +250,8 @@ class Engine:
             if shape.has(OUTPUT_GRAD):
                 return None
             step, (batch, gradients) = self.step, self.step.gradients(shape)
-            segments = gradients, step.commit
-            self._latest = _Single(shape, batch, step.program(*segments), step.backend.is_one_call(*segments))
+            program, is_one_call, _ = step.plans.joined(step.backend, (gradients, step.commit))
+            self._latest = _Single(shape, batch, program, is_one_call)
         return self._latest
 
     def _outcome(self, updates: int, batches: int, pending: int, loss: float | None) -> Outcome:

@@ -31,7 +31,7 @@ class Outcome(NamedTuple):
     def sums(self) -> list[list[float]]:
         """A list of the updates' summed losses, and one of their summed weights."""
         if not self.loss_weights:
-            return self.totals.T.tolist()[:2]
+            return self.totals.T[:2].tolist()
         return overall(self.loss_weights, self.step.by_head(self.totals.astype(float))).T.tolist()
 
 
