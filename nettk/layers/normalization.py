@@ -1,4 +1,5 @@
 from dataclasses import KW_ONLY
+from math import prod
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,6 +13,9 @@ from .parameters import Declaration
 from .passes import Pass, widened
 from .windows import CHANNELS_LAST
 
+UNCACHED = 2**18  # elements that a second-level cache cannot be counted on to hold
+MANY_PLACES = 64  # in one channel of one sample, beside which its own mean and variance cost little
+
 Eps = Annotated[Positive, MustBe("at most 1 (the number of channels is not an argument)", lambda x: x <= 1)]
 
 
@@ -22,15 +26,24 @@ class _Norm(Layer):
     bias_wd_mult: NonNegative = 1.0
 
 
-def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """The mean and the biased variance, in one pass over all of x.
+def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the biased variance of each channel, in one pass over all of x.
 
     It measures from the mean of a quarter of x. Whatever the data, that is within √3 standard deviations of
-    the whole mean, so no offset can swamp the variance.
+    the whole mean, so no offset can swamp the variance. A CPU first measures each large sample from an origin
+    of its own, since it can do that while the sample is still in the cache.
     """
+    by_sample = x.plan.backend.lanes > 1 and x.size >= UNCACHED and prod(x.shape[2:]) >= MANY_PLACES
+    axes = (*([] if by_sample else [0]), *range(2, x.ndim))
     origin = widened((x[:, :, ::4] if x.ndim > 2 else x).mean(axes, keepdims=True)).stored()
     deviation = widened(x) - origin
     offset, square = deviation.mean(axes, keepdims=True), (deviation**2).mean(axes, keepdims=True)
+    if by_sample:
+        common = origin.mean(0, keepdims=True).stored()
+        origin, shift = common, origin - common
+        offset, square = (
+            y.mean(0, keepdims=True) for y in (offset + shift, square + shift * (2 * offset + shift))
+        )
     return (origin + offset).astype(x.dtype).stored(), np.maximum(square - offset**2, 0).astype(x.dtype)
 
 
@@ -82,7 +95,7 @@ class BatchNorm(AlongAxis, _Norm):
         count = x.size // x.shape[1]
         from_batch = run.training and not (self.frozen or self.fixed_statistics) and count > 1
         if from_batch:
-            mean, variance = _moments(x, axes)
+            mean, variance = _moments(x)
             self._track(run, running_mean=mean, running_var=variance * (count / (count - 1)))
         else:
             mean, variance = (
