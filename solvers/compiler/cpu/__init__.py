@@ -92,24 +92,27 @@ class Cpu(Backend):
     def _chain(self, sliced: Sliced) -> Launch:
         """One launch, with a chunk for each worker."""
         kernels = [kernel for stage in sliced.stages for kernel in stage.loop.body]
-        width, stages = max(1 + len(x.views) + 2 * len(x.shape) for x in kernels), []
+        width = max(pool.CLAIM_FIELDS, *(1 + len(x.views) + 2 * len(x.shape) for x in kernels))
+        (workers, slices), stages = sliced.visits, []
         for loop, jobs in sliced.stages:
             next(loop.taking_turns(self.window))
-            tables = []  # each (slices, turns, calls, fields)
+            tables = []  # each (visits, turns, calls, fields)
             for job, moves in jobs:
                 first, views = self._at_each_turn(job, loop.turns), job.kernel.views
                 table = np.zeros(
-                    (sliced.count, len(first), first.size // len(first) // first.shape[-1], width), np.int64
+                    (len(slices), len(first), first.size // len(first) // first.shape[-1], width), np.int64
                 )
                 table[..., : first.shape[-1]] = first.reshape(*table.shape[1:3], -1)
                 offsets = np.stack([sliced.offsets(view, moves) * _itemsize(view) for view in views], 1)
                 table[..., 1 : 1 + len(views)] += offsets[:, None, None]
                 tables.append(table)
-            stages.append(np.concatenate(tables, 2).reshape(sliced.count, -1, width))
-        calls, worker = np.concatenate(stages, 1), sliced.worker
-        records = np.zeros((sliced.workers, np.bincount(worker).max(), *calls.shape[1:]), np.int64)
-        records[worker, np.arange(sliced.count) - np.searchsorted(worker, worker)] = calls
-        return Launch.of(records.reshape(sliced.workers, -1, width), kernels)
+            stages.append(np.concatenate(tables, 2).reshape(len(slices), -1, width))
+        calls, parts = np.concatenate(stages, 1), sliced.part[slices]
+        work = [
+            {part: calls[(workers == worker) & (parts == part)].reshape(-1, width) for part in own}
+            for worker, own in enumerate(sliced.rounds)
+        ]
+        return Launch.of(pool.chunks_of(work), kernels)
 
     def program(self, *segments: Segment) -> Program:
         launches = [launch for segment in segments for launch in segment]

@@ -7,6 +7,7 @@
 ; the next is stored. A stale share's word only fails the exchange. Whether a replay is under way is a mere hint.
 
 %Entry = type { ptr, i64, i64, i64, ptr }       ; as in pool.py
+%Claim = type { i64, i64, i64, i64 }            ; 1, the bytes of its work's records, those to its mark, its visits
 %Table = type { ptr, i64, [0 x %Entry] }        ; the pool or null, the number of entries, the entries
 %Pool = type {                                  ; each on cache lines of its own:
   i64, i64, [14 x i64],                         ; 0 threads, 1 whether a replay is under way
@@ -15,6 +16,23 @@
   [0 x [16 x i64]] }                            ; 8 the word of each thread's share
 
 declare i32 @sched_yield()
+
+; Two chunks may each hold a claim to the same work, and the first to come does it. Returns the bytes to skip.
+; Each claim counts its visits, and the work's mark is the highest count so far, so nothing is ever reset.
+define internal i64 @claim(ptr %record) {
+  %fields = load %Claim, ptr %record
+  %length = extractvalue %Claim %fields, 1
+  %distance = extractvalue %Claim %fields, 2
+  %earlier = extractvalue %Claim %fields, 3
+  %visits = add i64 %earlier, 1
+  %visits.at = getelementptr %Claim, ptr %record, i32 0, i32 3
+  store i64 %visits, ptr %visits.at
+  %mark.at = getelementptr i8, ptr %record, i64 %distance
+  %mark = atomicrmw umax ptr %mark.at, i64 %visits monotonic
+  %won = icmp ult i64 %mark, %visits
+  %lost = select i1 %won, i64 0, i64 %length
+  ret i64 %lost
+}
 
 define internal void @run_chunk(ptr %entry, i64 %chunk) {
 start:
@@ -26,15 +44,22 @@ start:
   %end = add i64 %first, %chunk.size
   br label %look
 look:
-  %offset = phi i64 [%first, %start], [%next, %call]
+  %offset = phi i64 [%first, %start], [%next, %on]
   %record = getelementptr i8, ptr %records, i64 %offset
-  %function = load ptr, ptr %record             ; null if this chunk is shorter than others
-  %ended = icmp eq ptr %function, null
-  br i1 %ended, label %done, label %call
+  %kind = load i64, ptr %record                 ; 0 if this chunk is shorter than others
+  switch i64 %kind, label %call [i64 0, label %done i64 1, label %claim]
+claim:
+  %lost = call i64 @claim(ptr %record)
+  br label %on
 call:
+  %function = inttoptr i64 %kind to ptr
   %arguments = getelementptr i64, ptr %record, i64 1
   call void %function(ptr %arguments)
-  %next = add i64 %offset, %record.size
+  br label %on
+on:
+  %skipped = phi i64 [%lost, %claim], [0, %call]
+  %after = add i64 %offset, %record.size
+  %next = add i64 %after, %skipped
   %more = icmp ult i64 %next, %end
   br i1 %more, label %look, label %done
 done:

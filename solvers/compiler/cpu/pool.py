@@ -11,7 +11,8 @@ import atexit
 import ctypes
 import os
 import threading
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -25,6 +26,7 @@ from .jit import compiled
 
 LINE = 16  # int64s between words that different threads write
 THREADS, ACTIVE = 0, 1  # places in the shared state; pool.ll describes the rest
+CLAIM, CLAIM_FIELDS = 1, 5  # what a claim has in place of a function's address, and its least width
 
 
 class Entry(NamedTuple):
@@ -33,6 +35,25 @@ class Entry(NamedTuple):
     chunk_size: int  # in bytes: one record for each of its calls
     record_size: int
     guard: int
+
+
+def chunks_of(work: Sequence[Mapping[int, np.ndarray]]) -> np.ndarray:
+    """Records of shape (chunks, calls, fields), from those of each chunk's numbered pieces of work.
+
+    A piece that two chunks have gets a claim before it in each, and is done by the first that comes to it.
+    """
+    holders = Counter(number for pieces in work for number in pieces)
+    length = max(sum(len(calls) + (holders[k] > 1) for k, calls in pieces.items()) for pieces in work)
+    records = np.zeros((len(work), length, work[0][0].shape[1]), np.int64)
+    marks: dict[int, int] = {}  # each lies in the last field of the first claim to its piece
+    for rows, pieces in zip(records, work, strict=True):
+        for number, calls in pieces.items():
+            if holders[number] > 1:
+                claim, rows = rows[0], rows[1:]
+                mark = marks.setdefault(number, claim[-1:].ctypes.data)
+                claim[:3] = CLAIM, calls.nbytes, mark - claim.ctypes.data
+            rows[: len(calls)], rows = calls, rows[len(calls) :]
+    return records
 
 
 def source(host: Host) -> str:

@@ -1,7 +1,7 @@
 """A chain as the jobs of one slice, and where each slice finds its memory.
 
 The slices fall into parts, each with its own running sums, and the parts are shared out among the workers.
-Only that last step depends on the number of threads, and no result does.
+Only that last step depends on the number of threads or on timing, and no result does.
 """
 
 from __future__ import annotations
@@ -19,6 +19,8 @@ from .chunks import Job, along_lanes, jobs_for
 from .host import Host
 from .tiling import choose
 
+LONG_PART = 20_000  # cycles, beside which it costs little to move a part's data to another core
+
 
 class Stage(NamedTuple):
     """Jobs that run at each turn. For each, how far each slice's views lie from the first slice's."""
@@ -35,9 +37,11 @@ class Sliced:
         self._chain, self._host, self.count = chain, host, chain.slices
         is_summed = any(cut in kernel.reduced for kernel, cut in chain.cuts.items())
         parts = min(self.count, chain.parts) if is_summed else self.count
-        self._part = np.arange(self.count) * parts // self.count
+        self.part = np.arange(self.count) * parts // self.count  # of each slice
         self._parts, self.workers = parts, _workers(parts, threads)
-        self.worker = self._part * self.workers // parts  # of each slice
+        self.rounds = _rounds(parts, self.workers, chain.cycles > parts * LONG_PART)
+        # Each worker, with each slice that it may come to run.
+        self.visits = np.argwhere([np.isin(self.part, own) for own in self.rounds]).T
 
         inside = Counter(buffer for step in chain.steps for buffer in step.reads | step.writes)
         moving = {b.whole for kernel in chain.cuts for b in kernel.buffers if b.by_turn}
@@ -63,13 +67,13 @@ class Sliced:
         return [x for x in accesses if x.value.buffer.padding or x.value.buffer not in self._private]
 
     def offsets(self, view: View, moves: dict[Buffer | View, np.ndarray]) -> np.ndarray:
-        """For each slice, in elements. All buffers that take turns in an array give a worker the same part."""
-        buffer = view.buffer
+        """For each visit, in elements. All buffers that take turns in an array give a worker the same place."""
+        buffer, (workers, slices) = view.buffer, self.visits
         if not buffer or buffer not in self._private:
-            return moves.get(buffer or view, 0 * self.worker)
+            return moves.get(buffer or view, 0 * self.part)[slices]
         if buffer.padding:
-            return self.worker * (buffer.size // self.workers)
-        return self.worker * (buffer.array.size // self.workers // LINE * LINE)
+            return workers * (buffer.size // self.workers)
+        return workers * (buffer.array.size // self.workers // LINE * LINE)
 
     def _rows(self, buffer: Buffer) -> tuple[int, int]:
         """The distance between the rows of a buffer, and between those of one slice of it."""
@@ -102,9 +106,9 @@ class Sliced:
             like = along_lanes(kernel, choose(kernel, self._host, steady).tiling)
             kernel, finish = kernel.in_two_stages(self._parts, like)
             self.after += jobs_for(finish, self._host)
-            moves |= {x.value.buffer: self._part * x.value.count for x, _ in kernel.late}
+            moves |= {x.value.buffer: self.part * x.value.count for x, _ in kernel.late}
             if self._parts < self.count:
-                flags = Buffer(INT64, self.count, slices - np.searchsorted(self._part, self._part), False)
+                flags = Buffer(INT64, self.count, slices - np.searchsorted(self.part, self.part), False)
                 kernel, moves[flags] = _accumulating(kernel, flags), slices
 
         *copies, job = jobs_for(kernel, self._host, steady)
@@ -119,6 +123,16 @@ class Sliced:
 def _workers(parts: int, threads: int) -> int:
     """As few as keep the threads evenly busy."""
     return min(parts, threads if parts % threads == 0 or parts > 4 * threads else 2 * threads)
+
+
+def _rounds(parts: int, workers: int, are_long: bool) -> list[list[int]]:
+    """The parts that each worker goes through, in order.
+
+    Cores differ in speed. So one that has done its own long parts goes on with its neighbour's, from the last.
+    """
+    owners = np.arange(parts) * workers // parts
+    own = [np.flatnonzero(owners == worker).tolist() for worker in range(workers)]
+    return [own[k] + own[k - 1][:0:-1] for k in range(workers)] if are_long and workers > 1 else own
 
 
 def _accumulating(kernel: Kernel, flags: Buffer) -> Kernel:

@@ -5,7 +5,7 @@ import pytest
 
 import nettk as nt
 from solvers.compiler import Plan, backend_for
-from solvers.compiler.cpu import Cpu, chains
+from solvers.compiler.cpu import Cpu, chains, pool
 
 NETS = {
     "convolutions": (
@@ -83,3 +83,18 @@ def test_slices_add_to_a_running_sum_whatever_positions_their_kernel_uses():
         return net["conv1"].params["bias"].grad
 
     np.testing.assert_allclose(gradient("cpu"), gradient("numpy"), atol=1e-12)
+
+
+@pytest.mark.parametrize("threads", [1, 2, 3, 5])
+def test_a_part_that_two_workers_may_take_is_done_once_in_each_run(threads):
+    nt.set_threads(threads)
+    backend, counts, total = backend_for("cpu"), np.zeros((512, 2048)), np.zeros(2048)
+    plan = Plan(backend, float)
+    plan.assign((plan.array(counts), plan.array(counts) + 1))
+    plan.fence()
+    plan.assign((plan.array(total), plan.array(total) + plan.array(counts).sum(0)))
+    segment = plan.compile()
+    assert (segment[0].records[..., 0] == pool.CLAIM).any()
+    backend.program(segment)(150)
+    backend.program(segment)(50)
+    assert (counts == 200).all() and (total == 512 * sum(range(201))).all()
