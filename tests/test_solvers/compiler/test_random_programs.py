@@ -16,6 +16,7 @@ import nettk as nt
 from nettk.layers import conv
 from nettk.layers.strips import Strips
 from nettk.layers.winograd import Tiles
+from nettk.net import model_of
 from solvers.compiler import Plan, backend_for
 from solvers.compiler.cpu import chains, chunks
 
@@ -181,7 +182,7 @@ def test_a_net_has_the_references_outputs_and_true_gradients(target, seed, monke
         for nudge in (1e-8, -2e-8):
             for array, way in zip(arrays, ways, strict=True):
                 array += nudge * way
-            net._draws = 0  # the same dropout
+            model_of(net).draws = 0  # the same dropout
             sums.append((net(x, training=True) * dy).sum())
         terms = [(gradient * way).sum() for gradient, way in zip(found[2:], ways, strict=True)]
         assert (sums[0] - sums[1]) / 2e-8 == pytest.approx(sum(terms), abs=1e-4 * (1 + np.abs(terms).sum()))
