@@ -245,9 +245,9 @@ class Engine:
         self._cue.advance(1, 1)
         return outcome
 
-    def _single_for(self, shape: BatchShape) -> _Single | None:
+    def _single_for(self, shape: BatchShape, may_plan: bool = True) -> _Single | None:
         if not (self._latest and self._latest.shape == shape):
-            if shape.has(OUTPUT_GRAD):
+            if shape.has(OUTPUT_GRAD) or not (may_plan or self.step.is_planned(shape)):
                 return None
             step, (batch, gradients) = self.step, self.step.gradients(shape)
             program, is_one_call, _ = step.plans.joined(step.backend, (gradients, step.commit))
@@ -298,8 +298,10 @@ class Engine:
     def update_on_tab(self, source: Source, stride: Stride | None = None) -> float | None:
         """Take an update from one batch, while no signal waits, and return its loss. None if `update` must."""
         with self.run.turn.lock, self.run.model.updating:
-            tab = self._tab_with_room(1, stride)
-            if not (tab and (single := self._single_for(source.shape)) and single.is_one_call):
+            if not (tab := self._tab_with_room(1, stride)):
+                return None
+            # Planning runs the callbacks of weak references, in which Python would drop a Ctrl-C.
+            if not ((single := self._single_for(source.shape, may_plan=False)) and single.is_one_call):
                 return None
             source.fill(single.batch, 0)
             if not self.step.succeeds(single.program, 1):

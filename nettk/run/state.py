@@ -165,7 +165,11 @@ class Run:
 
     def settle(self) -> None:
         """Book whatever is owed on the tab. Unlike an `operation`, this does not wait for a callback."""
-        if (tab := self.tab) and tab.owed:
+        if not self.tab:
+            return
+        with self.model.updating:  # another thread may be halfway through booking it
+            is_owing = self.tab and self.tab.owed
+        if is_owing:
             with Uninterrupted():
                 self._close_tab()
 

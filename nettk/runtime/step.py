@@ -151,6 +151,9 @@ class PlannedStep:
     def program(self, *segments: Segment) -> Program:
         return self.plans.program(self.backend, segments)
 
+    def is_planned(self, shape: BatchShape) -> bool:
+        return bool(self.plans.get((shape, self.store.capacity)))
+
     def gradients(self, shape: BatchShape, continues: bool = False) -> tuple[Batch, Segment]:
         """A batch of this shape, and the segment that adds its gradients and totals to the update's."""
 

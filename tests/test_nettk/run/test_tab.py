@@ -18,6 +18,8 @@ import nettk as nt
 from nettk import interrupts
 from nettk.run import engine, records
 from nettk.run.outcome import Tab
+from nettk.run.state import Run
+from nettk.runtime.step import PlannedStep
 from solvers import SGD, Adam
 
 SIZE, STEPS = 4, 140
@@ -262,3 +264,44 @@ def test_another_thread_may_read_the_run_while_a_callback_waits_for_it(late, mon
         return seen
 
     assert run() == without_tabs(run) and late
+
+
+def test_a_thread_that_is_still_booking_a_tab_is_waited_for(late, monkeypatch):
+    def run():
+        trainer = plain()
+        trainer.fit(X, Y, epochs=1, progress=False, callbacks=nt.Callback(id, every=1))
+        return whole(trainer)
+
+    expected, close, settle, closed = without_tabs(run), Tab.close, Run.settle, threading.Event()
+
+    def close_and_dawdle(tab):
+        outcome = close(tab)
+        if threading.current_thread() is not threading.main_thread():
+            closed.set(), time.sleep(0.1)
+        return outcome
+
+    def settle_second(run):
+        if run.tab and run.tab.owed and run.steps > 100 and not closed.is_set():
+            threading.Thread(target=settle, args=[run]).start()
+            closed.wait()
+        settle(run)
+
+    monkeypatch.setattr(Tab, "close", close_and_dawdle)
+    monkeypatch.setattr(Run, "settle", settle_second)
+    np.testing.assert_equal(run(), expected)
+    assert closed.is_set()
+
+
+def test_ctrl_c_waits_while_a_new_size_is_planned(late, monkeypatch):
+    handlers, trace = [], PlannedStep.trace_gradients
+    monkeypatch.setattr(
+        PlannedStep,
+        "trace_gradients",
+        lambda *args: handlers.append(signal.getsignal(signal.SIGINT)) or trace(*args),
+    )
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        plain().fit([*BATCHES[:100], (X[:7], Y[:7]), *BATCHES[100:]], epochs=1, progress=False)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert late and len(handlers) == 2 and signal.default_int_handler not in handlers
