@@ -161,6 +161,8 @@ def test_a_net_has_the_references_outputs_and_true_gradients(target, seed, monke
     rng = np.random.default_rng(seed)
     shape = (pick(rng, 1, 2, 3, 6, 16), *rng.integers(1, 12, size=pick(rng, 0, 1, 2, 2, 2)).tolist())
     reference = nt.Net(random_layers(rng, shape, rng.integers(1, 7)), shape, device="numpy", dtype="float64")
+    for parameter in reference.params.values():  # equal gains would leave ties, where a pool has no slope
+        parameter.value += np.random.default_rng(seed).normal(0, 0.05, parameter.value.shape)
     net, batch = copy.deepcopy(reference).to(target), pick(rng, 1, 2, 5, 8, 16, 20, 32, 63, 127)
     x, dy = (rng.normal(size=(batch, *each)) for each in (shape, net.output_shape))
 
