@@ -38,7 +38,7 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     origin = widened((x[:, :, ::4] if x.ndim > 2 else x).mean(axes, keepdims=True)).stored()
     deviation = widened(x) - origin
     offset, square = deviation.mean(axes, keepdims=True), (deviation**2).mean(axes, keepdims=True)
-    if by_sample:
+    if by_sample:  # From an origin that is `shift` lower, the mean of d² becomes that of (d + shift)².
         common = origin.mean(0, keepdims=True).stored()
         origin, shift = common, origin - common
         offset, square = (

@@ -7,7 +7,7 @@
 ; the next is stored. A stale share's word only fails the exchange. Whether a replay is under way is a mere hint.
 
 %Entry = type { ptr, i64, i64, i64, ptr }       ; as in pool.py
-%Claim = type { i64, i64, i64, i64 }            ; 1, the bytes of its work's records, those to its mark, its visits
+%Claim = type { i64, i64, i64, i64 }            ; 1, the bytes of its work's records, those to its mark, its runs
 %Table = type { ptr, i64, [0 x %Entry] }        ; the pool or null, the number of entries, the entries
 %Pool = type {                                  ; each on cache lines of its own:
   i64, i64, [14 x i64],                         ; 0 threads, 1 whether a replay is under way
@@ -18,18 +18,19 @@
 declare i32 @sched_yield()
 
 ; Two chunks may each hold a claim to the same work, and the first to come does it. Returns the bytes to skip.
-; Each claim counts its visits, and the work's mark is the highest count so far, so nothing is ever reset.
+; Each claim counts its runs, and the work's mark is the highest count so far, so nothing is ever reset.
+; The mark publishes no data, and so needs no ordering.
 define internal i64 @claim(ptr %record) {
   %fields = load %Claim, ptr %record
   %length = extractvalue %Claim %fields, 1
   %distance = extractvalue %Claim %fields, 2
   %earlier = extractvalue %Claim %fields, 3
-  %visits = add i64 %earlier, 1
-  %visits.at = getelementptr %Claim, ptr %record, i32 0, i32 3
-  store i64 %visits, ptr %visits.at
+  %runs = add i64 %earlier, 1
+  %runs.at = getelementptr %Claim, ptr %record, i32 0, i32 3
+  store i64 %runs, ptr %runs.at
   %mark.at = getelementptr i8, ptr %record, i64 %distance
-  %mark = atomicrmw umax ptr %mark.at, i64 %visits monotonic
-  %won = icmp ult i64 %mark, %visits
+  %mark = atomicrmw umax ptr %mark.at, i64 %runs monotonic
+  %won = icmp ult i64 %mark, %runs
   %lost = select i1 %won, i64 0, i64 %length
   ret i64 %lost
 }

@@ -52,7 +52,8 @@ def chunks_of(work: Sequence[Mapping[int, np.ndarray]]) -> np.ndarray:
                 claim, rows = rows[0], rows[1:]
                 mark = marks.setdefault(number, claim[-1:].ctypes.data)
                 claim[:3] = CLAIM, calls.nbytes, mark - claim.ctypes.data
-            rows[: len(calls)], rows = calls, rows[len(calls) :]
+            rows[: len(calls)] = calls
+            rows = rows[len(calls) :]
     return records
 
 

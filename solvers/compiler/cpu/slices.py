@@ -40,7 +40,7 @@ class Sliced:
         self.part = np.arange(self.count) * parts // self.count  # of each slice
         self._parts, self.workers = parts, _workers(parts, threads)
         self.rounds = _rounds(parts, self.workers, chain.cycles > parts * LONG_PART)
-        # Each worker, with each slice that it may come to run.
+        # A visit is a worker and a slice that it may come to run. These are a row of workers and one of slices.
         self.visits = np.argwhere([np.isin(self.part, own) for own in self.rounds]).T
 
         inside = Counter(buffer for step in chain.steps for buffer in step.reads | step.writes)
