@@ -61,7 +61,7 @@ def _is_gpu_sound() -> bool:
 def _require_passed_trial() -> None:
     """The verdict is kept on disk, for this card and this software."""
     from solvers.compiler import cuda
-    from solvers.compiler.cpu.jit import cache_folder
+    from solvers.compiler.cpu.disk import cache_folder
 
     sources = sorted(x.read_bytes() for x in files(cuda).iterdir() if x.is_file())
     key = hashlib.sha256(b"".join([cuda.describe_cards()["cuda:0"].encode(), *sources])).hexdigest()

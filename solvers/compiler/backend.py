@@ -43,7 +43,8 @@ class Backend:
     lanes = 1  # how many float32 neighbours in memory a kernel handles as one
     accumulator: Any = np.dtype(np.float64)  # the least type in which a long sum keeps float32's accuracy
 
-    def compile(self, instructions: Sequence[Instruction]) -> Segment:
+    def compile(self, instructions: Sequence[Instruction | None]) -> Segment:
+        """The launches for a plan's instructions, once those are `optimized`."""
         raise NotImplementedError
 
     def program(self, *segments: Segment) -> Program:
@@ -101,10 +102,9 @@ class Backend:
         self.write(copy, array)
         return copy
 
-    def allocate(self, stages: Sequence[Sequence[Instruction]]) -> None:
+    def allocate(self, stages: Sequence[Sequence[Buffer]]) -> None:
         """Give memory to the scratch buffers of stages that run in turn, reusing what is no longer needed."""
-        used = [dict.fromkeys(x.value.buffer for s in stage for x in s.reads + s.writes) for stage in stages]
-        last_use = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
+        last_use = {buffer: index for index, buffers in enumerate(stages) for buffer in buffers}
         free: dict[object, list[Array]] = defaultdict(list)
         taken: Counter[object] = Counter()
         shared = _scratch.get(None)
@@ -125,7 +125,7 @@ class Backend:
                 array = shared[key] = self.zeros((size,), buffer.dtype)
             return array
 
-        for index, buffers in enumerate(used):
+        for index, buffers in enumerate(stages):
             for buffer in buffers:
                 if buffer.array is None:
                     spare = [k for k, array in enumerate(free[kind(buffer)]) if array.size >= buffer.size]
@@ -133,6 +133,10 @@ class Backend:
             for buffer in buffers:
                 if buffer.scratch and last_use[buffer] == index:
                     free[kind(buffer)].append(buffer.array)
+
+
+def buffers_of(instructions: Sequence[Instruction]) -> list[Buffer]:
+    return list(dict.fromkeys(x.value.buffer for each in instructions for x in each.reads + each.writes))
 
 
 def is_on_gpu(array: object) -> bool:

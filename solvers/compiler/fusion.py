@@ -16,14 +16,21 @@ LARGEST_EPILOGUE = 12  # nodes after a matrix product, which are repeated for ea
 SMALL = 256  # elements below which a launch costs more than any layout
 
 
-def without_dead_work(instructions: Sequence[Any], needed: set[Buffer] | None = None) -> list[Any]:
+def optimized(instructions: Sequence[Instruction | None]) -> list[Instruction]:
+    """What a back end is to run for a plan's instructions, among which None is a fence."""
+    merged = [each for each in _without_dead_work(_fused(_without_dead_work(instructions))) if each]
+    _forget_unread_turns(merged)
+    return merged
+
+
+def _without_dead_work(instructions: Sequence[Any], needed: set[Buffer] | None = None) -> list[Any]:
     """This is why a frozen prefix costs no backward work: nothing reads its gradients."""
     needed, alive = set() if needed is None else needed, []
     for instruction in reversed(instructions):
         if isinstance(instruction, Loop):
             count = -1
             while count < (count := len(needed)):  # a turn may need what the one before it wrote
-                body = without_dead_work(instruction.body, needed)
+                body = _without_dead_work(instruction.body, needed)
             if not body:
                 continue
             instruction = replace(instruction, body=tuple(body))
@@ -52,7 +59,7 @@ def _without_idle_loops(kernel: Kernel) -> Kernel:
     return kernel.rewritten(lambda view: view.transposed(axes), shape=shape, reduced=frozenset())
 
 
-def forget_unread_turns(instructions: Sequence[Instruction]) -> None:
+def _forget_unread_turns(instructions: Sequence[Instruction]) -> None:
     """What a loop writes for its own use alone needs room for only one turn."""
     loops = [instruction for instruction in instructions if isinstance(instruction, Loop)]
     users = Counter(
@@ -65,11 +72,11 @@ def forget_unread_turns(instructions: Sequence[Instruction]) -> None:
                 buffer.by_turn = None
 
 
-def fused(instructions: Sequence[Instruction | None]) -> list[Any]:
+def _fused(instructions: Sequence[Instruction | None]) -> list[Any]:
     done: list[Instruction | None] = []
     for instruction in instructions:
         if isinstance(instruction, Loop):
-            done.append(replace(instruction, body=tuple(fused(instruction.body))))
+            done.append(replace(instruction, body=tuple(_fused(instruction.body))))
         elif not (isinstance(instruction, Kernel) and _join_earlier(done, instruction)):
             done.append(instruction)
     return done

@@ -197,7 +197,7 @@ class Kernel:
         lines = tuple(
             (
                 node.op,
-                node.dtype.str,
+                node.dtype.char,
                 tuple(map(number.__getitem__, node.args)),
                 number[node.value] if node.has_view else repr(node.value),
             )

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .backend import Backend, Program, Segment
+from .backend import Backend, Program, Segment, buffers_of
+from .fusion import optimized
 from .kernel import Call, Instruction, Kernel, Loop, Node, walk
 from .operations import erf
 from .view import View
@@ -15,9 +16,10 @@ from .view import View
 class Reference(Backend):
     name = "numpy"
 
-    def compile(self, instructions: Sequence[Instruction]) -> Segment:
-        self.allocate([[instruction] for instruction in instructions])
-        return [self._launch(instruction) for instruction in instructions]
+    def compile(self, instructions: Sequence[Instruction | None]) -> Segment:
+        merged = optimized(instructions)
+        self.allocate([buffers_of([instruction]) for instruction in merged])
+        return [self._launch(instruction) for instruction in merged]
 
     def program(self, *segments: Segment) -> Program:
         def run(times: int) -> None:

@@ -21,7 +21,6 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .backend import Array, Backend, Segment
-from .fusion import forget_unread_turns, fused, without_dead_work
 from .kernel import (
     BOOL,
     FLOAT32,
@@ -290,10 +289,7 @@ class Plan:
         self.is_looping = False
 
     def compile(self) -> Segment:
-        merged = fused(without_dead_work(self.instructions))
-        instructions = [each for each in without_dead_work(merged) if each]
-        forget_unread_turns(instructions)
-        return self.backend.compile(instructions)
+        return self.backend.compile(self.instructions)
 
     # Tensors
 

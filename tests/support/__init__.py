@@ -50,6 +50,11 @@ def use_host(fitted, monkeypatch):
     monkeypatch.setattr(devices, "_backend", lambda device: backend if device == "cpu" else real(device))
 
 
+def plan_afresh(monkeypatch):
+    """Neither read nor keep the CPU's plans, for a test that watches the planner or changes its constants."""
+    monkeypatch.setattr("solvers.compiler.cpu.recalled", lambda instructions, settings, draft: draft())
+
+
 def need(condition, why):
     """Skip where something outside Python is missing, except in CI, which must have it all."""
     if not condition:

@@ -8,10 +8,12 @@ from __future__ import annotations
 
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
+from ..backend import buffers_of
 from ..kernel import BOOL, INT64, Kernel, Loop, Node, Store, load
 from ..view import LINE, Buffer, View, spaced
 from .chains import Chain
@@ -58,22 +60,26 @@ class Sliced:
             turns = step.instruction.turns if isinstance(step.instruction, Loop) else range(1)
             self.stages.append(Stage(Loop(tuple(job.kernel for job, _ in jobs), turns), jobs))
 
-    writes = list[Node]()
-
-    @property
-    def reads(self) -> list[Node]:
-        """As an instruction, it stands for the memory that is in use from the first slice to the last."""
-        accesses = [x for stage in self.stages for x in stage.loop.reads + stage.loop.writes]
-        return [x for x in accesses if x.value.buffer.padding or x.value.buffer not in self._private]
+    @cached_property
+    def lasting(self) -> list[Buffer]:
+        """The memory that is in use from the first slice to the last."""
+        buffers = buffers_of([stage.loop for stage in self.stages])
+        return [buffer for buffer in buffers if buffer.padding or buffer not in self._private]
 
     def offsets(self, view: View, moves: dict[Buffer | View, np.ndarray]) -> np.ndarray:
-        """For each visit, in elements. All buffers that take turns in an array give a worker the same place."""
+        """For each visit, in elements."""
         buffer, (workers, slices) = view.buffer, self.visits
         if not buffer or buffer not in self._private:
             return moves.get(buffer or view, 0 * self.part)[slices]
-        if buffer.padding:
-            return workers * (buffer.size // self.workers)
-        return workers * (buffer.array.size // self.workers // LINE * LINE)
+        share = buffer.size // self.workers
+        return workers * (share if buffer.padding else share // LINE * LINE)
+
+    def _room(self, size: int) -> int:
+        """For so many elements on each worker.
+
+        It is the largest size of its kind, so that all buffers that take turns in an array give a worker one place.
+        """
+        return 2 ** (size * self.workers).bit_length() - 1
 
     def _rows(self, buffer: Buffer) -> tuple[int, int]:
         """The distance between the rows of a buffer, and between those of one slice of it."""
@@ -83,7 +89,9 @@ class Sliced:
 
     def _shrunk(self, buffer: Buffer) -> Buffer:
         pitch, length = self._rows(buffer)
-        return Buffer(buffer.dtype, -(-buffer.size // pitch) * length * self.workers, padding=buffer.padding)
+        size = -(-buffer.size // pitch) * length
+        room = size * self.workers if buffer.padding else self._room(size)
+        return Buffer(buffer.dtype, room, padding=buffer.padding)
 
     def _first_slice(self, view: View, cut: int, extent: int) -> View:
         """The cut loop keeps its stride even if it is left with one index."""
@@ -115,7 +123,7 @@ class Sliced:
         self.before += [copy for copy in copies if copy.kernel.reads[0].value.buffer in steady]
         copies = [copy for copy in copies if copy.kernel.reads[0].value.buffer not in steady]
         for buffer in (copy.kernel.writes[0].value.buffer for copy in copies):
-            buffer.size = spaced(buffer.size) * self.workers
+            buffer.size = self._room(spaced(buffer.size))
             self._private.add(buffer)
         return [(each, moves) for each in (*copies, job)]
 

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import CARDS_IN_USE, Array, Program, Segment, is_on_gpu, to_host
+from ..backend import CARDS_IN_USE, Array, Program, Segment, buffers_of, is_on_gpu, to_host
+from ..fusion import optimized
 from ..kernel import Call, Instruction, Loop
 from ..view import Shape, View
 from . import driver
@@ -144,9 +145,9 @@ class Cuda(Card):
                 self._kernels[source] = self._cupy.RawModule(code=source, options=OPTIONS).get_function(name)
         return self._kernels[source]
 
-    def compile(self, instructions: Sequence[Instruction]) -> Segment:
-        stages = grouped([work for instruction in instructions for work in self._lowered(instruction)])
-        self.allocate([_instructions_of(stage) for stage in stages])
+    def compile(self, instructions: Sequence[Instruction | None]) -> Segment:
+        stages = grouped([work for each in optimized(instructions) for work in self._lowered(each)])
+        self.allocate([buffers_of(_instructions_of(stage)) for stage in stages])
         tables: dict[int, Any] = {}
         return [entry for stage in stages for entry in self._entries(stage, tables)]
 

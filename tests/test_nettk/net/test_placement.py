@@ -18,7 +18,7 @@ BROKEN = "from solvers.compiler.cuda import source; source._RENAMED['sqrt'] = 'f
 @pytest.fixture(autouse=True)
 def fresh_machine(monkeypatch, tmp_path):
     monkeypatch.delenv("NETTK_DEVICE")
-    monkeypatch.setattr("solvers.compiler.cpu.jit.cache_folder", lambda: tmp_path)
+    monkeypatch.setattr("solvers.compiler.cpu.disk.cache_folder", lambda: tmp_path)
     if not has_gpu():
         monkeypatch.syspath_prepend(STAND_IN_PATH[0])  # for the trial's process
     placement._is_gpu_sound.cache_clear()

@@ -10,7 +10,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from support import PROCESSORS, host, use_processor
+from support import PROCESSORS, host, plan_afresh, use_processor
 
 import nettk as nt
 from nettk.layers import conv
@@ -40,6 +40,7 @@ def target(request, monkeypatch):
 def _eager_chains(seed, monkeypatch):
     """For two seeds in three, kernels form chains even where that does not pay; for one, slices share sums."""
     if seed % 3 != 1:
+        plan_afresh(monkeypatch)
         monkeypatch.setattr(chains, "WORTHWHILE", 0)
     if seed % 3 == 2:
         for name, value in {"FEWEST_SLICES": 2, "USUAL_SLICES": 2, "SLICE": 1}.items():
@@ -155,6 +156,7 @@ def random_layers(rng, shape, count, depth=0):
 def test_a_net_has_the_references_outputs_and_true_gradients(target, seed, monkeypatch):
     """In float64, where rounding can hide nothing."""
     if seed % 2:
+        plan_afresh(monkeypatch)
         monkeypatch.setattr(chunks, "CALL", 0)  # skip padding even where it does not pay
     if seed % 4 > 1:
         monkeypatch.setattr(conv, "_cheapest", partial(any_method, seed))

@@ -2,10 +2,12 @@
 
 import numpy as np
 import pytest
+from support import plan_afresh
 
 import nettk as nt
 from solvers.compiler import Plan, backend_for
-from solvers.compiler.cpu import Cpu, chains, pool
+from solvers.compiler.cpu import blueprint, chains, pool
+from solvers.compiler.cpu.slices import Sliced
 
 NETS = {
     "convolutions": (
@@ -21,7 +23,8 @@ NETS = {
 @pytest.mark.parametrize("name, batch", [*((name, 48) for name in NETS), ("convolutions", 37)])
 def test_they_give_the_references_results_on_any_number_of_threads(name, batch, monkeypatch):
     (shape, layers), rng, made = NETS[name], np.random.default_rng(0), []
-    monkeypatch.setattr(Cpu, "_chain", lambda *args, real=Cpu._chain: made.append(args) or real(*args))
+    monkeypatch.setattr(blueprint, "Sliced", lambda *args: made.append(args) or Sliced(*args))
+    plan_afresh(monkeypatch)
     monkeypatch.setattr(chains, "SLICE", 2000)  # many slices to each running sum
     x = rng.normal(size=(batch, *shape))
 
@@ -53,6 +56,7 @@ def test_no_slice_reads_what_another_has_yet_to_write(later):
 
 
 def test_what_is_added_to_a_sum_over_the_slices_is_read_whole_and_in_its_turn(monkeypatch):
+    plan_afresh(monkeypatch)
     monkeypatch.setattr(chains, "WORTHWHILE", 0)
     backend, x = backend_for("cpu"), np.random.default_rng(0).normal(size=(256, 256))
     plan, result, line = Plan(backend, float), np.zeros(256), np.ones(256)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import PROCESSORS, ROOT, posix_only, run_python, snapshot, use_host, use_processor
+from support import PROCESSORS, ROOT, plan_afresh, posix_only, run_python, snapshot, use_host, use_processor
 
 import nettk as nt
 import solvers
@@ -18,7 +18,7 @@ from nettk.data.batch import BatchShape
 from nettk.model.samples import labelled
 from nettk.net import model_of
 from solvers.compiler import Plan, backend_for
-from solvers.compiler.cpu import cores, jit, pool
+from solvers.compiler.cpu import blueprint, cores, disk, jit, pool
 from solvers.compiler.cpu.host import Host, this_host
 
 HERE = Path(__file__).parent
@@ -69,10 +69,12 @@ def test_every_kernel_and_the_pool_compile_for_arm(monkeypatch):
     llvm.initialize_all_asmprinters()
     arm, sources = Host("aarch64-unknown-linux-gnu", "generic", "+neon"), []
     monkeypatch.setattr(
-        "solvers.compiler.cpu.compiled", lambda signature, source, host: sources.append(source()) or 0
+        "solvers.compiler.cpu.blueprint.compiled",
+        lambda signature, source, host: sources.append(source()) or 0,
     )
     monkeypatch.setattr(pool, "replayer", lambda entries, keep: lambda times: None)  # none of them can run
     use_host(arm, monkeypatch)
+    plan_afresh(monkeypatch)
     trainer().step(X[:64], Y[:64])
     assert len(sources) > 20
     machine = llvm.Target.from_triple(arm.triple).create_target_machine(opt=0)
@@ -183,24 +185,28 @@ def test_a_cached_kernel_is_keyed_by_the_generator_and_the_processor(monkeypatch
         ("b", this_host()),
         ("b", Host(this_host().triple, "generic", "")),
     ):
-        monkeypatch.setattr(jit, "_generator", generator.strip)
+        monkeypatch.setattr(disk, "_generator", generator.strip)
+        monkeypatch.setattr(jit, "_name_for", disk.name_for)
         monkeypatch.setattr(jit, "_addresses", {})
         jit.compiled("empty", lambda: source, host)
     assert len(list(tmp_path.iterdir())) == 3
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_no_kernel_reaches_outside_its_buffers(seed):
+def test_no_kernel_reaches_outside_its_buffers(seed, monkeypatch):
     from support.layer_cases import random_net
 
+    views, signature = [], blueprint.signature
+    plan_afresh(monkeypatch)
+    monkeypatch.setattr(
+        blueprint, "signature", lambda k, tiling: views.extend(k.views) or signature(k, tiling)
+    )
     net = random_net(np.random.default_rng(seed)).to("cpu") if seed else trainer().net
     run = nt.Trainer(net, solvers.Adam())
     run._engine.refresh()
     columns = labelled(model_of(net), np.zeros((37, *net.input_shape)), [0] * 37).columns
-    _, segment = run._engine.step.gradients(BatchShape.of(columns, 0, 37))
-    for launch in [*segment, *run._engine.step.commit]:
-        for view in (view for kernel in launch.kernels for view in kernel.views):
-            assert view.buffer is None or 0 <= view.span[0] <= view.span[1] < view.buffer.size
+    assert run._engine.step.gradients(BatchShape.of(columns, 0, 37)) and run._engine.step.commit and views
+    assert all(view.buffer is None or 0 <= view.span[0] <= view.span[1] < view.buffer.size for view in views)
 
 
 def test_a_cold_start_says_once_that_it_is_compiling_and_a_warm_one_says_nothing(tmp_path):

@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import torch
-from support import PROCESSORS, use_processor
+from support import PROCESSORS, plan_afresh, use_processor
 
 import nettk as nt
-from solvers.compiler.cpu import Cpu, chunks
+from solvers.compiler.cpu import chunks
+from solvers.compiler.cpu.blueprint import _Draft
 from solvers.compiler.cpu.padding import Overhang
 
 
@@ -37,9 +38,12 @@ def test_spans_are_the_first_and_last_terms_that_are_not_zero():
 def test_skipping_changes_no_result(processor, shape, filters, options, monkeypatch):
     use_processor(processor, monkeypatch)
     monkeypatch.setattr(chunks, "CALL", 0)  # so that it pays at any size
-    calls, launch = [], Cpu._records
+    plan_afresh(monkeypatch)
+    calls, table = [], _Draft._table
     monkeypatch.setattr(
-        Cpu, "_records", lambda cpu, job: calls.append(job.trips.shape[1]) or launch(cpu, job)
+        _Draft,
+        "_table",
+        lambda draft, job, turns: calls.append(job.trips.shape[1]) or table(draft, job, turns),
     )
 
     net, rng = nt.Net([nt.Conv(filters, *options)], shape[1:]), np.random.default_rng(0)

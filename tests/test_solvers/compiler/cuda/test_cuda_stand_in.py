@@ -13,6 +13,7 @@ import solvers
 from solvers.compiler.backend import to_host
 from solvers.compiler.cuda import Cuda, graph, launch, schedule
 from solvers.compiler.cuda.product import TILES
+from solvers.compiler.fusion import optimized
 from solvers.compiler.kernel import Node
 
 pytestmark = pytest.mark.usefixtures("stand_in", "without_spills")
@@ -102,7 +103,9 @@ def test_a_rate_frozen_into_the_graph_is_caught(cupy, monkeypatch):
         return kernel.rewritten(swaps=values)
 
     monkeypatch.setattr(
-        Cuda, "compile", lambda self, steps: compile_steps(self, [by_value(self, x) for x in steps])
+        Cuda,
+        "compile",
+        lambda self, steps: compile_steps(self, [by_value(self, x) for x in optimized(steps)]),
     )
     with pytest.raises(AssertionError, match="Arrays are not equal"):
         two_steps_at_two_rates(cupy)
