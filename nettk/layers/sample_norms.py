@@ -32,11 +32,16 @@ class GroupNorm(Layer):
         return shape
 
     def function(self, x: Any, weight: Any, bias: Any) -> Any:
-        grouped = x.reshape(len(x), self.groups, -1, *x.shape[2:])
-        axes, channel = tuple(range(2, grouped.ndim)), (-1, *[1] * (x.ndim - 2))
-        deviation = grouped - grouped.mean(axes, keepdims=True)
-        unit = deviation / np.sqrt((deviation**2).mean(axes, keepdims=True) + self.eps)
-        return unit.reshape(x.shape) * weight.reshape(channel) + bias.reshape(channel)
+        places, channel = tuple(range(2, x.ndim)), (-1, *[1] * (x.ndim - 2))
+
+        def group_mean(a: Any) -> Any:
+            """For each channel. Taking the channels' own means first keeps whole vectors of them together."""
+            means = a.mean(places).reshape(len(x), self.groups, -1)
+            return np.broadcast_to(means.mean(2, keepdims=True), means.shape).reshape(len(x), *channel)
+
+        deviation = x - group_mean(x)
+        gain = weight.reshape(channel) / np.sqrt(group_mean(deviation**2) + self.eps)
+        return deviation * gain + bias.reshape(channel)
 
 
 class L2Normalize(Plain):

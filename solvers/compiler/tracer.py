@@ -71,9 +71,15 @@ class Tensor(NDArrayOperatorsMixin):
 
     @property
     def layout(self) -> View:
-        """The view that decides how a copy is laid out: that of the largest thing read."""
-        views = [node.value for node in walk([self.node]) if node.op == "load"]
-        return max(views, key=lambda view: view.count, default=View.row_major(None, self.shape))
+        """The view that decides how a copy is laid out: that of the largest thing read.
+
+        Rows that are picked by an index decide it, and not the index, so each row stays in one piece.
+        """
+        if self.node.op == "load":
+            return self.node.value
+        loads = [node for node in walk([self.node], stop=["load"]) if node.op == "load"]
+        largest = max(loads, key=lambda x: self.size if x.args else x.value.count, default=None)
+        return largest.value if largest else View.row_major(None, self.shape)
 
     @property
     def is_row_major(self) -> bool:
@@ -130,10 +136,12 @@ class Tensor(NDArrayOperatorsMixin):
             return self
         if self.shape and np.broadcast_shapes(shape, self.shape) != shape:
             raise ValueError(f"cannot broadcast {self.shape} to {shape}")
-        repeats_work = math.prod(shape) > self.size and self.node.depth
-        if repeats_work and any(node.op == "load" for node in walk([self.node])):
-            self.stored()
-        return self._viewed(shape, lambda view: view.broadcast(shape))
+        source, grows = self, math.prod(shape) > self.size
+        if grows and self.node.depth and any(node.op == "load" for node in walk([self.node])):
+            self.stored()  # or its work would be repeated
+        elif grows and self.node.is_plain_load and self.layout.stutters:
+            source = self.moved_to(self.plan.empty(self.shape, self.dtype, self))
+        return source._viewed(shape, lambda view: view.broadcast(shape))
 
     def repeated(self, sizes: Shape) -> Tensor:
         """With new last axes along which it is the same. Unlike broadcasting, this never stores it."""

@@ -119,6 +119,11 @@ class View(NamedTuple):
         reaches = [(size - 1) * stride for axis in self.axes for size, stride in axis]
         return self.offset + sum(r for r in reaches if r < 0), self.offset + sum(r for r in reaches if r > 0)
 
+    @property
+    def stutters(self) -> bool:
+        """Whether an axis shows each element several times running, which cuts a kernel's vectors as short."""
+        return any(len(axis) > 1 and not axis[-1][1] for axis in self.axes)
+
     def varies(self, axis: int) -> bool:
         return any(stride for _, stride in self.axes[axis])
 
