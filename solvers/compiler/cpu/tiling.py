@@ -56,8 +56,9 @@ def tiles(size: int, step: int) -> int:
 
 def choose(kernel: Kernel, host: Host, steady: Collection[Buffer] = ()) -> Choice:
     """A `steady` buffer is repacked only once for many runs of the kernel."""
-    widest = max((node.dtype.itemsize for node in kernel.nodes if node.dtype.kind == "f"), default=4)
-    lanes = host.lanes * 4 // max(widest, 4)
+    # Beside float32, float64 is only a long sum's type, for which LLVM takes two registers.
+    narrowest = min((node.dtype.itemsize for node in kernel.nodes if node.dtype.kind == "f"), default=4)
+    lanes = host.lanes * 4 // narrowest
     # Where both factors run along the lanes, as in a depthwise convolution, a tile has no loads to share.
     is_product = kernel.factors and not any(
         all(x.value.strides[k] == 1 for x in kernel.factors) for k in kernel.kept
@@ -85,7 +86,7 @@ def _maps(kernel: Kernel, lanes: int) -> Iterator[Choice]:
         adjacent = [
             x.value.strides.index(1) for x in apart if 1 in x.value.strides and x not in kernel.writes
         ]
-        if adjacent and work < 16 and not kernel.reduced and 2 * shape[adjacent[0]] > lanes:
+        if adjacent and work < 16 and 2 * shape[adjacent[0]] > lanes:
             tiling = tiling._replace(across=adjacent[0])
             steps[vector] = steps[adjacent[0]] = lanes
         elif (
