@@ -191,7 +191,10 @@ class ArrayFeed:
         plan, cursor = Plan(batch.backend, self.columns[0].dtype), batch.backend.zeros((2,), np.int64)
         start, stride = plan.array(cursor)[0], plan.array(cursor)[1]
         if batch.size:
-            rows = plan.array(self.order).rows(start + plan.positions((batch.size,))).stored()
+            runs = plan.array(self.order).sampled(
+                0, 0, (len(self.order) - batch.size + 1, 1), (batch.size, 1)
+            )
+            rows = runs.rows(start).stored()
             dense = [array for k, array in enumerate(batch.arrays) if k not in self.sparse]
             for target, array in zip(dense, self.arrays, strict=True):
                 plan.assign((plan.array(target), plan.array(array).rows(rows)))

@@ -22,7 +22,7 @@ from ..kernel import BOOL, INT64, Kernel, Node, Store, walk
 from ..view import View
 from .host import Host
 from .ir import Value, Writer, constant
-from .tiling import Tiling, tiles
+from .tiling import Tiling, is_near, tiles
 
 Element = tuple[int, ...]  # a place in a tile: its offset along each loop
 
@@ -260,6 +260,10 @@ class LoopWriter(Writer):
                 self.known[key] = self.evaluate(node, args)
             elif self.tiling.crosses(node):
                 self._load_block(node, tile, element)
+            elif self._is_near(node, is_store=False):
+                address, places, mask = self._stretch(node.value, tile, element)
+                stretch = self.load(address, node.dtype, mask.lanes, mask)
+                self.known[key] = self.shuffle(stretch, stretch, places)
             else:
                 address, lanes, mask = self._access(node, tile, element)
                 self.known[key] = self.load(address, node.dtype, lanes, mask)
@@ -268,12 +272,30 @@ class LoopWriter(Writer):
     def _store(self, stores: Sequence[Store], tile: Tile, element: Element, lanes: int) -> None:
         values = [self._value(value, tile, element) for _, value in stores]
         accesses = [self._access(target, tile, element, is_store=True) for target, _ in stores]
-        for value, (address, _, mask) in zip(values, accesses, strict=True):
+        for (target, _), value, (address, _, mask) in zip(stores, values, accesses, strict=True):
             value = self.widened(value, lanes)
-            if mask and address.lanes == 1 < lanes and not self.host.masks_stores:
+            if self._is_near(target, is_store=True):
+                address, places, mask = self._stretch(target.value, tile, element)
+                value = self.shuffle(
+                    value, value, [places.index(k) if k in places else 0 for k in range(mask.lanes)]
+                )
+            elif mask and address.lanes == 1 < lanes and not self.host.masks_stores:
                 assert self.tiling.vector is not None
                 value, mask = self.first_lanes(value, tile.extents[self.tiling.vector] % lanes), None
             self.store(address, value, mask)
+
+    def _is_near(self, access: Node, is_store: bool) -> bool:
+        return self.tiling.vector is not None and is_near(access, self.tiling.vector, is_store, self.host)
+
+    def _stretch(self, view: View, tile: Tile, element: Element) -> tuple[Value, list[int], Value]:
+        """The address of the memory that holds all of a vector, each lane's place in it, and a mask of those."""
+        assert self.tiling.vector is not None
+        lanes, stride = self.tiling.lanes, self._lane_stride(view)
+        count = min(lanes, tile.extents[self.tiling.vector] - element[self.tiling.vector])
+        lowest = min(0, (count - 1) * stride)
+        places = [min(lane, count - 1) * stride - lowest for lane in range(lanes)]
+        mask = constant(BOOL, *(k in places for k in range(max(lanes, 1 << max(places).bit_length()))))
+        return self._at(view, tile, sum(map(mul, view.strides, element)) + lowest), places, mask
 
     def _mask(self, tile: Tile, element: Element, loop: int | None = None) -> Value | None:
         """The lanes that are inside the tile, unless all are."""

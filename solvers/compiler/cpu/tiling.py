@@ -24,6 +24,7 @@ FOLD = 8  # summing a vector's lanes
 REPACK = 0.7  # copying one element to another layout
 REUSE = 128  # terms for each element of a ragged factor, from which it pays to repack it
 SHORT = 8  # turns of an innermost loop that, with padding skipped, are too few and too varied to predict
+NEAR = 5  # the longest stride along the lanes that whole vectors and a shuffle serve better than a gather
 CYCLES = {"const": 0, "load": 2, "sqrt": 16, "divide": 10, **dict.fromkeys(TRANSCENDENTAL, 15)}
 
 
@@ -54,6 +55,13 @@ def tiles(size: int, step: int) -> int:
     return -(-size // step)
 
 
+def is_near(access: Node, vector: int, is_store: bool, host: Host) -> bool:
+    """Whether its lanes lie apart, but so close that they are moved as masked vectors and then shuffled."""
+    stride = access.value.strides[vector]
+    can_mask = host.masks_stores if is_store else host.lanes > 4
+    return can_mask and not access.args and stride not in (0, 1) and abs(stride) <= NEAR
+
+
 def choose(kernel: Kernel, host: Host, steady: Collection[Buffer] = ()) -> Choice:
     """A `steady` buffer is repacked only once for many runs of the kernel."""
     # Beside float32, float64 is only a long sum's type, for which LLVM takes two registers.
@@ -64,14 +72,14 @@ def choose(kernel: Kernel, host: Host, steady: Collection[Buffer] = ()) -> Choic
         all(x.value.strides[k] == 1 for x in kernel.factors) for k in kernel.kept
     )
     if not (is_product and kernel.factors):
-        return min(_maps(kernel, lanes), key=lambda choice: choice.cycles)
+        return min(_maps(kernel, lanes, host), key=lambda choice: choice.cycles)
     ends = [node for node in kernel.nodes if node.op == "load" and node not in kernel.body]
     views = tuple(View(None, x.value.axes) for x in (*kernel.factors, kernel.late[0].target, *ends))
     homes = tuple(_Home(x.value.buffer.whole.scratch, x.value.buffer in steady) for x in kernel.factors)
     return _best_product(views, kernel.reduced, tuple(overhangs(kernel)), homes, lanes, host.registers)
 
 
-def _maps(kernel: Kernel, lanes: int) -> Iterator[Choice]:
+def _maps(kernel: Kernel, lanes: int, host: Host) -> Iterator[Choice]:
     shape, order = kernel.shape, tuple(range(len(kernel.shape)))
     accesses = [node for node in kernel.body if node.op == "load"] + [target for target, _ in kernel.early]
     work = sum(CYCLES.get(node.op, 0.5) for node in kernel.body) + 2 * len(kernel.early) + 1
@@ -86,7 +94,7 @@ def _maps(kernel: Kernel, lanes: int) -> Iterator[Choice]:
         adjacent = [
             x.value.strides.index(1) for x in apart if 1 in x.value.strides and x not in kernel.writes
         ]
-        if adjacent and work < 16 and 2 * shape[adjacent[0]] > lanes:
+        if adjacent and work < 64 and 2 * shape[adjacent[0]] > lanes:
             tiling = tiling._replace(across=adjacent[0])
             steps[vector] = steps[adjacent[0]] = lanes
         elif (
@@ -105,7 +113,14 @@ def _maps(kernel: Kernel, lanes: int) -> Iterator[Choice]:
             for loop in reversed(order):
                 if loop != vector and not kernel.ordered and shape[loop] <= min(room, 3):
                     steps[loop], room = shape[loop], room // shape[loop]
-        cycles = work + sum(2 if tiling.crosses(x) and x not in kernel.writes else 1.2 * lanes for x in apart)
+        cycles = work
+        for x in apart:
+            if tiling.crosses(x) and x not in kernel.writes:
+                cycles += 2
+            elif is_near(x, vector, x in kernel.writes, host):
+                cycles += 2 * abs(x.value.strides[vector])
+            else:
+                cycles += 1.2 * lanes
         cycles *= prod(shape) // shape[vector] * tiles(shape[vector], lanes)
         if vector in kernel.reduced:
             cycles += FOLD * len(kernel.reductions) * prod(shape[loop] for loop in kernel.kept)
