@@ -78,7 +78,8 @@ class Dense(Affine):
                 run.add_gradient(self.params["weight"], gradient)
             return matmul(dy, weight, like=rows).reshape(x.shape)
 
-        return y.reshape(*x.shape[:-1], -1), backward
+        # The bias joins the product's kernel, and leaves the next one a single long row.
+        return y.stored().reshape(*x.shape[:-1], -1), backward
 
     def _trace_sparse(self, x: SparseTensor, run: Pass) -> Traced:
         y, bias_backward = self._biased(x.times(run.read(self.params["weight"]).T), run)

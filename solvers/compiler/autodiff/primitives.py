@@ -120,6 +120,8 @@ def elementwise(op: str, *inputs: Any) -> Variable:
         np.asarray(x).item() if np.isscalar(x) else v.tensor for x, v in zip(inputs, operands, strict=True)
     ]
     y = {"erf": operations.erf, "sigmoid": _sigmoid}.get(op, OPERATIONS.get(op))(*args)  # type: ignore[misc]
+    if plan.is_looping and op in ("sigmoid", "tanh") and plan.backend.lanes > 1:
+        y = y.stored()  # on a processor, finding the gates again would be much of the backward pass
 
     def rule(place: int, gradient: Tensor) -> Any:
         x = operands[place].tensor

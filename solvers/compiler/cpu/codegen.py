@@ -22,7 +22,7 @@ from ..kernel import BOOL, INT64, Kernel, Node, Store, walk
 from ..view import View
 from .host import Host
 from .ir import Value, Writer, constant
-from .tiling import Tiling, is_near, tiles
+from .tiling import NEAR, Tiling, is_near, tiles
 
 Element = tuple[int, ...]  # a place in a tile: its offset along each loop
 
@@ -219,6 +219,8 @@ class LoopWriter(Writer):
         assert view.buffer
         line = LINE // view.buffer.dtype.itemsize
         places = [sum(map(mul, view.strides, x)) for x in self._elements(tile, range(len(tile.extents)))]
+        if 0 < (stride := self._lane_stride(view)) <= NEAR:  # a vector may span several lines
+            places = [first + k for first in places for k in range(0, stride * self.tiling.lanes, line)]
         lines = {place // line: place for place in sorted(places)}
         is_store = any(target.value == view for target in self.kernel.writes)
         for place in lines.values() if len(lines) <= most else ():
@@ -238,7 +240,11 @@ class LoopWriter(Writer):
                     if address.lanes == 1:
                         self.prefetch(address)
                 self.known = {}
-            elif node.is_plain_load and self._lane_stride(node.value) == 1 and (lead := _lead(node.value)):
+            elif (
+                node.is_plain_load
+                and 0 < self._lane_stride(node.value) <= NEAR
+                and (lead := _lead(node.value))
+            ):
                 self._prefetch(node.value, tile, lead)
 
     def _combine(self, reduction: Node, total: Value, term: Value) -> Value:
