@@ -1,5 +1,7 @@
 """Batch after batch in the same form, as a loop of one's own gives them. Their form is checked only once."""
 
+from __future__ import annotations
+
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -9,12 +11,15 @@ import numpy as np
 from solvers.options import Edits
 
 from ..data.batch import Batch, BatchShape, Source
-from ..data.columns import WEIGHTS, X, Y
+from ..data.columns import WEIGHTS, Column, X, Y
 from ..losses import Hinge
 from .model import Model
 from .samples import Samples, labelled
 
 MOST_FORMS = 1024
+
+
+Form = tuple[Any, ...]
 
 
 class _Reading(NamedTuple):
@@ -25,12 +30,41 @@ class _Reading(NamedTuple):
     shape: tuple[int, ...]
 
 
+class Recipe(NamedTuple):
+    """How a batch is made from arrays of one form."""
+
+    shape: BatchShape
+    readings: list[_Reading]
+
+    @staticmethod
+    def of(columns: Sequence[Column], form: Form, arrays: Sequence[np.ndarray]) -> Recipe | None:
+        """None unless each of these checked columns reads one of the arrays as it is."""
+        places, size, readings = {entry[:2]: k for k, entry in enumerate(form)}, len(columns[0]), []
+        for column in columns:
+            place = places.get(column.role, places.get((column.role.kind, None)))
+            if place is None or column.source is not arrays[place]:
+                return None
+            readings.append(_Reading(place, column.convert, (size, *column.shape)))
+        return Recipe(BatchShape.of(columns, 0, size), readings)
+
+    def parts(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray] | None:
+        """The batch's arrays; or None if a value is bad, which the full check will then explain."""
+        parts = []
+        try:
+            for place, convert, shape in self.readings:
+                part = convert(arrays[place], 0) if convert else arrays[place]
+                parts.append(part if part.shape == shape else part.reshape(shape))
+        except ValueError:
+            return None
+        return parts
+
+
 class Forms:
     """A batch's form is the shapes and types of its arrays. Only plain NumPy arrays have one."""
 
     def __init__(self, model: Model, read: Callable[..., Samples] = labelled) -> None:
         self._model, self._read, self._edits = model, read, -1
-        self._known: dict[object, tuple[BatchShape, list[_Reading]]] = {}
+        self._known: dict[Form, Recipe] = {}
 
     @property
     def is_current(self) -> bool:
@@ -39,36 +73,24 @@ class Forms:
 
     def source(self, x: Any, y: Any = None, sample_weight: Any = None) -> Source | None:
         """The batch, if its form is known and its values are good. If not, `read` will say what is wrong."""
-        form, arrays = _form(x, y, sample_weight)
-        if not self.is_current or not (known := self._known.get(form)):
-            return None
-        parts = []
-        try:
-            for place, convert, shape in known[1]:
-                part = convert(arrays[place], 0) if convert else arrays[place]
-                parts.append(part if part.shape == shape else part.reshape(shape))
-        except ValueError:
-            return None
-        return Source(known[0], partial(_fill, parts))
+        form, arrays = form_of(x, y, sample_weight)
+        if self.is_current and (recipe := self._known.get(form)) and (parts := recipe.parts(arrays)):
+            return Source(recipe.shape, partial(_fill, parts))
+        return None
 
     def read(self, x: Any, y: Any = None, sample_weight: Any = None) -> Samples:
         """Check a batch in full, and remember its form if that is all that the check depended on."""
-        samples, (form, arrays) = self._read(self._model, x, y, sample_weight), _form(x, y, sample_weight)
+        samples, (form, arrays) = self._read(self._model, x, y, sample_weight), form_of(x, y, sample_weight)
         if not self.is_current or len(self._known) >= MOST_FORMS:
             self._edits, self._known = Edits.count, {}
         if not form or any(isinstance(loss, Hinge) for loss in self._model.losses.values()):
             return samples  # a hinge loss learns from the values whether labels are 0 or -1
-        places, size, readings = {entry[:2]: k for k, entry in enumerate(form)}, len(samples.columns[0]), []
-        for column in samples.columns:
-            place = places.get(column.role, places.get((column.role.kind, None)))
-            if place is None or column.source is not arrays[place]:
-                return samples
-            readings.append(_Reading(place, column.convert, (size, *column.shape)))
-        self._known[form] = BatchShape.of(samples.columns, 0, size), readings
+        if recipe := Recipe.of(samples.columns, form, arrays):
+            self._known[form] = recipe
         return samples
 
 
-def _form(x: Any, y: Any, sample_weight: Any) -> tuple[tuple[Any, ...], list[np.ndarray]]:
+def form_of(x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Form, list[np.ndarray]]:
     """The kind, name, shape and type of each array, and the arrays; or neither."""
     form, arrays = [], []
     for kind, given in ((X, x), (Y, y), (WEIGHTS, sample_weight)):

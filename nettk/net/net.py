@@ -209,12 +209,8 @@ class Net:
             plans = self._current_plans()
             if layer is not None:
                 model.layer(layer)
-            elif (
-                type(x) is np.ndarray
-                and not training
-                and (run := plans.inference.shortcuts.get((x.shape, x.dtype)))
-            ):
-                return run(x)
+            elif not training:
+                return plans.inference(x)
             ends = model.ends if layer is None else {"": model.wiring.node_at(layer)}
             compute = plans.training.forward if training else plans.inference.outputs
             return as_given(

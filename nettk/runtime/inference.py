@@ -15,8 +15,9 @@ from ..data.columns import Column, Field, Role
 from ..data.recent import FEWEST_ENTRIES, Recent
 from ..layers import Activation
 from ..layers.passes import Pass
-from ..model.model import Model
-from ..model.samples import unpadded
+from ..model.forms import Form, Recipe, form_of
+from ..model.model import Model, as_given
+from ..model.samples import inputs, unpadded
 from .tape import Tape, kept
 
 COUNTED = Role("counted")  # 1 for a sample, and 0 for what fills up its batch
@@ -32,8 +33,33 @@ class Inference:
 
     def __init__(self, model: Model) -> None:
         self.model, self._plans = model, Recent()
-        # By an array's shape and type, once one like it has passed the checks and filled a plan exactly.
-        self.shortcuts: dict[object, Callable[[np.ndarray], np.ndarray]] = {}
+        # Two short ways for an x like one that has passed the checks and needed one batch. The first, by an
+        # array's shape and type, is for one that a plan takes as it is.
+        self._exact: dict[object, Callable[[np.ndarray], np.ndarray]] = {}
+        self._known: dict[Form, tuple[Recipe, _Planned]] = {}
+
+    def __call__(self, x: Any) -> Any:
+        """The net's outputs for x as a user gives it. For a few samples, checks would cost more than the net."""
+        if type(x) is np.ndarray and (run := self._exact.get((x.shape, x.dtype))):
+            return run(x)
+        (form, arrays), ends = form_of(x), self.model.ends
+        if (known := self._known.get(form)) and (parts := known[0].parts(arrays)):
+            results = known[1].outputs(parts)
+        else:
+            results = self.outputs(columns := inputs(self.model, x), tuple(ends.values()))
+            if recipe := Recipe.of(columns, form, arrays):
+                self._remember(columns, form, recipe)
+        return as_given(dict(zip(ends, results, strict=True)))
+
+    def _remember(self, columns: Sequence[Column], form: Form, recipe: Recipe) -> None:
+        if len(sizes := [size for _, _, size in self._spans(columns)]) != 1:
+            return
+        planned = self._planned(recipe.shape.resized(sizes[0]), tuple(self.model.ends.values()))
+        if len({id(each) for _, each in self._known.values()}) >= FEWEST_ENTRIES:  # they keep plans alive
+            self._exact, self._known = {}, {}
+        self._known[form], x = (recipe, planned), columns[0]
+        if planned.is_plain and not x.convert and x.source.shape == planned.batch.arrays[0].shape:
+            self._exact[x.source.shape, x.source.dtype] = planned.unchecked
 
     def outputs(self, columns: Sequence[Column], ends: tuple[int, ...]) -> list[Any]:
         """The outputs of these nodes. They are on the device if x is."""
@@ -47,10 +73,6 @@ class Inference:
             planned = self._planned(BatchShape.of(columns, start, stop).resized(size), ends)
             planned.batch.load([column.read(start, stop) for column in columns])
             planned.run(1)
-            if len(x) == size and planned.is_plain and not x.convert:
-                if len(self.shortcuts) >= FEWEST_ENTRIES:  # each keeps its plan alive
-                    self.shortcuts.clear()
-                self.shortcuts[(size, *x.shape), x.source.dtype] = planned.unchecked
             for result, part in zip(results, planned.results, strict=True):
                 place = (
                     slice(start, stop),
@@ -118,8 +140,14 @@ class _Planned:
         self.is_plain = is_chain and not (shape.fields[0].capacity or is_on_gpu(self.results[0]))
         self._run_on = backend.borrowing(segment, self.batch.arrays[0]) if self.is_plain else None
 
+    def outputs(self, parts: Sequence[np.ndarray]) -> list[np.ndarray]:
+        """Copies of the results for these rows, on the host."""
+        self.batch.load(parts)
+        self.run(1)
+        return [self.batch.backend.read(result)[: len(parts[0])].copy() for result in self.results]
+
     def unchecked(self, x: np.ndarray) -> np.ndarray:
-        """The outputs for a whole batch on the host. For one sample, checks would cost more than the net."""
+        """The one output for a whole batch on the host."""
         if (
             self._run_on
             and x.dtype == self.batch.arrays[0].dtype

@@ -36,6 +36,11 @@ CASES = {
     "functions": (lambda a: np.tanh(a) + erf(a) + np.log(a * a + 1) + np.sin(a) + np.log1p(abs(a)), [(133,)]),
     "rounding": (lambda a: np.floor(a * 3) + np.ceil(a) + np.rint(a * 5) + abs(a) ** 1.5, [(41,)]),
     "transpose": (lambda a, b: a.T + b, [(35, 50), (50, 35)]),
+    "transposed_sums": (
+        lambda a, b: (a.T * b).sum(0)[:35] + np.tanh(a.T + b).sum(1)[:35],
+        [(37, 50), (50, 37)],
+    ),
+    "group_means": (lambda a, b: a - repeated(b, (5, 8, 4)).reshape(5, 1, 32), [(5, 7, 32), (5, 8, 1)]),
     "slices": (lambda a: a[::-1, 1:30:3] - a[2, None, 5:15], [(6, 31)]),
     "mixed_cuts": (lambda a, b: a.T.reshape(6) + b.T.reshape(6), [(2, 3), (3, 2)]),
     "impossible_view": (lambda a: a.T.reshape(5, 7)[1:3], [(5, 7)]),

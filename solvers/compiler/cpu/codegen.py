@@ -267,8 +267,8 @@ class LoopWriter(Writer):
             elif self.tiling.crosses(node):
                 self._load_block(node, tile, element)
             elif self._is_near(node, is_store=False):
-                address, places, mask = self._stretch(node.value, tile, element)
-                stretch = self.load(address, node.dtype, mask.lanes, mask)
+                address, places, wanted = self._stretch(node.value, tile, element)
+                stretch = self.load(address, node.dtype, wanted.lanes, wanted)
                 self.known[key] = self.shuffle(stretch, stretch, places)
             else:
                 address, lanes, mask = self._access(node, tile, element)

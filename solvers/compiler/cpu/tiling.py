@@ -94,7 +94,7 @@ def _maps(kernel: Kernel, lanes: int, host: Host) -> Iterator[Choice]:
         adjacent = [
             x.value.strides.index(1) for x in apart if 1 in x.value.strides and x not in kernel.writes
         ]
-        if adjacent and work < 64 and 2 * shape[adjacent[0]] > lanes:
+        if adjacent and work < 64 and not kernel.ordered and 2 * shape[adjacent[0]] > lanes:
             tiling = tiling._replace(across=adjacent[0])
             steps[vector] = steps[adjacent[0]] = lanes
         elif (

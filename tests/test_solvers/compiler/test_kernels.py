@@ -72,3 +72,11 @@ def test_a_guard_stops_later_replays(device):
 def test_what_cannot_be_traced_is_named(function, named):
     with pytest.raises(TraceError, match=named):
         traced("numpy", function, np.ones(3, np.float32))
+
+
+def test_rows_that_an_index_picks_stay_in_one_piece():
+    """However many indices there are. With the features apart, a transformer's step takes almost twice as long."""
+    plan = Plan(backend_for("numpy"), np.float32)
+    rows = plan.empty((9, 4)).rows(plan.empty((20, 30), np.int64))
+    assert rows.copy().stored().is_row_major
+    assert (rows * plan.empty((20, 30, 1))).stored().is_row_major

@@ -262,3 +262,20 @@ def test_an_expression_rounds_the_same_whatever_shares_its_kernel(name, size, mo
         return y
 
     np.testing.assert_array_equal(result(False), result(True))
+
+
+@pytest.mark.parametrize("name", PROCESSORS)
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("stride", [-3, -1, 2, 3, 5, 6])
+def test_a_short_stride_reads_and_writes_its_own_elements_alone(name, dtype, stride, monkeypatch):
+    use_processor(name, monkeypatch)
+    backend, (x, y) = backend_for("cpu"), RNG.standard_normal((2, 1 + 70 * abs(stride))).astype(dtype)
+    x[np.setdiff1d(range(len(x)), range(len(x))[::stride])] = np.nan
+    expected, plan, total = y.copy(), Plan(backend, dtype), np.zeros((), dtype)
+    expected[::stride] += x[::stride]
+    source, target = plan.array(x)[::stride], plan.array(y)[::stride]
+    plan.assign((target, target + source))
+    plan.assign((plan.array(total), source.sum()))
+    backend.program(plan.compile())(1)
+    np.testing.assert_array_equal(y, expected)
+    np.testing.assert_allclose(total, x[::stride].sum(), atol=1e-4)
