@@ -191,6 +191,7 @@ class ArrayFeed:
         plan, cursor = Plan(batch.backend, self.columns[0].dtype), batch.backend.zeros((2,), np.int64)
         start, stride = plan.array(cursor)[0], plan.array(cursor)[1]
         if batch.size:
+            # A batch never runs past the window's end, so its rows are one of these runs.
             runs = plan.array(self.order).sampled(
                 0, 0, (len(self.order) - batch.size + 1, 1), (batch.size, 1)
             )

@@ -43,8 +43,9 @@ class Inference:
         if type(x) is np.ndarray and (run := self._exact.get((x.shape, x.dtype))):
             return run(x)
         (form, arrays), ends = form_of(x), self.model.ends
-        if (known := self._known.get(form)) and (parts := known[0].parts(arrays)):
-            results = known[1].outputs(parts)
+        recipe, planned = self._known.get(form, (None, None))
+        if recipe and planned and (parts := recipe.parts(arrays)):
+            results = planned.outputs(parts)
         else:
             results = self.outputs(columns := inputs(self.model, x), tuple(ends.values()))
             if recipe := Recipe.of(columns, form, arrays):
@@ -55,7 +56,9 @@ class Inference:
         if len(sizes := [size for _, _, size in self._spans(columns)]) != 1:
             return
         planned = self._planned(recipe.shape.resized(sizes[0]), tuple(self.model.ends.values()))
-        if len({id(each) for _, each in self._known.values()}) >= FEWEST_ENTRIES:  # they keep plans alive
+        if (
+            len({each for _, each in self._known.values()} - {planned}) > FEWEST_ENTRIES
+        ):  # they keep plans alive
             self._exact, self._known = {}, {}
         self._known[form], x = (recipe, planned), columns[0]
         if planned.is_plain and not x.convert and x.source.shape == planned.batch.arrays[0].shape:

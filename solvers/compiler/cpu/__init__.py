@@ -47,7 +47,7 @@ class Cpu(Backend):
         )
 
     def _linked(self, blueprint: Blueprint) -> Segment:
-        self.allocate(blueprint.stages)
+        self.allocate(blueprint.in_use)
         targets = [x.array if isinstance(x, Buffer) else x for x in blueprint.symbols]
         addresses = np.array([x.ctypes.data if isinstance(x, np.ndarray) else x or 0 for x in targets])
         shifts = addresses - (np.arange(len(targets)) << OFFSET_BITS)

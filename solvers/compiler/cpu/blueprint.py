@@ -34,7 +34,7 @@ class Table(NamedTuple):
 
 class Blueprint(NamedTuple):
     symbols: list[Buffer | Address | None]  # the first stands for 0, and so for any plain number
-    stages: list[list[Buffer]]  # the memory in use, between which scratch memory may be used again
+    in_use: list[list[Buffer]]  # at each stage; scratch memory may serve again after its last
     steps: list[Call | list[Table]]  # a loop has several tables, which alternate turn by turn
 
 
@@ -48,35 +48,35 @@ def drafted(instructions: Sequence[Instruction], host: Host, threads: int) -> Bl
     draft = _Draft(host, threads, Counter(buffer for each in flat for buffer in buffers_of([each])))
     for work in chained(flat, host.lanes):
         draft.add(work)
-    return Blueprint(list(draft.numbers), draft.stages, draft.steps)
+    return Blueprint(list(draft.numbers), draft.in_use, draft.steps)
 
 
 class _Draft:
     def __init__(self, host: Host, threads: int, users: Counter[Buffer]) -> None:
         self.host, self.threads, self.users = host, threads, users
         self.numbers: dict[Buffer | Address | None, int] = {None: 0}
-        self.stages: list[list[Buffer]] = []
+        self.in_use: list[list[Buffer]] = []
         self.steps: list[Call | list[Table]] = []
 
     def add(self, work: Instruction | Chain) -> None:
         if isinstance(work, Call):
-            self.stages.append(buffers_of([work]))
+            self.in_use.append(buffers_of([work]))
             self.steps.append(work)
         elif isinstance(work, Kernel):
             self._add_jobs(jobs_for(work, self.host))
         elif isinstance(work, Loop):
             jobs = [job for kernel in work.body for job in jobs_for(kernel, self.host)]
-            self.stages.append(buffers_of([Loop(tuple(job.kernel for job in jobs), work.turns)]))
+            self.in_use.append(buffers_of([Loop(tuple(job.kernel for job in jobs), work.turns)]))
             self.steps.append([self._table(job, work.turns) for job in jobs])
         else:
             sliced = Sliced(work, self.users, self.threads, self.host)
             self._add_jobs(sliced.before)
-            self.stages += [sliced.lasting, *(buffers_of([x.loop]) for x in sliced.stages), sliced.lasting]
+            self.in_use += [sliced.lasting, *(buffers_of([x.loop]) for x in sliced.stages), sliced.lasting]
             self.steps.append([self._chain(sliced)])
             self._add_jobs(sliced.after)
 
     def _add_jobs(self, jobs: Sequence[Job]) -> None:
-        self.stages += [buffers_of([job.kernel]) for job in jobs]
+        self.in_use += [buffers_of([job.kernel]) for job in jobs]
         self.steps += [[self._table(job, range(1))] for job in jobs]
 
     def _table(self, job: Job, turns: range) -> Table:
@@ -92,17 +92,17 @@ class _Draft:
         for place, view in enumerate(views, 1):
             if view.buffer and (rows := view.buffer.by_turn):
                 records.T[place] += (rows.offset + np.array(turns) * rows.strides[0]) * _itemsize(view)
-        return Table(records, self._address(kernel.guard) if kernel.guard else 0)
+        return Table(records, self._address(kernel.guard))
 
     def _chain(self, sliced: Sliced) -> Table:
-        """One launch, with a chunk for each worker."""
+        """One launch, with a chunk for each worker. A chain's kernels all have the same guard."""
         kernels = [kernel for stage in sliced.stages for kernel in stage.loop.body]
         width = max(pool.CLAIM_FIELDS, *(1 + len(x.views) + 2 * len(x.shape) for x in kernels))
         (workers, slices), stages = sliced.visits, []
         for loop, jobs in sliced.stages:
             tables = []  # each (visits, turns, calls, fields)
             for job, moves in jobs:
-                (first, guard), views = self._table(job, loop.turns), job.kernel.views
+                first, views = self._table(job, loop.turns).records, job.kernel.views
                 first = first.reshape(len(first), -1, first.shape[-1])
                 table = np.zeros((len(slices), *first.shape[:2], width), np.int64)
                 table[..., : first.shape[-1]] = first
@@ -115,12 +115,14 @@ class _Draft:
             {part: calls[(workers == worker) & (parts == part)].reshape(-1, width) for part in own}
             for worker, own in enumerate(sliced.rounds)
         ]
-        return Table(pool.chunks_of(work)[None], guard)
+        return Table(pool.chunks_of(work)[None], self._address(kernels[0].guard))
 
     def _symbol(self, target: Buffer | Address | None) -> int:
         return self.numbers.setdefault(target, len(self.numbers)) << OFFSET_BITS
 
-    def _address(self, view: View) -> int:
+    def _address(self, view: View | None) -> int:
+        if view is None:
+            return 0
         return self._symbol(view.buffer and view.buffer.whole) + view.offset * _itemsize(view)
 
 

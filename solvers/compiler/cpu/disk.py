@@ -25,7 +25,7 @@ def cache_folder() -> Path:
     return Path(os.environ.get("NETTK_CACHE") or user_cache_dir("nettk", appauthor=False))
 
 
-def name_for(key: object) -> str:
+def name_for(*key: object) -> str:
     """The name of the entry that the key's `repr` determines. It serves as a function's name too."""
     return "k" + hashlib.sha256(repr((key, _generator())).encode()).hexdigest()[:32]
 

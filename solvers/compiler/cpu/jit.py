@@ -24,7 +24,7 @@ class Address(int):
 
 
 _addresses: dict[str, Address] = {}
-_name_for = lru_cache(MOST_LOADED)(name_for)
+_name_for = lru_cache(MOST_LOADED, typed=True)(name_for)
 _compilations = count(1)
 _lock = threading.Lock()
 if hasattr(os, "register_at_fork"):
@@ -33,7 +33,7 @@ if hasattr(os, "register_at_fork"):
 
 def compiled(signature: object, source: Callable[[], str], host: Host) -> Address:
     """The address of the function @main in source(), which `signature` must determine."""
-    name = _name_for((signature, host))
+    name = _name_for(signature, host)
     with _lock:
         return _addresses.get(name) or _load(name, read(name) or _compile(name, source(), host))
 

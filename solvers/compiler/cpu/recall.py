@@ -1,6 +1,6 @@
 """Keeps blueprints in the cache, since compiling a small net's plans can take longer than training it."""
 
-import marshal
+import json
 import pickle
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -26,8 +26,8 @@ def recalled(
     """
     outline = _Outline()
     description = list(map(outline.of, instructions)), outline.buffers
-    # Later versions of marshal also record which equal parts are one object.
-    name = disk.name_for((sha256(marshal.dumps(description, 2)).hexdigest(), settings))
+    text = json.dumps(description, check_circular=False, default=int, separators=(",", ":"))
+    name = disk.name_for(sha256(text.encode()).hexdigest(), settings)
     if entry := disk.read(name):
         with suppress(KeyError):  # one of its kernels has been dropped
             return _Reader(zlib.decompress(entry), list(outline.numbers)).load()
@@ -46,8 +46,8 @@ class _Outline:
 
     def of(self, instruction: Instruction | None) -> object:
         match instruction:
-            case Kernel(shape=shape, guard=guard):
-                return instruction.code, shape, list(map(self._view, instruction.views)), self._view(guard)
+            case Kernel(code=code, shape=shape, views=views, guard=guard):
+                return code, shape, list(map(self._view, views)), self._view(guard)
             case Loop(body, turns):
                 return list(map(self.of, body)), repr(turns)
             case Call(_, inputs, outputs):
@@ -60,7 +60,7 @@ class _Outline:
             return None
         if (buffer := view.buffer) and buffer not in self.numbers:
             self.numbers[buffer] = len(self.numbers)
-            memory = buffer.dtype.char, buffer.size, buffer.scratch, repr(buffer.padding), buffer.pitch
+            memory = buffer.dtype.char, buffer.size, buffer.scratch, buffer.padding, buffer.pitch
             self.buffers.append((memory, self._view(buffer.by_turn)))
         return buffer and self.numbers[buffer], view.axes, view.offset
 

@@ -64,7 +64,7 @@ def is_near(access: Node, vector: int, is_store: bool, host: Host) -> bool:
 
 def choose(kernel: Kernel, host: Host, steady: Collection[Buffer] = ()) -> Choice:
     """A `steady` buffer is repacked only once for many runs of the kernel."""
-    # Beside float32, float64 is only a long sum's type, for which LLVM takes two registers.
+    # Beside float32, float64 is mostly a long sum's type. LLVM gives it two registers.
     narrowest = min((node.dtype.itemsize for node in kernel.nodes if node.dtype.kind == "f"), default=4)
     lanes = host.lanes * 4 // narrowest
     # Where both factors run along the lanes, as in a depthwise convolution, a tile has no loads to share.

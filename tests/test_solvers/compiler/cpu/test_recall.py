@@ -1,7 +1,9 @@
 """Plans that come from the cache, against those that are compiled anew."""
 
+from collections import namedtuple
 from contextlib import nullcontext
 from dataclasses import fields
+from enum import IntEnum
 
 import numpy as np
 import pytest
@@ -104,3 +106,12 @@ def test_the_key_knows_every_field():
         "pitch",
     ]
     assert [x.name for x in fields(Kernel)] == ["shape", "stores", "reduced", "ordered", "guard"]
+
+
+def test_sizes_may_be_any_kind_of_tuple_or_integer():
+    backend, size = backend_for("cpu"), IntEnum("Size", {"WIDE": 20}).WIDE
+    plan, total = Plan(backend, float), np.zeros(3)
+    shape = namedtuple("Shape", "rows columns")(np.int64(3), size)
+    plan.assign((plan.array(total), plan.array(np.ones((3, 1))).broadcast_to(shape).sum(1)))
+    backend.program(plan.compile())(1)
+    assert total.tolist() == [20] * 3
