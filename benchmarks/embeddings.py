@@ -9,19 +9,12 @@ import optax
 import torch
 from peers import nettk_epoch
 from timing import header, race, restart_fairly, row
+from workloads import COUNTS, NUMBERS, table_net
 
 import nettk as nt
 import solvers
 
-COUNTS, SIZE, NUMBERS = (4, 7, 12, 24, 50, 100, 300, 1000), 8, 6
 BATCH, STEPS = 128, 200
-
-
-def table_net():
-    embedded = [[nt.Take(k), nt.Embedding(count, SIZE)] for k, count in enumerate(COUNTS)]
-    columns = nt.Concat([*embedded, [nt.Take(slice(len(COUNTS), None))]])
-    layers = [columns, nt.Dense(128), nt.ReLU(), nt.Dense(64), nt.ReLU(), nt.Dense(2)]
-    return nt.Net(layers, len(COUNTS) + NUMBERS, nt.SoftmaxCrossEntropy(), device="cpu")
 
 
 def outputs(params, codes, numbers, rows_of, join, relu):

@@ -67,6 +67,18 @@ SEQUENCES = {
     "gru": Workload((32, 8), [nt.GRU(64, sequence=False), nt.Dense(10)], 32, solvers.AdamW()),
     "lstm": Workload((32, 8), [nt.LSTM(64, sequence=False), nt.Dense(10)], 32, solvers.AdamW()),
 }
+COUNTS, SIZE, NUMBERS = (
+    (4, 7, 12, 24, 50, 100, 300, 1000),
+    8,
+    6,
+)  # a table's categories, their embeddings' size, and its other columns
+
+
+def table_net():
+    embedded = [[nt.Take(k), nt.Embedding(count, SIZE)] for k, count in enumerate(COUNTS)]
+    columns = nt.Concat([*embedded, [nt.Take(slice(len(COUNTS), None))]])
+    layers = [columns, nt.Dense(128), nt.ReLU(), nt.Dense(64), nt.ReLU(), nt.Dense(2)]
+    return nt.Net(layers, len(COUNTS) + NUMBERS, nt.SoftmaxCrossEntropy(), device="cpu")
 
 
 def torch_model(net):
