@@ -441,6 +441,7 @@ class Plan:
         return self.full(target.shape, value, target.dtype)
 
     def _add(self, kernel: Kernel) -> None:
+        kernel = replace(kernel, guard=self._guard)
         axes = [axis for axis, size in enumerate(kernel.shape) if size > 1]
         if len(axes) < len(kernel.shape):
             kernel = kernel.rewritten(
@@ -454,7 +455,7 @@ class Plan:
             kernel = kernel.rewritten(
                 swaps={x: self._plain(x) for x in kernel.reads if x not in kernel.writes}
             )
-        self.instructions.append(replace(kernel, guard=self._guard))
+        self.instructions.append(kernel)
 
     def _plain(self, read: Node) -> Node:
         view = read.value

@@ -25,7 +25,7 @@ def recalled(
     A pickle is no risk here, beside the machine code that is run from the same folder.
     """
     outline = _Outline()
-    description = list(map(outline.of, instructions)), outline.buffers
+    description = list(map(outline.of, instructions)), outline.buffers, list(outline.codes)
     text = json.dumps(description, check_circular=False, default=int, separators=(",", ":"))
     name = disk.name_for(sha256(text.encode()).hexdigest(), settings)
     if entry := disk.read(name):
@@ -43,11 +43,13 @@ class _Outline:
     def __init__(self) -> None:
         self.numbers: dict[Buffer | Call, int] = {}
         self.buffers: list[object] = []
+        self.codes: dict[object, int] = {}  # most kernels compute what some other does
 
     def of(self, instruction: Instruction | None) -> object:
         match instruction:
             case Kernel(code=code, shape=shape, views=views, guard=guard):
-                return code, shape, list(map(self._view, views)), self._view(guard)
+                number = self.codes.setdefault(code, len(self.codes))
+                return number, shape, list(map(self._view, views)), self._view(guard)
             case Loop(body, turns):
                 return list(map(self.of, body)), repr(turns)
             case Call(_, inputs, outputs):
