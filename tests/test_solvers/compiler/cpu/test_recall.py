@@ -19,8 +19,10 @@ X = np.random.default_rng(0).normal(size=(40, 24))
 
 
 @pytest.fixture
-def drafts(monkeypatch):
-    """The plans that have been compiled anew."""
+def drafts(monkeypatch, tmp_path):
+    """The plans that have been compiled anew, in a cache that no other test prunes."""
+    monkeypatch.setenv("NETTK_CACHE", str(tmp_path))
+    monkeypatch.setattr(jit, "MOST_LOADED", 10**6)  # kernels from earlier tests are in memory alone
     made, drafted = [], cpu.drafted
     monkeypatch.setattr(cpu, "drafted", lambda *args: made.append(args) or drafted(*args))
     return made
@@ -84,7 +86,6 @@ def test_plans_that_differ_in_one_respect_are_not_taken_for_each_other():
 
 
 def test_a_plan_is_compiled_again_once_one_of_its_kernels_has_left_the_cache(drafts, monkeypatch, tmp_path):
-    monkeypatch.setenv("NETTK_CACHE", str(tmp_path))
     monkeypatch.setattr(jit, "_addresses", {})
     result_of(np.tanh, X)
     for name in jit._addresses:
