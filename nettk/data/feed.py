@@ -192,9 +192,8 @@ class ArrayFeed:
         start, stride = plan.array(cursor)[0], plan.array(cursor)[1]
         if batch.size:
             # A batch never runs past the window's end, so its rows are one of these runs.
-            runs = plan.array(self.order).sampled(
-                0, 0, (len(self.order) - batch.size + 1, 1), (batch.size, 1)
-            )
+            starts = len(self.order) - batch.size + 1
+            runs = plan.array(self.order).sampled(0, 0, (starts, 1), (batch.size, 1))
             rows = runs.rows(start).stored()
             dense = [array for k, array in enumerate(batch.arrays) if k not in self.sparse]
             for target, array in zip(dense, self.arrays, strict=True):

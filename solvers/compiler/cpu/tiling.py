@@ -25,6 +25,7 @@ REPACK = 0.7  # copying one element to another layout
 REUSE = 128  # terms for each element of a ragged factor, from which it pays to repack it
 SHORT = 8  # turns of an innermost loop that, with padding skipped, are too few and too varied to predict
 NEAR = 5  # the longest stride along the lanes that whole vectors and a shuffle serve better than a gather
+HEAVY = 64  # cycles in an expression that is too long to write out for each row of a transposed square
 CYCLES = {"const": 0, "load": 2, "sqrt": 16, "divide": 10, **dict.fromkeys(TRANSCENDENTAL, 15)}
 
 
@@ -94,7 +95,7 @@ def _maps(kernel: Kernel, lanes: int, host: Host) -> Iterator[Choice]:
         adjacent = [
             x.value.strides.index(1) for x in apart if 1 in x.value.strides and x not in kernel.writes
         ]
-        if adjacent and work < 64 and not kernel.ordered and 2 * shape[adjacent[0]] > lanes:
+        if adjacent and work < HEAVY and not kernel.ordered and 2 * shape[adjacent[0]] > lanes:
             tiling = tiling._replace(across=adjacent[0])
             steps[vector] = steps[adjacent[0]] = lanes
         elif (
