@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import mmap
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from solvers.compiler import Backend, Plan, Program, Segment
-from solvers.compiler.backend import is_on_gpu, on_card_of, to_host
+from solvers.compiler.backend import Upcoming, is_on_gpu, on_card_of, to_host
 
 from .batch import Batch, BatchShape, Source
 from .columns import Column, Field, X, checksum, inputs_and_targets
@@ -183,9 +184,15 @@ class ArrayFeed:
         if batch not in self._readers:
             self._readers[batch] = self._reader(batch)
         cursor, gather, programs = self._readers[batch]
-        batch.backend.write(cursor, np.array([start, stride]))
-        segments = [segment for rest in after_each for segment in (gather, *rest)]
-        return programs.program(batch.backend, segments)
+        backend, upcoming = batch.backend, Upcoming(cursor, self.order, batch.size, self.arrays)
+        backend.write(cursor, np.array([start, stride]))
+
+        def make() -> tuple[Program, object]:
+            """The segments are kept too, so that their ids stay theirs."""
+            work = [backend.prefetching(list(chain(*segments)), upcoming) for segments in after_each]
+            return backend.program(*(segment for each in work for segment in (gather, each))), after_each
+
+        return programs.get_or_make(tuple(tuple(map(id, segments)) for segments in after_each), make)[0]
 
     def _reader(self, batch: Batch) -> Reader:
         plan, cursor = Plan(batch.backend, self.columns[0].dtype), batch.backend.zeros((2,), np.int64)

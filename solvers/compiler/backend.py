@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -24,6 +24,15 @@ Scratch = WeakValueDictionary[object, Array]  # memory that lasts for as long as
 CARDS_IN_USE: dict[int, Callable[..., AbstractContextManager[object]]] = {}
 
 _scratch: ContextVar[Scratch] = ContextVar("scratch")
+
+
+class Upcoming(NamedTuple):
+    """Rows that are soon to be gathered from each of some row-major arrays: order[cursor[0]:][:size]."""
+
+    cursor: Array
+    order: Array
+    size: int
+    arrays: Sequence[Array]
 
 
 @contextmanager
@@ -58,6 +67,10 @@ class Backend:
     def borrowing(self, segment: Segment, array: Array) -> Callable[[np.ndarray], None] | None:
         """If it pays, a function that runs the segment once on a row-major stand-in for an array that it reads."""
         return None
+
+    def prefetching(self, segment: Segment, upcoming: Upcoming) -> Segment:
+        """The same work, during which those rows are brought into the cache if that pays."""
+        return segment
 
     def zeros(self, shape: Shape, dtype: Any) -> Array:
         """A row-major array that starts on a cache line, and has another after its end that a kernel may read."""

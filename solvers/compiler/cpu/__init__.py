@@ -10,13 +10,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..backend import Backend, Program, Segment
+from ..backend import Backend, Program, Segment, Upcoming
 from ..fusion import optimized
 from ..kernel import Call, Instruction
 from ..view import Buffer
 from . import pool
 from .blueprint import OFFSET_BITS, Blueprint, Table, drafted, symbols_in
 from .host import Host, this_host
+from .prefetch import bursts
 from .recall import recalled
 
 WORTH_BORROWING = 2**17  # bytes. A copy of more costs mostly in taking its lines back from the other cores
@@ -110,6 +111,16 @@ class Cpu(Backend):
             program(1)
 
         return run
+
+    def prefetching(self, segment: Segment, upcoming: Upcoming) -> Segment:
+        if not (segment and (found := bursts(upcoming, len(segment), self.host))):
+            return segment
+        (function, records), launches = found, list(segment)
+        for number, record in reversed(list(enumerate(records))):
+            entry = pool.Entry(record.ctypes.data, 1, record.nbytes, record.nbytes, 0)
+            hint = Launch(entry, record, np.zeros_like(record), [None, function, upcoming])
+            launches.insert(number * len(segment) // len(records), hint)
+        return launches
 
     def _call(self, call: Call) -> Program:
         arrays = [self.window(view) for view in call.inputs + call.outputs]

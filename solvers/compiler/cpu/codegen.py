@@ -93,16 +93,13 @@ class LoopWriter(Writer):
 
         self.anchors = _anchors(kernel)
         starts = {
-            place: self._field(place, "ptr" if kernel.views[place].buffer else "i64")
+            place: self.field(place, "ptr" if kernel.views[place].buffer else "i64")
             for place in sorted({place for place, _ in self.anchors.values()})
         }
         fields = count(len(kernel.views))
-        self.trips = [(self._field(next(fields)), self._field(next(fields))) for _ in kernel.shape]
+        self.trips = [(self.field(next(fields)), self.field(next(fields))) for _ in kernel.shape]
         kept = [loop for loop in tiling.order if loop not in kernel.reduced]
         self._nest(kept, Tile(starts, tiling.steps), [], self._kept_tile)
-
-    def _field(self, index: int, kind: str = "i64") -> Value:
-        return self.emit(f"load {kind}, ptr {self.emit(f'getelementptr i64, ptr %record, i64 {index}').name}")
 
     def _nest(
         self,

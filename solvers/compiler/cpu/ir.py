@@ -86,6 +86,10 @@ class Writer:
         self.lines.append(f"{value.name} = {instruction}")
         return value
 
+    def field(self, index: int, kind: str = "i64") -> Value:
+        """One of the numbers, or pointers, in the record that the function is given."""
+        return self.emit(f"load {kind}, ptr {self.emit(f'getelementptr i64, ptr %record, i64 {index}').name}")
+
     def call(self, name: str, args: Sequence[object], dtype: np.dtype | None = None, lanes: int = 1) -> Value:
         result = "void" if dtype is None else type_of(dtype, lanes)
         types = ", ".join(arg.type if isinstance(arg, Value) else str(arg).rpartition(" ")[0] for arg in args)
