@@ -6,11 +6,12 @@ _GOLDEN = 0x9E3779B97F4A7C15
 
 
 def _mixed(x: np.ndarray) -> np.ndarray:
-    """SplitMix64's output function."""
+    """SplitMix64's output function, in place."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         x ^= x >> np.uint64(shift)
         x *= np.uint64(factor)
-    return x ^ (x >> np.uint64(31))
+    x ^= x >> np.uint64(31)
+    return x
 
 
 def permutation(count: int, *words: int) -> np.ndarray:
@@ -21,4 +22,5 @@ def permutation(count: int, *words: int) -> np.ndarray:
     places, low = np.arange(count, dtype=np.uint64), np.uint64(2 ** count.bit_length() - 1)
     ranks = _mixed(places * np.uint64(_GOLDEN) + key) & ~low | places  # sorting is far quicker than argsort
     ranks.sort()
-    return (ranks & low).view(np.int64)
+    ranks &= low
+    return ranks.view(np.int64)

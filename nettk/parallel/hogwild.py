@@ -65,6 +65,9 @@ class Hogwild(Loop):
         finally:
             pool.set_threads(before)
 
+    def advance(self, feed: Feed, most: int, watch: Watch) -> bool:
+        return super().advance(feed, min(most, self.engine.to_log_point), watch)
+
     def _may_run_on(self) -> bool:
         return False
 

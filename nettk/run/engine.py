@@ -154,14 +154,18 @@ class Engine:
         return self.step.update is not None and not (self.run.progress.pending or self._unsized)
 
     def horizon(self) -> int:
-        """How many updates may be taken before the host must look."""
+        """How many updates may be taken before they must be booked. Only `replay` may also pass a log point."""
         steps = self.run.progress.steps
-        limits = [LONGEST_REPLAY, next_point(steps) - steps, self.run.scheduler.horizon(steps)]
+        limits = [LONGEST_REPLAY, self.run.scheduler.horizon(steps)]
         if self.step.update:
             limits.append(self.step.update.horizon())
         if self.run.options.on_nonfinite == "rollback":
             limits.append(rollback.INTERVAL - steps % rollback.INTERVAL)
         return min(limits)
+
+    @property
+    def to_log_point(self) -> int:
+        return next_point(self.run.progress.steps) - self.run.progress.steps
 
     def replayer(self, step: PlannedStep, feed: ArrayFeed, start: int, shape: BatchShape) -> Program:
         """A program that takes one update from the feed each time that it runs, going on from `start`."""
@@ -173,26 +177,27 @@ class Engine:
         )
 
     def replay(self, program: Program, first_sample: int, count: int) -> Outcome:
-        """Take up to `count` updates from a `replayer`, with no Python between them.
+        """Take up to `count` updates from a `replayer`, with Python between them only to read a log point.
 
         It stops short of one that fails, which `update` can then take again and explain.
         """
         step, progress, cue = self.step, self.run.progress, self._cue
         cue.give(step, count, 0, progress.drawn, first_sample)
+        first, taken, readings = progress.steps, 0, []
         try:
-            program(count)
+            while (point := next_point(first + taken) - first) < count:
+                program(point - taken)
+                rates, taken = rates_at(self.rates, step.lanes, cue.factors(point - 1)), point
+                readings.append(self.run.log.reading(step, first + point, *rates))
+            program(count - taken)
         except Exception as error:
             self.error = error
-        if is_log_point := (end := progress.steps + count) == next_point(end - 1):
-            self.run.log.reader(step).start()
         done = step.get_counters().done - cue.row
-        if is_log_point and done < count:
-            self.run.log.reader(step).has_run = False
         loss = step.loss_of(step.get_totals(), is_latest=True) if step.batches > 1 and done == count else nan
         outcome = self._outcome(done, done * step.batches, 0, loss)
         if done == count:
             cue.advance(done, outcome.batches)
-        return outcome
+        return outcome._replace(readings=[x for x in readings if x.step <= first + done])
 
     def update(self, sources: Sequence[Source], commit: bool = True) -> Outcome:
         """Add these batches to the update under way, and take it if told to."""
@@ -274,7 +279,8 @@ class Engine:
             if not (run.tab or run.turn.is_calling_back) and (
                 spare := cue.spare(step, 0, run.progress.drawn, 0)
             ):
-                horizon = min(due, self.horizon(), run.scheduler.steps_to_an_end(run.progress.steps_in_stage))
+                to_an_end = run.scheduler.steps_to_an_end(run.progress.steps_in_stage)
+                horizon = min(due, self.horizon(), self.to_log_point, to_an_end)
                 limits = cue.row, cue.row + min(spare, horizon - 1), monotonic() + ATTENTION
                 settings = run.model.loss_weights.data, self.rates, run.options.lr_scale
                 run.tab = Tab(step, *settings, stride, show, *limits)

@@ -44,6 +44,14 @@ class Point(NamedTuple):
     factor: float  # the schedule's, times lr_scale
 
 
+class Reading(NamedTuple):
+    """The figures of one update, keyed like `net.params`."""
+
+    step: int
+    factor: float
+    figures: dict[str, Figures]
+
+
 def next_point(step: int) -> int:
     """The step of the next log point.
 
@@ -75,24 +83,36 @@ class Log:
         factor: float,
         rates: Rates,
         draws: int,
+        readings: Sequence[Reading],
     ) -> None:
-        """The updates up to number `count` are done. The last one's figures stay on the device until asked for."""
-        self.loss, self.weight = added(self.loss, losses), added(self.weight, weights)
-        self._unread, self.factor = (step, count, factor, rates, draws), factor
-        if count == next_point(count - 1):
-            self.points.append(self._point(count))
-            self.loss = self.weight = 0.0
-            for name, figures in self.latest.items():
-                self.series.setdefault(name, []).append(figures)
+        """The updates up to number `count` are done, with a reading from each log point that they went past.
 
-    def _point(self, step: int) -> Point:
-        return Point(step, self.loss / self.weight if self.weight else nan, self.factor)
+        The last one's figures stay on the device until asked for.
+        """
+        self._unread, self.factor = (step, count, factor, rates, draws), factor
+        if count == next_point(count - 1) and not (readings and readings[-1].step == count):
+            readings = [*readings, Reading(count, factor, self.latest)]
+        first, low = count - len(losses), 0
+        for reading in readings:
+            high = reading.step - first
+            self._add(losses[low:high], weights[low:high])
+            self.points.append(self._point(reading.step, reading.factor))
+            self.loss, self.weight, low = 0.0, 0.0, high
+            for name, figures in reading.figures.items():
+                self.series.setdefault(name, []).append(figures)
+        self._add(losses[low:], weights[low:])
+
+    def _add(self, losses: list[float], weights: list[float]) -> None:
+        self.loss, self.weight = added(self.loss, losses), added(self.weight, weights)
+
+    def _point(self, step: int, factor: float) -> Point:
+        return Point(step, self.loss / self.weight if self.weight else nan, factor)
 
     def points_so_far(self, step: int) -> list[Point]:
         """The log's points, and one more for any updates since the last of them."""
-        return (
-            self.points if self.points and self.points[-1].step == step else [*self.points, self._point(step)]
-        )
+        if self.points and self.points[-1].step == step:
+            return self.points
+        return [*self.points, self._point(step, self.factor)]
 
     def series_of(self, path: str, names: Iterable[str]) -> list[Figures]:
         """These parameters of one layer, taken as one, up to the latest update."""
@@ -108,23 +128,24 @@ class Log:
         self.read()
         return self._latest
 
-    def reader(self, step: PlannedStep) -> FigureReader:
-        if not (self._reader and self._reader.step is step):
-            self._reader = FigureReader(step)
-        return self._reader
-
     def read(self) -> None:
         """Fetch the latest update's figures from the device, if they are still there."""
         if self._unread:
             (step, count, factor, rates, draws), self._unread = self._unread, None
-            rows = zip(step.parameters, rates, self.reader(step).read(), strict=False)
-            is_intact = draws == step.model.draws  # compute_gradients overwrites the update's gradients
-            self._latest = {
-                name: Figures(
-                    count, lr * factor, decay, sqrt(w), sqrt(g), sqrt(change), dead if is_intact else nan
-                )
-                for name, (lr, decay), (g, w, change, dead) in rows
-            }
+            self._latest = self.reading(step, count, rates, factor).figures
+            if draws != step.model.draws:  # compute_gradients has overwritten the update's gradients
+                self._latest = {name: x._replace(dead=nan) for name, x in self._latest.items()}
+
+    def reading(self, step: PlannedStep, count: int, rates: Rates, factor: float) -> Reading:
+        """What the device has now, which is from update number `count`."""
+        if not (self._reader and self._reader.step is step):
+            self._reader = FigureReader(step)
+        rows = zip(step.parameters, rates, self._reader.read(), strict=False)
+        figures = {
+            name: Figures(count, lr * factor, decay, sqrt(w), sqrt(g), sqrt(change), dead)
+            for name, (lr, decay), (g, w, change, dead) in rows
+        }
+        return Reading(count, factor, figures)
 
     def save(self, record: Record) -> None:
         record.settings["log"] = [self.loss, self.weight, self.factor]
@@ -159,18 +180,11 @@ class FigureReader:
                     grad = plan.array(step.store.targets[parameter])
                     sizes = abs(grad).sum(tuple(axis for axis in range(grad.ndim) if axis != unit))
                     plan.assign((result[3, k], (sizes == 0).mean()))
-        self._run, self.has_run = step.backend.program(plan.compile()), False
-
-    def start(self) -> None:
-        """Called straight behind the update, it lets the host wait once for both."""
-        self._run(1)
-        self.has_run = True
+        self._run = step.backend.program(plan.compile())
 
     def read(self) -> list[list[float]]:
         """For each parameter Σg², Σw², Σ(change)² and the dead share."""
-        if not self.has_run:
-            self.start()
-        self.has_run = False
+        self._run(1)
         return self.step.backend.read(self.result).T.tolist()
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..runtime.step import PlannedStep
 from ..runtime.sums import mean, overall
-from .log import Rates
+from .log import Rates, Reading
 
 
 class Outcome(NamedTuple):
@@ -26,6 +26,7 @@ class Outcome(NamedTuple):
     pending: int = 0  # batches that are left accumulated
     is_skipped: bool = False
     loss: float | None = nan  # of the last batch, if that is not the last update's; None with an output_grad
+    readings: Sequence[Reading] = ()  # from the log points that a replay went past
 
     @property
     def sums(self) -> list[list[float]]:

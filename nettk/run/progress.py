@@ -83,8 +83,9 @@ class History:
     def add(self, epoch: int, row: Mapping[str, float]) -> None:
         """What was not measured, in this epoch or in earlier ones, is NaN."""
         self.first_epochs = dict.fromkeys(row, epoch) | self.first_epochs
-        for name in self.columns | dict(row):
-            self.columns.setdefault(name, [nan] * epoch).append(row.get(name, nan))
+        self.columns |= {name: [nan] * epoch for name in row if name not in self.columns}
+        for name, values in self.columns.items():
+            values.append(row.get(name, nan))
 
     def copied(self) -> dict[str, list[float]]:
         return {name: list(values) for name, values in self.columns.items()}

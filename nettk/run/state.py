@@ -218,7 +218,8 @@ class Run:
                 progress.epoch_heads = self._head_sums(outcome)
         if count:
             progress.steps, progress.skipped_in_a_row = progress.steps + count, 0
-            self.log.note(outcome.step, progress.steps, losses, weights, outcome.factor, outcome.rates, draws)
+            latest = outcome.factor, outcome.rates, draws
+            self.log.note(outcome.step, progress.steps, losses, weights, *latest, outcome.readings)
             if loss is not None:
                 self.scheduler.observe_steps(losses, weights, progress.steps)
             if update := outcome.step.update:

@@ -31,7 +31,10 @@ def bursts(upcoming: Upcoming, most: int, host: Host) -> tuple[Address, np.ndarr
     edges = [count * call // calls for call in range(calls + 1)]
     addresses = [array.ctypes.data for array in (cursor, order, *arrays)]
     return function, np.array(
-        [[function, low, high - low, len(order), *addresses] for low, high in zip(edges, edges[1:], strict=False)]
+        [
+            [function, low, high - low, len(order), *addresses]
+            for low, high in zip(edges, edges[1:], strict=False)
+        ]
     )
 
 

@@ -213,6 +213,26 @@ def test_watching_leaves_the_run_bit_identical():
     assert str(plain.report()) == str(watched.report())
 
 
+@pytest.mark.parametrize("bad_step", [None, 32, 33, 38])
+@pytest.mark.filterwarnings("ignore:.*skipped")
+def test_a_replay_that_passes_log_points_logs_what_single_steps_do(device, bad_step):
+    x, logs = X[:200].copy(), []
+    if bad_step:
+        x[4 * bad_step - 1, 0] = np.nan
+    for is_fit in True, False:
+        trainer = nt.Trainer(mlp(device), solvers.SGD(0.1), batch_size=4, on_nonfinite="skip")
+        trainer.schedule = {"a": nt.schedules.Cosine(60), "c": nt.schedules.Cosine(200, warmup=20)}
+        if is_fit:
+            trainer.fit(x, Y[:200], epochs=1, shuffle=False, progress=False)
+        else:
+            for start in range(0, 200, 4):
+                trainer.step(x[start : start + 4], Y[start : start + 4])
+        trainer.report()
+        logs.append((trainer._run_state.log.points, trainer._run_state.log.series))
+    assert [point.step for point in logs[0][0]] == [1, 8, 16, 24, 32, 40, 48]
+    np.testing.assert_equal(*logs)
+
+
 def test_a_checkpoint_gives_the_same_report_and_picture(tmp_path):
     trainer = trained(mlp(), solvers.Adam(), 45)
     trainer.save(tmp_path / "run.h5")
