@@ -96,7 +96,7 @@ def form_of(x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Form, lis
     for kind, given in ((X, x), (Y, y), (WEIGHTS, sample_weight)):
         if given is not None:
             for name, array in given.items() if type(given) is dict and given else ((None, given),):
-                if type(array) is not np.ndarray:
+                if type(array) is not np.ndarray or (name is None and array is not given):
                     return (), []
                 form.append((kind, name, array.shape, array.dtype))
                 arrays.append(array)

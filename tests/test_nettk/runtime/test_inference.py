@@ -49,6 +49,13 @@ def test_a_bad_index_is_refused_in_a_known_form_too(name, bad):
         net(x)
 
 
+def test_a_dict_does_not_pass_for_the_array_in_it():
+    net, x = NETS["numbers"](), np.ones((2, 3), np.float32)
+    net(x)
+    with pytest.raises(TypeError, match="takes one array"):
+        net({None: x})
+
+
 def test_the_short_way_follows_new_weights_and_new_heads():
     net, x = NETS["heads"](), np.ones((3, 3), np.float32)
     before = net(x)
