@@ -3,6 +3,7 @@
 import numpy as np
 
 _GOLDEN = 0x9E3779B97F4A7C15
+_PIECE = 2**14  # places that are mixed at one time, so that they stay in the cache
 
 
 def _mixed(x: np.ndarray) -> np.ndarray:
@@ -19,8 +20,10 @@ def permutation(count: int, *words: int) -> np.ndarray:
     key = np.zeros(1, np.uint64)
     for word in words:
         key = _mixed((key ^ np.uint64(word)) + np.uint64(_GOLDEN))
-    places, low = np.arange(count, dtype=np.uint64), np.uint64(2 ** count.bit_length() - 1)
-    ranks = _mixed(places * np.uint64(_GOLDEN) + key) & ~low | places  # sorting is far quicker than argsort
+    ranks, low = np.arange(count, dtype=np.uint64), np.uint64(2 ** count.bit_length() - 1)
+    # Each place gets random high bits, as sorting is far quicker than argsort.
+    for places in (ranks[start : start + _PIECE] for start in range(0, count, _PIECE)):
+        places |= _mixed(places * np.uint64(_GOLDEN) + key) & ~low
     ranks.sort()
     ranks &= low
     return ranks.view(np.int64)

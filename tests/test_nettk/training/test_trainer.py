@@ -377,6 +377,22 @@ def test_shuffling_is_uniform():
     assert abs(np.array([(places == k).mean(0) for k in range(5)]) - 0.2).max() < 0.025
 
 
+@pytest.mark.parametrize("count", [1, 5, 2**14, 40_000])
+def test_the_order_is_that_of_splitmix64(count):
+    """A released run that stopped inside an epoch must find the same order again."""
+
+    def mixed(x):
+        for shift, factor in (30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB):
+            x = (x % 2**64 ^ x % 2**64 >> shift) * factor % 2**64
+        return x ^ x >> 31
+
+    key, golden = 0, 0x9E3779B97F4A7C15
+    for word in 7, 3, 0:
+        key = mixed((key ^ word) + golden)
+    expected = sorted(range(count), key=lambda place: mixed(place * golden + key) >> count.bit_length())
+    assert feed.permutation(count, 7, 3, 0).tolist() == expected
+
+
 def test_without_a_terminal_progress_is_a_few_plain_lines(capsys):
     nt.Trainer(dense_net(), SGD(), batch_size=10).fit(X, Y, epochs=50)
     lines = [line for line in capsys.readouterr().err.splitlines() if not line.startswith("nettk:")]
