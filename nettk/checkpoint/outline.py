@@ -13,6 +13,7 @@ from solvers.options import Configurable, attributes_of, options_of, unedited, v
 
 from ..data.columns import checksum
 from ..layers.containers import Container, chains_of
+from ..layers.dense import Dense
 from ..model.model import Model, listed
 from ..run.schedules import Function
 from ..run.state import Run
@@ -95,7 +96,10 @@ def state_of(run: Run) -> dict[str, object]:
 
 
 def weights_checksum(model: Model) -> str:
-    return checksum(*map(model.backend.read, model.arrays().values()))
+    """It is taken in the order of memory, but a `Dense` weight's always by columns, however that one lies."""
+    dense = {f"{path}/weight" for path, layer in model.layers.items() if isinstance(layer, Dense)}
+    arrays = ((name, model.backend.read(x)) for name, x in model.arrays().items())
+    return checksum(*(np.asfortranarray(x) if name in dense else x for name, x in arrays))
 
 
 def _digest(data: bytes) -> str:

@@ -139,7 +139,7 @@ class SparseTensor(Tensor):
 
     def times(self, table: Tensor) -> Tensor:
         """self @ table"""
-        product = self.plan.empty((len(self), table.shape[1]))
+        table, product = self._in_rows(table), self.plan.empty((len(self), table.shape[1]))
         self.plan.assign((product, 0))
         # A row number for each entry makes one long loop, in which the table's rows can be fetched ahead.
         rows = self._rows.repeated(self._values.shape[1:]).moved_to(
@@ -150,5 +150,9 @@ class SparseTensor(Tensor):
 
     def outer(self, gradient: Tensor) -> Tensor:
         """Each entry's term of self.T @ gradient, which belongs in the row that its column names."""
-        by_run = gradient.rows(self._rows).moved_to(self.plan.empty((len(self._rows), gradient.shape[1])))
-        return by_run[:, None] * self._values[..., None]
+        by_run = self.plan.empty((len(self._rows), gradient.shape[1]))
+        return self._in_rows(gradient).rows(self._rows).moved_to(by_run)[:, None] * self._values[..., None]
+
+    def _in_rows(self, x: Tensor) -> Tensor:
+        """With each row in one piece, as rows are picked by index."""
+        return x.stored(self.plan.empty(x.shape))

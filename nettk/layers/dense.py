@@ -8,6 +8,7 @@ import numpy as np
 
 from solvers.checks import Count
 from solvers.compiler import Tensor, matmul
+from solvers.compiler.view import fills_vectors_better
 
 from ..data.sparse import SparseTensor
 from .axes import features_last, has_channels
@@ -15,6 +16,8 @@ from .initializers import fan_in, uniform
 from .layer import Backward, Layer, Shape, Traced
 from .parameters import Declaration
 from .passes import Pass
+
+NARROW = 512  # inputs up to which a weight with few outputs is cheap to transpose at each step
 
 
 class Affine(Layer):
@@ -56,10 +59,12 @@ class Dense(Affine):
             raise ValueError(
                 "Dense acts on the last axis alone, which holds no features here; add Flatten() before it"
             )
-        axes = (
-            {"lazy_axis": 1} if self.lazy else {"unit_axis": 0}
-        )  # a lazy weight never has its whole gradient
-        self._declare_weight((self.outputs, shape[-1]), (1, 0), self.outputs * self.bias, **axes)
+        inputs, outputs = shape[-1], self.outputs
+        # The backward products run along the weight's last axis in memory, which a few classes would not fill.
+        is_narrow = outputs < inputs <= NARROW and fills_vectors_better(inputs, outputs) and not self.lazy
+        # A lazy weight never has its whole gradient, and so no count of dead units.
+        axes = {"lazy_axis": 1} if self.lazy else {"unit_axis": 0}
+        self._declare_weight((outputs, inputs), (0, 1) if is_narrow else (1, 0), outputs * self.bias, **axes)
         return features_last(shape, (*shape[:-1], self.outputs))
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:

@@ -84,9 +84,14 @@ class Pass:
         if isinstance(target, RowGradient):
             self._rows.setdefault(target, []).append((rows, gradient))
         elif target is not None:
-            self.add_gradient(parameter, self.plan.full(parameter.value.shape, 0))
-            table = self.plan.array(target)
-            self.plan.scatter(table.T if axis else table, rows, gradient, add=True)
+            table = self.plan.array(target).T if axis else self.plan.array(target)
+            if table.is_row_major:
+                self.add_gradient(parameter, self.plan.full(parameter.value.shape, 0))
+                self.plan.scatter(table, rows, gradient, add=True)
+            else:  # adding to rows that lie in pieces would cost more than a copy
+                total = self.plan.full(table.shape, 0).moved_to(self.plan.empty(table.shape))
+                self.plan.scatter(total, rows, gradient, add=True)
+                self.add_gradient(parameter, total.T if axis else total)
 
     def end_backward(self) -> None:
         """Gradients that nothing has reached become zeros, and a lazy weight's rows are given their slots."""

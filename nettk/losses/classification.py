@@ -9,6 +9,7 @@ from solvers.checks import Fraction, MustBe, NonNegative, nearest
 from solvers.compiler import Array, Tensor
 from solvers.compiler.autodiff import log_softmax, sigmoid
 from solvers.compiler.backend import to_host
+from solvers.compiler.view import LINE, fills_vectors_better
 
 from ..data.columns import Column, Shape, as_array, indices, numbers, refuse_rows
 from ..layers.axes import Axis
@@ -128,7 +129,15 @@ class SoftmaxCrossEntropy(_Classifier):
         if smoothing:
             q = (1 - smoothing) * q + counted * (smoothing / count * share)
             mass = (1 - smoothing) * weight + counted * (smoothing * float(np.mean(share)))
-        log_p = log_softmax(outputs.stored(), 1)
+        outputs = outputs.stored()
+        if (
+            outputs.ndim == 2
+            and count < LINE
+            and plan.backend.lanes > 1
+            and fills_vectors_better(*outputs.shape)
+        ):
+            outputs = outputs.stored(plan.empty(outputs.shape[::-1]).T)  # so that vectors run along the batch
+        log_p = log_softmax(outputs, 1)
         hits = counted * (likeliest(outputs) == label)
         losses: Any = np.where(
             (q == 0) & (log_p == -np.inf), 0, -q * log_p

@@ -61,6 +61,12 @@ def spaced(size: int) -> int:
     return (-(-size // LINE) | 1) * LINE
 
 
+def fills_vectors_better(size: int, than: int) -> bool:
+    """Whether rows of this size leave clearly fewer lanes idle than rows of the other, in vectors of a cache line."""
+    own, other = (n / (n + -n % LINE) for n in (size, than))
+    return own > 1.25 * other
+
+
 def joined(modes: Iterable[Mode]) -> Axis:
     """The same walk in the fewest modes, so that equal views compare equal."""
     result: list[Mode] = []

@@ -69,6 +69,19 @@ def test_long_rows_branches_and_accumulation(lazy, accumulate, entries):
     assert_close(run(x), run(x.toarray()))
 
 
+@pytest.mark.parametrize("accumulate", [1, 3])
+@pytest.mark.parametrize("width", [64, 700])
+def test_a_linear_classifier_learns_alike_however_its_weight_lies(width, accumulate, device):
+    x, y = sparse.random(96, width, 0.1, "csr", np.float32, 0), np.arange(96) % 3
+
+    def run(x, device):
+        net = nt.Net([nt.Dense(3, name="only")], width, nt.SoftmaxCrossEntropy(), device=device)
+        assert net.params["only.weight"].value.flags.c_contiguous == (width == 64)
+        return fitted(net, x, y, batch_size=16, accumulate=accumulate).net
+
+    assert_close(run(x, device), run(x.toarray(), "numpy"))
+
+
 def test_gradients_are_whole_even_for_a_lazy_layer():
     (x, y), lazy, plain = data(), net_of(lazy=True), net_of()
     assert lazy.compute_gradients(x, y) == pytest.approx(plain.compute_gradients(x.toarray(), y))
