@@ -141,6 +141,8 @@ class Rule(Configurable):
         )
 
     def _buffer_shapes(self, shape: Shape) -> dict[str, Shape]:
+        if not callable(self.buffers):
+            return dict.fromkeys(self._buffers, shape)
         return {key: x.shape for key, x in self._starts(np.broadcast_to(np.float32(1), shape)).items()}
 
     def _check_shapes(self, name: str, buffers: Buffers, shape: Shape) -> None:
