@@ -59,7 +59,7 @@ class IterableFeed:
         sources: list[Source] = []
         is_used_at_once = count == 1 and position + 1 != self.length  # before the loader runs again
         for batch in islice(self._iterator, count):
-            is_plain = is_used_at_once and type(batch) is tuple and 0 < len(batch) <= 3
+            is_plain = is_used_at_once and type(batch) in (tuple, list) and 0 < len(batch) <= 3
             sources.append(
                 (is_plain and self.shortcut(*batch)) or self._source(batch, position + len(sources))
             )

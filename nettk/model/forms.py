@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from solvers.compiler.backend import to_host
 from solvers.options import Edits
 
 from ..data.batch import Batch, BatchShape, Source
@@ -60,7 +61,7 @@ class Recipe(NamedTuple):
 
 
 class Forms:
-    """A batch's form is the shapes and types of its arrays. Only plain NumPy arrays have one."""
+    """A batch's form is the shapes and types of its arrays. Only NumPy's arrays and PyTorch's tensors have one."""
 
     def __init__(self, model: Model, read: Callable[..., Samples] = labelled) -> None:
         self._model, self._read, self._edits = model, read, -1
@@ -80,7 +81,8 @@ class Forms:
 
     def read(self, x: Any, y: Any = None, sample_weight: Any = None) -> Samples:
         """Check a batch in full, and remember its form if that is all that the check depended on."""
-        samples, (form, arrays) = self._read(self._model, x, y, sample_weight), form_of(x, y, sample_weight)
+        given = list(map(from_torch, (x, y, sample_weight)))
+        samples, (form, arrays) = self._read(self._model, *given), form_of(*given)
         if not self.is_current or len(self._known) >= MOST_FORMS:
             self._edits, self._known = Edits.count, {}
         if not form or any(isinstance(loss, Hinge) for loss in self._model.losses.values()):
@@ -95,12 +97,20 @@ def form_of(x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Form, lis
     form, arrays = [], []
     for kind, given in ((X, x), (Y, y), (WEIGHTS, sample_weight)):
         if given is not None:
-            for name, array in given.items() if type(given) is dict and given else ((None, given),):
-                if type(array) is not np.ndarray or (name is None and array is not given):
+            is_named = type(given) is dict and given and None not in given
+            for name, array in given.items() if is_named else ((None, given),):
+                if type(array) is not np.ndarray and type(array := from_torch(array)) is not np.ndarray:
                     return (), []
                 form.append((kind, name, array.shape, array.dtype))
                 arrays.append(array)
     return tuple(form), arrays
+
+
+def from_torch(given: Any) -> Any:
+    """With NumPy's arrays in the place of PyTorch's tensors."""
+    if type(given) is dict:
+        return {name: from_torch(x) for name, x in given.items()}
+    return to_host(given) if hasattr(type(given), "detach") else given
 
 
 def _fill(parts: Sequence[np.ndarray], batch: Batch, first: int) -> None:

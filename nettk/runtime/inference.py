@@ -15,7 +15,7 @@ from ..data.columns import Column, Field, Role
 from ..data.recent import FEWEST_ENTRIES, Recent
 from ..layers import Activation
 from ..layers.passes import Pass
-from ..model.forms import Form, Recipe, form_of
+from ..model.forms import Form, Recipe, form_of, from_torch
 from ..model.model import Model, as_given
 from ..model.samples import inputs, unpadded
 from .tape import Tape, kept
@@ -40,6 +40,7 @@ class Inference:
 
     def __call__(self, x: Any) -> Any:
         """The net's outputs for x as a user gives it. For a few samples, checks would cost more than the net."""
+        x = x if type(x) is np.ndarray else from_torch(x)
         if type(x) is np.ndarray and (run := self._exact.get((x.shape, x.dtype))):
             return run(x)
         (form, arrays), ends = form_of(x), self.model.ends

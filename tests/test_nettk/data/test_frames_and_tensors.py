@@ -140,6 +140,18 @@ def test_each_form_trains_to_the_same_bits(form):
     assert snapshot(result) == snapshot(trained(X, Y, sample_weight=np.ones(len(X))))
 
 
+@pytest.mark.parametrize("form", ["bfloat16 tensor", "tensor with a gradient"])
+def test_tensors_take_the_short_ways_of_arrays_and_have_their_values_checked(form, monkeypatch):
+    x, y, found, expected = FORMS[form](), torch.tensor(Y), trainer(), trainer()
+    losses, outputs = [expected.step(X, Y) for _ in range(4)], expected.net(X)
+    assert found.step(x, y) == losses[0] and found.net(x).shape == outputs.shape
+    with pytest.raises(ValueError, match="the label 7 in row 0"):
+        found.step(x, y * 0 + 7)
+    monkeypatch.setattr("nettk.data.columns.as_array", None)  # which a full check would call
+    assert [found.step(x, y) for _ in range(3)] == losses[1:]
+    np.testing.assert_array_equal(found.net(x), outputs)
+
+
 @pytest.mark.parametrize("dtype", ["S5", h5py.string_dtype("utf-8", 5), h5py.string_dtype("ascii")])
 def test_labels_in_hdf5_are_utf8_whatever_their_type_says(dtype, tmp_path):
     with h5py.File(tmp_path / "data.h5", "w") as file:
