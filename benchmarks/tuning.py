@@ -117,7 +117,11 @@ def compare(task, seed):
 def without_figures():
     """No sums of weights and changes in the kernels, no log, and no stopping to keep it."""
     trace, patches = Update.trace, ExitStack()
-    patches.enter_context(patch.object(Update, "trace", lambda self, *args: trace(self, *args[:-1])))
+
+    def unwatched(self, plan, lr_scales, gradients, grad_scales, watch, failed):
+        trace(self, plan, lr_scales, gradients, grad_scales, None, failed)
+
+    patches.enter_context(patch.object(Update, "trace", unwatched))
     patches.enter_context(patch.object(Log, "note", lambda *args: None))
     patches.enter_context(patch.object(engine, "next_point", lambda step: sys.maxsize))
     return patches
