@@ -111,6 +111,4 @@ def _run(job: Job, trainee: Trainee, buffers: Buffers, step: int, grad_scale: fl
         )
     trainee.check_results(job.method, results, {name: x.shape for name, x in buffers.items()})
     for name, values in results.items():
-        backend.write(
-            buffers[name], np.broadcast_to(narrowed(values, buffers[name].dtype), buffers[name].shape)
-        )
+        backend.write(buffers[name], np.asarray(narrowed(values, buffers[name].dtype)))
