@@ -96,7 +96,7 @@ def state_of(run: Run) -> dict[str, object]:
 
 
 def weights_checksum(model: Model) -> str:
-    """It is taken in the order of memory, but a `Dense` weight's always by columns, however that one lies."""
+    """Released checkpoints hold this, so its order is fixed: that of memory, but by columns for any `Dense` weight."""
     dense = {f"{path}/weight" for path, layer in model.layers.items() if isinstance(layer, Dense)}
     arrays = ((name, model.backend.read(x)) for name, x in model.arrays().items())
     return checksum(*(np.asfortranarray(x) if name in dense else x for name, x in arrays))

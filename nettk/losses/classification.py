@@ -130,12 +130,8 @@ class SoftmaxCrossEntropy(_Classifier):
             q = (1 - smoothing) * q + counted * (smoothing / count * share)
             mass = (1 - smoothing) * weight + counted * (smoothing * float(np.mean(share)))
         outputs = outputs.stored()
-        if (
-            outputs.ndim == 2
-            and count < LINE
-            and plan.backend.lanes > 1
-            and fills_vectors_better(*outputs.shape)
-        ):
+        is_narrow = outputs.ndim == 2 and count < LINE and fills_vectors_better(len(outputs), than=count)
+        if is_narrow and plan.backend.lanes > 1:
             outputs = outputs.stored(plan.empty(outputs.shape[::-1]).T)  # so that vectors run along the batch
         log_p = log_softmax(outputs, 1)
         hits = counted * (likeliest(outputs) == label)

@@ -97,9 +97,11 @@ def form_of(x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Form, lis
     form, arrays = [], []
     for kind, given in ((X, x), (Y, y), (WEIGHTS, sample_weight)):
         if given is not None:
+            # A key of None would pass for the array alone.
             is_named = type(given) is dict and given and None not in given
             for name, array in given.items() if is_named else ((None, given),):
-                if type(array) is not np.ndarray and type(array := from_torch(array)) is not np.ndarray:
+                array = array if type(array) is np.ndarray else from_torch(array)
+                if type(array) is not np.ndarray:
                     return (), []
                 form.append((kind, name, array.shape, array.dtype))
                 arrays.append(array)
@@ -110,7 +112,7 @@ def from_torch(given: Any) -> Any:
     """With NumPy's arrays in the place of PyTorch's tensors."""
     if type(given) is dict:
         return {name: from_torch(x) for name, x in given.items()}
-    return to_host(given) if hasattr(type(given), "detach") else given
+    return to_host(given) if hasattr(type(given), "detach") and given.ndim else given
 
 
 def _fill(parts: Sequence[np.ndarray], batch: Batch, first: int) -> None:

@@ -66,6 +66,7 @@ class Hogwild(Loop):
             pool.set_threads(before)
 
     def advance(self, feed: Feed, most: int, watch: Watch) -> bool:
+        """A round ends at a log point, since figures can be read only while all threads are at rest."""
         return super().advance(feed, min(most, self.engine.to_log_point), watch)
 
     def _may_run_on(self) -> bool:

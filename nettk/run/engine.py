@@ -23,7 +23,7 @@ from ..runtime.step import LONGEST_REPLAY, PlannedStep
 from ..storage import Record
 from . import rollback
 from .cue import Cue
-from .log import next_point
+from .log import Reading, next_point
 from .methods import method_for
 from .outcome import Outcome, Show, Stride, Tab, rates_at
 from .processes import SingleProcess
@@ -183,13 +183,9 @@ class Engine:
         """
         step, progress, cue = self.step, self.run.progress, self._cue
         cue.give(step, count, 0, progress.drawn, first_sample)
-        first, taken, readings = progress.steps, 0, []
+        readings = list[Reading]()
         try:
-            while (point := next_point(first + taken) - first) < count:
-                program(point - taken)
-                rates, taken = rates_at(self.rates, step.lanes, cue.factors(point - 1)), point
-                readings.append(self.run.log.reading(step, first + point, *rates))
-            program(count - taken)
+            self._run_on(program, count, readings)
         except Exception as error:
             self.error = error
         done = step.get_counters().done - cue.row
@@ -197,7 +193,21 @@ class Engine:
         outcome = self._outcome(done, done * step.batches, 0, loss)
         if done == count:
             cue.advance(done, outcome.batches)
-        return outcome._replace(readings=[x for x in readings if x.step <= first + done])
+        return outcome._replace(readings=readings)
+
+    def _run_on(self, program: Program, count: int, readings: list[Reading]) -> None:
+        """Run it so many times, and add a reading at each log point on the way. It gives up there after a failure."""
+        first = reached = self.run.progress.steps
+        while (point := next_point(reached)) <= first + count:
+            program(point - reached)
+            rates, factor = rates_at(self.rates, self.step.lanes, self._cue.factors(point - first - 1))
+            reading = self.run.log.reading(self.step, point, rates, factor)
+            if self.step.get_counters().failed:  # asked last, so that the host waits for a GPU only once
+                return
+            readings.append(reading)
+            reached = point
+        if reached < first + count:
+            program(first + count - reached)
 
     def update(self, sources: Sequence[Source], commit: bool = True) -> Outcome:
         """Add these batches to the update under way, and take it if told to."""

@@ -85,12 +85,14 @@ class Log:
         draws: int,
         readings: Sequence[Reading],
     ) -> None:
-        """The updates up to number `count` are done, with a reading from each log point that they went past.
+        """The updates up to number `count` are done, with a reading from each log point that a replay came to.
 
         The last one's figures stay on the device until asked for.
         """
         self._unread, self.factor = (step, count, factor, rates, draws), factor
-        if count == next_point(count - 1) and not (readings and readings[-1].step == count):
+        if readings and readings[-1].step == count:
+            self._latest, self._unread = readings[-1].figures, None
+        elif count == next_point(count - 1):
             readings = [*readings, Reading(count, factor, self.latest)]
         first, low = count - len(losses), 0
         for reading in readings:

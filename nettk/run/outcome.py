@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
     pending: int = 0  # batches that are left accumulated
     is_skipped: bool = False
     loss: float | None = nan  # of the last batch, if that is not the last update's; None with an output_grad
-    readings: Sequence[Reading] = ()  # from the log points that a replay went past
+    readings: Sequence[Reading] = ()  # from the log points that a replay came to
 
     @property
     def sums(self) -> list[list[float]]:

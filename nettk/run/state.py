@@ -218,8 +218,16 @@ class Run:
                 progress.epoch_heads = self._head_sums(outcome)
         if count:
             progress.steps, progress.skipped_in_a_row = progress.steps + count, 0
-            latest = outcome.factor, outcome.rates, draws
-            self.log.note(outcome.step, progress.steps, losses, weights, *latest, outcome.readings)
+            self.log.note(
+                outcome.step,
+                progress.steps,
+                losses,
+                weights,
+                outcome.factor,
+                outcome.rates,
+                draws,
+                outcome.readings,
+            )
             if loss is not None:
                 self.scheduler.observe_steps(losses, weights, progress.steps)
             if update := outcome.step.update:

@@ -64,7 +64,7 @@ def spaced(size: int) -> int:
 def fills_vectors_better(size: int, than: int) -> bool:
     """Whether rows of this size leave clearly fewer lanes idle than rows of the other, in vectors of a cache line."""
     own, other = (n / (n + -n % LINE) for n in (size, than))
-    return own > 1.25 * other
+    return own > 1.25 * other  # a smaller gain is lost in transposing
 
 
 def joined(modes: Iterable[Mode]) -> Axis:

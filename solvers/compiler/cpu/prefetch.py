@@ -5,6 +5,7 @@ have only so many lines on their way at once, so they are asked for a few at a t
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import numpy as np
 
@@ -28,23 +29,19 @@ def bursts(upcoming: Upcoming, most: int, host: Host) -> tuple[Address, np.ndarr
         return None
     calls = min(most, count, -(-count * sum(len(_offsets(width)) for width in widths) // BURST))
     function = compiled(("prefetch", widths), lambda: _source(widths), host)
-    edges = [count * call // calls for call in range(calls + 1)]
+    edges = pairwise(count * call // calls for call in range(calls + 1))
     addresses = [array.ctypes.data for array in (cursor, order, *arrays)]
-    return function, np.array(
-        [
-            [function, low, high - low, len(order), *addresses]
-            for low, high in zip(edges, edges[1:], strict=False)
-        ]
-    )
+    return function, np.array([[function, low, high - low, len(order), *addresses] for low, high in edges])
 
 
 def _offsets(width: int) -> list[int]:
-    """A byte in each line of a row, wherever in a line that row starts."""
-    return [*range(0, width, LINE), *[width - 1] * (width > INT64.itemsize)]
+    """A byte in each line of a row. Its last byte may lie in one more, unless the row is a single number."""
+    offsets = list(range(0, width, LINE))
+    return [*offsets, width - 1] if width > INT64.itemsize else offsets
 
 
 def _source(widths: Sequence[int]) -> str:
-    """For k in range(first, first + count): prefetch row order[cursor[0] + k] of each array."""
+    """f(first, count, len(order), cursor, order, *arrays) asks for the rows order[cursor[0] + first:][:count]."""
     writer = Writer()
     first, count, length = map(writer.field, range(3))
     cursor, order, *arrays = (writer.field(3 + k, "ptr") for k in range(2 + len(widths)))

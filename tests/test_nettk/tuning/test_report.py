@@ -233,6 +233,26 @@ def test_a_replay_that_passes_log_points_logs_what_single_steps_do(device, bad_s
     np.testing.assert_equal(*logs)
 
 
+def test_a_replay_gives_up_at_the_first_log_point_after_a_bad_batch(monkeypatch):
+    monkeypatch.setattr("nettk.run.loop.ATTENTION", 1e9)  # so that replays are long on any machine
+    x, calls = X.copy(), []
+    x[4 * 200, 0] = np.nan
+
+    class Counted(nt.Layer):
+        def forward(self, x):
+            calls.append(len(x))
+            return x.copy(), lambda dy: dy
+
+    net = nt.Net(
+        [Counted(), nt.Dense(16, name="a"), nt.Dense(10)], 64, nt.SoftmaxCrossEntropy(), device="cpu"
+    )
+    trainer = nt.Trainer(net, solvers.SGD(0.01), batch_size=4)
+    with pytest.raises(nt.NonFiniteError):
+        trainer.fit(x, Y, epochs=1, shuffle=False, progress=False)
+    assert trainer.steps == 200 and calls.count(4) < 220
+    assert trainer.report()["a"]["dead"] == 0
+
+
 def test_a_checkpoint_gives_the_same_report_and_picture(tmp_path):
     trainer = trained(mlp(), solvers.Adam(), 45)
     trainer.save(tmp_path / "run.h5")
