@@ -1,5 +1,6 @@
 """Traces a batch through a net's layers, and gradients back through them."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -30,11 +31,13 @@ class Tape:
         self._backwards: dict[int, Backward] = {}
         self._is_ragged = any(role.kind == LENGTHS for role in batch)
         wanted = set(range(len(wiring.nodes))) if ends is None else wiring.ancestors(ends)
+        # A lazy tensor is computed again by each layer that takes it, and by all that take from those.
+        takers = Counter(source for node in wiring.nodes if node.layer for source in members(node.sources))
         for number in sorted(wanted - self.values.keys()):
             node = wiring.nodes[number]
             run.needs_gradient = not self._needs.isdisjoint(members(node.sources))
             y, backward = self._trace(number)
-            self.values[number] = y.stored() if number in wiring.tagged else y
+            self.values[number] = y.stored() if number in wiring.tagged or takers[number] > 1 else y
             run.watch(node.path, "output", y)
             if run.needs_gradient:
                 self._needs.add(number)

@@ -8,6 +8,7 @@ import nettk as nt
 from nettk.data import recent
 from nettk.runtime.step import PlannedStep
 from solvers import Adam
+from solvers.compiler import Plan
 
 
 def test_no_size_is_planned_twice(monkeypatch):
@@ -37,3 +38,17 @@ def test_large_plans_are_let_go_oldest_first():
     for key in [*range(20), 19, 12, 0]:
         plans.get_or_make(key, lambda key=key: made.append(key), recent.MOST_BYTES // 10)
     assert made == [*range(20), 0]
+
+
+def test_a_deep_residual_net_has_no_larger_kernels_than_a_shallow_one(monkeypatch):
+    """If each block's sum were left lazy, every later block would add up all the earlier ones again."""
+    plans, compile = [], Plan.compile
+    monkeypatch.setattr(Plan, "compile", lambda plan: plans.append(plan) or compile(plan))
+
+    def most_views(depth):
+        blocks = [nt.Residual([nt.LayerNorm(), nt.Dense(12), nt.Tanh()]) for _ in range(depth)]
+        net = nt.Net(blocks, 12, nt.MeanSquaredError(), device="numpy")
+        net.compute_gradients(np.ones((4, 12)), np.ones((4, 12)))
+        return max(len(kernel.views) for kernel in plans[-2].instructions if kernel)
+
+    assert most_views(16) == most_views(3)
