@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -40,8 +40,19 @@ class Callback:
         """Raise unless it can serve in a fit that records these names."""
 
 
+class _Scan(NamedTuple):
+    """What one column of a history has shown, up to the epoch `end`."""
+
+    column: list[float] | None = None
+    terms: object = None  # all else that the result depends on
+    end: int = 0
+    best: float = np.inf
+    since: int = 0  # epochs after the best
+
+
 class _Monitor(Callback):
     start_epoch = 0
+    _scan = _Scan()
 
     def __init__(self, monitor: str, mode: Mode) -> None:
         self.monitor, self.mode = checked("monitor", str, monitor), checked("mode", Mode, mode)
@@ -59,19 +70,30 @@ class _Monitor(Callback):
                 f"{type(self).__name__} watches {self.monitor!r}, which this fit does not record; {hint}"
             )
 
-    def _scores(self, run: Run) -> list[float]:
-        """The monitor in each epoch that counts, signed so that lower is better."""
-        sign = -1 if self.mode == "max" or (self.mode == "auto" and self.monitor.endswith("accuracy")) else 1
-        values, recorded = (
-            run.history.columns.get(self.monitor, []),
-            run.history.first_epochs.get(self.monitor, 0),
+    def _first_epoch(self, run: Run) -> int:
+        """The first that counts."""
+        return max(
+            run.history.first_epochs.get(self.monitor, 0), run.progress.stage_epochs + self.start_epoch
         )
-        return [sign * x for x in values[max(recorded, run.progress.stage_epochs + self.start_epoch) :]]
+
+    def _scores(self, run: Run, start: int = 0) -> list[float]:
+        """The monitor in each epoch that counts, from epoch `start` on, signed so that lower is better."""
+        sign = -1 if self.mode == "max" or (self.mode == "auto" and self.monitor.endswith("accuracy")) else 1
+        return [
+            sign * x for x in run.history.columns.get(self.monitor, [])[max(self._first_epoch(run), start) :]
+        ]
+
+    def _latest_score(self, run: Run) -> float:
+        return next(iter(self._scores(run, run.progress.epochs - 1)), np.nan)
 
     def _epochs_since_best(self, run: Run, margin: float = 0.0) -> int:
-        best, since = np.inf, 0
-        for score in self._scores(run):
+        """It goes on from where it last stopped in the same history, or a long fit would slow down."""
+        column, terms = run.history.columns.get(self.monitor, []), (self.mode, margin, self._first_epoch(run))
+        scan = self._scan if self._scan.column is column and self._scan.terms == terms else _Scan()
+        best, since = scan.best, scan.since
+        for score in self._scores(run, scan.end):
             best, since = (score, 0) if score < best - margin else (best, since + 1)
+        self._scan = _Scan(column, terms, len(column), best, since)
         return since
 
     def _blindness(self, run: Run) -> str | None:
@@ -141,10 +163,9 @@ class KeepBest(_Monitor):
             )
 
     def __call__(self, trainer: Any) -> None:
-        scores = self._scores(run := trainer._run_state)
-        if scores and self._epochs_since_best(run) == 0 and np.isfinite(scores[-1]):
+        if np.isfinite(self._latest_score(run := trainer._run_state)) and not self._epochs_since_best(run):
             trainer.net.save(self.path)
-        elif len(scores) == 1 and (why := self._blindness(run)):
+        elif run.progress.epochs == self._first_epoch(run) + 1 and (why := self._blindness(run)):
             warn(f"KeepBest has not written {self.path}: {why}")
 
 
@@ -201,8 +222,8 @@ class Callbacks:
 
     def after_epoch(self) -> None:
         for each in self._stoppers:
-            if each._contest and (scores := each._scores(self._run)):
-                self._has_had_best |= self._run.best.offer(each._contest, scores[-1])
+            if each._contest:
+                self._has_had_best |= self._run.best.offer(each._contest, each._latest_score(self._run))
         self._call([each for each in self.all if not each.every])
 
     def _call(self, callbacks: Sequence[Callback]) -> None:

@@ -127,3 +127,26 @@ def test_a_plateau_without_a_loss_says_that_it_will_never_finish():
     trainer = nt.Trainer(net := dense_net(), SGD(0.1), schedule=nt.schedules.Plateau())
     with pytest.warns(UserWarning, match="never moves without a loss"):
         trainer.step(X, output_grad=net(X))
+
+
+def test_a_monitor_reads_each_epoch_once_or_twice_however_long_the_fit(monkeypatch, tmp_path):
+    read, scores = [], nt.EarlyStopping.__base__._scores
+    monkeypatch.setattr(
+        nt.EarlyStopping.__base__, "_scores", lambda *args: read.extend(x := scores(*args)) or x
+    )
+    callbacks = [
+        nt.EarlyStopping(1000, "loss", restore_best=True),
+        nt.KeepBest(tmp_path / "best.h5", "loss", mode="max"),
+    ]
+    fit(nt.Trainer(dense_net(), SGD(0.01)), epochs=200, callbacks=callbacks)
+    assert 200 <= len(read) <= 4 * 200
+
+
+def test_one_monitor_judges_each_trainer_and_stage_afresh():
+    stopping, trainers = (
+        nt.EarlyStopping(3, "loss", mode="max"),
+        [nt.Trainer(dense_net(), SGD(0.01)) for _ in range(2)],
+    )
+    assert [fit(trainer, callbacks=[stopping]).epochs for trainer in trainers] == [4, 4]
+    trainers[1].stage("again")
+    assert fit(trainers[1], callbacks=[stopping]).epochs == 8
