@@ -34,6 +34,7 @@ class Assignment:
         self._owned: dict[Layer, Solver] = {}
         self._originals: list[tuple[Solver, Solver]] = []  # what the user gave, and what it was then
         self.resets = 0  # how often solvers have started afresh
+        self._trained: list[bool] | None = None  # for each parameter, when the choice was last followed
 
     @property
     def whole_net(self) -> LBFGS | None:
@@ -68,7 +69,15 @@ class Assignment:
                     self._owned[layers[path]] = self.whole_net or own
             self.forget_curvature()
             self._owned = {layer: self._owned[layer] for layer in layers.values()}
+        if self.chooses:
+            self._follow_freezing([p.is_trained for layer in layers.values() for p in layer.params.values()])
         return {path: self._owned[layer] for path, layer in layers.items()}
+
+    def _follow_freezing(self, trained: list[bool]) -> None:
+        """The choice depends on which parameters are trained."""
+        before, self._trained = self._trained, trained
+        if before not in (None, trained):
+            self.follow_choice()
 
     def of(self, path: str) -> Solver:
         """That layer's solver, with its state on the layer's device and in line with its options."""
@@ -146,6 +155,7 @@ class Assignment:
         for path in paths if keep_state else ():
             try:
                 new[path].state = before[path]
+                _require_same_shapes(new[path], before[path], self._model.layers[path])
             except ValueError as error:
                 raise ValueError(
                     f"layer {path!r}: {error}; leave out keep_state to start them afresh"
@@ -194,7 +204,7 @@ class Assignment:
         self._rules = [
             (x, None if (k, x, config) == (0, "*", None) else _solver(config)) for k, (x, config) in rules
         ]
-        self._owned = {}
+        self._owned, self._trained = {}, None
         for selector, _ in self._rules:
             decode_selector(selector)
         states: dict[str, dict[str, dict[str, Array]]] = {}
@@ -247,6 +257,13 @@ class Solvers(Mapping[str, Solver]):
 
     def __repr__(self) -> str:
         return repr(self._assignment.by_path())
+
+
+def _require_same_shapes(new: Solver, old: Solver, layer: Layer) -> None:
+    for name, parameter in layer.params.items():
+        needed, held = (Trainee(solver, name, parameter).buffer_shapes for solver in (new, old))
+        if name in old.state and needed != held:
+            raise ValueError(f"the buffers of {old!r} have other shapes than those of {new!r}")
 
 
 def _folder(name: str) -> str:

@@ -93,7 +93,7 @@ class Run:
         is_spent = outlook.steps and scheduler.is_chosen and scheduler.main.has_run_out(step)
         is_under_way = choice.made_at is not None and choice.made_at < self.progress.steps
         if is_under_way and outlook.target == choice.outlook.target and not is_spent:
-            return
+            return self._follow_update_size(outlook)
         with self.operation():
             choice.outlook, choice.made_at = outlook, self.progress.steps
             if not step:
@@ -101,6 +101,22 @@ class Run:
             self.solvers.follow_choice()
             if scheduler.is_chosen:
                 scheduler.choose(choice.schedule(), step)
+
+    def _follow_update_size(self, outlook: Outlook) -> None:
+        """A fit whose updates have changed in size goes on as if it had been known from the first to be this long."""
+        choice, progress = self.choice, self.progress
+        if not (
+            outlook.steps
+            and choice.outlook.steps
+            and choice.outlook.update_size not in (None, outlook.update_size)
+        ):
+            return
+        with self.operation():
+            taken = progress.steps - (choice.made_at or 0)
+            choice.outlook = outlook._replace(steps=taken + outlook.steps)
+            self.solvers.follow_choice()
+            if self.scheduler.is_chosen:
+                self.scheduler.choose(choice.schedule(), progress.steps_in_stage - taken)
 
     def follow_reaches(self, reaches: Mapping[str, Reach]) -> None:
         """Give these layers those factors on their chosen rates. Factors of 1 are not kept."""

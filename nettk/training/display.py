@@ -66,7 +66,7 @@ class Display:
                 tqdm(total=self.total, initial=self.steps, bar_format=layout, dynamic_ncols=True)
             )
         bar = self.bars[0]
-        bar.n = self.steps
+        bar.n, bar.total = self.steps, self.total
         bar.set_description_str(f"epoch {self.epoch}", refresh=False)
         if not sys.stderr.isatty():  # a notebook has room, but cannot move its cursor up
             figures = ", ".join(filter(None, [figures, self.scores]))

@@ -27,6 +27,7 @@ from .request import Feeds, Request
 from .scoring import Scorer
 
 SPENT = 1e-5  # a schedule's factor below which nothing is learnt
+LONGER = 1.05  # times its foreseen length, from which a fit's end is worked out again
 
 
 class Fit:
@@ -40,9 +41,7 @@ class Fit:
         self._read_data()
         self.processes.require_same(self._description)
         self._check()
-        self.total = self._total()  # counted, like the target, from the stage's start
-        if self.run.chooses and not self.progress.reached(request.epochs, request.steps):
-            self.run.choose_for(self._outlook())
+        self._look_ahead()
         engine.refresh()
         threads, augment = checked("hogwild", Count | None, request.hogwild) or 1, request.augment or None
         self.loop = Hogwild(engine, threads, self.feed, augment) if threads > 1 else Loop(engine, augment)
@@ -102,6 +101,12 @@ class Fit:
         self.callbacks.require(
             [*(score_names(self.run.model) if self.run.model.loss_weights else ["loss"]), *self.scorer.names]
         )
+
+    def _look_ahead(self) -> None:
+        self.total = self._total()  # counted, like the target, from the stage's start
+        self._update_size = self.run.options.update_size
+        if self.run.chooses and not self.progress.reached(self.request.epochs, self.request.steps):
+            self.run.choose_for(self._outlook())
 
     def _total(self) -> int | None:
         """The step at which this fit will end, if that can be known."""
@@ -250,7 +255,19 @@ class Fit:
         if (is_reordered and not self.progress.position) or self._read_for != (model.wiring, model.losses):
             self._read_data()
             self.scorer.seen.teach(model)
+        self._follow_length()
         self.run.scheduler.fit_to(self.total)
+
+    def _follow_length(self) -> None:
+        """A fit's end moves with the size of its updates, and with any steps that a callback takes."""
+        if self._update_size != self.run.options.update_size:
+            self._look_ahead()
+        elif self.total and (total := self._total() or 0) > LONGER * self.total:
+            self.total = total
+        else:
+            return
+        self.display.total = self.total and self.total + self.progress.stage_steps
+        self._warn_of_spent_schedule()
 
     def _show(self, outcome: Outcome, samples: int) -> None:
         rate, (loss, weight) = outcome.factor * max(outcome.rates)[0], map(sum, outcome.sums)

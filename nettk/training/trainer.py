@@ -311,7 +311,7 @@ class Trainer:
             lambda: {"the size of the batch": source.shape.size, "the step": run.progress.steps}
         )
         self._stages.enter_step()
-        if run.chooses:
+        if run.chooses and not run.turn.is_calling_back:  # a step in a callback belongs to that fit
             run.choose_for(Outlook(update_size=source.shape.size * run.options.accumulate))
         engine.refresh()
 

@@ -42,6 +42,80 @@ def test_each_further_fit_has_a_warm_up_and_decay_of_its_own():
     assert factors[0] < max(factors) == 1 and factors[-2] < 0.05
 
 
+def resizing(option, value):
+    return lambda trainer: trainer.epochs == 2 and setattr(trainer, option, value)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("option", "value"), [("batch_size", 5), ("batch_size", 40), ("accumulate", 1)])
+def test_the_decay_ends_with_a_fit_whose_updates_change_in_size(option, value):
+    trainer, factors = nt.Trainer(dense_net(), batch_size=10, accumulate=2), []
+    note = nt.Callback(lambda trainer: factors.append(trainer.lr_factor), every=1)
+    fit(trainer, epochs=10, callbacks=[note, resizing(option, value)])
+    assert (
+        trainer.steps
+        == trainer.schedule.steps
+        == 12 + 8 * -(-len(X) // (trainer.batch_size * trainer.accumulate))
+    )
+    assert min(factors[:-1]) > factors[-1] == 0
+
+
+@pytest.mark.parametrize("moment", [1, 2, 3])
+def test_a_run_saved_just_as_its_batches_grow_carries_on_alike(moment, tmp_path):
+    def save(trainer):
+        if trainer.epochs == moment:
+            trainer.save(tmp_path / "run.h5")
+
+    edit = resizing("batch_size", 30)
+    whole = fit(nt.Trainer(dense_net(), batch_size=10), epochs=8, callbacks=[edit, save])
+    resumed = fit(nt.Trainer.load(tmp_path / "run.h5", device="cpu"), epochs=8, callbacks=[edit])
+    np.testing.assert_array_equal(weights(resumed.net), weights(whole.net))
+
+
+def test_a_schedule_of_ones_own_that_a_longer_fit_outruns_is_warned_of():
+    trainer = nt.Trainer(dense_net(), SGD(), batch_size=20, schedule=nt.schedules.Cosine())
+    with pytest.warns(UserWarning, match="the schedule is 0 from step 60 on"):
+        fit(trainer, epochs=10, callbacks=[resizing("batch_size", 5)])
+
+
+def test_steps_in_a_callback_leave_the_fit_its_choices():
+    def extra(trainer):
+        trainer.step(X[:10], Y[:10])
+
+    plain = fit(nt.Trainer(dense_net(), batch_size=10), epochs=4)
+    trainer = nt.Trainer(dense_net(), batch_size=10)
+    with pytest.warns(UserWarning, match="the schedule is 0 from step 44 on"):
+        fit(trainer, epochs=4, callbacks=[nt.Callback(extra, every=4)])
+    assert repr(trainer.schedule) == repr(plain.schedule)
+    assert [x.lr for x in trainer.solvers.values()] == [x.lr for x in plain.solvers.values()]
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_the_choice_follows_freezing_in_a_loop_of_steps(is_saved, tmp_path):
+    def head_after_a_step(trainer):
+        trainer.step(X[:10], Y[:10])
+        return repr(trainer.solvers["head"])
+
+    usual, trainer = head_after_a_step(nt.Trainer(conv_net())), nt.Trainer(conv_net())
+    trainer.net.freeze(["conv", "norm"])
+    alone = head_after_a_step(trainer)
+    trainer.net.unfreeze("*")
+    if is_saved:
+        trainer.save(tmp_path / "run.h5")
+        trainer = nt.Trainer.load(tmp_path / "run.h5", device="cpu")
+    assert head_after_a_step(trainer) == usual != alone
+    trainer.net.freeze(["conv", "norm"])
+    assert head_after_a_step(trainer) == alone
+
+
+def test_state_of_other_shapes_is_not_kept():
+    trainer = fit(nt.Trainer(conv_net()), steps=1)
+    with pytest.raises(ValueError, match="layer 'head': .* other shapes .* leave out keep_state"):
+        trainer.set_solver("head", WhitenedAdam(rank=3), keep_state=True)
+    trainer.set_solver("head", trainer.solvers["head"].clone(lr=0.01), keep_state=True)
+    assert fit(trainer, steps=2).solvers["head"].state["weight"]["step"] == 2
+
+
 def test_a_loop_of_unknown_length_comes_to_an_end():
     trainer = nt.Trainer(dense_net())
     assert isinstance(trainer.schedule, nt.schedules.Plateau) and trainer.lr_factor < 0.1
