@@ -81,7 +81,7 @@ def drop_handle(handle):
 
 for _name in ("cudaStreamDestroy", "cudaEventDestroy", "cudaGraphDestroy", "cudaGraphExecDestroy"):
     exported("p", _name)(drop_handle)
-for _name in ("cudaGetLastError", "cudaFreeHost", "cublasSetMathMode", "cublasDestroy_v2"):
+for _name in ("cudaGetLastError", "cudaFreeHost", "cublasSetMathMode", "cublasDestroy"):
     exported("", _name)(lambda: None)
 for _name in ("cudaDriverGetVersion", "cudaRuntimeGetVersion", "cuDriverGetVersion"):
     exported("p", _name)(partial(put, value=13000))
@@ -398,12 +398,12 @@ def cuLaunchKernel(function, *rest):
 
 
 @exported("p")
-def cublasCreate_v2(out):
+def cublasCreate(out):
     put_handle(out, None)
 
 
 @exported("pp")
-def cublasSetStream_v2(library, handle):
+def cublasSetStream(library, handle):
     handles[library] = handle
 
 

@@ -1,25 +1,23 @@
 """Puts the stand-in under CuPy.
 
-The driver and cuBLAS are shared libraries, so empty ones of those names are loaded first. The runtime is linked
-into one of CuPy's own modules. In all three, each function's first instruction becomes a jump to `api.py`.
+CuPy reaches CUDA's runtime, its driver and cuBLAS through the tables of C functions that NVIDIA's Cython bindings
+export. Each entry is pointed at an empty function, whose first instruction becomes a jump to `api.py`.
 """
 
 import atexit
 import ctypes
 import mmap
 import os
-import re
-import subprocess
 import sys
 from functools import cache
-from importlib.util import find_spec
-from pathlib import Path
+from importlib import import_module
 
-from build_cache import FOLDER, cached
+from build_cache import FOLDER
 
 from . import api, cards
 from .runner import built
 
+BINDINGS = ("cuda.bindings.cyruntime", "cuda.bindings.cydriver", "nvmath.bindings.cycublas")
 RETURN_ZERO = b"\x31\xc0\xc3"  # xor eax, eax; ret
 _redirected = []
 
@@ -29,29 +27,17 @@ def install():
     """From here on, this process has the stand-in's cards. It must not have loaded a driver or CuPy before."""
     assert "cupy" not in sys.modules
     os.environ.update(CUPY_COMPILE_WITH_PTX="1", CUPY_ACCELERATORS="", CUPY_CACHE_DIR=str(FOLDER / "cupy"))
-    folder = Path(find_spec("cupy_backends").origin).parent / "cuda"
-    (runtime,), (blas,) = folder.glob("api/runtime.*.so"), folder.glob("libs/cublas.*.so")
-    _library("libcuda.so.1", [name for name in api.FUNCTIONS if re.match("cu[A-Z]", name)])
-    _library("libcublas.so.13", re.findall(r" U (cublas\w+)", _symbols(blas)))
-    _library("libcublasLt.so.13", [])
-
-    symbols = _symbols(runtime)
-    offset, anchor = re.search(r"(\w+) T (PyInit_\w+)", symbols).groups()
-    start = _address(ctypes.CDLL(str(runtime))[anchor]) - int(offset, 16)
-    for offset, name in re.findall(r"(\w+) t (cuda[A-Z]\w+)$", symbols, re.MULTILINE):
-        _redirect(start + int(offset, 16), name)
+    entries = {name: x for module in BINDINGS for name, x in import_module(module).__pyx_capi__.items()}
+    library = _library("libcuda.so.1", sorted({*entries, *api.FUNCTIONS}))
+    for soname in ("libcublas.so.13", "libcublasLt.so.13"):  # CuPy makes sure that they can be loaded
+        _library(soname, [])
+    for name, capsule in entries.items():
+        ctypes.pythonapi.PyCapsule_SetPointer(ctypes.py_object(capsule), library[name])
     atexit.register(_retire)
 
     import cupy
 
     cards.watch_arrays(cupy)
-
-
-def _symbols(path):
-    def make(listing):
-        listing.write_bytes(subprocess.run(["nm", path], capture_output=True, check=True).stdout)
-
-    return cached(make, ".txt", str(path), path.stat().st_size).read_text()
 
 
 def _address(function):
@@ -64,6 +50,7 @@ def _library(soname, names):
     library = ctypes.CDLL(built(lambda: source, flags))
     for name in names:
         _redirect(_address(library[name]), name)
+    return library
 
 
 def _redirect(address, name):
