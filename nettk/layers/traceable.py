@@ -6,7 +6,7 @@ import inspect
 import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
@@ -17,6 +17,8 @@ from solvers.options import Edits, attributes_of, options_of
 from solvers.registry import is_built_in, overrides
 
 TUNABLE = ("lr_mult", "wd_mult", "bias_lr_mult", "bias_wd_mult", "regularizers")
+
+T = TypeVar("T", bound="Traceable")
 
 
 class _Floats(dict[tuple[str, Backend, np.dtype], Array]):
@@ -88,6 +90,22 @@ class Traceable:
             raise TypeError(f"{type(self).__name__}.function must return one array, not {returned!r:.80}")
         (result := constant(plan, returned)).require_current()
         return result.astype(float, copy=False)
+
+
+def is_function(traceable: Traceable) -> bool:
+    """Whether it is written as a `function`."""
+    return traceable._has_function
+
+
+def with_floats_nudged(traceable: T) -> T | None:
+    """A stand-in with ½ for each float option of 0 or 1 that plans read at run time, as those may hide a term."""
+    hiding = {name: 0.5 for name, value in traceable._float_options().items() if value in (0, 1)}
+    return traceable._stand_in(hiding) if hiding and not traceable._floats_are_built_in else None
+
+
+def build_in_floats(traceable: Traceable) -> None:
+    """From now on, a change to one of its float options makes plans stale."""
+    traceable._floats_are_built_in = True
 
 
 def arguments_of(function: Callable[..., Any]) -> list[str]:

@@ -12,7 +12,7 @@ from solvers.registry import is_built_in
 from ..layers.axes import FeaturesLast, marked_like
 from ..layers.layer import Shape
 from ..layers.passes import widened
-from ..layers.traceable import arguments_of
+from ..layers.traceable import arguments_of, is_function
 from .loss import Loss, trace_loss
 
 SHORT = 1024  # terms whose sum is accurate as it is
@@ -33,7 +33,7 @@ def trace_sums(
 
     With a weight for each position, the loss is shown each position as a sample of its own.
     """
-    takes_mask = loss._has_function and "mask" in arguments_of(loss.function)  # type: ignore[attr-defined]
+    takes_mask = is_function(loss) and "mask" in arguments_of(loss.function)  # type: ignore[attr-defined]
     if mask is not None and not (takes_mask and (weights is None or weights.ndim == 1)):
         weights, mask = weighted(mask, weights), None
     shape = outputs.shape

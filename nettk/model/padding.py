@@ -2,25 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
-from solvers.compiler import Plan, backend_for
 from solvers.registry import is_built_in
 
 from ..data.columns import fits
 from ..data.ragged import room_for
 from ..layers import Embedding, Layer, RandomCrop, RandomFlip
-from ..layers.axes import members, shaped_like
-from ..layers.layer import Shape, trace_layer, with_random_arrays
-from ..layers.passes import Pass
+from ..layers.axes import members
+from ..layers.layer import Shape
+from ..layers.traceable import build_in_floats, with_floats_nudged
+from .padding_trial import Trial
 from .sizes import FreeShape, filled
 from .wiring import Wiring
 
 FILLS = (None, 0.0, -np.inf)  # what a layer may need its padding to be: anything, zeros, or for a maximum
-MEANS = (0, -5, 5)  # of the sequences that a layer is tried on, so that zeros are not lost among their values
+NAME_THE_MASK = "in a function of your own, name `mask` and use it"
 
 
 class Padding:
@@ -31,9 +31,10 @@ class Padding:
         self.axes: dict[int, int] = {}  # of each node that is a sequence: the axis of its positions
         self.tracks: dict[int, int] = {}  # and its track
         self._origins: dict[int, int] = {}  # and the input that it comes from
-        self._fills: dict[tuple[int, bool], float | None] = {}
+        self._fills: dict[tuple[int, bool], list[float | None]] = {}
         self._lengths: dict[tuple[Shape, ...], dict[int, int]] = {}  # of the tracks, by the inputs' shapes
         self._trials = self._trial_wirings()
+        self._passed: list[tuple[int, int, int]] = []  # an input, its shortest length and its most room
         for number, node in enumerate(wiring.nodes):
             shape, sources = wiring.free_shape(number), self.sequences_into(number)
             if shape.count(None) == 1 and (sources or not node.layer):
@@ -47,17 +48,19 @@ class Padding:
 
     def _trial_wirings(self) -> list[Wiring]:
         """For a few lengths, odd and even, and the longest first."""
-        found, free = [], list(self._inputs.values())
-        number = next(k for k, shape in enumerate(free) if None in shape)
-        sizes = {
-            x.nodes[number].shape[free[number].index(None)] for x in (self.wiring, self.wiring.twin) if x
-        }
-        for size in sorted({*sizes, *range(max(1, min(sizes) - 3), min(sizes))}, reverse=True):
-            with suppress(ValueError):
-                found.append(
-                    Wiring(self._chain, {k: filled(x, [size] * len(x)) for k, x in self._inputs.items()})
-                )
-        return found
+        sizes = {self._size_of(wiring) for wiring in (self.wiring, self.wiring.twin) if wiring}
+        sizes |= {*range(max(1, min(sizes) - 3), min(sizes))}
+        return list(filter(None, map(self._wired_for, sorted(sizes, reverse=True))))
+
+    def _size_of(self, wiring: Wiring) -> int:
+        number, shape = next((k, x) for k, x in enumerate(self._inputs.values()) if None in x)
+        return wiring.nodes[number].shape[shape.index(None)]
+
+    def _wired_for(self, size: int) -> Wiring | None:
+        """The net with this size for each free axis, if it takes that."""
+        with suppress(ValueError):
+            return Wiring(self._chain, {k: filled(x, [size] * len(x)) for k, x in self._inputs.items()})
+        return None
 
     def _trial_lengths(self, number: int) -> list[int]:
         return [wiring.nodes[number].shape[self.axes[number]] for wiring in self._trials]
@@ -91,6 +94,8 @@ class Padding:
                 table.append([(real[track], room[track]) for track in tracks])
             found |= dict(zip(tracks, map(tuple, np.array(table)[places].transpose(1, 2, 0)), strict=True))
         self._require_alike(found)
+        for origin in lengths:
+            self._require_blind(origin, found[origin][0].min().item(), found[origin][1].max().item())
         return found
 
     def _tracks_at(self, shapes: Sequence[Shape], group: Sequence[int], length: int) -> dict[int, int]:
@@ -126,61 +131,67 @@ class Padding:
 
     def fill_for(self, number: int, training: bool) -> float | None:
         """The first of `FILLS` with which that node's layer does not notice the padding. Raises if there is none."""
-        layer, path = self.wiring.nodes[number][:2]
-        assert layer
+        layer = self._layer(number)
         is_normalising = layer.buffers and not (layer.frozen or getattr(layer, "fixed_statistics", False))
-        is_mixing = training and (is_normalising or isinstance(layer, RandomCrop | RandomFlip))
+        if training and is_normalising:
+            raise self._refusal(number, "use LayerNorm")
+        is_mixing = training and isinstance(layer, RandomCrop | RandomFlip)
+        if is_mixing or not (fills := self._fills_for(number, training)):
+            raise self._refusal(number)
+        return fills[0]
+
+    def _fills_for(self, number: int, training: bool) -> list[float | None]:
+        """A list of the first fill that suits, if any does."""
+        layer = self._layer(number)
         may_differ = training and not (is_built_in(type(layer)) or layer.buffers)  # from its inference
+
+        def suits(layer: Layer, fill: float | None) -> bool:
+            return all(
+                self._is_blind(layer, number, fill, mode, self._trials) for mode in {False, may_differ}
+            )
+
         if (key := (number, may_differ)) not in self._fills:
-            fills = (x for x in FILLS if all(self._is_blind(number, x, mode) for mode in {False, may_differ}))
-            with suppress(StopIteration), np.errstate(all="ignore"):
-                self._fills[key] = None if isinstance(layer, Embedding) else next(fills)
-        if is_mixing or key not in self._fills:
-            advice = (
-                "use LayerNorm" if is_normalising else "in a function of your own, name `mask` and use it"
-            )
-            raise ValueError(
-                f"layer {path!r} cannot give each of these sequences of unequal lengths its own result; "
-                f"{advice}, or give it batches in which all have one length"
-            )
+            suitable = (fill for fill in FILLS if isinstance(layer, Embedding) or suits(layer, fill))
+            self._fills[key] = fills = list(islice(suitable, 1))
+            if fills and (nudged := with_floats_nudged(layer)) and not suits(nudged, fills[0]):
+                build_in_floats(layer)  # so that a change to one of them has it tried again
         return self._fills[key]
 
-    def _is_blind(self, number: int, fill: float | None, training: bool) -> bool:
-        """Try that node's layer, with random weights, on sequences that are padded and that are not."""
-        (longest, *others), rng = self._trials, np.random.default_rng(0)
-        (layer, _, sources, _), first = self.wiring.nodes[number], self.sequences_into(number)[0]
-        assert layer
+    def _require_blind(self, origin: int, shortest: int, room: int) -> None:
+        """A user's layer may have a window, which shows only at lengths like those that this input has."""
+        own = [
+            number
+            for number, node in enumerate(self.wiring.nodes)
+            if node.layer and not is_built_in(type(node.layer))
+            if any(self._origins[source] == origin for source in self.sequences_into(number))
+        ]
+        if not own or any(k == origin and low <= shortest and room <= high for k, low, high in self._passed):
+            return
+        if (padded := self._wired_for(room)) and (alone := self._wired_for(shortest)):
+            for number in own:
+                for fill in self._fills_for(number, training=False):
+                    if not self._is_blind(self._layer(number), number, fill, False, [padded, alone]):
+                        raise self._refusal(number)
+        self._passed.append((origin, shortest, room))
+
+    def _is_blind(
+        self, layer: Layer, number: int, fill: float | None, training: bool, wirings: Sequence[Wiring]
+    ) -> bool:
+        """Whether, in that node's place, it gives for the later wirings what it does when padded for the first."""
         if number not in self.axes and None in self.wiring.free_shape(number):
             return False
-        layer = with_random_arrays(layer, longest.shape_of(sources), rng)
-        whole = [
-            rng.normal(MEANS, 1, (*longest.nodes[k].shape[::-1], len(MEANS))).T for k in members(sources)
-        ]
-        for wiring, length in zip(others, self._trial_lengths(first)[1:], strict=True):
-            corners = [_corner(wiring.nodes[source].shape) for source in members(sources)]
-            alone = [x[corner] for x, corner in zip(whole, corners, strict=True)]
-            padded = [rng.normal(0, 10, x.shape) if fill is None else np.full_like(x, fill) for x in whole]
-            for x, corner, part in zip(padded, corners, alone, strict=True):
-                x[corner] = part
-            mask = np.tile(np.arange(self._trial_lengths(first)[0]) < length, (len(MEANS), 1)).astype(float)
-            outputs = partial(_outputs, layer, training)
-            expected = outputs(shaped_like(sources, alone))
-            if training and not np.array_equal(expected, outputs(shaped_like(sources, alone), seed=1), True):
-                return True  # it draws random numbers, so only its inference can be judged
-            found = outputs(shaped_like(sources, padded), mask)[_corner(expected.shape[1:])]
-            if found.shape != expected.shape or not np.allclose(found, expected, 1e-7, 1e-9, equal_nan=True):
-                return False
-        return True
+        sources, first = self.wiring.nodes[number].sources, self.sequences_into(number)[0]
+        padded, *shorter = (wiring.shape_of(sources) for wiring in wirings)
+        trial = Trial(layer, padded, members(sources).index(first), self.axes[first], training)
+        return trial.is_blind(fill, shorter)
 
+    def _layer(self, number: int) -> Layer:
+        layer = self.wiring.nodes[number].layer
+        assert layer
+        return layer
 
-def _corner(shape: Shape) -> tuple[slice, ...]:
-    return slice(None), *map(slice, shape)
-
-
-def _outputs(layer: Layer, training: bool, x: Any, mask: Any = None, seed: int = 0) -> np.ndarray:
-    plan = Plan(backend := backend_for("numpy"), np.float64)
-    run = Pass(plan, training, entropy=[seed], mask=None if mask is None else plan.array(mask))
-    y, _ = trace_layer(layer, shaped_like(x, [plan.array(part.copy()) for part in members(x)]), run)
-    plan.assign((plan.array(result := np.zeros(y.shape)), y))
-    backend.program(plan.compile())(1)
-    return result
+    def _refusal(self, number: int, advice: str = NAME_THE_MASK) -> ValueError:
+        return ValueError(
+            f"layer {self.wiring.nodes[number].path!r} cannot give each of these sequences of unequal lengths "
+            f"its own result; {advice}, or give it batches in which all have one length"
+        )

@@ -235,3 +235,88 @@ def test_a_metric_on_ragged_outputs_gets_the_probabilities_and_weights_that_it_a
         *data[:2], epochs=1, validation=data, metrics=entropy, **QUIET
     )
     assert history["val_entropy"] == pytest.approx(history["val_loss"])
+
+
+def layer_of(function):
+    return type("Mine", (nt.Layer,), {"function": lambda self, x: function(x)})()
+
+
+def counts(lengths):
+    return [np.round(20 * each) for each in sequences((None, 2), lengths)]
+
+
+@pytest.mark.parametrize(
+    "function, lengths",
+    [
+        (lambda x: (x == 0).mean(1), LENGTHS),
+        (lambda x: (x == -999).mean(1), LENGTHS),
+        (lambda x: (x > 30).mean(1), LENGTHS),
+        (lambda x: (x / 255 > 0.5).mean(1), LENGTHS),
+        (lambda x: np.maximum(x - 40, 0).mean(1), LENGTHS),
+        (lambda x: x[:, :8].mean(1), LENGTHS),
+        (lambda x: x[:, :200].mean(1), [150, 300]),
+        (lambda x: x[:, -128:].sum(1), [100, 200]),
+        (lambda x: x[:, -1000:].max(1), [900, 1100]),
+    ],
+)
+def test_a_threshold_or_a_window_does_not_hide_that_a_layer_notices_the_padding(function, lengths):
+    with pytest.raises(ValueError, match="layer 'mine1' cannot give each"):
+        nt.Net([layer_of(function)], (None, 2), device="numpy")(counts(lengths))
+
+
+def causal_attention(x):
+    scores = x @ x.mT / 100 + np.triu(np.full((x.shape[1],) * 2, -1e4), 1)
+    return nt.ops.softmax(scores) @ x
+
+
+@pytest.mark.parametrize(
+    "function, lengths",
+    [
+        (lambda x: (x > 30).sum(1), LENGTHS),
+        (lambda x: (x == 0).sum(1), LENGTHS),
+        (lambda x: x[:, :8].mean(1), [8, 20]),
+        (lambda x: x[:, -128:].sum(1), [100, 120]),
+        (lambda x: np.clip(x, -3, 40) * np.exp(x / 50), LENGTHS),
+        (lambda x: nt.ops.scan(lambda h, x: np.maximum(h / 2 + x, 0), x[:, 0] * 0, x), [3, 300]),
+        (causal_attention, LENGTHS),
+    ],
+)
+def test_a_layer_with_a_threshold_or_a_window_is_taken_where_it_can_be_right(function, lengths):
+    net, x = nt.Net([layer_of(function)], (None, 2), device="numpy"), counts(lengths)
+    for found, each in zip(net(x), x, strict=True):
+        np.testing.assert_allclose(found, function(np.float64(each[None]))[0], rtol=1e-4, atol=1e-4)
+
+
+class Blended(nt.Layer):
+    share: float = 0.0
+
+    def function(self, x):
+        return x + self.share * x.mean(1, keepdims=True)
+
+
+def test_a_layer_is_tried_again_when_an_option_stops_hiding_a_term():
+    net, x = nt.Net([Blended()], (None, 2), device="numpy"), sequences((None, 2))
+    np.testing.assert_equal(net(x), x)
+    net["blended1"].share = 0.1
+    with pytest.raises(ValueError, match="'blended1' cannot give each"):
+        net(x)
+
+
+class NoisyCentred(nt.Layer):
+    def function(self, x, training, rng):
+        return np.where(rng.random(x.shape) < 0.2, x.mean(1, keepdims=True), x) if training else x
+
+
+class StraightThrough(nt.Layer):
+    def function(self, x):
+        return x + (mean := x.mean(1, keepdims=True)) - nt.ops.stop_gradient(mean)
+
+
+@pytest.mark.parametrize("kind", [NoisyCentred, StraightThrough])
+def test_random_draws_and_gradients_must_not_notice_the_padding_either(kind):
+    net = nt.Net([nt.Dense(2), kind(name="odd")], (None, 2), nt.MeanSquaredError(), device="numpy")
+    net(x := sequences((None, 2)))
+    with pytest.raises(ValueError, match="'odd' cannot give each"):
+        net.compute_gradients(x, x)
+    with pytest.raises(ValueError, match="'odd' cannot give each"):
+        net.backward(x, x)

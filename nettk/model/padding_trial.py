@@ -1,0 +1,152 @@
+"""Tries a layer, with random weights, on sequences that are padded and on the same ones alone."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from solvers.compiler import Plan, Tensor, backend_for
+from solvers.compiler.autodiff import Variable, ancestors
+from solvers.registry import is_built_in
+
+from ..layers.axes import Several, members, shaped_like
+from ..layers.layer import Layer, Shape, trace_alone, trace_layer, with_random_arrays
+from ..layers.passes import Pass
+from ..layers.traceable import arguments_of, is_function
+
+MEANS = (0, -5, 5)  # of the sequences, so that zeros are not lost among their values
+SPREADS = (1, 30, 1000)  # of the whole numbers that are also tried, if a threshold may lie far from 0
+THRESHOLDS = ("less", "less_equal", "equal", "not_equal", "maximum", "minimum", "floor", "rint")
+DRAWS = (0.1, 0.9)  # what stands for all of a function's random numbers, in turn
+
+Rows = Callable[[Shape], np.ndarray]  # makes a batch of random samples of that shape
+
+
+class Trial:
+    """`shape` is that of a padded sample. Its member number `first` has its positions along `axis`."""
+
+    def __init__(self, layer: Layer, shape: Shape, first: int, axis: int, training: bool) -> None:
+        self._rng = np.random.default_rng(0)
+        self._layer = with_random_arrays(layer, shape, self._rng)
+        self._shape, self._first, self._axis, self._training = shape, first, axis, training
+        self._is_own = not is_built_in(type(layer))
+        self._named = arguments_of(layer.function) if is_function(layer) else []  # type: ignore[attr-defined]
+
+    def is_blind(self, fill: float | None, shorter: Sequence[Shape]) -> bool:
+        """Whether samples of these shapes keep their results when padded with `fill`, or with anything if None."""
+        with np.errstate(all="ignore"):
+            return all(
+                self._agrees(rows, shape, fill, draw)
+                for rows in self._kinds_of_rows()
+                for draw in DRAWS[: 1 + ("rng" in self._named)]
+                for shape in shorter
+            )
+
+    def _ordinary(self, shape: Shape) -> np.ndarray:
+        return self._rng.normal(MEANS, 1, (*shape[::-1], len(MEANS))).T
+
+    def _kinds_of_rows(self) -> Iterator[Rows]:
+        """Far-flung values would show through a mask such as −10⁴, so they are tried only where they are needed."""
+        yield self._ordinary
+        if self._is_own and "mask" not in self._named and (levels := self._levels()):
+
+            def far_flung(shape: Shape) -> np.ndarray:
+                near_levels = self._rng.choice(levels, shape) * self._rng.choice([1, -1, 2, -2], shape)
+                return np.array([*(self._rng.normal(0, x, shape).round() for x in SPREADS), near_levels])
+
+            yield far_flung
+
+    def _levels(self) -> list[float]:
+        """The numbers at which the layer may have a threshold. There are none if it compares no input."""
+        if not is_function(self._layer):
+            return [0]
+        batch = (
+            Several((2, *x) for x in self._shape) if isinstance(self._shape, Several) else (2, *self._shape)
+        )
+        shapes = {name: p.value.shape for name, p in self._layer.params.items()}
+        x, _, y = trace_alone(self._layer, batch, shapes, self._training)
+        varying: set[Variable] = set(members(x))
+        for each in ancestors([y], lambda x: [*x.operands, *getattr(x, "body", ())]):
+            if each.is_in_loop or not varying.isdisjoint(each.operands):
+                varying.add(each)
+        if not any(each.op in THRESHOLDS for each in varying):
+            return []
+        terms = (x for each in varying if each.op in (*THRESHOLDS, "add", "subtract") for x in each.operands)
+        return sorted(
+            {0, *(float(x.details[0]) for x in terms if x.op == "full" and np.isfinite(x.details[0]))}
+        )
+
+    def _agrees(self, rows: Rows, shape: Shape, fill: float | None, draw: float) -> bool:
+        alone, padded = [rows(x) for x in _shapes(shape)], [rows(x) for x in _shapes(self._shape)]
+        for whole, part in zip(padded, alone, strict=True):
+            whole[:] = 3 * self._rng.permuted(whole) if fill is None else fill
+            whole[_corner(part.shape)] = part
+        length, room = (_shapes(x)[self._first][self._axis] for x in (shape, self._shape))
+        mask = np.tile(np.arange(room) < length, (len(alone[0]), 1)).astype(float)
+
+        is_ordinary = rows == self._ordinary
+        has_backward = is_ordinary and self._training and self._is_own and is_function(self._layer)
+        y, *gradients = self._results(alone, draw, has_backward)
+        may_draw = self._training and not is_function(self._layer)
+        if may_draw and not np.array_equal(y, self._results(alone, draw, seed=1)[0], True):
+            return True  # its `forward` draws random numbers, so only its inference can be judged
+        found, *found_gradients = self._results(padded, draw, has_backward, mask, y.shape)
+        return _is_close(found, y, is_ordinary) and all(map(_is_close, found_gradients, gradients))
+
+    def _results(
+        self,
+        x: Sequence[np.ndarray],
+        draw: float,
+        has_backward: bool = False,
+        mask: np.ndarray | None = None,
+        real: Shape = (),
+        seed: int = 0,
+    ) -> list[np.ndarray]:
+        """The outputs, and perhaps the gradients of x and the parameters, from the outputs' `real` corner."""
+        plan = Plan(backend := backend_for("numpy"), np.float64)
+        wanted = {p: np.zeros(p.value.shape) for p in self._layer.params.values() if has_backward}
+        run = _Steady(plan, self._training, wanted, entropy=[seed], needs_gradient=has_backward, draw=draw)  # type: ignore[arg-type]
+        run.mask = None if mask is None else plan.array(mask)
+        link = self._shape if isinstance(self._shape, Several) else None
+        y, backward = trace_layer(
+            self._layer, shaped_like(link, [plan.array(part.copy()) for part in x]), run
+        )
+        tensors = [y]
+        if has_backward:
+            part = (dy := np.zeros(y.shape))[_corner(real)]
+            part[:] = np.random.default_rng(0).normal(size=part.shape)
+            tensors += members(backward(plan.array(dy)))
+        results = [np.zeros(each.shape) for each in tensors]
+        for result, tensor in zip(results, tensors, strict=True):
+            plan.assign((plan.array(result), tensor))
+        backend.program(plan.compile())(1)
+        return [*results, *wanted.values()]
+
+
+@dataclass
+class _Steady(Pass):
+    """All its random numbers are one, since real ones follow an element's place in the padded batch."""
+
+    draw: float = 0
+
+    def random_bits(self, key: Tensor, shape: Shape, is_batch: bool = True) -> Tensor:
+        return self.plan.full(shape, int(self.draw * 2**32), np.uint32)
+
+
+def _shapes(shape: Shape) -> Sequence[Any]:
+    return shape if isinstance(shape, Several) else [shape]
+
+
+def _corner(shape: Shape) -> tuple[slice, ...]:
+    return tuple(map(slice, shape))
+
+
+def _is_close(found: np.ndarray, expected: np.ndarray, is_strict: bool = False) -> bool:
+    """Whether `found` begins with `expected`. Unless it is strict, what is not finite in either proves nothing."""
+    if (found := found[_corner(expected.shape)]).shape != expected.shape:
+        return False
+    sizes = np.where(np.isfinite(expected), abs(expected), 0)
+    noise = 1e-9 * sizes.max(tuple(range(1, sizes.ndim)), keepdims=True, initial=1)
+    agrees = np.isclose(found, expected, 1e-7, noise, equal_nan=True)
+    return bool((agrees | ~(is_strict | np.isfinite(found - expected))).all())
