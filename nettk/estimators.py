@@ -90,6 +90,10 @@ class _Estimator(BaseEstimator):
             mean, std = _moments(x, weights)
             x, dtype = (x - mean) / std, max(dtype, _type_for(mean, std))
             scaling = [Normalize(mean, std, name="input")]  # so From("input") gives what it did in training
+        if taken := {layer.name for layer in hidden} & {"head", *(layer.name for layer in scaling)}:
+            raise ValueError(
+                f"the estimator has its own layer called {taken.pop()!r}; give yours another name"
+            )
         epochs = checked("epochs", Count | None, self.epochs)
         batch_size = checked("batch_size", Count | None, self.batch_size)
         if isinstance(self.solver, LBFGS) and not batch_size:
@@ -108,7 +112,8 @@ class _Estimator(BaseEstimator):
             trainer = Trainer(setup.net(hidden), self.solver, batch_size=batch_size, seed=seed)
         history = trainer.fit(x, y, sample_weight=weights, epochs=epochs, progress=False)
         self.loss_curve_ = history["loss"]
-        net = setup._replace(dtype=max(dtype, given_type)).net([*scaling, *hidden])
+        named = trainer.net.layers[:-1]  # their names are now fixed, so that `scaling` renumbers none
+        net = setup._replace(dtype=max(dtype, given_type)).net([*scaling, *named])
         net.load_state_dict(trainer.net.state_dict())
         return net
 
@@ -195,24 +200,22 @@ class Regressor(RegressorMixin, _Estimator):
 def _in_order(x: Any, y: np.ndarray, weights: Any) -> tuple[Any, np.ndarray, np.ndarray | None]:
     """The rows sorted, with whole-number weights as repeats, so that the same data in any form gives the same net."""
     keys = np.random.default_rng(0).standard_normal(x.shape[1])
-    rows = np.lexsort(
-        [*y.reshape(len(y), -1).T, (x * keys).sum(1) if isinstance(x, np.ndarray) else x @ keys]
+    order = [*y.reshape(len(y), -1).T, (x * keys).sum(1) if isinstance(x, np.ndarray) else x @ keys]
+    if weights is None:
+        return x[rows := np.lexsort(order)], y[rows], None
+    weights = check_array(
+        np.full(len(y), weights) if np.isscalar(weights) else weights,
+        ensure_2d=False,
+        dtype=float,
+        ensure_non_negative=True,
+        input_name="sample_weight",
     )
-    if weights is not None:
-        weights = check_array(
-            np.full(len(y), weights) if np.isscalar(weights) else weights,
-            ensure_2d=False,
-            dtype=float,
-            ensure_non_negative=True,
-            input_name="sample_weight",
-        )
-        if weights.shape != (len(y),) or not weights.any():
-            raise ValueError(f"sample_weight must be {len(y)} numbers, one for each sample, and not all zero")
-        if not (weights % 1).any() and weights.mean() <= MOST_COPIES:
-            rows, weights = rows.repeat(weights[rows].astype(int)), None
-        else:
-            rows, weights = rows[weights[rows] > 0], weights / weights.max()
-    return x[rows], y[rows], None if weights is None else weights[rows]
+    if weights.shape != (len(y),) or not weights.any():
+        raise ValueError(f"sample_weight must be {len(y)} numbers, one for each sample, and not all zero")
+    rows = np.lexsort([weights, *order])
+    if not (weights % 1).any() and weights.mean() <= MOST_COPIES:
+        return x[rows := rows.repeat(weights[rows].astype(int))], y[rows], None
+    return x[rows := rows[weights[rows] > 0]], y[rows], weights[rows] / weights.max()
 
 
 def _passes(count: int, batch_size: int) -> tuple[int, np.ndarray]:

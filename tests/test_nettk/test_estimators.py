@@ -91,3 +91,23 @@ def test_lbfgs_finds_the_least_squares_fit():
 def test_layers_that_need_the_input_as_it_is(layer):
     x = TABLE.astype(int) % 3
     assert Classifier([layer], solvers.Adam(0.1)).fit(x, x[:, 0] > 0).score(x, x[:, 0] > 0) == 1
+
+
+def test_the_final_net_is_wired_as_the_trained_one():
+    skip = nt.Concat([[], [nt.From("normalize2")]])
+    layers = [nt.Normalize(0, 2), nt.Tanh(), nt.Normalize(1, 3), nt.Dense(4), skip]
+    net = Classifier(layers).fit(WINE, KINDS).net_
+    second = (np.tanh((WINE - WINE.mean(0)) / WINE.std(0) / 2) - 1) / 3
+    np.testing.assert_allclose(net(WINE, layer="concat1")[:, 4:], second, atol=1e-6)
+
+
+def test_the_order_of_equal_rows_with_unequal_weights_makes_no_difference():
+    x, y, weights = np.tile(WINE, (2, 1)), np.tile(KINDS, 2), np.random.default_rng(0).random(2 * len(WINE))
+    first, second = (Classifier().fit(x[::k], y[::k], weights[::k]).predict_proba(WINE) for k in (1, -1))
+    np.testing.assert_array_equal(first, second)
+
+
+@pytest.mark.parametrize("name", ["head", "input"])
+def test_the_estimators_own_names_are_explained(name):
+    with pytest.raises(ValueError, match=f"its own layer called '{name}'"):
+        Regressor([nt.Dense(3, name=name)]).fit(WINE, KINDS)
