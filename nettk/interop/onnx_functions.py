@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial, reduce
+from itertools import count
 from string import ascii_lowercase
 from typing import Any
 
@@ -15,11 +17,12 @@ from solvers.compiler.kernel import COMPARISONS
 from ..layers.axes import Several, members
 from ..layers.layer import Layer, trace_alone
 from .onnx_graph import Graph, exported_type
-from .onnx_sizes import Sizes, formula_for
+from .onnx_sizes import MOST_NUMBERS, Sizes, formula_for
 
 Traces = Sequence[Any]  # the same variable in each trace
 
 TRACES = 16
+STRETCH = 100  # for one more trace, at a far greater length
 NOT_FREE = (
     "depends on the batch's size or a free size in a way that ONNX cannot follow; "
     "build it from nt.ops.positions, or give input_shape fixed sizes"
@@ -38,29 +41,52 @@ def export_function(
     def sizes(shape: Any) -> list[int]:
         return [size for each in shape for size in each] if isinstance(shape, Several) else shape
 
+    def traced(shape: Any, rows: int) -> Any:
+        batch = Several((rows, *each) for each in shape) if isinstance(shape, Several) else (rows, *shape)
+        return trace_alone(layer, batch, {k: p.value.shape for k, p in layer.params.items()})
+
     free = [k for k, each in enumerate(zip(*map(sizes, trials), strict=True)) if len(set(each)) > 1]
     traces, seen, problem = [], [], "the net takes too few"
     for number, shape in enumerate(trials):
         if any(sizes(shape)[k] == 1 for k in free):  # which would be broadcast
             continue
-        count = 2 + number % 11
-        batch = Several((count, *each) for each in shape) if isinstance(shape, Several) else (count, *shape)
         try:
-            traces.append(trace_alone(layer, batch, {k: p.value.shape for k, p in layer.params.items()}))
+            traces.append(traced(shape, 2 + number % 11))
         except (ValueError, IndexError) as error:
             problem = str(error)
             continue
-        seen.append(sizes(shape))
-        if len(traces) >= TRACES and all(len({x[k] for x in seen}) > 2 for k in free):
+        seen.append(shape)
+        if len(traces) >= TRACES and all(len({sizes(x)[k] for x in seen}) > 2 for k in free):
             break
     else:
         raise ValueError(f"its function takes too few sizes for them to be left free: {problem}")
+    _require_alike([ancestors([result]) for *_, result in traces])
+    longest, (*_, result) = max(zip(seen, traces, strict=True), key=lambda pair: sizes(pair[0]))
+    if len(free) == 1 and _may_be_stretched(result, sizes(longest)[free[0]]):  # so that a long window shows
+        with suppress(ValueError, IndexError):
+            traces.append(traced(_stretched(longest, free[0]), 2))
     batches, given, results = zip(*traces, strict=True)
     writer = _Writer(graph, {given[0][name]: value for name, value in params.items()}, {})
     for name, *variables in zip(inputs, *map(members, batches), strict=True):
         writer.bind(variables, name)
     writer.write([ancestors([result]) for result in results])
     return writer.names[results[0]]
+
+
+def _may_be_stretched(result: Variable, length: int) -> bool:
+    """Whether the NumPy arrays in its trace would stay small."""
+    arrays = (x for x in ancestors([result]) if x.op in ("constant", "full"))
+    return all(x.size * STRETCH ** x.shape.count(length) <= MOST_NUMBERS for x in arrays)
+
+
+def _stretched(shape: Any, place: int) -> Any:
+    """The shape, or the several, with the size in that place of them all made much larger."""
+    places = count()
+
+    def one(sizes: Any) -> Any:
+        return tuple(size * STRETCH if next(places) == place else size for size in sizes)
+
+    return Several(map(one, shape)) if isinstance(shape, Several) else one(shape)
 
 
 class _Writer:
@@ -78,8 +104,7 @@ class _Writer:
                 self.sizes.setdefault(sizes, partial(self.graph.size, name, axis))
 
     def write(self, tapes: Sequence[Sequence[Variable]]) -> None:
-        if any(_outline(tape) != _outline(tapes[0]) for tape in tapes):
-            raise ValueError("its function does other operations at other sizes; for a loop, use nt.ops.scan")
+        _require_alike(tapes)
         for traces in zip(*tapes, strict=True):
             if traces[0].op != "input":
                 self.bind(traces, self._result(traces))
@@ -112,9 +137,9 @@ class _Writer:
             case "not_equal":
                 return op("Not", op("Equal", *inputs))
             case "expm1":
-                return op("Sub", op("Exp", *inputs), 1.0)
+                return self._near_zero(inputs[0], [1 / 2, 1 / 6], op("Sub", op("Exp", *inputs), 1.0))
             case "log1p":
-                return op("Log", op("Add", *inputs, 1.0))
+                return self._near_zero(inputs[0], [-1 / 2, 1 / 3], op("Log", op("Add", *inputs, 1.0)))
             case "full":
                 value = self._number(details[0])
                 value = value if isinstance(value, str) else self.graph.constant(value)
@@ -141,8 +166,12 @@ class _Writer:
                 return op("ReduceSum", *inputs, x.details)
             case "max":
                 return op("ReduceMax", *inputs, axes=x.details)
-            case "softmax" | "log_softmax":
+            case "softmax" | "log_softmax" if len(x.details) == 1:
                 return op("Softmax" if kind == "softmax" else "LogSoftmax", *inputs, axis=x.details[0])
+            case "softmax" | "log_softmax":
+                shifted = op("Sub", *inputs, op("ReduceMax", *inputs, axes=x.details))
+                logs = op("Sub", shifted, op("Log", op("ReduceSum", op("Exp", shifted), x.details)))
+                return op("Exp", logs) if kind == "softmax" else logs
             case "einsum":
                 letters = dict(zip(dict.fromkeys("".join(x.details)), ascii_lowercase, strict=False))
                 equation = "{},{}->{}".format(*x.details).translate(str.maketrans(letters))
@@ -152,6 +181,12 @@ class _Writer:
             case "state":
                 return f"{self.names[x.operands[0]]}/states_{x.details[0]}"
         return op(RENAMED.get(kind, kind.title()), *inputs)
+
+    def _near_zero(self, x: str, factors: Sequence[float], elsewhere: str) -> str:
+        """x + a·x² + b·x³ where x is so small that it would be lost beside 1."""
+        op, (a, b) = self.op, factors
+        series = op("Mul", x, op("Add", op("Mul", x, op("Add", op("Mul", x, b), a)), 1.0))
+        return op("Where", op("Less", op("Abs", x), 0.02), series, elsewhere)
 
     def _number(self, values: Sequence[Any]) -> Any:
         """The number itself if all traces agree, and otherwise the name of its value at run time."""
@@ -219,6 +254,11 @@ class _Writer:
             helper.make_node("Scan", inputs, outputs, name, body=body, num_scan_inputs=rows, **options)
         )
         return name
+
+
+def _require_alike(tapes: Sequence[Sequence[Variable]]) -> None:
+    if any(_outline(tape) != _outline(tapes[0]) for tape in tapes):
+        raise ValueError("its function does other operations at other sizes; for a loop, use nt.ops.scan")
 
 
 def _outline(tape: Sequence[Variable]) -> list[Any]:

@@ -225,9 +225,13 @@ def rows(table: Variable, index: Variable) -> Variable:
 LONG_SUM = 1024  # terms, beyond which one large term would drown the rest in float32
 
 
+def _axes(x: Variable, axis: Any) -> tuple[int, ...]:
+    return normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+
+
 def reduced(op: str, x: Variable, axis: Any = None, keepdims: bool = False) -> Variable:
     """A sum, or a maximum, whose gradient is shared equally among ties."""
-    axes = normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
+    axes = _axes(x, axis)
     terms = x.tensor if op == "sum" else x.tensor.stored()
     if op == "sum" and x.dtype.kind == "f" and prod(x.shape[k] for k in axes) > LONG_SUM:
         wide = terms.astype(max(x.dtype, x.plan.backend.accumulator), copy=False)
@@ -255,7 +259,7 @@ def softmax(x: Any, axis: int = -1) -> Any:
     def rule(gradient: Tensor) -> Tensor:
         return _times(gradient.stored() - _times(gradient, y).sum(axis, keepdims=True), y)
 
-    return Variable(y, "softmax", [x], [rule], (axis,))
+    return Variable(y, "softmax", [x], [rule], _axes(x, axis))
 
 
 def log_softmax(x: Any, axis: int = -1) -> Any:
@@ -268,7 +272,7 @@ def log_softmax(x: Any, axis: int = -1) -> Any:
     def rule(gradient: Tensor) -> Tensor:
         return gradient.stored() - _times(gradient.sum(axis, keepdims=True), np.exp(y))
 
-    return Variable(y, "log_softmax", [x], [rule], (axis,))
+    return Variable(y, "log_softmax", [x], [rule], _axes(x, axis))
 
 
 # Products

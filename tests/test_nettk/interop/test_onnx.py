@@ -258,6 +258,36 @@ def test_random_numbers_stay_random(tmp_path):
 
 
 @pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: nt.ops.softmax(x, (1, 2)),
+        lambda x: nt.ops.log_softmax(x, (-1, 1)),
+        lambda x: x[:, :1500].mean(1),
+        lambda x: x[:, -2000:].max(1),
+        lambda x: x[:, :1500].reshape(len(x), -1),
+    ],
+)
+def test_several_axes_and_long_windows(function, tmp_path):
+    net = nt.Net([layer_of(function), nt.Tanh()], (None, 2), device="numpy")
+    runtime = session(net, tmp_path / "net.onnx")
+    for length in 3, 2500:
+        assert_same_on(net, runtime, np.float32(np.random.default_rng(0).normal(size=(2, length, 2))))
+
+
+def test_a_limit_on_a_long_length_is_not_lost(tmp_path):
+    net = nt.Net([layer_of(lambda x: x / min(x.shape[1], 5000))], (None, 2), device="numpy")
+    with pytest.raises(ValueError, match="ONNX cannot follow"):
+        nt.export_onnx(net, tmp_path / "net.onnx")
+
+
+@pytest.mark.parametrize("function", [np.expm1, np.log1p])
+def test_small_arguments_are_not_lost_beside_1(function, tmp_path):
+    x = np.float32([np.geomspace(1e-12, 0.9, 200)]) * np.float32([[1], [-1]])
+    runtime = session(nt.Net([layer_of(function)], 200, device="numpy"), tmp_path / "net.onnx")
+    np.testing.assert_allclose(runtime.run(None, {"input": x})[0], function(np.float64(x)), rtol=1e-5)
+
+
+@pytest.mark.parametrize(
     "layer, words",
     [
         (type("Mine", (nt.Layer,), {"forward": lambda self, x: (x, lambda dy: dy)})(), "no function"),
