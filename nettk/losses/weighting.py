@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from solvers.checks import warn
 from solvers.compiler import Tensor
 from solvers.registry import is_built_in
 
@@ -34,7 +35,13 @@ def trace_sums(
     With a weight for each position, the loss is shown each position as a sample of its own.
     """
     takes_mask = is_function(loss) and "mask" in arguments_of(loss.function)  # type: ignore[attr-defined]
-    if mask is not None and not (takes_mask and (weights is None or weights.ndim == 1)):
+    is_by_position = weights is not None and weights.ndim > 1
+    if takes_mask and is_by_position:
+        warn(
+            f"{type(loss).__name__} names `mask`, but with a weight for each position it is shown each position "
+            "alone; for whole sequences, give one weight for each sample, or put the weights in the targets"
+        )
+    if mask is not None and (is_by_position or not takes_mask):
         weights, mask = weighted(mask, weights), None
     shape = outputs.shape
     axes = [] if weights is None else [k for k in range(1, weights.ndim) if weights.shape[k] > 1]

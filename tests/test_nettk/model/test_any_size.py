@@ -320,3 +320,18 @@ def test_random_draws_and_gradients_must_not_notice_the_padding_either(kind):
         net.compute_gradients(x, x)
     with pytest.raises(ValueError, match="'odd' cannot give each"):
         net.backward(x, x)
+
+
+class ErrorOfTheSum(nt.Loss):
+    def function(self, outputs, targets, mask):
+        errors = (outputs - targets)[..., 0]
+        return (errors if mask is None else errors * mask).sum(1) ** 2
+
+
+def test_a_loss_that_wants_whole_sequences_warns_when_weights_cut_them_up():
+    net, x = nt.Net([], (None, 1), ErrorOfTheSum(), device="numpy"), sequences((None, 1))
+    y = [np.zeros_like(each) for each in x]
+    expected = np.average([each.sum() ** 2 for each in x], weights=LENGTHS)
+    assert net.evaluate(x, y, LENGTHS)["loss"] == pytest.approx(expected)
+    with pytest.warns(UserWarning, match="ErrorOfTheSum names `mask`"):
+        net.evaluate(x, y, [np.ones(length) for length in LENGTHS])
