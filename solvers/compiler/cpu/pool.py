@@ -23,6 +23,7 @@ from ..backend import Backend, Program
 from .cores import available_cores
 from .host import Host, this_host
 from .jit import compiled
+from .race import Race
 
 LINE = 16  # int64s between words that different threads write
 THREADS, ACTIVE = 0, 1  # places in the shared state; pool.ll describes the rest
@@ -159,4 +160,4 @@ def replayer(entries: Sequence[Entry], keep: object) -> Program:
             table[0] = pool.state[ACTIVE] = 0
             pool.lock.release()
 
-    return replay_in_parallel
+    return Race(replay_in_parallel, replay)
