@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial, reduce
 from itertools import count
+from math import prod
 from string import ascii_lowercase
 from typing import Any
 
@@ -60,11 +61,10 @@ def export_function(
             break
     else:
         raise ValueError(f"its function takes too few sizes for them to be left free: {problem}")
-    _require_alike([ancestors([result]) for *_, result in traces])
-    longest, (*_, result) = max(zip(seen, traces, strict=True), key=lambda pair: sizes(pair[0]))
-    if len(free) == 1 and _may_be_stretched(result, sizes(longest)[free[0]]):  # so that a long window shows
-        with suppress(ValueError, IndexError):
-            traces.append(traced(_stretched(longest, free[0]), 2))
+    _require_alike(tapes := [ancestors([result]) for *_, result in traces])
+    if len(free) == 1 and _may_be_stretched(tapes):  # so that a long window shows
+        with suppress(Exception):  # the function may refuse such a length in any way
+            traces.append(traced(_stretched(max(seen, key=sizes), free[0]), 2))
     batches, given, results = zip(*traces, strict=True)
     writer = _Writer(graph, {given[0][name]: value for name, value in params.items()}, {})
     for name, *variables in zip(inputs, *map(members, batches), strict=True):
@@ -73,10 +73,11 @@ def export_function(
     return writer.names[results[0]]
 
 
-def _may_be_stretched(result: Variable, length: int) -> bool:
-    """Whether the NumPy arrays in its trace would stay small."""
-    arrays = (x for x in ancestors([result]) if x.op in ("constant", "full"))
-    return all(x.size * STRETCH ** x.shape.count(length) <= MOST_NUMBERS for x in arrays)
+def _may_be_stretched(tapes: Sequence[Sequence[Variable]]) -> bool:
+    """Whether the NumPy arrays in these traces would stay small, if each axis that varies were stretched."""
+    arrays = (traces for traces in zip(*tapes, strict=True) if traces[0].op in ("constant", "full"))
+    axes = (zip(*(x.shape for x in traces), strict=True) for traces in arrays)
+    return all(prod(max(x) * STRETCH ** (len(set(x)) > 1) for x in each) <= MOST_NUMBERS for each in axes)
 
 
 def _stretched(shape: Any, place: int) -> Any:

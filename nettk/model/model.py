@@ -70,7 +70,6 @@ class Model:
         self._edits, self._structure = -1, object()
         self._sized: dict[tuple[Any, ...], Wiring] = {}
         self._padding: Padding | None = None
-        self._padded = object()  # the structure that it has tried
         self.set_loss(loss)
 
     # What it is
@@ -121,8 +120,8 @@ class Model:
 
     @property
     def padding(self) -> Padding:
-        if not self._padding or self._padding.wiring is not self.wiring or self._padded is not self.structure:
-            self._padding, self._padded = Padding(self.chain, self.inputs, self.wiring), self.structure
+        if not self._padding or self._padding.wiring is not self.wiring:
+            self._padding = Padding(self.chain, self.inputs, self.wiring)
         return self._padding
 
     @property

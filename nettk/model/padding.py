@@ -1,9 +1,10 @@
 """How sequences of unequal lengths share a batch, each with the result that it would get alone."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,6 +24,16 @@ FILLS = (None, 0.0, -np.inf)  # what a layer may need its padding to be: anythin
 NAME_THE_MASK = "in a function of your own, name `mask` and use it"
 
 
+class _Findings(NamedTuple):
+    """What trials have shown of one layer, while it has these options."""
+
+    options: object
+    fills: dict[
+        bool, list[float | None]
+    ]  # by whether training was tried too: the first that suits, if any does
+    spans: list[tuple[int, int]]  # of lengths, over which it has passed
+
+
 class Padding:
     """A *track* is an input with one free axis, or a layer's output whose length differs from its input's."""
 
@@ -31,10 +42,9 @@ class Padding:
         self.axes: dict[int, int] = {}  # of each node that is a sequence: the axis of its positions
         self.tracks: dict[int, int] = {}  # and its track
         self._origins: dict[int, int] = {}  # and the input that it comes from
-        self._fills: dict[tuple[int, bool], list[float | None]] = {}
+        self._findings: dict[int, _Findings] = {}
         self._lengths: dict[tuple[Shape, ...], dict[int, int]] = {}  # of the tracks, by the inputs' shapes
         self._trials = self._trial_wirings()
-        self._passed: list[tuple[int, int, int]] = []  # an input, its shortest length and its most room
         for number, node in enumerate(wiring.nodes):
             shape, sources = wiring.free_shape(number), self.sequences_into(number)
             if shape.count(None) == 1 and (sources or not node.layer):
@@ -48,19 +58,17 @@ class Padding:
 
     def _trial_wirings(self) -> list[Wiring]:
         """For a few lengths, odd and even, and the longest first."""
-        sizes = {self._size_of(wiring) for wiring in (self.wiring, self.wiring.twin) if wiring}
-        sizes |= {*range(max(1, min(sizes) - 3), min(sizes))}
-        return list(filter(None, map(self._wired_for, sorted(sizes, reverse=True))))
-
-    def _size_of(self, wiring: Wiring) -> int:
-        number, shape = next((k, x) for k, x in enumerate(self._inputs.values()) if None in x)
-        return wiring.nodes[number].shape[shape.index(None)]
-
-    def _wired_for(self, size: int) -> Wiring | None:
-        """The net with this size for each free axis, if it takes that."""
-        with suppress(ValueError):
-            return Wiring(self._chain, {k: filled(x, [size] * len(x)) for k, x in self._inputs.items()})
-        return None
+        found, free = [], list(self._inputs.values())
+        number = next(k for k, shape in enumerate(free) if None in shape)
+        sizes = {
+            x.nodes[number].shape[free[number].index(None)] for x in (self.wiring, self.wiring.twin) if x
+        }
+        for size in sorted({*sizes, *range(max(1, min(sizes) - 3), min(sizes))}, reverse=True):
+            with suppress(ValueError):
+                found.append(
+                    Wiring(self._chain, {k: filled(x, [size] * len(x)) for k, x in self._inputs.items()})
+                )
+        return found
 
     def _trial_lengths(self, number: int) -> list[int]:
         return [wiring.nodes[number].shape[self.axes[number]] for wiring in self._trials]
@@ -77,7 +85,7 @@ class Padding:
         found: dict[int, Any] = {number: (own, own) for number, own in lengths.items()}
         self._require_alike(found)
         for origin, own in lengths.items():
-            group = [number for number, other in lengths.items() if np.array_equal(own, other)]
+            group = _group(lengths, origin)
             tracks = [track for track in set(self.tracks.values()) if self._origins[track] == origin]
             distinct, rows, places = np.unique(own, return_index=True, return_inverse=True)
             table = []
@@ -94,16 +102,23 @@ class Padding:
                 table.append([(real[track], room[track]) for track in tracks])
             found |= dict(zip(tracks, map(tuple, np.array(table)[places].transpose(1, 2, 0)), strict=True))
         self._require_alike(found)
-        for origin in lengths:
-            self._require_blind(origin, found[origin][0].min().item(), found[origin][1].max().item())
+        for number, node in enumerate(self.wiring.nodes):
+            if node.layer and not is_built_in(type(node.layer)) and (sources := self.sequences_into(number)):
+                own, rooms = found[origin := self._origins[sources[0]]]
+                inputs_at = partial(self._inputs_at, shapes, _group(lengths, origin))
+                self._require_blind(number, own.min().item(), rooms.max().item(), inputs_at)
         return found
 
-    def _tracks_at(self, shapes: Sequence[Shape], group: Sequence[int], length: int) -> dict[int, int]:
-        """Their lengths, if this group of inputs has that length."""
-        inputs = {
+    def _inputs_at(self, shapes: Sequence[Shape], group: Sequence[int], length: int) -> dict[str, Shape]:
+        """The inputs' shapes, if this group of them has that length."""
+        return {
             name: filled(free, [length] * len(free) if number in group else shapes[number])
             for number, (name, free) in enumerate(self._inputs.items())
         }
+
+    def _tracks_at(self, shapes: Sequence[Shape], group: Sequence[int], length: int) -> dict[int, int]:
+        """The tracks' lengths for those inputs."""
+        inputs = self._inputs_at(shapes, group, length)
         if (key := tuple(inputs.values())) not in self._lengths:
             nodes = Wiring(self._chain, inputs).nodes
             lengths = {track: nodes[track].shape[self.axes[track]] for track in self.tracks.values()}
@@ -150,29 +165,31 @@ class Padding:
                 self._is_blind(layer, number, fill, mode, self._trials) for mode in {False, may_differ}
             )
 
-        if (key := (number, may_differ)) not in self._fills:
+        if may_differ not in (fills := self._findings_of(number).fills):
             suitable = (fill for fill in FILLS if isinstance(layer, Embedding) or suits(layer, fill))
-            self._fills[key] = fills = list(islice(suitable, 1))
-            if fills and (nudged := with_floats_nudged(layer)) and not suits(nudged, fills[0]):
+            first = fills[may_differ] = list(islice(suitable, 1))
+            if first and (nudged := with_floats_nudged(layer)) and not suits(nudged, first[0]):
                 build_in_floats(layer)  # so that a change to one of them has it tried again
-        return self._fills[key]
+        return fills[may_differ]
 
-    def _require_blind(self, origin: int, shortest: int, room: int) -> None:
-        """A user's layer may have a window, which shows only at lengths like those that this input has."""
-        own = [
-            number
-            for number, node in enumerate(self.wiring.nodes)
-            if node.layer and not is_built_in(type(node.layer))
-            if any(self._origins[source] == origin for source in self.sequences_into(number))
-        ]
-        if not own or any(k == origin and low <= shortest and room <= high for k, low, high in self._passed):
+    def _require_blind(
+        self, number: int, shortest: int, room: int, inputs_at: Callable[[int], Mapping[str, Shape]]
+    ) -> None:
+        """A user's layer may have a window, which shows only at lengths like those of the data."""
+        layer, fills = self._layer(number), self._fills_for(number, training=False)
+        spans = self._findings_of(number).spans
+        if not fills or any(low <= shortest and room <= high for low, high in spans):
             return
-        if (padded := self._wired_for(room)) and (alone := self._wired_for(shortest)):
-            for number in own:
-                for fill in self._fills_for(number, training=False):
-                    if not self._is_blind(self._layer(number), number, fill, False, [padded, alone]):
-                        raise self._refusal(number)
-        self._passed.append((origin, shortest, room))
+        # Past twice the widest window, greater lengths would show nothing new, and only cost more.
+        reach = 2 * self._trial(layer, number, False, self._trials[0]).widest_window(room)
+        try:
+            sizes = min(room, reach), min(shortest, reach // 2)
+            wirings = [Wiring(self._chain, inputs_at(size)) for size in sizes]
+        except ValueError:  # the net takes only certain lengths
+            wirings = [Wiring(self._chain, inputs_at(size)) for size in (room, shortest)]
+        if not self._is_blind(layer, number, fills[0], False, wirings):
+            raise self._refusal(number)
+        spans.append((min(shortest, reach // 2), room))
 
     def _is_blind(
         self, layer: Layer, number: int, fill: float | None, training: bool, wirings: Sequence[Wiring]
@@ -180,10 +197,20 @@ class Padding:
         """Whether, in that node's place, it gives for the later wirings what it does when padded for the first."""
         if number not in self.axes and None in self.wiring.free_shape(number):
             return False
+        shorter = [wiring.shape_of(self.wiring.nodes[number].sources) for wiring in wirings[1:]]
+        return self._trial(layer, number, training, wirings[0]).is_blind(fill, shorter)
+
+    def _trial(self, layer: Layer, number: int, training: bool, padded: Wiring) -> Trial:
         sources, first = self.wiring.nodes[number].sources, self.sequences_into(number)[0]
-        padded, *shorter = (wiring.shape_of(sources) for wiring in wirings)
-        trial = Trial(layer, padded, members(sources).index(first), self.axes[first], training)
-        return trial.is_blind(fill, shorter)
+        return Trial(
+            layer, padded.shape_of(sources), members(sources).index(first), self.axes[first], training
+        )
+
+    def _findings_of(self, number: int) -> _Findings:
+        options = self._layer(number)._traced_options()
+        if number not in self._findings or self._findings[number].options != options:
+            self._findings[number] = _Findings(options, {}, [])
+        return self._findings[number]
 
     def _layer(self, number: int) -> Layer:
         layer = self.wiring.nodes[number].layer
@@ -195,3 +222,8 @@ class Padding:
             f"layer {self.wiring.nodes[number].path!r} cannot give each of these sequences of unequal lengths "
             f"its own result; {advice}, or give it batches in which all have one length"
         )
+
+
+def _group(lengths: Mapping[int, np.ndarray], origin: int) -> list[int]:
+    """The inputs whose sequences are as long as those of this one."""
+    return [number for number, other in lengths.items() if np.array_equal(lengths[origin], other)]

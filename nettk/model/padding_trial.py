@@ -1,12 +1,13 @@
 """Tries a layer, with random weights, on sequences that are padded and on the same ones alone."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 import numpy as np
 
-from solvers.compiler import Plan, Tensor, backend_for
+from solvers.compiler import Plan, Tensor, backend_for, scramble
 from solvers.compiler.autodiff import Variable, ancestors
 from solvers.registry import is_built_in
 
@@ -18,7 +19,11 @@ from ..layers.traceable import arguments_of, is_function
 MEANS = (0, -5, 5)  # of the sequences, so that zeros are not lost among their values
 SPREADS = (1, 30, 1000)  # of the whole numbers that are also tried, if a threshold may lie far from 0
 THRESHOLDS = ("less", "less_equal", "equal", "not_equal", "maximum", "minimum", "floor", "rint")
-DRAWS = (0.1, 0.9)  # what stands for all of a function's random numbers, in turn
+SOFTMAXES = ("softmax", "log_softmax", "exp")
+# Random numbers by each element's indices; or, since padding may shift those, all of them low and then high.
+DRAWS = ([None], [0.1, 0.9])
+LEAST_WINDOW, EAGER_WINDOW = 64, 256  # that a function is taken to have, and a `forward`, which shows none
+TOLERANCE, NOISE = 1e-4, 1e-6  # of a number, and of its sample's largest: room for the ε of a masked mean
 
 Rows = Callable[[Shape], np.ndarray]  # makes a batch of random samples of that shape
 
@@ -35,19 +40,38 @@ class Trial:
 
     def is_blind(self, fill: float | None, shorter: Sequence[Shape]) -> bool:
         """Whether samples of these shapes keep their results when padded with `fill`, or with anything if None."""
+        kinds = list(self._kinds_of_rows())
         with np.errstate(all="ignore"):
-            return all(
-                self._agrees(rows, shape, fill, draw)
-                for rows in self._kinds_of_rows()
-                for draw in DRAWS[: 1 + ("rng" in self._named)]
-                for shape in shorter
+            return any(
+                all(
+                    self._agrees(rows, shape, fill, draw)
+                    for rows, shape, draw in product(kinds, shorter, draws)
+                )
+                for draws in DRAWS[: 1 + ("rng" in self._named)]
             )
 
+    def widest_window(self, room: int) -> int:
+        """The largest number below `room` at which the layer slices anything, or with which it compares it."""
+        if not is_function(self._layer):
+            return EAGER_WINDOW
+        _, tape = self._trace()
+        ends = [end for x in tape if x.op == "slice" for end in x.details if end]
+        numbers = map(abs, [*ends, *_numbers_in(x for x in tape if x.op in THRESHOLDS)])
+        return max([LEAST_WINDOW, *(int(number) + 1 for number in numbers if number < room)])
+
+    def _trace(self) -> tuple[Any, list[Variable]]:
+        """The function's input, and all that it computes."""
+        shapes = [(2, *shape) for shape in _shapes(self._shape)]
+        batch = Several(shapes) if isinstance(self._shape, Several) else shapes[0]
+        params = {name: p.value.shape for name, p in self._layer.params.items()}
+        x, _, y = trace_alone(self._layer, batch, params, self._training)
+        return x, ancestors([y], lambda each: [*each.operands, *getattr(each, "body", ())])
+
     def _ordinary(self, shape: Shape) -> np.ndarray:
-        return self._rng.normal(MEANS, 1, (*shape[::-1], len(MEANS))).T
+        """The last sample could be probabilities, for a layer that takes no other numbers."""
+        return np.array([*(self._rng.normal(mean, 1, shape) for mean in MEANS), self._rng.random(shape)])
 
     def _kinds_of_rows(self) -> Iterator[Rows]:
-        """Far-flung values would show through a mask such as −10⁴, so they are tried only where they are needed."""
         yield self._ordinary
         if self._is_own and "mask" not in self._named and (levels := self._levels()):
 
@@ -58,29 +82,27 @@ class Trial:
             yield far_flung
 
     def _levels(self) -> list[float]:
-        """The numbers at which the layer may have a threshold. There are none if it compares no input."""
+        """The numbers at which the layer may have a threshold, if it is to be tried on far-flung values.
+
+        It is not if it compares no input; nor if it may attend, as they would show through a mask such as −10⁴.
+        """
         if not is_function(self._layer):
             return [0]
-        batch = (
-            Several((2, *x) for x in self._shape) if isinstance(self._shape, Several) else (2, *self._shape)
-        )
-        shapes = {name: p.value.shape for name, p in self._layer.params.items()}
-        x, _, y = trace_alone(self._layer, batch, shapes, self._training)
-        varying: set[Variable] = set(members(x))
-        for each in ancestors([y], lambda x: [*x.operands, *getattr(x, "body", ())]):
+        x, tape = self._trace()
+        varying = set(members(x))
+        for each in tape:
             if each.is_in_loop or not varying.isdisjoint(each.operands):
                 varying.add(each)
-        if not any(each.op in THRESHOLDS for each in varying):
+        if (ops := {each.op for each in varying}).isdisjoint(THRESHOLDS) or not ops.isdisjoint(SOFTMAXES):
             return []
-        terms = (x for each in varying if each.op in (*THRESHOLDS, "add", "subtract") for x in each.operands)
         return sorted(
-            {0, *(float(x.details[0]) for x in terms if x.op == "full" and np.isfinite(x.details[0]))}
+            {0, *_numbers_in(each for each in varying if each.op in (*THRESHOLDS, "add", "subtract"))}
         )
 
-    def _agrees(self, rows: Rows, shape: Shape, fill: float | None, draw: float) -> bool:
+    def _agrees(self, rows: Rows, shape: Shape, fill: float | None, draw: float | None) -> bool:
         alone, padded = [rows(x) for x in _shapes(shape)], [rows(x) for x in _shapes(self._shape)]
         for whole, part in zip(padded, alone, strict=True):
-            whole[:] = 3 * self._rng.permuted(whole) if fill is None else fill
+            whole[:] = whole**3 if fill is None else fill  # larger, but of the same sign and side of 1
             whole[_corner(part.shape)] = part
         length, room = (_shapes(x)[self._first][self._axis] for x in (shape, self._shape))
         mask = np.tile(np.arange(room) < length, (len(alone[0]), 1)).astype(float)
@@ -97,7 +119,7 @@ class Trial:
     def _results(
         self,
         x: Sequence[np.ndarray],
-        draw: float,
+        draw: float | None,
         has_backward: bool = False,
         mask: np.ndarray | None = None,
         real: Shape = (),
@@ -126,12 +148,23 @@ class Trial:
 
 @dataclass
 class _Steady(Pass):
-    """All its random numbers are one, since real ones follow an element's place in the padded batch."""
+    """Its random numbers do not follow an element's place in the flattened batch, which padding changes."""
 
-    draw: float = 0
+    draw: float | None = None  # all of them, if it is given
 
     def random_bits(self, key: Tensor, shape: Shape, is_batch: bool = True) -> Tensor:
-        return self.plan.full(shape, int(self.draw * 2**32), np.uint32)
+        if self.draw is not None:
+            return self.plan.full(shape, int(self.draw * 2**32), np.uint32)
+        indices = (
+            self.plan.positions((size, *[1] * axis), np.uint32) for axis, size in enumerate(reversed(shape))
+        )
+        return scramble(key, *indices)
+
+
+def _numbers_in(operations: Iterable[Variable]) -> list[float]:
+    """The finite, plain numbers that they take."""
+    numbers = (float(x.details[0]) for each in operations for x in each.operands if x.op == "full")
+    return list(filter(np.isfinite, numbers))
 
 
 def _shapes(shape: Shape) -> Sequence[Any]:
@@ -147,6 +180,6 @@ def _is_close(found: np.ndarray, expected: np.ndarray, is_strict: bool = False) 
     if (found := found[_corner(expected.shape)]).shape != expected.shape:
         return False
     sizes = np.where(np.isfinite(expected), abs(expected), 0)
-    noise = 1e-9 * sizes.max(tuple(range(1, sizes.ndim)), keepdims=True, initial=1)
-    agrees = np.isclose(found, expected, 1e-7, noise, equal_nan=True)
+    noise = NOISE * sizes.max(tuple(range(1, sizes.ndim)), keepdims=True, initial=1)
+    agrees = np.isclose(found, expected, TOLERANCE, noise, equal_nan=True)
     return bool((agrees | ~(is_strict | np.isfinite(found - expected))).all())

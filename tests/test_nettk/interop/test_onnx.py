@@ -274,6 +274,22 @@ def test_several_axes_and_long_windows(function, tmp_path):
         assert_same_on(net, runtime, np.float32(np.random.default_rng(0).normal(size=(2, length, 2))))
 
 
+def behind_a_start(x):
+    x = np.pad(x, ((0, 0), (1, 0), (0, 0)))
+    return np.tri(x.shape[1]) @ x
+
+
+def guarded(x):
+    assert x.shape[1] <= 4096
+    return 2 * x
+
+
+@pytest.mark.parametrize("function", [behind_a_start, guarded])
+def test_a_function_that_cannot_take_great_lengths_is_exported(function, tmp_path):
+    net = nt.Net([layer_of(function)], (None, 2), device="numpy")
+    assert_same_on(net, session(net, tmp_path / "net.onnx"), np.ones((2, 5, 2), np.float32))
+
+
 def test_a_limit_on_a_long_length_is_not_lost(tmp_path):
     net = nt.Net([layer_of(lambda x: x / min(x.shape[1], 5000))], (None, 2), device="numpy")
     with pytest.raises(ValueError, match="ONNX cannot follow"):

@@ -7,6 +7,7 @@ from support.runs import Crash, crash_at
 
 import nettk as nt
 import solvers
+from nettk.model.padding_trial import Trial
 
 LENGTHS = [5, 2, 11, 8]
 QUIET = {"progress": False}
@@ -335,3 +336,60 @@ def test_a_loss_that_wants_whole_sequences_warns_when_weights_cut_them_up():
     assert net.evaluate(x, y, LENGTHS)["loss"] == pytest.approx(expected)
     with pytest.warns(UserWarning, match="ErrorOfTheSum names `mask`"):
         net.evaluate(x, y, [np.ones(length) for length in LENGTHS])
+
+
+def test_a_layer_that_takes_only_probabilities_is_tried_on_them():
+    net = nt.Net([nt.Sigmoid(), layer_of(lambda x: np.sqrt(x * (1 - x)).mean(1))], (None, 2), device="numpy")
+    with pytest.raises(ValueError, match="'mine1' cannot give each"):
+        net(sequences((None, 2)))
+
+
+def test_a_window_is_found_although_another_input_cannot_be_so_long():
+    title = [nt.From("a"), nt.Positions(80), nt.GRU(2, sequence=False)]
+    body = [nt.From("b"), layer_of(lambda x: x[:, -140:].sum(1))]
+    net = nt.Net([nt.Concat([title, body])], {"a": (None, 2), "b": (None, 2)}, device="numpy")
+    with pytest.raises(ValueError, match="mine1' cannot give each"):
+        net({"a": counts([3, 5]), "b": counts([150, 200])})
+
+
+def test_long_sequences_are_not_tried_at_their_full_length(monkeypatch):
+    tried, is_blind = [], Trial.is_blind
+    monkeypatch.setattr(Trial, "is_blind", lambda *args: tried.extend(args[2]) or is_blind(*args))
+    net = nt.Net([layer_of(np.tanh)], (None, 2), device="numpy")
+    net(counts([3000, 2000]))
+    count = len(tried)
+    net(counts([3000, 1000]))
+    assert max(tried) <= (128, 2) and len(tried) == count
+
+
+class MeanWithEpsilon(nt.Layer):
+    def function(self, x, mask):
+        return x.mean(1) if mask is None else (x * mask[..., None]).sum(1) / (mask.sum(1)[:, None] + 1e-6)
+
+
+class DroppingKeys(nt.Layer):
+    def function(self, x, mask, training, rng):
+        scores = x @ x.mT + (0 if mask is None else (mask[:, None] - 1) * 1e9)
+        scores = np.where(rng.random(scores.shape) < 0.15, -1e9, scores) if training else scores
+        return nt.ops.softmax(scores) @ x
+
+
+class DroppingFlat(nt.Layer):
+    def function(self, x, training, rng):
+        return x * (rng.random(x.size) < 0.8).reshape(x.shape) if training else x
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        MeanWithEpsilon(),
+        DroppingKeys(),
+        DroppingFlat(),
+        layer_of(lambda x: np.maximum(causal_attention(x), 0)),
+    ],
+)
+def test_usual_masks_and_dropouts_pass_their_trials(layer):
+    net, x = nt.Net([layer], (None, 2), device="numpy"), sequences((None, 2), [1, 2, 9])
+    for found, trained, each in zip(net(x), net(x, training=True), x, strict=True):
+        np.testing.assert_allclose(found, net(each[None])[0], atol=1e-5)
+        assert trained.shape == found.shape
