@@ -22,9 +22,8 @@ from . import outline, resuming
 from .saver import Saver
 
 STATE = "the state"  # weights, solvers' buffers and the like, which a script either edits or does not
-
-
-ENDED_EARLY = "the fit that ended early"  # its target, if the latest changes followed such a fit
+ENDED_EARLY = "the fit that ended early"  # the targets of all such fits that another has followed
+BEFORE_LOOP = "before a loop, {} became {}."  # a label among the settings that the run began with
 SHUFFLED = ", in changing order"
 NAME_THEM = "Put each fit, with the changes before it, under `if trainer.stage(name):`."
 
@@ -37,14 +36,18 @@ class Repeats:
         self._loaded_at: int | None = None  # the step, until a trainer from `Trainer.load` first trains
         self._expects_same_data = False
         self._is_unsure = False  # whether the script's first fit after resuming was really the run's latest
+        self._read_at: int | None = None  # the step at which it resumed, even once the script has caught up
+        self._is_looping = False  # whether `step` has been called since the mark
         self._ended_early: str | None = None  # the target of this script's latest fit, if it stopped short
 
     def mark(self) -> None:
         """Whatever differs from now on is a change between fits."""
         self._marked = self._outline() if self.saver.path or self.run.provenance.stages else {}
+        self._is_looping = False
 
     def note_resumed(self) -> None:
-        self._resumed_at, self._expects_same_data = self.run.progress.steps, True
+        self._resumed_at = self._read_at = self.run.progress.steps
+        self._expects_same_data = True
         self.mark()
 
     def note_loaded(self) -> None:
@@ -90,13 +93,19 @@ class Repeats:
             if self._is_unsure and STATE in changes:
                 self._warn_of_repeat()
             settings = dict(latest.settings) if latest else {}
-            if changes and self._ended_early:
-                settings[ENDED_EARLY] = self._ended_early
+            if self._ended_early and self._ended_early not in (ended := settings.get(ENDED_EARLY, "")):
+                settings[ENDED_EARLY] = ended + self._ended_early
             latest = LatestFit(run.progress.epochs_in_stage, run.progress.steps_in_stage, target, settings)
             self._is_unsure &= STATE not in changes
         elif changes and self._is_undone(latest, changes, has_passed, target == latest.target):
             changes = {}
         else:
+            is_twin = repr(target) in latest.settings.get(ENDED_EARLY, "") and not has_passed
+            if is_twin and STATE not in latest.settings and run.progress.steps_in_stage > latest.steps:
+                self.processes.warn(
+                    f"{self.saver.path} has had two fits with this target, and the first ended early; "
+                    f"this one is taken for the second. {NAME_THEM}"
+                )
             self._is_unsure = bool(
                 latest.steps and STATE in latest.settings and not has_passed and STATE not in changes
             )
@@ -105,7 +114,7 @@ class Repeats:
         return True
 
     def _came_before(self, latest: LatestFit, target: tuple[int | None, int | None]) -> bool:
-        ended_early = target != latest.target and repr(target) == latest.settings.get(ENDED_EARLY)
+        ended_early = target != latest.target and repr(target) in latest.settings.get(ENDED_EARLY, "")
         return latest.is_after(*target) or ended_early
 
     def _catch_up(self) -> None:
@@ -176,14 +185,21 @@ class Repeats:
         self._expects_same_data, progress.data = False, data + SHUFFLED if is_shuffled else data
 
     def enter_step(self) -> None:
-        """Calls of `step` have no target by which to tell a script's stages apart."""
-        if self._resumed_at is not None and (self.is_repeating or STATE in self._changes()):
-            self._warn_of_repeat()
+        """Calls of `step` have no target by which to tell a script's parts apart, so a repeat can only be told."""
+        if self._marked and not (self._is_looping or self.run.turn.is_calling_back):
+            changes, began = self._changes(), self.run.provenance.began
+            unstaged = {} if changes == self.run.provenance.stage_edits else changes
+            labels = dict.fromkeys((BEFORE_LOOP.format(*change) for change in unstaged.items()), "")
+            is_repeated = self._read_at == self.run.progress.steps and labels.keys() & began.keys()
+            if is_repeated or (self._resumed_at is not None and (self.is_repeating or STATE in changes)):
+                self._warn_of_repeat()
+            began |= labels
+            self._is_looping = True
         self._catch_up()
 
     def _warn_of_repeat(self) -> None:
         self.processes.warn(
-            f"the run had just carried on from its checkpoint, at step {self.run.progress.steps}, and its weights or "
-            "solvers are changed as they may have been before it stopped; if so, that is now done twice. "
+            f"the run had just carried on from its checkpoint, at step {self.run.progress.steps}, and its weights, "
+            "solvers or settings are changed as they may have been before it stopped; if so, that is now done twice. "
             + NAME_THEM,
         )

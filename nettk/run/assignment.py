@@ -123,11 +123,15 @@ class Assignment:
         return {path: unedited(solvers[path], REVISED) for path in self.chosen_paths}
 
     def follow_choice(self) -> None:
-        """Bring the chosen solvers into line with the choice, but for the options that the user has assigned."""
-        free = self._unedited()
-        for path, new in self._choice.solvers_for(free).items():
+        """Bring the chosen solvers into line with the choice, but for the options that the user has assigned.
+
+        A frozen layer's waits until it is trained again, or a mere look at it would resize its state.
+        """
+        free, layers = self._unedited(), self._model.layers
+        trained = [path for path in free if any(p.is_trained for p in layers[path].params.values())]
+        for path, new in self._choice.solvers_for(trained).items():
             for name in free[path]:
-                revise(self._owned[self._model.layers[path]], name, getattr(new, name))
+                revise(self._owned[layers[path]], name, getattr(new, name))
 
     def unsized_ends(self) -> list[EndLayer]:
         """The first and last layers whose chosen rates wait for their first batch."""

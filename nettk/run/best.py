@@ -18,7 +18,7 @@ class BestWeights:
     def clear(self) -> None:
         self._arrays: dict[str, np.ndarray] = {}
         self._contest, self._score = "", inf
-        self._restored_at: int | None = None  # the step at which the net last got them
+        self._restored_at: int | None = None  # the step at which the net got them, unless it is due them
 
     def offer(self, contest: str, score: float) -> bool:
         """Keep the present weights if their score is the lowest, and say so. `contest` names what is measured."""
@@ -29,12 +29,16 @@ class BestWeights:
             self._contest, self._score, self._restored_at = contest, score, None
         return is_best
 
+    def reopen(self) -> None:
+        """A fit begins that is to end with the best weights. Training of any other kind is not undone."""
+        self._restored_at = None
+
     def put_back(self, contest: str, step: int) -> bool:
-        """Give the net those weights. False if there are none, or it has had them and not trained since."""
+        """Give the net those weights. False if there are none, or it has had them."""
         own, best = (
             {key: x.shape for key, x in each.items()} for each in (self._model.arrays(), self._arrays)
         )
-        if contest != self._contest or step == self._restored_at or own != best:
+        if contest != self._contest or self._restored_at is not None or own != best:
             return False
         for key, array in self._model.arrays().items():
             self._model.backend.write(array, self._arrays[key])

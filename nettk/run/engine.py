@@ -86,8 +86,7 @@ class Engine:
             self._drop_pending("compute_gradients, backward or another trainer overwrote their gradients")
         if self._loads != model.loads:
             self._loads, self._edits = model.loads, -1
-            run.snapshots.clear()  # neither a rollback nor an earlier best epoch may undo that
-            run.best.clear()
+            run.forget_weights_before_load()
             self._drop_pending("weights were loaded, or a layer replaced")
         if self._edits == Edits.count:
             return

@@ -59,6 +59,7 @@ class Run:
         self.is_stopping = False  # at a user's request
         self.tab: Tab | None = None  # until the next `book`. Any `operation` closes it
         self.turn = Turn()
+        self._loads = model.loads
 
     @property
     def parts(self) -> list[Part]:
@@ -72,7 +73,15 @@ class Run:
         """All the objects that a file would name by their classes."""
         return [*self.model.parts, *self.solvers.all, *(x.schedule for x in self.scheduler.all if x.schedule)]
 
+    def forget_weights_before_load(self) -> None:
+        """Neither a rollback nor an earlier best epoch may undo a load of weights, or a new layer."""
+        if self._loads != self.model.loads:
+            self._loads = self.model.loads
+            self.snapshots.clear()
+            self.best.clear()
+
     def save(self, record: Record) -> None:
+        self.forget_weights_before_load()
         for part in self.parts:
             part.save(record)
         record.settings.update(has_checkpoint=self.checkpoint is not None, latest_loss=self.loss)
@@ -82,6 +91,7 @@ class Run:
     def restore(self, record: Record) -> None:
         for part in self.parts:
             part.restore(record)
+        self._loads = self.model.loads
         self.gradient_factor = checked(
             "gradient_factor", Positive, record.settings.get("gradient_factor", 1.0)
         )
@@ -90,7 +100,8 @@ class Run:
     def choose_for(self, outlook: Outlook) -> None:
         """Fit what the trainer has chosen to a new fit or loop. One that is only taken up again keeps its own."""
         choice, scheduler, step = self.choice, self.scheduler, self.progress.steps_in_stage
-        is_spent = outlook.steps and scheduler.is_chosen and scheduler.main.has_run_out(step)
+        is_longer = outlook.steps and outlook.epoch_steps != choice.outlook.epoch_steps
+        is_spent = is_longer and scheduler.is_chosen and scheduler.main.has_run_out(step)
         is_under_way = choice.made_at is not None and choice.made_at < self.progress.steps
         if is_under_way and outlook.target == choice.outlook.target and not is_spent:
             return self._follow_update_size(outlook)
@@ -264,6 +275,7 @@ class Run:
         progress = self.progress
         with self.operation():
             with self.model.updating:
+                self.forget_weights_before_load()
                 self.scheduler.observe_epoch(scores.get("val_loss", nan), progress.epoch_steps)
                 loss = mean(progress.epoch_loss, progress.epoch_weight) if progress.epoch_steps else nan
                 sums = {path: x for path, x in progress.epoch_heads.items() if path in self.model.heads}
@@ -296,6 +308,7 @@ class Run:
     def restore_best(self, contest: str) -> bool:
         """Give the net its best epoch's weights. False if there was nothing to do."""
         with self.operation(), self.model.updating:
+            self.forget_weights_before_load()
             if is_restored := self.best.put_back(contest, self.progress.steps):
                 self.snapshots.clear()
                 self.solvers.forget_curvature()

@@ -197,6 +197,10 @@ class Callbacks:
             if each._is_done(self._run) and (why := each._blindness(self._run)):
                 self._processes.warn(f"EarlyStopping ended the fit: {why}")
 
+    def begin(self) -> None:
+        if any(each._contest for each in self._stoppers):
+            self._run.best.reopen()
+
     def restore_best(self) -> None:
         for each in self._stoppers:
             if each._contest and self._run.restore_best(each._contest) and not self._has_had_best:

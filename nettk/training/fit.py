@@ -105,7 +105,8 @@ class Fit:
     def _look_ahead(self) -> None:
         self.total = self._total()  # counted, like the target, from the stage's start
         self._update_size = self.run.options.update_size
-        if self.run.chooses and not self.progress.reached(self.request.epochs, self.request.steps):
+        is_over = self.progress.reached(self.request.epochs, self.request.steps) or self._has_stopped_early
+        if self.run.chooses and not is_over:
             self.run.choose_for(self._outlook())
 
     def _total(self) -> int | None:
@@ -156,6 +157,7 @@ class Fit:
             return self.stages.mark()
         self._warn_of_spent_schedule()
         self.saver.claim()
+        self.callbacks.begin()
         progress.augmented, run.is_stopping, run.is_resumed = bool(request.augment), False, False
         self.display = Display(
             progress.steps,
@@ -182,6 +184,8 @@ class Fit:
                     refuse_overflow(self.run, self.engine.step)
                 if self._why_over():
                     self._conclude()
+                else:  # `stop` was called
+                    self.stages.note_early_end()
                 self.saver.save()
         except BaseException as error:
             self._save_after(error)
@@ -224,9 +228,13 @@ class Fit:
             return reason
         if self.run.has_reached_floor:
             return "its Plateau schedule has reached its floor; to train further, set trainer.schedule"
-        if not self.progress.position and self.callbacks.have_stopped:
+        if self._has_stopped_early:
             return "it has already stopped early; to train further, give EarlyStopping start_epoch=trainer.epochs"
         return None
+
+    @property
+    def _has_stopped_early(self) -> bool:
+        return not self.progress.position and self.callbacks.have_stopped
 
     def _goes_on(self) -> bool:
         if self.loop.is_at_end_of_epoch(self.feed):
