@@ -37,13 +37,14 @@ class Repeats:
         self._expects_same_data = False
         self._is_unsure = False  # whether the script's first fit after resuming was really the run's latest
         self._read_at: int | None = None  # the step at which it resumed, even once the script has caught up
-        self._is_looping = False  # whether `step` has been called since the mark
+        self._is_training = False  # whether a fit or a step has begun since the mark
+        self._passed = ""  # the targets of the fits that this script has passed over
         self._ended_early: str | None = None  # the target of this script's latest fit, if it stopped short
 
     def mark(self) -> None:
         """Whatever differs from now on is a change between fits."""
         self._marked = self._outline() if self.saver.path or self.run.provenance.stages else {}
-        self._is_looping = False
+        self._is_training = False
 
     def note_resumed(self) -> None:
         self._resumed_at = self._read_at = self.run.progress.steps
@@ -85,27 +86,23 @@ class Repeats:
             is_repeated = target == latest.target and STATE in changes and STATE in latest.settings
             is_catching_up = is_repeated or self.is_repeating or self._came_before(latest, target)
         if latest and is_catching_up and self._came_before(latest, target):
-            run.model.is_ahead_of_script = True
+            run.model.is_ahead_of_script, self._passed = True, self._passed + repr(target)
             return False
-        has_passed = self.is_repeating
+        has_passed, self._is_training = self.is_repeating, True
         self._catch_up()
+        if latest and is_catching_up and target == latest.target:
+            self._warn_of_twin(latest, has_passed)
         if not (latest and is_catching_up):
             if self._is_unsure and STATE in changes:
                 self._warn_of_repeat()
             settings = dict(latest.settings) if latest else {}
-            if self._ended_early and self._ended_early not in (ended := settings.get(ENDED_EARLY, "")):
-                settings[ENDED_EARLY] = ended + self._ended_early
+            if self._ended_early:
+                settings[ENDED_EARLY] = settings.get(ENDED_EARLY, "") + self._ended_early
             latest = LatestFit(run.progress.epochs_in_stage, run.progress.steps_in_stage, target, settings)
             self._is_unsure &= STATE not in changes
         elif changes and self._is_undone(latest, changes, has_passed, target == latest.target):
             changes = {}
         else:
-            is_twin = repr(target) in latest.settings.get(ENDED_EARLY, "") and not has_passed
-            if is_twin and STATE not in latest.settings and run.progress.steps_in_stage > latest.steps:
-                self.processes.warn(
-                    f"{self.saver.path} has had two fits with this target, and the first ended early; "
-                    f"this one is taken for the second. {NAME_THEM}"
-                )
             self._is_unsure = bool(
                 latest.steps and STATE in latest.settings and not has_passed and STATE not in changes
             )
@@ -114,8 +111,23 @@ class Repeats:
         return True
 
     def _came_before(self, latest: LatestFit, target: tuple[int | None, int | None]) -> bool:
-        ended_early = target != latest.target and repr(target) in latest.settings.get(ENDED_EARLY, "")
-        return latest.is_after(*target) or ended_early
+        return latest.is_after(*target) or (
+            target != latest.target and self._awaits_early_end(latest, target)
+        )
+
+    def _awaits_early_end(self, latest: LatestFit, target: tuple[int | None, int | None]) -> bool:
+        """Whether a fit with this target ended early, and this script has yet to pass over it."""
+        return latest.settings.get(ENDED_EARLY, "").count(repr(target)) > self._passed.count(repr(target))
+
+    def _warn_of_twin(self, latest: LatestFit, has_passed: bool) -> None:
+        """If nothing was passed over, a change to the state between the two is warned of when it is made again."""
+        is_twin = self._awaits_early_end(latest, latest.target)
+        has_trained = self.run.progress.steps_in_stage > latest.steps
+        if is_twin and has_trained and (has_passed or STATE not in latest.settings):
+            self.processes.warn(
+                f"{self.saver.path} has had two fits with this target, and the first ended early; "
+                f"this one is taken for the second. {NAME_THEM}"
+            )
 
     def _catch_up(self) -> None:
         self._resumed_at = self._loaded_at = None
@@ -186,16 +198,26 @@ class Repeats:
 
     def enter_step(self) -> None:
         """Calls of `step` have no target by which to tell a script's parts apart, so a repeat can only be told."""
-        if self._marked and not (self._is_looping or self.run.turn.is_calling_back):
+        if self._marked and not self._is_training:
             changes, began = self._changes(), self.run.provenance.began
-            unstaged = {} if changes == self.run.provenance.stage_edits else changes
-            labels = dict.fromkeys((BEFORE_LOOP.format(*change) for change in unstaged.items()), "")
+            changes = {} if changes == self.run.provenance.stage_edits else changes
+            labels = dict.fromkeys((BEFORE_LOOP.format(*change) for change in changes.items()), "")
             is_repeated = self._read_at == self.run.progress.steps and labels.keys() & began.keys()
             if is_repeated or (self._resumed_at is not None and (self.is_repeating or STATE in changes)):
                 self._warn_of_repeat()
             began |= labels
-            self._is_looping = True
+            self._is_training = True
         self._catch_up()
+
+    def note_look(self) -> None:
+        """A loop that is over only looks at the count of steps. No save may then keep the edits made before it."""
+        if self._read_at != self.run.progress.steps or self._is_training or self.is_repeating:
+            return
+        is_new_stage = self.run.provenance.stages and self.run.provenance.stage_edits is None
+        was_edited = BEFORE_LOOP.format(STATE, "edited") in self.run.provenance.began
+        if was_edited and not is_new_stage and STATE in self._changes():
+            self.run.model.is_ahead_of_script = True
+            self._warn_of_repeat()
 
     def _warn_of_repeat(self) -> None:
         self.processes.warn(

@@ -72,6 +72,10 @@ class Stages(Repeats):
                 + (f"; these values are not used: {'; '.join(unused[:12])}" if unused else "")
             )
 
+    def note_look(self) -> None:
+        self.undo_repeated_edits()
+        super().note_look()
+
     def end_edits(self) -> None:
         self.undo_repeated_edits()
         self._before_edits = None

@@ -17,7 +17,7 @@ from ..layers.layer import Layer, path_of
 from ..model.model import Model
 from ..model.selectors import Selector, decode_selector, encode_selector, matching, select_with_params
 from ..storage import Record
-from .choice import REVISED, Choice
+from .choice import REVISED, SHAPING, Choice
 from .reach import EndLayer
 
 
@@ -69,15 +69,16 @@ class Assignment:
                     self._owned[layers[path]] = self.whole_net or own
             self.forget_curvature()
             self._owned = {layer: self._owned[layer] for layer in layers.values()}
-        if self.chooses:
-            self._follow_freezing([p.is_trained for layer in layers.values() for p in layer.params.values()])
         return {path: self._owned[layer] for path, layer in layers.items()}
 
-    def _follow_freezing(self, trained: list[bool]) -> None:
-        """The choice depends on which parameters are trained."""
-        before, self._trained = self._trained, trained
-        if before not in (None, trained):
+    def follow_freezing(self) -> None:
+        """The choice depends on which parameters are trained. Only a step takes that up, so no look changes a run."""
+        if self.chooses and (trained := self._now_trained()) != self._trained:
+            self._trained = trained
             self.follow_choice()
+
+    def _now_trained(self) -> list[bool]:
+        return [parameter.is_trained for parameter in self._model.parameters.values()]
 
     def of(self, path: str) -> Solver:
         """That layer's solver, with its state on the layer's device and in line with its options."""
@@ -122,16 +123,18 @@ class Assignment:
         solvers = self.by_path()
         return {path: unedited(solvers[path], REVISED) for path in self.chosen_paths}
 
-    def follow_choice(self) -> None:
+    def follow_choice(self, is_provisional: bool = False) -> None:
         """Bring the chosen solvers into line with the choice, but for the options that the user has assigned.
 
-        A frozen layer's waits until it is trained again, or a mere look at it would resize its state.
+        A save or a look would resize a solver's state, so a provisional choice leaves the whitening as it is,
+        and a frozen layer waits until it is trained again.
         """
         free, layers = self._unedited(), self._model.layers
         trained = [path for path in free if any(p.is_trained for p in layers[path].params.values())]
         for path, new in self._choice.solvers_for(trained).items():
             for name in free[path]:
-                revise(self._owned[layers[path]], name, getattr(new, name))
+                if not (is_provisional and name in SHAPING):
+                    revise(self._owned[layers[path]], name, getattr(new, name))
 
     def unsized_ends(self) -> list[EndLayer]:
         """The first and last layers whose chosen rates wait for their first batch."""
@@ -193,6 +196,8 @@ class Assignment:
         )
         if self.chooses:
             record.settings["unedited"] = self._unedited()
+            if self._trained not in (None, self._now_trained()):
+                record.settings["choice_is_stale"] = True
         states = {id(solver): solver.state for solver in solvers.values()}
         for name, member in self.members().items():
             for key, array in states[id(member.solver)].get(member.name, {}).items():
@@ -208,7 +213,8 @@ class Assignment:
         self._rules = [
             (x, None if (k, x, config) == (0, "*", None) else _solver(config)) for k, (x, config) in rules
         ]
-        self._owned, self._trained = {}, None
+        is_stale = checked("choice_is_stale", bool, record.settings.get("choice_is_stale", False))
+        self._owned, self._trained = {}, [] if is_stale else self._now_trained()
         for selector, _ in self._rules:
             decode_selector(selector)
         states: dict[str, dict[str, dict[str, Array]]] = {}

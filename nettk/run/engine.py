@@ -90,6 +90,7 @@ class Engine:
             self._drop_pending("weights were loaded, or a layer replaced")
         if self._edits == Edits.count:
             return
+        run.solvers.follow_freezing()
         trainees = run.solvers.trainees()
         run.solvers.warn_of_edits()
         self._plan_for(trainees)

@@ -82,6 +82,7 @@ class Run:
 
     def save(self, record: Record) -> None:
         self.forget_weights_before_load()
+        self.solvers.by_path()  # a new layer gets its solver, which changes what the choice has to save
         for part in self.parts:
             part.save(record)
         record.settings.update(has_checkpoint=self.checkpoint is not None, latest_loss=self.loss)
@@ -109,7 +110,7 @@ class Run:
             choice.outlook, choice.made_at = outlook, self.progress.steps
             if not step:
                 choice.look_at_weights()
-            self.solvers.follow_choice()
+            self.solvers.follow_choice(is_provisional=outlook == Outlook())
             if scheduler.is_chosen:
                 scheduler.choose(choice.schedule(), step)
 

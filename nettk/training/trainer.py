@@ -181,13 +181,13 @@ class Trainer:
     @property
     def steps(self) -> int:
         """The updates taken, in all."""
-        self._stages.undo_repeated_edits()  # a loop that reads this may end without a step
+        self._stages.note_look()
         return self._engine.run.steps
 
     @property
     def epochs(self) -> int:
         """The epochs finished, in all."""
-        self._stages.undo_repeated_edits()
+        self._stages.note_look()
         return self._engine.run.progress.epochs
 
     @property
@@ -210,6 +210,7 @@ class Trainer:
     def finished(self) -> bool:
         """Whether the schedule has run out: a `Plateau` has reached its floor, or another its length."""
         self._stages.end_edits()
+        self._stages.note_look()
         return self._engine.run.has_finished  # no tab runs past a schedule's end
 
     @_Reading

@@ -58,15 +58,17 @@ class Trials:
             if is_data(model, *data[:2])
             else self._batches(data, steps, holds_out)
         )
-        self._start = {
-            name: np.array(model.backend.read(array)) for name, array in twin.moving_arrays().items()
-        }
+        self._note_start()
         self.paths = [
             path
             for path, layer in model.layers.items()
             if layer.params and layer.lr_mult and not layer.frozen
         ]
         self.cost = 0  # updates, in all trials
+
+    def _note_start(self) -> None:
+        read = self.twin.model.backend.read
+        self._start = {name: np.array(read(array)) for name, array in self.twin.moving_arrays().items()}
 
     def _samples(self, data: Sequence[Any], holds_out: bool) -> ArrayFeed:
         model, options = self.twin.model, self.twin.options
@@ -101,6 +103,8 @@ class Trials:
         self.twin.choose_for(
             Outlook((None, steps), steps, steps / epoch_steps, epoch_steps, options.update_size)
         )
+        self._loop.engine.refresh()
+        self._note_start()  # since the solvers' state may now have other shapes
 
     def run(self, factors: np.ndarray, watch: Callable[[np.ndarray], bool] | None = None) -> bool:
         """Train the twin from the start, with a factor on the rates for each step. False if it ended early.

@@ -134,3 +134,34 @@ def test_a_loop_that_sets_its_rate_at_each_step_resumes_in_silence(tmp_path):
     with pytest.raises(Crash):
         script(tmp_path / "run.h5", 12)
     assert script(tmp_path / "run.h5") == script(tmp_path / "whole.h5")
+
+
+def test_a_finished_loop_keeps_its_files_when_the_edit_before_it_is_made_again(tmp_path):
+    def script():
+        fit(trainer := trainer_for(tmp_path / "run.h5"), epochs=1).net.replace("dense2", nt.Dense(3))
+        loop(trainer, None)
+        trainer.net.save(tmp_path / "final.h5")
+        trainer.save(tmp_path / "run.h5")
+        return [(tmp_path / name).read_bytes() for name in ("final.h5", "run.h5")]
+
+    files = script()
+    with pytest.warns(UserWarning, match="done twice|is left as it is"):
+        assert script() == files
+
+
+def test_a_target_may_be_raised_to_that_of_a_fit_that_ended_early(tmp_path):
+    for epochs in 12, 30:
+        fit_until_no_better(trainer := trainer_for(tmp_path / "run.h5"), None)
+        assert fit(trainer, *TRAINING, epochs=epochs).epochs == epochs
+
+
+def test_a_loop_whose_stage_was_saved_before_its_edits_makes_them_in_silence(tmp_path):
+    def script(path, stop=None):
+        if (trainer := trainer_for(path)).stage("loop"):
+            trainer.net.replace("dense2", nt.Dense(3))
+            loop(trainer, stop)
+        return snapshot(trainer)
+
+    with pytest.raises(Crash):
+        script(tmp_path / "run.h5", 2)
+    assert script(tmp_path / "run.h5") == script(tmp_path / "whole.h5")

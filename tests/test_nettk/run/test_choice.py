@@ -424,3 +424,36 @@ def test_the_first_batch_sets_the_same_rates_on_each_device_and_a_file_keeps_the
     assert loaded.solvers["last"].lr == trainer.solvers["last"].lr > 100 * usual
     assert loaded.solvers["first"].lr == trainer.solvers["first"].lr
     assert trainer.step(*batch) == loaded.step(*batch)
+
+
+def between_stages(trainer, look):
+    trainer.stage("one")
+    fit(trainer, epochs=12)
+    trainer.stage("two")
+    return fit(look(trainer), epochs=12)
+
+
+def briefly_alone(trainer, look):
+    fit(trainer, epochs=2).net.freeze(["conv", "norm"])
+    (trainer := look(trainer)).solvers["head"].lr *= 0.5
+    trainer.net.unfreeze("conv")
+    return fit(trainer, epochs=4)
+
+
+def for_smaller_targets(trainer, look):
+    trainer.net.loss = nt.MeanSquaredError()
+    fit(trainer, X, 1000 * X[:, 0, :3], epochs=2).net.replace("head", nt.Dense(3, init="normal"))
+    return fit(look(trainer), X, X[:, 0, :3], epochs=4)
+
+
+@pytest.mark.parametrize("script", [between_stages, briefly_alone, for_smaller_targets])
+@pytest.mark.parametrize("look", [lambda trainer: (trainer.report(), trainer)[1], copy.copy])
+def test_a_look_or_a_copy_between_edits_changes_nothing(script, look):
+    plain, seen = (script(nt.Trainer(conv_net(), batch_size=20), each) for each in (lambda x: x, look))
+    np.testing.assert_array_equal(weights(seen.net), weights(plain.net))
+
+
+def test_a_new_trainer_is_tuned_with_the_whitening_that_a_fit_would_have():
+    trainer = nt.Trainer(conv_net(), batch_size=20)
+    tuning = trainer.tune_multipliers(X, Y, steps=100, progress=False)
+    assert trainer.steps == 0 and np.isfinite(tuning.loss)
