@@ -81,7 +81,7 @@ def _may_be_stretched(tapes: Sequence[Sequence[Variable]]) -> bool:
 
 
 def _stretched(shape: Any, place: int) -> Any:
-    """The shape, or the several, with the size in that place of them all made much larger."""
+    """The shape with one size made much larger. For several shapes, `place` counts through them all."""
     places = count()
 
     def one(sizes: Any) -> Any:

@@ -28,9 +28,7 @@ class _Findings(NamedTuple):
     """What trials have shown of one layer, while it has these options."""
 
     options: object
-    fills: dict[
-        bool, list[float | None]
-    ]  # by whether training was tried too: the first that suits, if any does
+    fills: dict[bool, list[float | None]]  # `_fills_for`, by whether training was tried too
     spans: list[tuple[int, int]]  # of lengths, over which it has passed
 
 

@@ -22,7 +22,8 @@ THRESHOLDS = ("less", "less_equal", "equal", "not_equal", "maximum", "minimum", 
 SOFTMAXES = ("softmax", "log_softmax", "exp")
 # Random numbers by each element's indices; or, since padding may shift those, all of them low and then high.
 DRAWS = ([None], [0.1, 0.9])
-LEAST_WINDOW, EAGER_WINDOW = 64, 256  # that a function is taken to have, and a `forward`, which shows none
+LEAST_WINDOW = 64  # positions that any function is taken to look at
+EAGER_WINDOW = 256  # the same for a `forward`, which has no trace to show its window
 TOLERANCE, NOISE = 1e-4, 1e-6  # of a number, and of its sample's largest: room for the ε of a masked mean
 
 Rows = Callable[[Shape], np.ndarray]  # makes a batch of random samples of that shape
@@ -82,9 +83,9 @@ class Trial:
             yield far_flung
 
     def _levels(self) -> list[float]:
-        """The numbers at which the layer may have a threshold, if it is to be tried on far-flung values.
+        """The numbers at which the layer may have a threshold, which call for a trial on far-flung values.
 
-        It is not if it compares no input; nor if it may attend, as they would show through a mask such as −10⁴.
+        There are none if it compares no input, or if it has a softmax, where such values would outweigh a mask of −10⁴.
         """
         if not is_function(self._layer):
             return [0]

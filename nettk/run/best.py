@@ -18,7 +18,7 @@ class BestWeights:
     def clear(self) -> None:
         self._arrays: dict[str, np.ndarray] = {}
         self._contest, self._score = "", inf
-        self._restored_at: int | None = None  # the step at which the net got them, unless it is due them
+        self._restored_at: int | None = None  # the step at which the net got them; None until it has
 
     def offer(self, contest: str, score: float) -> bool:
         """Keep the present weights if their score is the lowest, and say so. `contest` names what is measured."""

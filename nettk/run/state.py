@@ -101,8 +101,8 @@ class Run:
     def choose_for(self, outlook: Outlook) -> None:
         """Fit what the trainer has chosen to a new fit or loop. One that is only taken up again keeps its own."""
         choice, scheduler, step = self.choice, self.scheduler, self.progress.steps_in_stage
-        is_longer = outlook.steps and outlook.epoch_steps != choice.outlook.epoch_steps
-        is_spent = is_longer and scheduler.is_chosen and scheduler.main.has_run_out(step)
+        has_other_epochs = outlook.steps and outlook.epoch_steps != choice.outlook.epoch_steps
+        is_spent = has_other_epochs and scheduler.is_chosen and scheduler.main.has_run_out(step)
         is_under_way = choice.made_at is not None and choice.made_at < self.progress.steps
         if is_under_way and outlook.target == choice.outlook.target and not is_spent:
             return self._follow_update_size(outlook)

@@ -198,6 +198,7 @@ class Callbacks:
                 self._processes.warn(f"EarlyStopping ended the fit: {why}")
 
     def begin(self) -> None:
+        """The fit is about to train, so `restore_best` has work to do at its end."""
         if any(each._contest for each in self._stoppers):
             self._run.best.reopen()
 

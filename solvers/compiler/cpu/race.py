@@ -1,6 +1,6 @@
 """Chooses by the clock whether a short program is shared among threads.
 
-Passing data between cores costs several times more on some processors than on others, so no estimate would do.
+What it costs to pass data between cores depends on the processor and on its load, so it is timed, not estimated.
 The chunks are the same either way, and so are the results.
 """
 
@@ -10,9 +10,9 @@ from ..backend import Program
 
 LAP = 256  # steps, at least, that are timed together
 FIRST_LAPS = 4  # before running alone is tried, so that a brief run pays nothing for the trial
-LONGEST_STEP = 150e-6  # seconds, beyond which sharing always pays
+LONGEST_STEP = 150e-6  # seconds, beyond which running alone is not tried
 RISE = 1.1  # of a way's pace from one lap to the next, at most, so that one interruption decides nothing
-HOPE = 0.995  # on the idle way's pace at each lap. Trying it again so rarely costs under 1%
+HOPE = 0.995  # on the idle way's pace at each lap, so that it is tried again now and then
 
 
 class Race:
