@@ -282,10 +282,14 @@ class LoopWriter(Writer):
                 value = self.shuffle(
                     value, value, [places.index(k) if k in places else 0 for k in range(mask.lanes)]
                 )
-            elif mask and address.lanes == 1 < lanes and not self.host.masks_stores:
+            elif mask and address.lanes == 1 < lanes and not self._may_mask(target):
                 assert self.tiling.vector is not None
                 value, mask = self.first_lanes(value, tile.extents[self.tiling.vector] % lanes), None
             self.store(address, value, mask)
+
+    def _may_mask(self, target: Node) -> bool:
+        """In place, a masked store would reach into the next row, and stall the load of that."""
+        return self.host.masks_stores and target not in self.kernel.body
 
     def _is_near(self, access: Node, is_store: bool) -> bool:
         return self.tiling.vector is not None and is_near(access, self.tiling.vector, is_store, self.host)
