@@ -79,6 +79,8 @@ class Dense(Affine):
             if run.is_lazy(self.params["weight"]):
                 used: Any = np.where(abs(rows).max(0) > 0, run.plan.positions(rows.shape[1:]), -1)
                 run.add_to_rows(self.params["weight"], used, gradient.T, axis=1)
+            elif len(rows) == 1:
+                run.add_outer_product(self.params["weight"], dy[0], rows[0])
             else:
                 run.add_gradient(self.params["weight"], gradient)
             return matmul(dy, weight, like=rows).reshape(x.shape)

@@ -22,6 +22,9 @@ Watch = Callable[
 ]  # given a layer's path, "output" or "backward pass", and the values
 
 
+FEWEST_FACTORED = 4096  # weights; a smaller gradient stays in the first cache, so writing it costs little
+
+
 class Statistic(NamedTuple):
     """A layer's buffer, and where its next value waits until the step is found to be finite."""
 
@@ -52,6 +55,8 @@ class Pass:
     watch: Watch = lambda path, stage, values: None
     needs_gradient: bool = False  # whether anything traced so far wants one
     mask: Tensor | None = None  # (batch, length): 1 at real positions and 0 at padding, if there is any
+    # If this is given, gradients that are outer products may be left here, as their factors, and not written.
+    factors: dict[Parameter, tuple[Tensor, Tensor]] | None = None
 
     def __post_init__(self) -> None:
         self._rows: dict[RowGradient, list[tuple[Tensor, Tensor]]] = {}  # from each use of a lazy weight
@@ -67,6 +72,9 @@ class Pass:
 
     def add_gradient(self, parameter: Parameter, gradient: Tensor) -> None:
         if parameter in self.wanted:
+            if self.factors and parameter in self.factors:
+                left, right = self.factors.pop(parameter)
+                self.add_gradient(parameter, left[:, None] * right)
             total = self.plan.array(self.wanted[parameter])
             gradient = gradient.reshape(total.shape)
             if self._count(id(self.wanted[parameter])):
@@ -74,6 +82,17 @@ class Pass:
             elif self.pending is not None:
                 gradient = gradient + self.carried(total)
             self.plan.assign((total, gradient))
+
+    def add_outer_product(self, parameter: Parameter, left: Tensor, right: Tensor) -> None:
+        """Add the gradient left[i]·right[j] of a matrix."""
+        is_large = parameter in self.wanted and parameter.value.size >= FEWEST_FACTORED
+        if is_large and self.factors is not None and not self._has_gradient(parameter):
+            self.factors[parameter] = left, right
+        else:
+            self.add_gradient(parameter, left[:, None] * right)
+
+    def _has_gradient(self, parameter: Parameter) -> bool:
+        return parameter in (self.factors or ()) or self._uses[id(self.wanted[parameter])] > 0
 
     def is_lazy(self, parameter: Parameter) -> bool:
         return isinstance(self.wanted.get(parameter), RowGradient)
@@ -99,7 +118,7 @@ class Pass:
             if isinstance(target, RowGradient):
                 nothing = self.plan.full((1,), -1, np.int64), self.plan.full((1, target.gradient.shape[1]), 0)
                 target.add(self._rows.pop(target, [nothing]), self.pending)
-            elif not self._uses[id(target)]:
+            elif not self._has_gradient(parameter):
                 self.add_gradient(parameter, self.plan.full(parameter.value.shape, 0))
 
     def statistic(self, path: str, name: str) -> tuple[Tensor, Tensor]:

@@ -172,9 +172,18 @@ class Engine:
         share = self.processes.share(shape.size)
         batch, gradients = step.gradients(shape.resized(len(share)))
         earlier = [[gradients]] * (step.batches - 1)
-        return feed.program(
+        program = feed.program(
             batch, start + share.start, shape.size, *earlier, [gradients, *self._summing, step.commit]
         )
+        if not step.write_out:
+            return program
+        write_out = step.program(*step.write_out)
+
+        def replay(times: int) -> None:
+            program(times)
+            write_out(1)
+
+        return replay
 
     def replay(self, program: Program, first_sample: int, count: int) -> Outcome:
         """Take up to `count` updates from a `replayer`, with Python between them only to read a log point.
@@ -265,7 +274,9 @@ class Engine:
             if shape.has(OUTPUT_GRAD) or not (may_plan or self.step.is_planned(shape)):
                 return None
             step, (batch, gradients) = self.step, self.step.gradients(shape)
-            program, is_one_call, _ = step.plans.joined(step.backend, (gradients, step.commit))
+            program, is_one_call, _ = step.plans.joined(
+                step.backend, (gradients, step.commit, *step.write_out)
+            )
             self._latest = _Single(shape, batch, program, is_one_call)
         return self._latest
 

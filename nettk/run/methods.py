@@ -54,7 +54,7 @@ class PerLayerRules:
 
     def apply(self, step: PlannedStep, gradients: Sequence[Segment], factor: float, drawn: int) -> bool:
         """Run an update's last gradients, and take it. False if it was not finite, and so changed nothing."""
-        return step.succeeds(step.program(*gradients, step.commit), 1)
+        return step.succeeds(step.program(*gradients, step.commit, *step.write_out), 1)
 
 
 class LineSearch(PerLayerRules):

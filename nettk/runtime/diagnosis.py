@@ -66,4 +66,5 @@ def _watched(step: PlannedStep, batch: Batch) -> tuple[Program, list[tuple[str, 
             )
             values.plan.assign((values.plan.array(probe), (values.stored() * 0).sum()))
 
-    return step.backend.program(step.trace_gradients(batch, watch).compile()), probes
+    plan, _ = step.trace_gradients(batch, watch)
+    return step.backend.program(plan.compile()), probes

@@ -1,14 +1,14 @@
 """Where a planned step keeps each parameter's gradient."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from solvers import Parameter
-from solvers.compiler import Array, Plan
+from solvers.compiler import Array, Plan, Tensor
 
 from ..data.batch import BatchShape
 from ..data.sparse import rounded_up
@@ -16,6 +16,7 @@ from ..layers import Embedding
 from ..layers.parameters import lazy_axis
 from ..layers.row_gradient import RowGradient
 from ..model.model import Model
+from .outer_product import OuterProduct
 
 MOST_CAPACITIES = 12  # whose row gradients are kept
 
@@ -51,6 +52,7 @@ class GradientStore:
         self._dense += [{p: backend.zeros_like(p.grad) for p in dense} for _ in range(shares * (shares > 1))]
         self.capacity = 0
         self._rows = {0: [dict[Parameter, RowGradient]() for _ in self._dense]}  # by capacity
+        self._products: dict[Parameter, OuterProduct] = {}
 
     def _held(self, number: int) -> Targets:
         held = self._dense[number] | self._rows[self.capacity][number]
@@ -64,6 +66,15 @@ class GradientStore:
     def shares(self) -> list[Targets]:
         """Where backward passes write. A single share is the targets themselves."""
         return list(map(self._held, range(1, len(self._dense)))) or [self.targets]
+
+    def keep(self, factors: Mapping[Parameter, Sequence[Tensor]]) -> dict[Parameter, OuterProduct]:
+        """Copy out the factors that a pass has left in place of these parameters' gradients."""
+        for p, pair in factors.items():
+            if p not in self._products:
+                self._products[p] = OuterProduct(*(self._backend.zeros(x.shape, x.dtype) for x in pair))
+            for array, x in zip(self._products[p], pair, strict=True):
+                x.plan.assign((x.plan.array(array), x))
+        return {p: self._products[p] for p in factors}
 
     def add_up(self, plan: Plan, factors: Sequence[Any]) -> None:
         """Make each target the sum of its shares, with a factor on each."""

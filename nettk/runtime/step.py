@@ -13,9 +13,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from solvers import Parameter
 from solvers.compiler import Plan, Program, Segment, Tensor
 from solvers.compiler.tracer import planning
-from solvers.update import Rows, Update, scaled
+from solvers.update import Rows, Update, is_elementwise, scaled
 
 from ..data.batch import Batch, BatchShape
 from ..data.columns import OUTPUT_GRAD, Role, X
@@ -28,12 +29,14 @@ from ..losses.weighting import Sums
 from ..model.heads import warn_of_mistakes
 from ..model.model import Model
 from .gradient_store import GradientStore
+from .outer_product import OuterProduct
 from .sums import mean, overall
 from .tape import Tape
 
 LONGEST_REPLAY = 1024  # updates between two looks from the host
 
 Clips = Sequence[tuple[Sequence[int], float]]  # parameters' numbers, and the bound on their norm
+Products = Mapping[Parameter, OuterProduct]  # the gradients that are kept as factors
 
 
 class Counters(NamedTuple):
@@ -104,7 +107,8 @@ class PlannedStep:
         )
         self.plans = Recent()
         self.resets = 0  # how often the host has set the counters
-        self._commits: dict[int, Segment] = {}  # by the store's capacity
+        self._products: Products = {}  # of the latest shape to be asked for
+        self._commits: dict[object, Segment] = {}
 
     def set_update(self, update: Update | None, clips: Clips) -> None:
         """Give the same parameters other solvers or bounds. The gradients and their plans stay."""
@@ -155,17 +159,22 @@ class PlannedStep:
         return bool(self.plans.get((shape, self.store.capacity)))
 
     def gradients(self, shape: BatchShape, continues: bool = False) -> tuple[Batch, Segment]:
-        """A batch of this shape, and the segment that adds its gradients and totals to the update's."""
+        """A batch of this shape, and the segment that adds its gradients and totals to the update's.
 
-        def make() -> tuple[Batch, Segment]:
+        From now on `commit` and `write_out` are those that follow this segment.
+        """
+
+        def make() -> tuple[Batch, Segment, Products]:
             batch = Batch(self.backend, shape)
-            return batch, (self.trace_gradients(batch) if shape.size else self._trace_nothing()).compile()
+            plan, products = self.trace_gradients(batch) if shape.size else (self._trace_nothing(), {})
+            return batch, plan.compile(), products
 
         if self.store.reserve(self.store.capacity_for(shape), continues):
             self.plans.clear()
             self._commits.clear()
         key = shape, self.store.capacity
-        return self.plans.get(key) or self.plans.get_or_make(key, make, shape.bytes)
+        batch, segment, self._products = self.plans.get(key) or self.plans.get_or_make(key, make, shape.bytes)
+        return batch, segment
 
     def new_pass(self, plan: Plan, counters: Counters, seed: int) -> Pass:
         entropy = (seed, seed >> 32, counters.drawn)
@@ -174,7 +183,7 @@ class PlannedStep:
             plan, True, self.store.shares[0], self.statistics, entropy, counters.first_sample, pending
         )
 
-    def trace_gradients(self, batch: Batch, watch: Watch | None = None) -> Plan:
+    def trace_gradients(self, batch: Batch, watch: Watch | None = None) -> tuple[Plan, Products]:
         """A batch with an `output_grad` has no loss, and the dropout of the net's own forward passes."""
         (plan, counters, totals), model = self.new_plan(), self.model
         tensors, is_given = batch.tensors(plan), batch.shape.has(OUTPUT_GRAD)
@@ -183,6 +192,7 @@ class PlannedStep:
             probe = sum((x * 0).sum() for x in inputs if x.dtype.kind == "f")
             run = self.new_pass(plan, counters, model.seed if is_given else self.seed)
             run.watch = watch or run.watch
+            run.factors = {} if self._sums_early and self.loss_scale == 1 and not watch else None
             tape = Tape(model, tensors, run)
             if is_given:
                 heads = [Sums(0, 0, 0, 0, tensors[Role(OUTPUT_GRAD, path)].__mul__) for path in self.heads]
@@ -200,8 +210,11 @@ class PlannedStep:
             shares = self.store.shares
             for run.wanted, own in zip(shares, zip(seeds) if len(shares) > 1 else [seeds], strict=True):
                 tape.backward(own)
+            products = self.store.keep(run.factors or {})
+            if self._sums_early:
+                self._sum_squares(plan, products, 1 / self.loss_scale)
             self._tally(run, counters, totals, batch.size, probe, [sums[:4] for sums in heads])
-        return plan
+        return plan, products
 
     def _trace_nothing(self) -> Plan:
         """The share of a replica for which no sample of a batch is left."""
@@ -226,8 +239,6 @@ class PlannedStep:
     ) -> None:
         """End a batch: add its sums to the update's totals, and count it."""
         plan = run.plan
-        if self._sums_early:
-            self._sum_squares(plan, self._gradients(plan), 1 / self.loss_scale)
         added, latest = [(plan.array(self.samples), size)], []
         for own, (loss, weight, hits, counted) in zip(totals, heads, strict=True):
             added += zip(
@@ -247,28 +258,53 @@ class PlannedStep:
         return bool(self.update) and not self.nominal_weight and self.backend.lanes > 1
 
     def _gradients(self, plan: Plan) -> list[Tensor | Rows]:
-        targets = self.store.targets.values()
-        return [x.rows(plan) if isinstance(x, RowGradient) else plan.array(x) for x in targets]
+        assert self.update
+        gradients: list[Tensor | Rows] = []
+        for trainee, (p, x) in zip(self.update.trainees, self.store.targets.items(), strict=True):
+            if p not in self._products:
+                gradients.append(x.rows(plan) if isinstance(x, RowGradient) else plan.array(x))
+            elif is_elementwise(trainee):
+                gradients.append(self._products[p].tensor(plan))
+            else:  # a rule's own products want it laid out as the weight is
+                gradients.append(self._products[p].tensor(plan).stored(like=plan.array(x)))
+        return gradients
 
-    def _sum_squares(self, plan: Plan, gradients: Sequence[Tensor | Rows], scale: Tensor | float) -> None:
-        for k, gradient in enumerate(gradients):
-            values = gradient.gradient if isinstance(gradient, Rows) else gradient
-            plan.assign((plan.array(self._squares)[k], (scaled(values, scale) ** 2).sum()))
+    def _sum_squares(self, plan: Plan, products: Products, scale: Tensor | float) -> None:
+        for k, (p, x) in enumerate(self.store.targets.items()):
+            if p in products:
+                total = products[p].squares(plan)
+            else:
+                values = plan.array(x.gradient if isinstance(x, RowGradient) else x)
+                total = (scaled(values, scale) ** 2).sum()
+            plan.assign((plan.array(self._squares)[k], total))
             plan.fence()
 
     @property
     def commit(self) -> Segment:
         """Checks the update's gradients and, if all is finite, applies it."""
-        if self.store.capacity not in self._commits:
+        return self._compiled(PlannedStep._trace_commit)
+
+    @property
+    def write_out(self) -> list[Segment]:
+        """Writes the gradients that were kept as factors, if any were. It must run before the host looks at them."""
+        return [self._compiled(PlannedStep._trace_write_out)] if self._products else []
+
+    def _compiled(self, trace: Callable[[PlannedStep], Plan]) -> Segment:
+        if (key := (trace, self.store.capacity, *self._products)) not in self._commits:
             with planning():
-                self._commits[self.store.capacity] = self._trace_commit().compile()
-        return self._commits[self.store.capacity]
+                self._commits[key] = trace(self).compile()
+        return self._commits[key]
+
+    def _trace_write_out(self) -> Plan:
+        plan, targets = Plan(self.backend, self.model.dtype), self.store.targets
+        for p, product in self._products.items():
+            plan.assign((plan.array(targets[p]), product.tensor(plan)))
+        return plan
 
     def _trace_commit(self) -> Plan:
         plan, counters, totals = self.new_plan()
         figures, squares = plan.array(self.figures), plan.array(self._squares)
         probes = plan.empty((1 + len(self.statistics),))
-        gradients = self._gradients(plan)
         with plan.unless(counters.failed):
             scale: Any = 1 / self.loss_scale
             if self.nominal_weight:
@@ -279,7 +315,7 @@ class PlannedStep:
                     scale = (factors[0] / self.loss_scale).stored()
             plan.assign((probes[-1], sum((head.loss for head in totals), totals[0].probe)))
             if not self._sums_early:
-                self._sum_squares(plan, gradients, scale)
+                self._sum_squares(plan, {}, scale)
             for k, (_, staged) in enumerate(self.statistics.values()):
                 plan.fence()
                 plan.assign((probes[k], (plan.array(staged).astype(plan.dtype) * 0).sum()))
@@ -294,7 +330,7 @@ class PlannedStep:
                 self.update.trace(
                     plan,
                     [factors[lane] for lane in self.lanes],
-                    gradients,
+                    self._gradients(plan),
                     self._clipped(scale, squares),
                     lambda k, *sums: plan.assign(*zip((figures[1, k], figures[2, k]), sums, strict=True)),
                     counters.failed,
