@@ -10,15 +10,26 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from ..run import records
 from ..storage import Record
 from . import resuming
-from .repeats import STATE, Repeats
+from .repeats import Repeats
+from .same_data import SameData
+from .saver import Saver
+from .script import STATE, Script
 
 
-class Stages(Repeats):
+class Stages:
     """Within one stage, and in a script that names none, `Repeats` tells the fits apart."""
 
-    _before_edits: Record | None = None
-    _has_undone = False
-    _has_entered = False  # whether the script has come to the run's latest stage
+    def __init__(self, saver: Saver) -> None:
+        self.saver, self.run, self.processes = saver, saver.engine.run, saver.processes
+        self.script, self.same_data = Script(saver), SameData(saver)
+        self.repeats = Repeats(self.script)
+        self._before_edits: Record | None = None
+        self._has_undone = False
+        self._has_entered = False  # whether the script has come to the run's latest stage
+
+    def note_resumed(self) -> None:
+        self.script.note_resumed()
+        self.same_data.is_expected = True
 
     def enter_stage(self, name: str) -> bool:
         """See `Trainer.stage`."""
@@ -29,7 +40,7 @@ class Stages(Repeats):
             self._before_edits, self._has_undone, done = None, False, self.run.provenance.stages
             if name in done[:-1]:
                 self.saver.say(f"the stage {name!r} is done, so it is passed over")
-                self.run.model.is_ahead_of_script = True
+                self.script.pass_over()
                 return False
             if name in done:
                 self._reenter()
@@ -39,21 +50,27 @@ class Stages(Repeats):
 
     def _begin(self, name: str) -> None:
         done = self.run.provenance.stages
-        if done and (self.is_repeating or self._resumed_at is not None) and not self._has_entered:
+        if (
+            done
+            and (self.script.is_repeating or self.script.resumed_at is not None)
+            and not self._has_entered
+        ):
             raise ValueError(
                 f"the run is in the stage {done[-1]!r}, which this script has not come to, so {name!r} cannot begin; "
                 f"its stages so far are {', '.join(map(repr, done))}. {resuming.WAYS_ON}"
             )
-        self._catch_up()
+        self.script.catch_up()
         self.run.begin_stage(name)
         self.saver.save()
-        self._has_entered, self._is_unsure, self._ended_early = True, False, None
-        self.mark()
+        self._has_entered = True
+        self.repeats.begin_stage()
+        self.script.mark()
 
     def _reenter(self) -> None:
-        if self._resumed_at == self.run.progress.steps and not self._has_entered and self._changes():
+        has_just_resumed = self.script.resumed_at == self.run.progress.steps
+        if has_just_resumed and not self._has_entered and self.script.changes():
             self.saver.resume(is_again=True)  # it has the changes that the script makes outside its stages
-        self._catch_up()
+        self.script.catch_up()
         self._has_entered = True
         self.note_resumed()
         if self.run.provenance.stage_edits is not None:
@@ -62,11 +79,11 @@ class Stages(Repeats):
     def undo_repeated_edits(self) -> None:
         """If the script is making the edits that its stage began with, go back to the run that has them already."""
         self._has_undone = bool(self._before_edits)
-        if self._before_edits and (changes := self._changes()):
+        if self._before_edits and (changes := self.script.changes()):
             name, first = self.run.provenance.stages[-1], self.run.provenance.stage_edits or {}
             unused = [f"{what}: {x}" for what, x in changes.items() if what != STATE and first.get(what) != x]
             resuming.go_back(self.saver.engine, self._before_edits)
-            self.mark()
+            self.script.mark()
             self.saver.say(
                 f"the stage {name!r} is under way, so the edits before its training are not made again"
                 + (f"; these values are not used: {'; '.join(unused[:12])}" if unused else "")
@@ -74,7 +91,7 @@ class Stages(Repeats):
 
     def note_look(self) -> None:
         self.undo_repeated_edits()
-        super().note_look()
+        self.script.note_look()
 
     def end_edits(self) -> None:
         self.undo_repeated_edits()
@@ -89,7 +106,7 @@ class Stages(Repeats):
     @contextmanager
     def _first_training(self) -> Iterator[None]:
         provenance, drawn = self.run.provenance, self.run.progress.drawn
-        provenance.stage_edits = self._changes()
+        provenance.stage_edits = self.script.changes()
         try:
             yield
         except BaseException:

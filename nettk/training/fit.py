@@ -148,13 +148,13 @@ class Fit:
 
     def train(self) -> None:
         run, request, progress = self.run, self.request, self.progress
-        self.stages.check_data(self.feed)
+        self.stages.same_data.check(self.feed, self.stages.repeats.is_unsure)
         if (reason := self._why_over()) and not self.loop.is_at_end_of_epoch(self.feed):
             self.processes.warn(f"fit took no step: {reason}")
             self._conclude()
             if self.saver.is_behind:  # an earlier save failed
                 self.saver.save()
-            return self.stages.mark()
+            return self.stages.script.mark()
         self._warn_of_spent_schedule()
         self.saver.claim()
         self.callbacks.begin()
@@ -185,7 +185,7 @@ class Fit:
                 if self._why_over():
                     self._conclude()
                 else:  # `stop` was called
-                    self.stages.note_early_end()
+                    self.stages.repeats.note_early_end()
                 self.saver.save()
         except BaseException as error:
             self._save_after(error)
@@ -196,13 +196,13 @@ class Fit:
             self.feeds.close(self.feed)
             self.display.close()
             self.saver.release()
-            self.stages.mark()
+            self.stages.script.mark()
 
     def _conclude(self) -> None:
         """The fit has come to its own end."""
         self.callbacks.restore_best()
         if not self.progress.reached(self.request.epochs, self.request.steps):
-            self.stages.note_early_end()
+            self.stages.repeats.note_early_end()
             self.callbacks.explain_stop()
 
     def _save_after(self, error: BaseException) -> None:

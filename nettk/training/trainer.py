@@ -134,7 +134,7 @@ class Trainer:
             run.provenance.began[outline.START] = outline.weights_checksum(run.model)
         self._stages = Stages(Saver(self._engine, checkpoint))
         processes.require_same(lambda: outline.state_of(run))
-        self._stages.mark()
+        self._stages.script.mark()
         if self._stages.saver.resume():
             self._stages.note_resumed()
         if ignored := next((x for x in ("forward", "__call__") if overrides(type(net), x)), None):
@@ -311,7 +311,7 @@ class Trainer:
         engine.processes.require_same(
             lambda: {"the size of the batch": source.shape.size, "the step": run.progress.steps}
         )
-        self._stages.enter_step()
+        self._stages.script.enter_step()
         if run.chooses and not run.turn.is_calling_back:  # a step in a callback belongs to that fit
             run.choose_for(Outlook(update_size=source.shape.size * run.options.accumulate))
         engine.refresh()
@@ -379,7 +379,7 @@ class Trainer:
                 f"fit never calls {type(self).__name__}.step; call it in a loop, or use a Callback"
             )
         with self._stages.training():
-            if self._stages.enter(epochs, steps):
+            if self._stages.repeats.enter(epochs, steps):
                 hooks = Callbacks(callbacks, self, run, processes)
                 Fit(request, hooks, self._net, self._engine, self._stages, self._feeds).train()
             else:
@@ -464,7 +464,7 @@ class Trainer:
     def save(self, path: AnyPath) -> None:
         """Write everything that `Trainer.load` needs to carry on."""
         saver = self._stages.saver
-        if self._stages.is_repeating and saver.is_ours(path):  # which has nothing new to save
+        if self._stages.script.is_repeating and saver.is_ours(path):  # which has nothing new to save
             return
         if not is_repeated_save(self._run_state.model, path):
             self._stages.undo_repeated_edits()
@@ -490,7 +490,7 @@ class Trainer:
                 f"{path} was trained with the function {function!r}, which cannot be saved; pass schedule="
             )
         trainer._stages = Stages(Saver(trainer._engine, checkpoint, loaded_from=path))
-        trainer._stages.note_loaded()
+        trainer._stages.script.note_loaded()
         for name, value in overrides.items():
             setattr(trainer._run_options if name == "average" else trainer, name, value)
         processes.require_same(lambda: outline.state_of(trainer._run_state))

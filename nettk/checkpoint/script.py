@@ -1,0 +1,100 @@
+"""How far a script that is run again has caught up with its run, and what it has changed since it last trained."""
+
+from solvers.compiler.backend import to_host
+
+from ..data.columns import checksum
+from . import outline
+from .saver import Saver
+
+STATE = "the state"  # weights, solvers' buffers and the like, which a script either edits or does not
+BEFORE_LOOP = "before a loop, {} became {}."  # a label among the settings that the run began with
+NAME_THEM = "Put each fit, with the changes before it, under `if trainer.stage(name):`."
+
+
+class Script:
+    def __init__(self, saver: Saver) -> None:
+        self.saver, self.run, self.processes = saver, saver.engine.run, saver.processes
+        self.resumed_at: int | None = None  # the step, until the script has caught up with the run
+        self.loaded_at: int | None = None  # the step, until a trainer from `Trainer.load` first trains
+        self._read_at: int | None = None  # the step at which it resumed, even once the script has caught up
+        self._marked: dict[str, str] = {}
+        self._is_training = False  # whether a fit or a step has begun since the mark
+
+    # Its changes
+
+    def mark(self) -> None:
+        """Whatever differs from now on is a change between fits."""
+        self._marked = self._outline() if self.saver.path or self.run.provenance.stages else {}
+        self._is_training = False
+
+    def _outline(self) -> dict[str, str]:
+        run = self.run
+        buffers = (x for member in run.solvers.members().values() for x in member.held.values())
+        arrays = outline.weights_checksum(run.model), checksum(*map(to_host, buffers))
+        resets = run.solvers.resets + run.scheduler.resets + run.model.loads  # which need not show otherwise
+        state = *arrays, resets, run.progress.epochs, run.progress.position
+        return outline.settings_of(run) | {"lr_scale": repr(run.options.lr_scale), STATE: repr(state)}
+
+    def changes(self) -> dict[str, str]:
+        changes = {what: x for what, x in self._outline().items() if self._marked.get(what) != x}
+        return changes | {STATE: "edited"} if STATE in changes else changes
+
+    def warn_of_repeat(self) -> None:
+        self.processes.warn(
+            f"the run had just carried on from its checkpoint, at step {self.run.progress.steps}, and its weights, "
+            "solvers or settings are changed as they may have been before it stopped; if so, that is now done twice. "
+            + NAME_THEM,
+        )
+
+    # Its place in the run
+
+    def note_resumed(self) -> None:
+        self.resumed_at = self._read_at = self.run.progress.steps
+        self.mark()
+
+    def note_loaded(self) -> None:
+        """Such a trainer is there to be edited, so its changes stand unless its script is plainly run again."""
+        self.loaded_at = self.run.progress.steps
+        self.mark()
+
+    @property
+    def is_repeating(self) -> bool:
+        """Whether the script is going over fits that the run has done."""
+        return self.run.model.is_ahead_of_script
+
+    def pass_over(self) -> None:
+        """The script has come to work that the run has done already."""
+        self.run.model.is_ahead_of_script = True
+
+    def catch_up(self) -> None:
+        self.resumed_at = self.loaded_at = None
+        self.run.model.is_ahead_of_script = False
+
+    def begin_training(self) -> None:
+        self._is_training = True
+        self.catch_up()
+
+    # Its loops
+
+    def enter_step(self) -> None:
+        """Calls of `step` have no target by which to tell a script's parts apart, so a repeat can only be told."""
+        if self._marked and not self._is_training:
+            changes, began = self.changes(), self.run.provenance.began
+            changes = {} if changes == self.run.provenance.stage_edits else changes
+            labels = dict.fromkeys((BEFORE_LOOP.format(*change) for change in changes.items()), "")
+            is_repeated = self._read_at == self.run.progress.steps and labels.keys() & began.keys()
+            if is_repeated or (self.resumed_at is not None and (self.is_repeating or STATE in changes)):
+                self.warn_of_repeat()
+            began |= labels
+            self._is_training = True
+        self.catch_up()
+
+    def note_look(self) -> None:
+        """A loop that is over only looks at the count of steps. No save may then keep the edits made before it."""
+        if self._read_at != self.run.progress.steps or self._is_training or self.is_repeating:
+            return
+        is_new_stage = self.run.provenance.stages and self.run.provenance.stage_edits is None
+        was_edited = BEFORE_LOOP.format(STATE, "edited") in self.run.provenance.began
+        if was_edited and not is_new_stage and STATE in self.changes():
+            self.pass_over()
+            self.warn_of_repeat()
