@@ -72,6 +72,15 @@ def _compile(name: str, source: str, host: Host) -> bytes:
     return code
 
 
+def inlined(source: str, host: Host) -> str:
+    """Hand-written source after LLVM's optimiser, which generated kernels have no need of."""
+    module = llvm.parse_assembly(source)
+    module.triple = host.triple
+    passes = llvm.create_pass_builder(_machine(host), llvm.create_pipeline_tuning_options(2))
+    passes.getModulePassManager().run(module, passes)
+    return str(module)
+
+
 def _new_machine(host: Host) -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()

@@ -22,7 +22,7 @@ import numpy as np
 from ..backend import Backend, Program
 from .cores import available_cores
 from .host import Host, this_host
-from .jit import compiled
+from .jit import compiled, inlined
 from .race import Race
 
 LINE = 16  # int64s between words that different threads write
@@ -68,7 +68,7 @@ def source(host: Host) -> str:
 def _native(name: str) -> Any:
     """A function of pool.ll, which releases the GIL."""
     text = source(this_host()).replace(f"internal void @{name}(", "void @main(")
-    address = compiled(text, lambda: text, this_host())
+    address = compiled(text, lambda: inlined(text, this_host()), this_host())
     # It is never freed, since a worker may still be running it while Python exits.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(address))
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(address)
