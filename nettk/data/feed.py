@@ -86,8 +86,6 @@ class ArrayFeed:
 
     def _allocate(self, backend: Backend) -> None:
         self.backend, self.loaded = backend, (-1, -1)
-        self.order = self.backend.zeros((self.window,), np.int64)
-        self._readers: WeakKeyDictionary[Batch, Reader] = WeakKeyDictionary()
         self.sparse = {
             k: SparseRows(backend, x, self._order(self.length, 0, 0))
             for k, x in enumerate(self.columns)
@@ -100,8 +98,9 @@ class ArrayFeed:
             self.arrays = [self.backend.zeros((self.window, *x.shape), x.dtype) for x in dense]
         self._is_own = [not _may_alias(array, x.source) for array, x in zip(self.arrays, dense, strict=True)]
         spare, self._spare = self._spare, None
-        if spare and self.is_worth_keeping and spare.backend is self.backend:
-            self._take_over(spare)
+        if not (spare and self.is_worth_keeping and spare.backend is self.backend and self._take_over(spare)):
+            self.order = self.backend.zeros((self.window,), np.int64)
+            self._readers: WeakKeyDictionary[Batch, Reader] = WeakKeyDictionary()
 
     @property
     def is_worth_keeping(self) -> bool:
@@ -110,18 +109,20 @@ class ArrayFeed:
             return False
         return self.length * self.row_bytes <= (WHOLE if self.backend.name.startswith("cuda") else WINDOW)
 
-    def _take_over(self, spare: ArrayFeed) -> None:
+    def _take_over(self, spare: ArrayFeed) -> bool:
         """Use an earlier fit's plans, if its arrays are these very ones, or its own and of the same kind."""
         assert self.backend
         if [(x.shape, x.dtype) for x in spare.arrays] != [(x.shape, x.dtype) for x in self.arrays]:
-            return
+            return False
         triples = list(zip(spare.arrays, self.arrays, spare._is_own, strict=True))
-        if all(is_own or _address(old) == _address(new) for old, new, is_own in triples):
-            for old, new, is_own in triples:
-                if is_own:
-                    self.backend.write(old, new)
-            self.order, self.arrays = spare.order, spare.arrays
-            self._readers, self._is_own = spare._readers, spare._is_own
+        if not all(is_own or _address(old) == _address(new) for old, new, is_own in triples):
+            return False
+        for old, new, is_own in triples:
+            if is_own:
+                self.backend.write(old, new)
+        self.order, self.arrays = spare.order, spare.arrays
+        self._readers, self._is_own = spare._readers, spare._is_own
+        return True
 
     def _order(self, count: int, epoch: int, window: int) -> np.ndarray:
         return permutation(count, self.seed, epoch, window) if self.shuffle else np.arange(count)

@@ -61,7 +61,7 @@ def import_dlib_trainer(
     run = run_of(trainer)
     run.progress.steps, run.gradient_factor = saved.steps, _gradient_factor(records[-1].kind, net)
     if losses := [float(loss) for loss in saved.losses if np.isfinite(loss)]:
-        run.scheduler.observe_steps(losses, [1.0] * len(losses), saved.steps)
+        run.scheduler.observe_steps(np.array(losses), np.ones(len(losses)), saved.steps)
     return trainer
 
 

@@ -78,8 +78,8 @@ class Log:
         self,
         step: PlannedStep,
         count: int,
-        losses: list[float],
-        weights: list[float],
+        losses: np.ndarray,
+        weights: np.ndarray,
         factor: float,
         rates: Rates,
         draws: int,
@@ -104,7 +104,7 @@ class Log:
                 self.series.setdefault(name, []).append(figures)
         self._add(losses[low:], weights[low:])
 
-    def _add(self, losses: list[float], weights: list[float]) -> None:
+    def _add(self, losses: np.ndarray, weights: np.ndarray) -> None:
         self.loss, self.weight = added(self.loss, losses), added(self.weight, weights)
 
     def _point(self, step: int, factor: float) -> Point:
@@ -190,9 +190,11 @@ class FigureReader:
         return self.step.backend.read(self.result).T.tolist()
 
 
-def added(total: float, terms: Iterable[float]) -> float:
+def added(total: float, terms: np.ndarray) -> float:
     """Unlike `sum`, this adds one by one, so that the result does not depend on where a run was stopped."""
-    for term in terms:
+    if len(terms) > 100:  # from where NumPy is quicker
+        return np.concatenate([[total], terms], dtype=float).cumsum().item(-1)
+    for term in terms.tolist():
         total += term
     return total
 

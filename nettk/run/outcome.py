@@ -29,11 +29,17 @@ class Outcome(NamedTuple):
     readings: Sequence[Reading] = ()  # from the log points that a replay came to
 
     @property
-    def sums(self) -> list[list[float]]:
-        """A list of the updates' summed losses, and one of their summed weights."""
-        if not self.loss_weights:
-            return self.totals.T[:2].tolist()
-        return overall(self.loss_weights, self.step.by_head(self.totals.astype(float))).T.tolist()
+    def sums(self) -> tuple[np.ndarray, np.ndarray]:
+        """Each update's summed loss, and its summed weight."""
+        totals = self.totals
+        if self.loss_weights:
+            totals = overall(self.loss_weights, self.step.by_head(totals.astype(float)))
+        return totals[:, 0], totals[:, 1]
+
+    @property
+    def last_loss(self) -> float:
+        losses, weights = self.sums
+        return mean(losses.item(-1), weights.item(-1))
 
 
 Show = Callable[[Outcome, int], object]  # is given what was booked, and its number of samples
@@ -84,8 +90,7 @@ class Tab:
     @property
     def latest_loss(self) -> float:
         totals = self.step.backend.read(self.step.losses[self.done - 1 : self.done])
-        (loss,), (weight,) = Outcome(totals, 1, self.step, self.loss_weights, self.rates).sums
-        return mean(loss, weight)
+        return Outcome(totals, 1, self.step, self.loss_weights, self.rates).last_loss
 
     def close(self) -> Outcome | None:
         """What is owed, if anything, which the caller must book."""

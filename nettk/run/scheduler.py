@@ -214,10 +214,10 @@ class Scheduler:
         """How many steps may be taken from here before it must see their losses."""
         return min((plateau._horizon(step) for plateau in self.plateaus), default=sys.maxsize)
 
-    def observe_steps(self, losses: list[float], weights: list[float], step: int) -> None:
+    def observe_steps(self, losses: np.ndarray, weights: np.ndarray, step: int) -> None:
         """These are the summed losses and weights of the updates that led up to this step."""
         for plateau in self.plateaus:
-            plateau._observe_steps(map(mean, losses, weights), step)
+            plateau._observe_steps(map(mean, losses.tolist(), weights.tolist()), step)
 
     def observe_epoch(self, validation_loss: float, steps: int) -> None:
         for plateau in self.plateaus if np.isfinite(validation_loss) else ():

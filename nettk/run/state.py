@@ -234,7 +234,7 @@ class Run:
         progress, loss, (losses, weights) = self.progress, outcome.loss, outcome.sums
         progress.drawn += outcome.batches
         progress.pending, count = outcome.pending, len(losses)
-        self.loss = nan if loss is None else mean(losses[-1], weights[-1]) if count and isnan(loss) else loss
+        self.loss = nan if loss is None else outcome.last_loss if count and isnan(loss) else loss
         if outcome.is_skipped:
             progress.skipped, progress.skipped_in_a_row = progress.skipped + 1, progress.skipped_in_a_row + 1
         if stride:
@@ -265,7 +265,7 @@ class Run:
 
     def _head_sums(self, outcome: Outcome) -> dict[str, list[float]]:
         """Each named head's loss, weight, hits and labels counted, over the epoch so far."""
-        heads = outcome.step.by_head(outcome.totals)[..., [0, 1, -2, -1]].transpose(1, 2, 0).tolist()
+        heads = outcome.step.by_head(outcome.totals)[..., [0, 1, -2, -1]].transpose(1, 2, 0)
         return {
             path: list(map(added, self.progress.epoch_heads.get(path, (0,) * 4), terms))
             for path, terms in zip(outcome.loss_weights, heads, strict=False)

@@ -33,7 +33,7 @@ from .outer_product import OuterProduct
 from .sums import mean, overall
 from .tape import Tape
 
-LONGEST_REPLAY = 1024  # updates between two looks from the host
+LONGEST_REPLAY = 4096  # updates between two looks from the host
 
 Clips = Sequence[tuple[Sequence[int], float]]  # parameters' numbers, and the bound on their norm
 Products = Mapping[Parameter, OuterProduct]  # the gradients that are kept as factors

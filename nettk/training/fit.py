@@ -1,12 +1,9 @@
 """One call of `Trainer.fit`: all its checks, and then its epochs."""
 
 import sys
-from collections.abc import Callable
 from contextlib import nullcontext
-from typing import Any
 
 from solvers import NonFiniteError
-from solvers.checks import Count, checked
 
 from ..checkpoint.outline import state_of
 from ..checkpoint.stages import Stages
@@ -17,6 +14,7 @@ from ..net import Net
 from ..parallel.hogwild import Hogwild
 from ..run.choice import Outlook
 from ..run.engine import Engine
+from ..run.log import added
 from ..run.loop import Loop, Watch
 from ..run.outcome import Outcome
 from ..run.recovery import Divergence, refuse_overflow
@@ -43,7 +41,7 @@ class Fit:
         self._check()
         self._look_ahead()
         engine.refresh()
-        threads, augment = checked("hogwild", Count | None, request.hogwild) or 1, request.augment or None
+        threads, augment = request.hogwild or 1, request.augment or None
         self.loop = Hogwild(engine, threads, self.feed, augment) if threads > 1 else Loop(engine, augment)
         self.run.scheduler.fit_to(self.total)
         self.scorer.seen.teach(self.run.model)
@@ -91,7 +89,6 @@ class Fit:
             raise ValueError(
                 "this run used a function that cannot be saved: pass augment= again, or augment=False"
             )
-        checked("augment", Callable[..., Any] | None, request.augment or None)
         if request.augment and any(type(column) is not Column for column in self.feed.columns):
             raise ValueError(
                 "augment takes dense batches; for sparse or ragged ones, give fit an iterable of batches"
@@ -278,7 +275,8 @@ class Fit:
         self._warn_of_spent_schedule()
 
     def _show(self, outcome: Outcome, samples: int) -> None:
-        rate, (loss, weight) = outcome.factor * max(outcome.rates)[0], map(sum, outcome.sums)
+        rate = outcome.factor * max(outcome.rates)[0]
+        loss, weight = (added(0.0, terms) for terms in outcome.sums)
         self.display.advance(self.progress.steps, self.progress.epochs + 1, samples, loss, weight, rate)
 
     def _end_epoch(self) -> None:

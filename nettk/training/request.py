@@ -1,10 +1,10 @@
 """The arguments of one call of `Trainer.fit`, and the feed that they make."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from solvers.checks import checked
+from solvers.checks import Count, Whole, checked
 
 from ..data import loaders
 from ..data.columns import Column
@@ -35,6 +35,13 @@ class Request:
     augment: Any
     hogwild: int | None
     per_class: int | None
+
+    def __post_init__(self) -> None:
+        for name, hint in (("epochs", Whole), ("steps", Whole), ("hogwild", Count)):
+            if (value := getattr(self, name)) is not None:
+                setattr(self, name, checked(name, hint, value))
+        if self.augment:
+            checked("augment", Callable[..., Any], self.augment)
 
 
 class Feeds:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Generic, Literal, Self, TypeVar
 
 from solvers import Solver
-from solvers.checks import Whole, checked, nearest, warn
+from solvers.checks import checked, nearest, warn
 from solvers.compiler import backend_for
 from solvers.options import UnknownOptionError
 from solvers.registry import overrides, preferring, travelling
@@ -359,7 +359,6 @@ class Trainer:
         With `hogwild`, so many threads update the parameters without locks, and results do not repeat.
         """
         run, processes = self._run_state, self._engine.processes
-        epochs, steps = checked("epochs", Whole | None, epochs), checked("steps", Whole | None, steps)
         request = Request(
             x,
             y,
@@ -379,11 +378,11 @@ class Trainer:
                 f"fit never calls {type(self).__name__}.step; call it in a loop, or use a Callback"
             )
         with self._stages.training():
-            if self._stages.repeats.enter(epochs, steps):
+            if self._stages.repeats.enter(request.epochs, request.steps):
                 hooks = Callbacks(callbacks, self, run, processes)
                 Fit(request, hooks, self._net, self._engine, self._stages, self._feeds).train()
             else:
-                reason = run.progress.reached(epochs, steps) or "it has already stopped early"
+                reason = run.progress.reached(request.epochs, request.steps) or "it has already stopped early"
                 processes.warn(f"fit took no step: {reason}")
         return run.history.copied()
 

@@ -136,7 +136,7 @@ class Trials:
         twin, loop = self.twin, self._loop
 
         def then(outcome: Outcome, samples: int) -> None:
-            twin.is_stopping = bool(watch and not watch(np.ravel(outcome.sums)))
+            twin.is_stopping = bool(watch and not watch(np.concatenate(outcome.sums, dtype=float)))
 
         while twin.progress.steps < steps and not twin.is_stopping:
             most = 1 if watch else steps - twin.progress.steps

@@ -5,6 +5,8 @@ import pytest
 from support.runs import dense_net
 
 import nettk as nt
+from nettk.runtime.step import LONGEST_REPLAY
+from nettk.training.trainer import run_of
 from solvers import SGD
 
 NET = dense_net()
@@ -106,3 +108,15 @@ def test_a_batch_that_a_callback_adds_to_an_update_is_not_lost():
         return trainer.net.state_dict()
 
     np.testing.assert_equal(run(False), run(True))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_losses_booked_by_the_thousand_add_up_as_they_do_one_by_one(dtype):
+    x = np.random.default_rng(0).normal(size=(2 * LONGEST_REPLAY + 500, 3))
+    books = []
+    for callbacks in ([], [nt.Callback(lambda trainer: trainer.skipped, every=7)]):
+        net = nt.Net([nt.Dense(1)], input_shape=3, loss=nt.MeanSquaredError(), dtype=dtype, seed=0)
+        trainer = nt.Trainer(net, SGD(0.01), batch_size=1)
+        history = trainer.fit(x, np.sin(x[:, :1]), epochs=2, progress=False, callbacks=callbacks)
+        books.append((history, run_of(trainer).log.points))
+    assert books[0] == books[1]
