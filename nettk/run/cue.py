@@ -7,7 +7,8 @@ from solvers.options import Edits
 from ..runtime.step import Counters, PlannedStep
 from .state import Run
 
-AHEAD = 128  # updates whose factors are worked out at one time
+AHEAD = 512  # updates whose factors are worked out at one time
+AFTER_AN_EDIT = 64  # the same, since another edit may soon follow
 
 
 class Cue:
@@ -25,8 +26,9 @@ class Cue:
         run, is_ready = self._run, self.spare(step, pending, drawn, first_sample) >= count
         self._start, self._place = (run.progress.steps_in_stage, pending, drawn), None
         if not is_ready:
-            self._basis, ahead = None, AHEAD if run.scheduler.is_foreseeable else 0
             basis = id(step), Edits.count, run.options.lr_scale, first_sample
+            ahead = AHEAD if self._basis == (basis, step.resets) else AFTER_AN_EDIT
+            self._basis, ahead = None, ahead if run.scheduler.is_foreseeable else 0
             self._factors, self.row = run.factors(max(count, ahead))[:, : step.factors.shape[1]], 0
             step.backend.write(step.factors[: len(self._factors)], self._factors)
             step.set_counters(Counters(0, 0, pending, drawn, first_sample))

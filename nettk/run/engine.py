@@ -323,7 +323,10 @@ class Engine:
         return tab
 
     def update_on_tab(self, source: Source, stride: Stride | None = None) -> float | None:
-        """Take an update from one batch, while no signal waits, and return its loss. None if `update` must."""
+        """Take an update from one batch, while no signal waits. None if `update` must.
+
+        It returns the loss, or NaN for a stride of a fit, which has no use for it until the tab is booked.
+        """
         with self.run.turn.lock, self.run.model.updating:
             if not (tab := self._tab_with_room(1, stride)):
                 return None
@@ -334,7 +337,7 @@ class Engine:
             if not self.step.succeeds(single.program, 1):
                 return None
             tab.samples += source.shape.size
-            return self.step.loss_of(self.step.get_totals())
+            return nan if stride else self.step.loss_of(self.step.get_totals())
 
     def replay_on_tab(self, program: Program, count: int, stride: Stride, then: Callable[[], object]) -> bool:
         """Take so many updates from a `replayer`, and call back. False if there was no room, or one failed."""

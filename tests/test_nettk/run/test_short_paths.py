@@ -10,7 +10,7 @@ from nettk.training.trainer import run_of
 from solvers import SGD
 
 NET = dense_net()
-SIZE, STEPS = 4, 150  # more than the factors that are worked out ahead
+SIZE, STEPS = 4, 150  # more than the factors that are worked out at first
 X = np.float32(np.random.default_rng(0).normal(size=(SIZE * STEPS, *NET.input_shape)))
 Y = np.arange(len(X)) % NET.output_shape[0]
 BATCHES = list(zip(np.split(X, STEPS), np.split(Y, STEPS), strict=True))
