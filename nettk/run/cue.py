@@ -29,10 +29,20 @@ class Cue:
             basis = id(step), Edits.count, run.options.lr_scale, first_sample
             ahead = AHEAD if self._basis == (basis, step.resets) else AFTER_AN_EDIT
             self._basis, ahead = None, ahead if run.scheduler.is_foreseeable else 0
-            self._factors, self.row = run.factors(max(count, ahead))[:, : step.factors.shape[1]], 0
+            self._factors, self.row = self._foreseen(count, ahead)[:, : step.factors.shape[1]], 0
             step.backend.write(step.factors[: len(self._factors)], self._factors)
             step.set_counters(Counters(0, 0, pending, drawn, first_sample))
             self._basis = (basis, step.resets) if ahead else None
+
+    def _foreseen(self, count: int, ahead: int) -> np.ndarray:
+        """The factors of at least `count` updates. A schedule is not refused for steps that may never come."""
+        with np.errstate(over="ignore"):
+            try:
+                return self._run.factors(max(count, ahead))
+            except ValueError:
+                if count >= ahead:
+                    raise
+            return self._run.factors(count)
 
     def spare(self, step: PlannedStep, pending: int, drawn: int, first_sample: int) -> int:
         """For how many updates the step is ready as it stands."""

@@ -120,3 +120,12 @@ def test_losses_booked_by_the_thousand_add_up_as_they_do_one_by_one(dtype):
         history = trainer.fit(x, np.sin(x[:, :1]), epochs=2, progress=False, callbacks=callbacks)
         books.append((history, run_of(trainer).log.points))
     assert books[0] == books[1]
+
+
+def test_a_schedule_is_refused_only_at_the_step_where_it_overflows():
+    net = nt.Net([nt.Dense(1)], 1, nt.MeanSquaredError(), dtype="float64")
+    trainer = nt.Trainer(net, SGD(1e-306), schedule=nt.schedules.Step(1, 1e10))
+    for _ in range(31):
+        trainer.step(np.ones((2, 1)), np.ones((2, 1)))
+    with pytest.raises(ValueError, match="finite factor.* from 31 on"):
+        trainer.step(np.ones((2, 1)), np.ones((2, 1)))
