@@ -86,7 +86,8 @@ class Pass:
     def add_outer_product(self, parameter: Parameter, left: Tensor, right: Tensor) -> None:
         """Add the gradient left[i]·right[j] of a matrix."""
         is_large = parameter in self.wanted and parameter.value.size >= FEWEST_FACTORED
-        if is_large and self.factors is not None and not self._has_gradient(parameter):
+        may_keep = is_large and self.plan.dtype == np.float32  # the check squares them in a wider type
+        if may_keep and self.factors is not None and not self._has_gradient(parameter):
             self.factors[parameter] = left, right
         else:
             self.add_gradient(parameter, left[:, None] * right)

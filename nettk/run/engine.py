@@ -180,8 +180,10 @@ class Engine:
         write_out = step.program(*step.write_out)
 
         def replay(times: int) -> None:
-            program(times)
-            write_out(1)
+            try:
+                program(times)
+            finally:  # the updates before an error in a user's layer still count
+                write_out(1)
 
         return replay
 

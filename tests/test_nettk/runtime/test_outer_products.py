@@ -71,3 +71,36 @@ def test_a_gradient_that_overflows_changes_nothing():
     trainer.step(X[:1] * 1e25, y * 1e-15)  # the square of one factor overflows, but not the gradient's
     (weight,) = net.params.values()
     np.testing.assert_allclose(weight.grad, -2e10 / 67 * y.T * X[:1], rtol=1e-5)
+
+
+def test_the_largest_float64_input_does_no_harm_where_the_gradient_is_finite():
+    x, trained = np.r_[np.finfo(float).max, X[0, 1:]][None], []
+    for device in ("cpu", "numpy"):
+        layers = [nt.Dense(67), nt.Tanh(), nt.Dense(3)]
+        net = nt.Net(layers, 70, nt.SoftmaxCrossEntropy(), dtype="float64", device=device)
+        nt.Trainer(net, SGD(0.01)).step(x, Y[:1])
+        trained.append(net.state_dict())
+    assert_close(*trained)
+
+
+class Failing(nt.Layer):
+    calls_left = -1
+
+    def forward(self, x):
+        Failing.calls_left -= 1
+        if not Failing.calls_left:
+            raise OSError("the sensor is gone")
+        return x, lambda dy: dy
+
+
+def test_after_an_error_in_a_users_layer_the_gradient_is_that_of_the_last_step(monkeypatch):
+    def trainer():
+        net = nt.Net([nt.Dense(67), Failing(), nt.Dense(3)], 70, nt.SoftmaxCrossEntropy(), device="cpu")
+        return nt.Trainer(net, SGD(0.01), batch_size=1)
+
+    failed = trainer()
+    monkeypatch.setattr(Failing, "calls_left", 14)
+    with pytest.raises(OSError, match="the sensor is gone"):
+        fit(failed, X, Y, epochs=1)
+    assert failed.steps > 8
+    np.testing.assert_equal(gradients(failed), gradients(fit(trainer(), X, Y, steps=failed.steps)))
