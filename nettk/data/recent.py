@@ -29,6 +29,7 @@ class Recent:
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._scratch = Scratch()
+        self.dropped = 0  # how many have been let go to make room
 
     def get(self, key: Hashable) -> Any:
         """None if it is not there."""
@@ -44,6 +45,7 @@ class Recent:
                 and size + sum(x for _, x in self._entries.values()) > MOST_BYTES
             ):
                 self._entries.popitem(last=False)
+                self.dropped += 1
             with sharing(self._scratch), planning():
                 self._entries[key] = make(), size
         return self.get(key)

@@ -12,7 +12,7 @@ from solvers.registry import is_built_in
 
 from ..data.batch import Batch, BatchShape
 from ..data.columns import Column, Field, Role
-from ..data.recent import FEWEST_ENTRIES, Recent
+from ..data.recent import Recent
 from ..layers import Activation
 from ..layers.passes import Pass
 from ..model.forms import Form, Recipe, form_of, from_torch
@@ -23,6 +23,7 @@ from .tape import Tape, kept
 COUNTED = Role("counted")  # 1 for a sample, and 0 for what fills up its batch
 
 LARGEST_BATCH = 256
+SIZE_BITS = 3  # the significant bits of a plan's size on the CPU, so that padding adds less than a quarter
 LARGEST_OUTPUT = 2**23  # numbers from any one layer; it bounds a plan's memory
 PLAN_BYTES = 2**20  # about what a plan takes besides its arrays, with its code
 CACHED_OUTPUT = 2**19  # so many stay in a processor's cache on their way to the next layer
@@ -34,9 +35,10 @@ class Inference:
     def __init__(self, model: Model) -> None:
         self.model, self._plans = model, Recent()
         # Two short ways for an x like one that has passed the checks and needed one batch. The first, by an
-        # array's shape and type, is for one that a plan takes as it is.
+        # array's shape and type, is for one that fills a plan's batch.
         self._exact: dict[object, Callable[[np.ndarray], np.ndarray]] = {}
         self._known: dict[Form, tuple[Recipe, _Planned]] = {}
+        self._dropped = 0  # of the plans, when those two were begun
 
     def __call__(self, x: Any) -> Any:
         """The net's outputs for x as a user gives it. For a few samples, checks would cost more than the net."""
@@ -57,13 +59,12 @@ class Inference:
         if len(sizes := [size for _, _, size in self._spans(columns)]) != 1:
             return
         planned = self._planned(recipe.shape.resized(sizes[0]), tuple(self.model.ends.values()))
-        if (
-            len({each for _, each in self._known.values()} - {planned}) > FEWEST_ENTRIES
-        ):  # they keep plans alive
-            self._exact, self._known = {}, {}
+        if self._dropped != self._plans.dropped:  # the short ways would keep those plans alive
+            self._exact, self._known, self._dropped = {}, {}, self._plans.dropped
         self._known[form], x = (recipe, planned), columns[0]
-        if planned.is_plain and not x.convert and x.source.shape == planned.batch.arrays[0].shape:
-            self._exact[x.source.shape, x.source.dtype] = planned.unchecked
+        if planned.is_plain and x.source.shape == planned.batch.arrays[0].shape:
+            run, convert = planned.unchecked, x.convert
+            self._exact[x.source.shape, x.source.dtype] = (lambda x: run(convert(x, 0))) if convert else run
 
     def outputs(self, columns: Sequence[Column], ends: tuple[int, ...]) -> list[Any]:
         """The outputs of these nodes. They are on the device if x is."""
@@ -113,15 +114,22 @@ class Inference:
         return are_ours and not any(hasattr(loss, "function") for loss in self.model.losses.values())
 
     def _spans(self, columns: Sequence[Column]) -> Iterator[tuple[int, int, int]]:
-        """Each batch's first and last rows, and the size of its plan: a power of two, so that few are needed."""
+        """Each batch's first and last rows, and the size of its plan, rounded up so that few are needed."""
         model, count, is_padded = self.model, len(columns[0]), self._is_padded
         wiring = model.sized(column.shape for column in columns)
         widest = max((prod(node.shape) for node in wiring.nodes if node.layer), default=1)
         numbers = max(CACHED_OUTPUT, 32 * widest) if model.backend.name == "cpu" else LARGEST_OUTPUT
         size = min(LARGEST_BATCH, 1 << max(0, (min(numbers, LARGEST_OUTPUT) // widest).bit_length() - 1))
+        bits = SIZE_BITS if model.backend.name == "cpu" else 1  # a GPU has cores to spare
         for start in range(0, count, size):
             stop = min(start + size, count)
-            yield start, stop, 1 << (stop - start - 1).bit_length() if is_padded else stop - start
+            yield start, stop, _rounded_up(stop - start, bits) if is_padded else stop - start
+
+
+def _rounded_up(count: int, bits: int) -> int:
+    """The least number from `count` on that has at most so many significant bits."""
+    unit = 1 << max(0, count.bit_length() - bits)
+    return -(-count // unit) * unit
 
 
 class _Planned:

@@ -1,11 +1,14 @@
 """A call like an earlier one takes a short way, which must give the same outputs and the same errors."""
 
 import copy
+import gc
+import weakref
 
 import numpy as np
 import pytest
 
 import nettk as nt
+from nettk.data import recent
 from nettk.runtime import inference
 
 MSE = nt.MeanSquaredError
@@ -29,7 +32,7 @@ def batch(name, size, rng):
 
 
 @pytest.mark.parametrize("name", NETS)
-@pytest.mark.parametrize("size", [1, 4, 5])
+@pytest.mark.parametrize("size", [1, 4, 9])
 def test_later_calls_skip_the_checks_of_form_and_give_their_own_outputs(name, size, device, monkeypatch):
     net, rng, checks, check = NETS[name]().to(device), np.random.default_rng(0), [], inference.inputs
     batches = [batch(name, size, rng) for _ in range(3)]
@@ -64,3 +67,37 @@ def test_the_short_way_follows_new_weights_and_new_heads():
     net.loss = {"q": MSE(), "p": MSE()}
     np.testing.assert_array_equal(net(x)["p"], before["p"])
     assert net(x, "p").shape == (3, 2) and net(x)["q"].shape == (3, 1)
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The size of each plan that is made, with a weak reference to it."""
+    made, make = [], inference._Planned
+
+    def noted(model, shape, ends):
+        made.append((shape.size, weakref.ref(planned := make(model, shape, ends))))
+        return planned
+
+    monkeypatch.setattr(inference, "_Planned", noted)
+    return made
+
+
+def test_batches_of_every_size_share_few_plans_and_are_padded_little(plans, monkeypatch):
+    net, x = NETS["numbers"]().to("cpu"), np.random.default_rng(0).normal(size=(256, 3))
+    expected = NETS["numbers"]().to("numpy")(x)
+    plans.clear()
+    for size in range(1, 257):
+        np.testing.assert_allclose(net(x[:size]), expected[:size], atol=1e-5)
+        assert size <= plans[-1][0] < 1.25 * size
+    assert len(plans) == 28
+    monkeypatch.setattr(inference, "inputs", None)  # no size needs the full checks again
+    assert [len(net(x[:size])) for size in range(1, 257)] == list(range(1, 257))
+
+
+def test_the_short_ways_keep_no_plan_that_was_let_go(plans, monkeypatch):
+    monkeypatch.setattr(recent, "MOST_ENTRIES", 3)
+    net = NETS["indices"]().to("cpu")
+    for size in range(1, 9):
+        net(np.ones((size, 3), int))
+    gc.collect()
+    assert [size for size, planned in plans if planned()] == [6, 7, 8]
