@@ -130,7 +130,7 @@ def test_trainers_go_to_joblibs_workers_and_back():
     assert list(map(snapshot, returned)) == [snapshot(trained(trainer)) for trainer in trainers]
 
 
-@pytest.mark.parametrize("count", [3, 5, 13])
+@pytest.mark.parametrize("count", [9, 11, 13])
 def test_a_users_code_never_sees_padding(count):
     class Centre(nt.Layer):
         def forward(self, x):
