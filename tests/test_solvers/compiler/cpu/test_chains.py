@@ -20,7 +20,7 @@ NETS = {
 }
 
 
-@pytest.mark.parametrize("name, batch", [*((name, 48) for name in NETS), ("convolutions", 37)])
+@pytest.mark.parametrize("name, batch", [*zip(NETS, (48, 64, 48, 48), strict=True), ("convolutions", 37)])
 def test_they_give_the_references_results_on_any_number_of_threads(name, batch, monkeypatch):
     (shape, layers), rng, made = NETS[name], np.random.default_rng(0), []
     monkeypatch.setattr(blueprint, "Sliced", lambda *args: made.append(args) or Sliced(*args))
