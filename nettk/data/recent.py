@@ -15,6 +15,15 @@ MOST_BYTES = 2**27  # in the plans' own arrays, such as their batches
 FEWEST_ENTRIES = 8  # are kept, however large
 
 
+def size_to_plan(count: int, bits: int, multiple: int = 1) -> int:
+    """The least size that holds `count` and has at most so many significant bits, so that few plans serve all.
+
+    It is a positive multiple of `multiple`, which must be a power of two.
+    """
+    unit = max(multiple, 1 << max(0, count.bit_length() - bits))
+    return max(1, -(-count // unit)) * unit
+
+
 class Joined(NamedTuple):
     """Segments that run one after another."""
 

@@ -11,6 +11,7 @@ import numpy as np
 from solvers.compiler import Array, Backend, Plan, Tensor
 
 from .columns import Capacity, Column, Field, Shape
+from .recent import size_to_plan
 
 SMALLEST = 64  # entries that any batch can hold
 
@@ -26,8 +27,7 @@ def doubled(capacity: int, entries: int) -> int:
 
 def rounded_up(entries: int) -> int:
     """A capacity that holds the entries, and exceeds them by about a sixteenth at most."""
-    unit = 1 << max(3, entries.bit_length() - 5)
-    return max(1, -(-entries // unit)) * unit
+    return size_to_plan(entries, bits=5, multiple=8)
 
 
 @dataclass

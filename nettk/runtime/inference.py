@@ -12,7 +12,7 @@ from solvers.registry import is_built_in
 
 from ..data.batch import Batch, BatchShape
 from ..data.columns import Column, Field, Role
-from ..data.recent import Recent
+from ..data.recent import Recent, size_to_plan
 from ..layers import Activation
 from ..layers.passes import Pass
 from ..model.forms import Form, Recipe, form_of, from_torch
@@ -38,7 +38,7 @@ class Inference:
         # array's shape and type, is for one that fills a plan's batch.
         self._exact: dict[object, Callable[[np.ndarray], np.ndarray]] = {}
         self._known: dict[Form, tuple[Recipe, _Planned]] = {}
-        self._dropped = 0  # of the plans, when those two were begun
+        self._dropped = 0  # how many plans had been let go when those two were last emptied
 
     def __call__(self, x: Any) -> Any:
         """The net's outputs for x as a user gives it. For a few samples, checks would cost more than the net."""
@@ -123,13 +123,7 @@ class Inference:
         bits = SIZE_BITS if model.backend.name == "cpu" else 1  # a GPU has cores to spare
         for start in range(0, count, size):
             stop = min(start + size, count)
-            yield start, stop, _rounded_up(stop - start, bits) if is_padded else stop - start
-
-
-def _rounded_up(count: int, bits: int) -> int:
-    """The least number from `count` on that has at most so many significant bits."""
-    unit = 1 << max(0, count.bit_length() - bits)
-    return -(-count // unit) * unit
+            yield start, stop, size_to_plan(stop - start, bits) if is_padded else stop - start
 
 
 class _Planned:
