@@ -1,5 +1,7 @@
 """What the device must be told before an update: where the run stands, and the schedules' factors."""
 
+from contextlib import suppress
+
 import numpy as np
 
 from solvers.options import Edits
@@ -8,7 +10,7 @@ from ..runtime.step import Counters, PlannedStep
 from .state import Run
 
 AHEAD = 512  # updates whose factors are worked out at one time
-AFTER_AN_EDIT = 64  # the same, since another edit may soon follow
+AFTER_AN_EDIT = 64  # how many are worked out just after an edit, since another may soon follow
 
 
 class Cue:
@@ -37,11 +39,9 @@ class Cue:
     def _foreseen(self, count: int, ahead: int) -> np.ndarray:
         """The factors of at least `count` updates. A schedule is not refused for steps that may never come."""
         with np.errstate(over="ignore"):
-            try:
-                return self._run.factors(max(count, ahead))
-            except ValueError:
-                if count >= ahead:
-                    raise
+            if ahead > count:
+                with suppress(ValueError):
+                    return self._run.factors(ahead)
             return self._run.factors(count)
 
     def spare(self, step: PlannedStep, pending: int, drawn: int, first_sample: int) -> int:

@@ -73,7 +73,7 @@ def _compile(name: str, source: str, host: Host) -> bytes:
 
 
 def inlined(source: str, host: Host) -> str:
-    """Hand-written source after LLVM's optimiser, which generated kernels have no need of."""
+    """The source with its calls inlined by LLVM's optimiser. Generated kernels skip this, to compile sooner."""
     module = llvm.parse_assembly(source)
     module.triple = host.triple
     passes = llvm.create_pass_builder(_machine(host), llvm.create_pipeline_tuning_options(2))

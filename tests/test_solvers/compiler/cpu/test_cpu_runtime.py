@@ -78,7 +78,10 @@ def test_every_kernel_and_the_pool_compile_for_arm(monkeypatch):
     trainer().step(X[:64], Y[:64])
     assert len(sources) > 20
     machine = llvm.Target.from_triple(arm.triple).create_target_machine(opt=0)
-    assert all(machine.emit_object(llvm.parse_assembly(source)) for source in [*sources, pool.source(arm)])
+    public = pool.source(arm).replace("define internal", "define")  # or the optimiser would drop them all
+    sources += [pool.source(arm), jit.inlined(public, arm)]
+    assert "@replay(" in sources[-1] and "@work(" in sources[-1]
+    assert all(machine.emit_object(llvm.parse_assembly(source)) for source in sources)
 
 
 def test_results_do_not_depend_on_the_number_of_threads():
