@@ -20,6 +20,10 @@ from ..storage import Record
 from .choice import REVISED, SHAPING, Choice
 from .reach import EndLayer
 
+MOST_SHRINKING = (
+    0.1  # the share of its weights that an assigned decay may take at each step without a warning
+)
+
 
 class Assignment:
     """Each layer with parameters has a solver of its own. A new one gets a clone from the last rule that matches it,
@@ -178,6 +182,15 @@ class Assignment:
         return paths
 
     def warn_of_edits(self) -> None:
+        for path in self.chosen_paths:
+            solver = self._owned[self._model.layers[path]]
+            is_mismatched = unedited(solver, ("lr", "weight_decay")) == ["lr"]
+            if is_mismatched and solver.lr > 1 and solver.lr * solver.weight_decay > MOST_SHRINKING:
+                warn(
+                    f"layer {path!r} was given a rate of {solver.lr:g} so that its weights can grow, and at that "
+                    f"rate your weight_decay of {solver.weight_decay:g} will not let them; set the layer's wd_mult "
+                    "instead, which scales the chosen decay"
+                )
         for place, (original, then) in enumerate(self._originals):
             if original != then:
                 self._originals[place] = original, original.clone()

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
-from math import ceil, inf, log, prod, sqrt
+from collections.abc import Collection, Mapping, Sequence
+from math import ceil, inf, isnan, log, prod, sqrt
 from statistics import median
 from typing import NamedTuple
 
@@ -165,12 +165,18 @@ class Choice:
         decay = self._repetition * misfit**0.75 * min(0.3, 4 / sqrt(self.outlook.epoch_steps))
         return decay * (FINE_TUNING_DECAY if self._is_fine_tuning else 1)
 
-    def misfit_at(self, step: int, loss: float, first_loss: float) -> float:
-        """After an epoch with this loss. It is eased in, since early on the loss is high for want of training."""
-        steps, epoch_steps = self.outlook.steps, self.outlook.epoch_steps or 0
-        end = SETTLING * steps if steps else max(1000, 12 * epoch_steps)
-        done = (step - (self.made_at or 0)) / end
-        if done > 1 or not (self._repetition and first_loss > 0 and loss >= 0):
+    def misfit_at(self, step: int, history: Mapping[str, Sequence[float]], first_loss: float) -> float:
+        """After an epoch. It is eased in, since early on the loss is high for want of training.
+
+        It follows this fit's best epoch, or else a stumble would raise the decay, which would keep the net down.
+        """
+        steps, epoch_steps, start = self.outlook.steps, self.outlook.epoch_steps or 0, self.made_at or 0
+        done = (step - start) / (SETTLING * steps if steps else max(1000, 12 * epoch_steps))
+        if done > 1 or not (self._repetition and first_loss > 0):
+            return self.misfit
+        epochs = zip(history["loss"], history["steps"], strict=True)
+        loss = min((loss for loss, end in epochs if end > start and not isnan(loss)), default=-1)
+        if loss < 0:
             return self.misfit
         eased = min(loss / first_loss, 1) * min(done / 0.75, 1) ** 2
         notches = round(log(min(max(eased, LEAST_MISFIT), MOST_MISFIT) / LEAST_MISFIT, 1.25))

@@ -6,6 +6,7 @@ in proportion, as if the data had been standardised.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from math import prod
 from typing import Any, NamedTuple
 
@@ -16,14 +17,15 @@ from ..data.batch import Batch
 from ..data.columns import WEIGHTS, Role, X, Y
 from ..layers.axes import members
 from ..layers.dense import Affine
-from ..losses import EpsilonInsensitive, Huber, MeanSquaredError
+from ..losses.units import is_in_units_of_targets
 from ..model.model import Model
+from ..model.wiring import Wiring
 
 USUAL_TARGETS, USUAL_INPUTS = 3, 0.125  # root mean squares: the most and the least that need no help
 FEWEST_SAMPLES, MOST_FOR_INPUTS = 8, 32  # since a first batch may be quiet, as at the start of an episode
 MARGIN = 4  # on the ratio of targets to inputs, as a new net's outputs are smaller than its inputs
-DISTANCES = MeanSquaredError, Huber, EpsilonInsensitive  # losses whose outputs are in the targets' units
-SIZE_KEEPING = kinds.Flatten, kinds.Reshape, kinds.Transpose, kinds.Dropout, kinds.ReLU
+RESHAPING = kinds.Flatten, kinds.Reshape, kinds.Transpose, kinds.Concat, kinds.Upsample, kinds.Resize
+SIZE_KEEPING = *RESHAPING, kinds.Dropout, kinds.PReLU, kinds.Residual, kinds.AvgPool, kinds.GlobalAvgPool
 NORMS = kinds.BatchNorm, kinds.GroupNorm, kinds.LayerNorm, kinds.RMSNorm
 BOUNDING = *NORMS, kinds.GRU, kinds.LSTM  # whose outputs do not grow with the weights
 LEVELLING = *BOUNDING, kinds.Normalize, kinds.L2Normalize, kinds.Tanh, kinds.Sigmoid  # nor with the inputs
@@ -45,21 +47,43 @@ class EndLayer(NamedTuple):
 
 def end_layers(model: Model) -> Iterator[EndLayer]:
     """The Dense layers and convolutions that meet the data in its own units. One layer may be at both ends."""
-    nodes = model.wiring.nodes
-
-    def origin(number: int) -> int:
-        while isinstance(nodes[number].layer, SIZE_KEEPING):
-            number = nodes[number].sources
-        return number
-
+    wiring, nodes = model.wiring, model.wiring.nodes
     normalised = {node.sources for node in nodes if isinstance(node.layer, NORMS)}
     for number, node in enumerate(nodes):
-        feels_units = isinstance(node.layer, Affine) and number not in normalised
-        if feels_units and not (source := nodes[origin(node.sources)]).layer:
-            yield EndLayer(node.path, Role(X, source.path))
-    for head, (loss, number, _) in model.heads.items():
-        if isinstance(loss, DISTANCES) and isinstance((node := nodes[origin(number)]).layer, Affine):
-            yield EndLayer(node.path, Role(Y, head))
+        if isinstance(node.layer, Affine) and number not in normalised:
+            source, *others = (nodes[k] for k in _origins(wiring, node.sources))
+            if not (source.layer or others):
+                yield EndLayer(node.path, Role(X, source.path))
+    for name, head in model.heads.items():
+        if not head.class_count:
+            yield from (EndLayer(path, Role(Y, name)) for path in last_layers(wiring, head.node))
+
+
+def last_layers(wiring: Wiring, end: int) -> list[str]:
+    """The Dense layers and convolutions that set the size of this node's values, and do not feed one another."""
+    found = [k for k in _origins(wiring, end) if isinstance(wiring.nodes[k].layer, Affine)]
+    earlier = wiring.ancestors(wiring.nodes[k].sources for k in found)
+    return [wiring.nodes[k].path for k in found if k not in earlier]
+
+
+def _origins(wiring: Wiring, end: int) -> list[int]:
+    """The nodes whose large values come to this one at about the same size."""
+    found, waiting = set(), {end}
+    while waiting:
+        waiting.remove(number := max(waiting))
+        if _keeps_size((node := wiring.nodes[number]).layer):
+            waiting.update(members(node.sources))
+        else:
+            found.add(number)
+    return sorted(found)
+
+
+def _keeps_size(layer: kinds.Layer | None) -> bool:
+    """An activation does if it passes large numbers on, as ReLU and its smooth relatives do."""
+    if isinstance(layer, kinds.Activation):
+        with suppress(Exception), np.errstate(all="ignore"):  # a user's may need more than x
+            return np.allclose(layer.function(np.full((1, 1), 20.0)), 20, rtol=0.1)
+    return isinstance(layer, SIZE_KEEPING)
 
 
 def reaches(
@@ -76,11 +100,16 @@ def reaches(
             found[path] = found[path]._replace(
                 inputs=_power_of_two(min(USUAL_INPUTS / size, MOST_FOR_INPUTS))
             )
-        elif role.kind == Y and size > USUAL_TARGETS:
+        elif role.kind == Y and size > USUAL_TARGETS and _must_reach(model, role.name, size):
             found[path] = found[path]._replace(
                 targets=_power_of_two(MARGIN * size / _fed(model, role.name, sizes))
             )
     return found
+
+
+def _must_reach(model: Model, head: str, size: float) -> bool:
+    loss, node, _ = model.heads[head]
+    return is_in_units_of_targets(loss, model.wiring.shape_of(node), _power_of_two(size), model.backend)
 
 
 def _fed(model: Model, head: str, sizes: Mapping[Role, float]) -> float:
@@ -110,7 +139,7 @@ def _sizes(model: Model, batch: Batch) -> Iterator[tuple[Role, np.ndarray]]:
             is_index = np.isfinite(limits[field.role])
             is_index = is_index if is_index.shape == field.shape else is_index.any()
             sums = _by_row(np.where(is_index, 0, _squares(read(array))))
-        elif field.role.kind == Y and isinstance(model.heads[field.role.name].loss, DISTANCES):
+        elif field.role.kind == Y and array.dtype.kind == "f":
             weights = fields.get(Role(WEIGHTS, field.role.name))
             has_weight = np.broadcast_to(weights is None or read(weights).T > 0, array.shape[::-1]).T
             sums, counts = _by_row(np.where(has_weight, _squares(read(array)), 0)), _by_row(has_weight)

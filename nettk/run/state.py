@@ -137,10 +137,10 @@ class Run:
             self.choice.reaches = reaches
             self.solvers.follow_choice()
 
-    def _follow_loss(self, loss: float) -> None:
-        """Fit the chosen decay to an epoch's loss."""
+    def _follow_loss(self) -> None:
+        """Fit the chosen decay to the epochs' losses."""
         if self.solvers.chooses and self.log.points:
-            misfit = self.choice.misfit_at(self.progress.steps, loss, self.log.points[0].loss)
+            misfit = self.choice.misfit_at(self.progress.steps, self.history.columns, self.log.points[0].loss)
             if misfit != self.choice.misfit:
                 self.choice.misfit = misfit
                 self.solvers.follow_choice()
@@ -284,7 +284,7 @@ class Run:
                 counts = {"steps": progress.steps, "lr_factor": self.log.factor, "skipped": progress.skipped}
                 self.history.add(progress.epochs, {"loss": loss, **heads, **scores, **counts})
                 progress.next_epoch()
-                self._follow_loss(loss)
+                self._follow_loss()
             if then:
                 self.turn.call_back(then)
 

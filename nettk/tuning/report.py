@@ -36,6 +36,7 @@ ADVICE = {
     "no gradient": "nothing reaches it; look for dead units or zero weights next to it, or a loss that is already 0",
 }
 ALL_STALLED = "every layer has all but stopped; unless the loss is as low as it can go, raise the rate"
+OFF_COURSE = "The loss is far above its best. Unless the data has changed, lower the rate or the decay."
 COLUMNS = {
     "lr": "lr",
     "bias_lr": "bias lr",
@@ -118,6 +119,8 @@ def report(run: Run, planned: Mapping[str, LayerParameter] | None) -> Report:
         notes.append(
             f"The likely cause is unscaled inputs: they seem to be about {size:.0f} in size; standardise them"
         )
+    if not run.is_on_course:
+        notes.append(OFF_COURSE)
     return Report(rows, sorted(ratios, key=lambda path: -ratios[path]), run.progress.steps, notes)
 
 

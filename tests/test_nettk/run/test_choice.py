@@ -273,13 +273,13 @@ def test_large_targets_are_learnt_like_standardised_ones(train, scale, offset):
     assert large < min(0.05, 5 * usual)
 
 
-def last_rate(layers, x, y, loss=None, **options):
+def last_rate(layers, x, y, loss=None, path="last", **options):
     """Over that of a trainer that has seen only small targets."""
 
     def rate(y):
         net = nt.Net([layer.clone() for layer in layers], x.shape[1], loss or nt.MeanSquaredError())
         (trainer := nt.Trainer(net)).step(x, y, **options)
-        return trainer.solvers["last"].lr
+        return trainer.solvers[path].lr
 
     return rate(y) / rate(0 * y)
 
@@ -295,6 +295,51 @@ def test_the_last_layer_is_hurried_only_by_what_it_has_to_make_up():
     assert last_rate([*plain, nt.Normalize(0, 1e-3)], x, y) == 1
     assert last_rate([plain[0], plain[1].clone(init=np.full((1, 4), 100.0))], x, y) == 1
     assert last_rate(plain, x, y * (np.arange(8) > 1)[:, None], sample_weight=[1, 1, 0, 0, 0, 0, 0, 0]) == 1
+
+
+class Quantile(nt.Loss):
+    def function(self, outputs, targets):
+        return np.maximum(0.9 * (targets - outputs), 0.1 * (outputs - targets)).sum(1)
+
+
+class Poisson(nt.Loss):
+    def function(self, outputs, targets):
+        return (np.exp(outputs) - targets * outputs).sum(1)
+
+
+class Softplus(nt.Activation):
+    def function(self, x):
+        return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
+
+
+@pytest.mark.parametrize(
+    "after, loss, factor",
+    [
+        ([], Quantile(), 1024),
+        ([], Poisson(), 1),  # whose outputs are logarithms
+        ([nt.LeakyReLU()], None, 1024),
+        ([Softplus()], None, 1024),
+        ([nt.Sigmoid()], None, 1),
+    ],
+)
+def test_any_loss_and_activation_that_need_large_outputs_are_known_by_what_they_do(after, loss, factor):
+    layers = [nt.Dense(4), nt.Dense(1, name="last"), *after]
+    assert last_rate(layers, np.ones((8, 2)), np.full((8, 1), 256.0), loss) == pytest.approx(factor, rel=0.05)
+
+
+def test_a_correction_that_is_added_to_the_input_must_reach_the_targets():
+    layers = [nt.Residual([nt.Dense(4), nt.ReLU(), nt.Dense(2, name="last")], name="block")]
+    assert last_rate(layers, np.ones((8, 2)), np.full((8, 2), 256.0), path="block.last") > 500
+
+
+def test_a_decay_that_would_hold_a_hurried_layer_down_is_warned_of():
+    (x, y), trainer = table(0, 64), nt.Trainer(regressor())
+    for solver in trainer.solvers.values():
+        solver.weight_decay = 0.1
+    with pytest.warns(
+        UserWarning, match="your weight_decay of 0.1 will not let them; set the layer's wd_mult"
+    ):
+        trainer.fit(x, 1e4 * y, epochs=2, progress=False)
 
 
 def test_a_run_on_large_targets_resumes_with_the_same_bits(tmp_path):

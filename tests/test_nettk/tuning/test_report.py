@@ -123,6 +123,14 @@ def test_it_is_said_when_every_layer_is_stalled():
         assert "every layer has all but stopped" in str(trainer.report())
 
 
+def test_it_is_said_when_a_run_has_lost_its_way():
+    trainer = trained(mlp(), solvers.AdamW(0.01), 200)
+    assert "far above its best" not in str(trainer.report())
+    trainer.lr_scale = 100
+    trainer.fit(X, Y, steps=260, progress=False)
+    assert "far above its best" in str(trainer.report())
+
+
 def test_unscaled_inputs_are_blamed_for_the_units_that_they_kill():
     text = str(trained(mlp(), solvers.SGD(0.03), 100, (X * 255, Y)).report())
     size = float(re.search(r"unscaled inputs: they seem to be about (\d+)", text)[1])
