@@ -1,6 +1,6 @@
 """Whether `Trainer(net)`, with no trials, matches a tuned AdamW in half the steps.
 
-    python benchmarks/choice.py [TASK ...] [--seeds 3 4 5] [--grid FILE]
+    python benchmarks/choice.py [TASK ...] [--seeds 3 4 5] [--grid FILE] [--set variety | held-out]
 
 AdamW has a warm-up over 5% of its N steps, and then a cosine. Its rate and decay are the best of a grid on seed 0,
 by the validation loss. Losses are means over the seeds. Times are the processor's, on one thread, for making the
@@ -15,13 +15,16 @@ from functools import cache
 from pathlib import Path
 
 import numpy as np
+from choice_held_out import HELD_OUT
 from choice_tasks import TASKS, UNTOUCHED
+from choice_variety import VARIETY
 from threadpoolctl import threadpool_limits
 from timing import header, row
 
 import nettk as nt
 import solvers
 
+SETS = {"main": TASKS, "variety": VARIETY, "held-out": HELD_OUT}
 DECAYS = 0.01, 0.1, 1, 10  # the last is tried only if the one before it is the best
 
 
@@ -55,11 +58,15 @@ def best_setting(task, data):
     return min(found, key=loss)
 
 
+def sample_count(x):
+    return np.shape(next(iter(x.values())) if isinstance(x, dict) else x)[0]
+
+
 def compare(task, data, setting, seeds):
     """AdamW's loss at N, the choice's at N/2 and at N, and the shares of AdamW's time that N/2 takes."""
     runs = [(task.steps, setting), (task.steps // 2, None), (task.steps, None)]
     for _, each in runs[:2]:  # past the end of an epoch, whose last batch has kernels of its own
-        run(task, data, 0, min(task.steps, len(data[0][0]) // task.batch_size + 2), each)
+        run(task, data, 0, min(task.steps, sample_count(data[0][0]) // task.batch_size + 2), each)
     losses, *seconds = np.transpose([[run(task, data, seed, *each) for each in runs] for seed in seeds])
     return *losses.mean(1), *(np.median(x[1] / x[0]) for x in seconds)
 
@@ -71,21 +78,24 @@ def main():
         "--seeds", nargs="*", type=int, default=[3, 4, 5], help="with none, only the grid runs"
     )
     parser.add_argument("--grid", type=Path, help="a JSON file that keeps AdamW's settings between runs")
+    parser.add_argument("--set", choices=SETS, default="main", help="which tasks there are to choose from")
     args = parser.parse_args()
-    if unknown := set(args.tasks) - set(TASKS):
-        parser.error(f"there is no task {min(unknown)!r}; choose from {', '.join(TASKS)}")
+    tasks, shares = SETS[args.set], []
+    if unknown := set(args.tasks) - set(tasks):
+        parser.error(f"there is no task {min(unknown)!r}; choose from {', '.join(tasks)}")
     nt.set_threads(1)
     threadpool_limits(1)
     settings = json.loads(args.grid.read_text()) if args.grid and args.grid.exists() else {}
     header("Task", "N", "AdamW's rate, decay", "Its loss", "Chosen, N/2", "Time", "Steps alone", "Chosen, N")
-    for name in args.tasks or TASKS:
-        task, data = TASKS[name], TASKS[name].data()
+    for name in args.tasks or tasks:
+        task, data = tasks[name], tasks[name].data()
         if name not in settings:
             settings[name] = best_setting(task, data)
             if args.grid:
                 args.grid.write_text(json.dumps(settings))
         if args.seeds:
             theirs, half, whole, share, stepping = compare(task, data, settings[name], args.seeds)
+            shares.append((half / theirs, whole / theirs))
             mark = "**" if half <= 1.01 * theirs and share <= 0.8 else ""
             row(
                 name + (" †" if name in UNTOUCHED else ""),
@@ -97,6 +107,9 @@ def main():
                 f"{stepping:.2f}",
                 f"{whole / theirs - 1:+.1%}",
             )
+    for steps, losses in zip(("N/2", "N"), np.transpose(shares), strict=False):
+        counts = ", ".join(f"{np.sum(losses <= 1 + x)} within {x:.0%}" for x in (0.01, 0.05, 0.15, 0.5))
+        print(f"\nAt {steps} the median is {np.median(losses) - 1:+.1%}; of {len(losses)} tasks, {counts}.")
 
 
 if __name__ == "__main__":

@@ -68,8 +68,8 @@ def _converted(hint: Any, value: Any) -> Any:
             value = check(value)
     elif origin in (typing.Union, UnionType):
         return _first_that_fits(args, value)
-    elif origin is Literal and not (isinstance(value, str) and value in args):
-        raise (ValueError if isinstance(value, str) else TypeError)("one of " + ", ".join(map(repr, args)))
+    elif origin is Literal and value not in (alike := [x for x in args if isinstance(value, type(x))]):
+        raise (ValueError if alike else TypeError)("one of " + ", ".join(map(repr, args)))
     elif origin in (tuple, Sequence):
         return _tuple(args if origin is tuple else (args[0], ...), value)
     elif origin is Mapping:

@@ -9,8 +9,8 @@ with repeated ones, it is refused.
 
 from dataclasses import replace
 
-from ..run.choice import Target
 from ..run.progress import LatestFit
+from ..run.rules import Target
 from . import resuming
 from .script import NAME_THEM, STATE, Script
 

@@ -1,5 +1,6 @@
-"""Finds out, by trying it, whether a loss wants outputs as large as its targets."""
+"""Finds out, by trying it, what a loss makes of outputs and targets of given sizes."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -17,13 +18,20 @@ def is_in_units_of_targets(loss: Loss, shape: Shape, size: float, backend: Backe
     That is so for any distance or quantile loss, and not where the outputs are logarithms or only directions.
     `shape` is that of one sample's outputs, and `backend` the one whose arrays a `forward` expects.
     """
-    factors, backend = (1, 1 / 4, 4), backend if overrides(type(loss), "forward") else backend_for("numpy")
-    plan, losses = Plan(backend, np.float64), backend.zeros((len(factors),), np.float64)
-    with suppress(Exception), np.errstate(all="ignore"):  # a user's loss may refuse such outputs
-        targets = plan.full((2, *loss.target_shape(shape)), size).stored()
-        for k, factor in enumerate(factors):
-            outputs = plan.full((2, *shape), size * factor).stored()
-            plan.assign((plan.array(losses)[k], trace_loss(loss, outputs, targets).losses.sum()))
-        backend.program(plan.compile())(1)
-    matched, *others = backend.read(losses).tolist()
+    matched, *others = losses_at(loss, shape, (size, size / 4, size * 4), size, backend)
     return all(matched < other for other in others)
+
+
+def losses_at(
+    loss: Loss, shape: Shape, outputs: Sequence[float], target: float, backend: Backend
+) -> list[float]:
+    """The loss if all outputs are each of these numbers in turn, and all targets that one; or 0 if it is refused."""
+    backend = backend if overrides(type(loss), "forward") else backend_for("numpy")
+    plan, losses = Plan(backend, np.float64), backend.zeros((len(outputs),), np.float64)
+    with suppress(Exception), np.errstate(all="ignore"):  # a user's loss may refuse such outputs
+        targets = plan.full((2, *loss.target_shape(shape)), target).stored()
+        for k, output in enumerate(outputs):
+            terms = trace_loss(loss, plan.full((2, *shape), output).stored(), targets)
+            plan.assign((plan.array(losses)[k], terms.losses.sum() / terms.weights.sum()))
+        backend.program(plan.compile())(1)
+    return backend.read(losses).tolist()

@@ -27,7 +27,7 @@ from .log import Reading, next_point
 from .methods import method_for
 from .outcome import Outcome, Show, Stride, Tab, rates_at
 from .processes import SingleProcess
-from .reach import EndLayer, Reach, reaches
+from .reach import EndLayer, Reach, novelty, reaches
 from .recovery import recover
 from .state import Run
 
@@ -151,7 +151,8 @@ class Engine:
 
     @property
     def can_replay(self) -> bool:
-        return self.step.update is not None and not (self.run.progress.pending or self._unsized)
+        waits = self.run.progress.pending or self._unsized or self.run.awaits_novelty
+        return self.step.update is not None and not waits
 
     def horizon(self) -> int:
         """How many updates may be taken before they must be booked. Only `replay` may also pass a log point."""
@@ -257,6 +258,8 @@ class Engine:
         self._unsized = [] if commit else self._unsized
         if step.update and step.batches == 1 and not (is_given or self._summing or step.store.capacity):
             self._single_for(source.shape)
+        if commit and loss is not None and self.run.awaits_novelty:
+            self.run.follow_novelty(novelty(model, batch, loss, self.processes.gathered))
         return outcome
 
     def _repeat(self, source: Source) -> Outcome | None:

@@ -21,12 +21,13 @@ from . import rollback
 from .assignment import Assignment
 from .average import Average
 from .best import BestWeights
-from .choice import Choice, Outlook
+from .choice import Choice
 from .log import Log, added
 from .options import Clipping, Options
 from .outcome import Outcome, Stride, Tab
 from .progress import History, Progress, Provenance
 from .reach import Reach
+from .rules import Outlook
 from .scheduler import Scheduler
 
 
@@ -135,6 +136,16 @@ class Run:
         reaches = {path: x for path, x in {**self.choice.reaches, **reaches}.items() if x != Reach()}
         if reaches != self.choice.reaches:
             self.choice.reaches = reaches
+            self.solvers.follow_choice()
+
+    @property
+    def awaits_novelty(self) -> bool:
+        """Whether the first step is yet to show how well a loaded net suits the data."""
+        return not self.progress.steps and self.solvers.chooses and self.choice.novelty is not None
+
+    def follow_novelty(self, novelty: float | None) -> None:
+        if novelty is not None:
+            self.choice.novelty = novelty
             self.solvers.follow_choice()
 
     def _follow_loss(self) -> None:

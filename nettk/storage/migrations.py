@@ -10,12 +10,20 @@ from typing import Any
 
 from .errors import FileFormatError
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
+
+
+def _keep_old_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """A run that has chosen its own solvers goes on under the rules that it began with."""
+    if isinstance(trainer := settings.get("trainer"), dict) and "choice" in trainer:
+        trainer["choice_edition"] = 1
+
 
 # version -> step(settings, arrays)
 FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     1: lambda settings, arrays: None,  # version 2 only added keys and options, which all have defaults
     2: lambda settings, arrays: None,  # and so did version 3
+    3: _keep_old_choice,
 }
 
 # (class name, version) -> step(object), for objects such as {"class": "Adam", "version": 1, "lr": 0.1}

@@ -12,12 +12,12 @@ from ..data.feed import ArrayFeed, fingerprint
 from ..interrupts import Abandoned, terminating_late
 from ..net import Net
 from ..parallel.hogwild import Hogwild
-from ..run.choice import Outlook
 from ..run.engine import Engine
 from ..run.log import added
 from ..run.loop import Loop, Watch
 from ..run.outcome import Outcome
 from ..run.recovery import Divergence, refuse_overflow
+from ..run.rules import Outlook
 from ..runtime.sums import score_names
 from .callbacks import Callbacks
 from .display import Display

@@ -27,12 +27,12 @@ from ..net.net import Net, is_repeated_save, model_of, restored
 from ..parallel.replicas import joined
 from ..run import records
 from ..run.assignment import Solvers
-from ..run.choice import Outlook
 from ..run.engine import Engine
 from ..run.methods import method_for
 from ..run.options import OPTIONS, ClipNorm, OnNonFinite, Options
 from ..run.outcome import Outcome
 from ..run.processes import SingleProcess
+from ..run.rules import Outlook
 from ..run.scheduler import AnySchedule
 from ..run.state import Run
 from ..storage import AnyPath, Record

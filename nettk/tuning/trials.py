@@ -20,11 +20,11 @@ from ..data.ragged import feed_type
 from ..model.samples import is_data, labelled, takes_targets, unaugmented
 from ..net import Net, model_of
 from ..run import records
-from ..run.choice import Outlook
 from ..run.loop import Feed, Loop, Watch
 from ..run.outcome import Outcome
 from ..run.progress import Progress
 from ..run.recovery import Divergence, refuse_overflow
+from ..run.rules import Outlook
 from ..run.schedules import Table
 from ..run.state import Run
 from ..storage import Record

@@ -10,6 +10,7 @@ from sklearn.metrics import log_loss
 from support.runs import Crash, X, Y, conv_net, crash_at, dense_net, fit
 
 import nettk as nt
+from nettk.run import choice
 from solvers import SGD, AdamW, WhitenedAdam
 
 
@@ -182,25 +183,73 @@ def test_a_small_table_is_learnt_closely_if_it_is_clean_and_not_by_heart_if_it_i
     assert loss(1) < 0.8 * loss(1, decay=0.013)
 
 
-def test_trained_weights_get_lower_rates_than_fresh_ones():
-    trained = nt.Trainer(regressor(), batch_size=32)
-    trained.fit(*table(0, 384), epochs=60, progress=False)
-    loaded, fresh = regressor(), regressor()
-    loaded.load_state_dict(trained.net.state_dict())
-    rates = [nt.Trainer(net).solvers["first"].lr for net in (loaded, fresh)]
-    assert rates[1] / 2 < rates[0] < rates[1]
+def test_a_hard_function_of_few_inputs_is_not_flattened_by_decay():
+    x = np.random.default_rng(0).uniform(-1, 1, (2500, 2))
+    y = np.sin(5 * x[:, :1]) * np.cos(5 * x[:, 1:])
+    layers = [layer for _ in range(8) for layer in (nt.Dense(32), nt.ReLU())]
+    net = nt.Net([*layers, nt.Dense(1)], 2, nt.MeanSquaredError(), device="cpu")
+    nt.Trainer(net, batch_size=64).fit(x[:1500], y[:1500], steps=1500, progress=False)
+    assert net.evaluate(x[1500:], y[1500:])["loss"] < 0.05 * y.var()
 
 
-def test_trained_weights_get_more_decay_on_data_that_they_meet_many_times():
-    def decay(net):
-        trainer = nt.Trainer(net, batch_size=32)
-        trainer.fit(
-            *table(0, 384), epochs=60, callbacks=[nt.Callback(nt.Trainer.stop, every=1)], progress=False
-        )
-        return trainer.solvers["first"].weight_decay
+def test_a_stumble_does_not_raise_the_decay():
+    def spoil(trainer):
+        if trainer.epochs == 14:
+            trainer.net["first"].params["weight"].value[...] *= -8
+        decays.append(trainer.solvers["first"].weight_decay)
 
-    nt.Trainer(trained := regressor(), batch_size=32).fit(*table(0, 384), epochs=60, progress=False)
-    assert decay(trained) > 2 * decay(regressor())
+    decays = []
+    trainer = nt.Trainer(regressor(), batch_size=32)
+    trainer.fit(*table(0, 384), epochs=50, callbacks=[spoil], progress=False)
+    assert trainer.history["loss"][14] > 10 * trainer.history["loss"][13]
+    assert max(decays[14:]) <= decays[13]
+
+
+def test_a_table_of_rare_tokens_gets_a_decay_that_curbs_overfitting():
+    def loss(wd_mult):
+        layers = [nt.Embedding(1000, 8, wd_mult=wd_mult), nt.Flatten(), nt.Dense(2)]
+        net = nt.Net(layers, 4, nt.SoftmaxCrossEntropy(), device="cpu")
+        nt.Trainer(net, batch_size=32).fit(x[:1500], y[:1500], epochs=15, progress=False)
+        return net.evaluate(x[1500:], y[1500:])["loss"]
+
+    rng = np.random.default_rng(0)
+    x = (1000 * rng.random((4000, 4)) ** 3).astype(int)
+    y = (rng.normal(size=1000)[x].sum(1) + rng.logistic(size=len(x)) > 0).astype(int)
+    assert loss(1) < 0.5 * loss(0)
+
+
+def trained_regressor(device="cpu"):
+    nt.Trainer(net := regressor(), batch_size=32).fit(*table(0.1, 8000), epochs=4, progress=False)
+    return net.to(device)
+
+
+def test_a_little_more_of_the_same_data_does_not_spoil_a_loaded_net():
+    net, held_out = trained_regressor(), table(0.1, 2048)
+    before = net.evaluate(*held_out)["loss"]
+    nt.Trainer(net, batch_size=16).fit(*table(0.1, 96), epochs=40, progress=False)
+    assert net.evaluate(*held_out)["loss"] < 1.5 * before
+
+
+def test_a_loaded_net_moves_as_far_as_its_first_loss_shows_that_it_must(device):
+    def rate(sign, batch_size):
+        (x, y), trainer = table(0.1, 64), nt.Trainer(trained_regressor(device), batch_size=batch_size)
+        trainer.fit(x, sign * y, epochs=1, progress=False)
+        return trainer.solvers["first"].lr
+
+    assert rate(-1, 32) == pytest.approx(20 * rate(1, 32), rel=0.1)
+    assert rate(-1, 4) == rate(1, 4)  # too few to tell
+
+
+@pytest.mark.parametrize("moment", [1, 15])
+def test_fine_tuning_resumes_with_the_same_bits(tmp_path, moment):
+    def script(path, *callbacks):
+        trainer = nt.Trainer(trained_regressor(), batch_size=16, checkpoint=path)
+        trainer.fit(*table(0.1, 96), epochs=20, callbacks=callbacks, progress=False)
+        return weights(trainer.net)
+
+    with pytest.raises(Crash):
+        script(tmp_path / "run.h5", crash_at(moment))
+    np.testing.assert_array_equal(script(tmp_path / "run.h5"), script(None))
 
 
 def test_a_large_trained_net_is_moved_with_more_care():
@@ -208,7 +257,7 @@ def test_a_large_trained_net_is_moved_with_more_care():
         return nt.Trainer(nt.Net([nt.Dense(2000, name="wide", init=init)], 2000)).solvers["wide"].lr
 
     signs = np.resize([1, -1], 2000)
-    assert rate(np.outer(signs, signs) / 6000**0.5) == pytest.approx(0.3 * rate(None), rel=0.05)
+    assert rate(np.outer(signs, signs) / 6000**0.5) == pytest.approx(0.15 * 0.6 * 0.75 * rate(None), rel=0.05)
 
 
 def fitted(layers, shape, samples, epochs, **assigned):
@@ -297,17 +346,17 @@ def test_the_last_layer_is_hurried_only_by_what_it_has_to_make_up():
     assert last_rate(plain, x, y * (np.arange(8) > 1)[:, None], sample_weight=[1, 1, 0, 0, 0, 0, 0, 0]) == 1
 
 
-class Quantile(nt.Loss):
+class NinthDecile(nt.Loss):
     def function(self, outputs, targets):
         return np.maximum(0.9 * (targets - outputs), 0.1 * (outputs - targets)).sum(1)
 
 
-class Poisson(nt.Loss):
+class LogCounts(nt.Loss):
     def function(self, outputs, targets):
         return (np.exp(outputs) - targets * outputs).sum(1)
 
 
-class Softplus(nt.Activation):
+class SmoothRamp(nt.Activation):
     def function(self, x):
         return np.maximum(x, 0) + np.log1p(np.exp(-abs(x)))
 
@@ -315,10 +364,10 @@ class Softplus(nt.Activation):
 @pytest.mark.parametrize(
     "after, loss, factor",
     [
-        ([], Quantile(), 1024),
-        ([], Poisson(), 1),  # whose outputs are logarithms
+        ([], NinthDecile(), 1024),
+        ([], LogCounts(), 1),  # whose outputs are logarithms
         ([nt.LeakyReLU()], None, 1024),
-        ([Softplus()], None, 1024),
+        ([SmoothRamp()], None, 1024),
         ([nt.Sigmoid()], None, 1),
     ],
 )
@@ -388,7 +437,7 @@ def test_only_a_first_fit_gets_a_higher_rate_for_being_brief():
     for steps in (40, 80):
         trainer.fit(*table(0, 2000), steps=steps, progress=False)
         rates.append(trainer.solvers["first"].lr)
-    assert rates[0] == 2 * rates[1]
+    assert rates == [pytest.approx(0.075 * (1000 / 40) ** 0.4, rel=0.02), 0.075]
 
 
 def test_a_table_that_starts_small_is_not_held_back_by_that():
@@ -502,3 +551,11 @@ def test_a_new_trainer_is_tuned_with_the_whitening_that_a_fit_would_have():
     trainer = nt.Trainer(conv_net(), batch_size=20)
     tuning = trainer.tune_multipliers(X, Y, steps=100, progress=False)
     assert trainer.steps == 0 and np.isfinite(tuning.loss)
+
+
+def test_a_file_whose_rules_are_unknown_is_refused(tmp_path, monkeypatch):
+    with monkeypatch.context() as later:
+        later.setitem(choice.EDITIONS, 3, choice.Rules)
+        fit(nt.Trainer(dense_net()), steps=1).save(tmp_path / "run.h5")
+    with pytest.raises(nt.FileFormatError, match="choice_edition must be one of 1, 2, not 3"):
+        nt.Trainer.load(tmp_path / "run.h5")

@@ -1,0 +1,61 @@
+"""The choice as it was made up to release 0.3.4. A run that began under it ends as it would have."""
+
+from collections.abc import Mapping, Sequence
+from math import inf, sqrt
+from statistics import median
+
+import numpy as np
+
+from solvers import Solver
+from solvers.whitened_adam import gain
+
+from ..layers import Embedding, Layer
+from .reach import BOUNDING
+from .rules import Rules, clipped, rounded
+from .traits import has_matrix, matrices, weight_count
+
+
+class OldRules(Rules):
+    misfits, betas, table_share, vector_share = (0.015, 0.3), (0.9, 0.99), 0.5, 0.1
+
+    def share(self, layer: Layer, is_pretrained: bool) -> float:
+        care = max((10_000 / weight_count(self.model.layers.values())) ** 0.2, 0.25)
+        if has_matrix(layer):
+            w = matrices(layer)[0]
+            care *= max(float(np.linalg.norm(w)) * sqrt(3 / len(w)) / gain(w), 1)
+        return super().share(layer, is_pretrained) * (rounded(min(care, 0.9)) if is_pretrained else 1)
+
+    def telling_loss(self, losses: Sequence[float]) -> float:
+        return losses[-1]
+
+    def _rate(self) -> float:
+        return 0.08 * self._boost() * clipped((2000 / (self.outlook.steps or inf)) ** 0.25, 0.5, 1)
+
+    def _boosts(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, float]:
+        return dict.fromkeys(full_sizes, max(1.6 / self._boost(), 1))
+
+    def _boost(self) -> float:
+        outlook, layers = self.outlook, self.model.layers.values()
+        weights = [p.value for layer in filter(has_matrix, layers) for p in layer.params.values()]
+        width = median([min(len(w), w.size // len(w)) for w in weights if w.ndim > 1] or [inf])
+        for_bounds = clipped(14 / sqrt(width), 1, 3) if any(isinstance(x, BOUNDING) for x in layers) else 1
+        for_repetition = min(6, (330 / (outlook.epoch_steps or 1)) ** 0.7) ** outlook.repetition
+        for_brevity = min((400 / outlook.steps) ** 0.4, 2) if outlook.steps and self.is_first else 1
+        return 1 if self.is_fine_tuning else max(for_repetition, for_brevity, for_bounds)
+
+    def _linear_boost(self) -> float:
+        return 4
+
+    def _care(self) -> float:
+        return 1
+
+    def _table_solver(self, table: Embedding, rate: float, decay: float) -> Solver:
+        return self._adamw(rate, 0)
+
+    def _decay(self) -> float:
+        outlook = self.outlook
+        if not outlook.epoch_steps or (self.is_fine_tuning and not outlook.repetition):
+            return 0.01
+        misfit = max(self.misfit, 0.05) if self._has_labels else self.misfit
+        decay = outlook.repetition * misfit**0.75 * min(0.3, 4 / sqrt(outlook.epoch_steps))
+        return decay * (2.5 if self.is_fine_tuning else 1)

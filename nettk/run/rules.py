@@ -1,0 +1,231 @@
+"""The rates, decays and whitening that `Trainer(net)` gives. docs/tuning.md has the rules and their evidence."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import ceil, inf, prod, sqrt
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+
+from solvers import AdamW, Solver, WhitenedAdam
+
+from .. import layers as kinds
+from ..layers import Embedding, Layer
+from ..model.model import Model
+from . import traits
+from .reach import Reach, last_layers
+from .traits import has_matrix, is_lazy, matrices, weight_count
+
+RATE, LEAST_RATE = 0.075, 0.04  # for 1,000 steps, and for any number
+HEAD_BOOST = 2  # on the rate of a classifier's last layer
+FULL_BOOST = 1.3  # on the rate of a layer that is whitened in full
+FINE_TUNING_BOOST = 1.4  # in the place of that for many passes, which would wipe out what has been learnt
+FACTOR_BOOST = 3  # on the rates of tables that no matrix follows, which alone must make the outputs
+LAZY_SHARE = 0.125  # of a lazy table's rate, whose rare rows get few decays and so would be learnt by heart
+SMALLEST_TABLE = 0.2  # the RMS that a new embedding's rate assumes, however small it starts
+LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained before
+SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
+USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
+FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
+FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging
+MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
+DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
+    (kinds.Tanh, kinds.Sigmoid): 0.2,  # which are linear if their weights are small
+    (kinds.Conv, kinds.GRU, kinds.LSTM, kinds.Attention): 0.5,  # whose weights meet each sample many times
+    (kinds.BatchNorm,): 2,  # which makes up for smaller weights
+    (kinds.Embedding,): 2.3,  # which makes many inputs out of one
+}
+
+Target = tuple[int | None, int | None]  # a fit's `epochs` and `steps`
+
+
+class Outlook(NamedTuple):
+    """What is known of the training to come."""
+
+    target: Target = (None, None)
+    steps: int | None = None
+    epochs: float | None = None  # in all, by its end
+    epoch_steps: int | None = None
+    update_size: int | None = None  # in samples
+
+    @property
+    def samples(self) -> int:
+        """How many there are in an epoch, or 0 if that is not known."""
+        return (self.epoch_steps or 0) * (self.update_size or 0)
+
+    @property
+    def repetition(self) -> float:
+        """From 0, for a run that sees its samples at most twice, to 1 for one that could learn them by heart."""
+        epochs = self.epochs or (inf if self.epoch_steps else 0)
+        return clipped((epochs - 2) / 10, 0, 1)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """The solvers that suit a net, given what is known of its weights and its run."""
+
+    model: Model
+    outlook: Outlook
+    is_first: bool  # whether the run has taken no step before this fit or loop
+    is_fine_tuning: bool
+    novelty: float | None  # if no layer is new, the first loss as a share of that of outputs of 0
+    misfit: float  # the training loss, as a share of the first
+
+    misfits: ClassVar[tuple[float, float]] = 0.04, 0.3  # beyond that, decay would itself keep the loss high
+    betas: ClassVar[tuple[float, float]] = 0.875, 0.99
+    table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
+    vector_share: ClassVar[float] = 0.15
+
+    def share(self, layer: Layer, is_pretrained: bool) -> float:
+        """Of the rate. WhitenedAdam scales its steps to the weights itself. AdamW, for tables and vectors, does not."""
+        if isinstance(layer, Embedding):
+            size = rounded(np.sqrt(np.mean(matrices(layer)[0] ** 2))) or 1
+            return self.table_share * max(size, 0 if is_pretrained else SMALLEST_TABLE)
+        return 1 if has_matrix(layer) else self.vector_share
+
+    def telling_loss(self, losses: Sequence[float]) -> float:
+        """Of a fit's epochs, the best. Or else a stumble would raise the decay, which would keep the net down."""
+        return min(losses)
+
+    def solvers(
+        self, shares: Mapping[str, float], reaches: Mapping[str, Reach], pretrained: set[str]
+    ) -> dict[str, Solver]:
+        """A solver for each layer that has a share."""
+        usual_rate, decay, labels = self._rate(), self._decay(), self._labels_a_weight()
+        full_sizes = {} if labels < 1 or self.is_fine_tuning else self._full_sizes()
+        lone, care, chosen = traits.lone_layer(self.model.wiring), self._care(), dict[str, Solver]()
+        boosts = self._boosts(full_sizes, lone)
+        for path, share in shares.items():
+            layer, full_size = self.model.layers[path], full_sizes.get(path, 0)
+            reach = reaches.get(path, Reach())
+            # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
+            growth = reach.inputs * reach.targets * (self._linear_boost() if path == lone else 1)
+            rate = usual_rate * share * growth * boosts.get(path, 1) * (care if path in pretrained else 1)
+            if isinstance(layer, Embedding):
+                chosen[path] = self._table_solver(layer, rate, 0 if path in pretrained else decay)
+            elif not has_matrix(layer):
+                chosen[path] = self._adamw(rate, 0)
+            else:
+                chosen[path] = WhitenedAdam(
+                    rounded(rate),
+                    betas=FULL_BETAS if full_size else self.betas,
+                    rank=0 if is_lazy(layer) or path == lone else ceil(min(4 * labels, 8)),
+                    full_size=full_size,
+                    every=100,
+                    vector_scale=0.1 / reach.inputs,
+                    weight_decay=rounded(decay / growth),
+                )
+        return chosen
+
+    def _adamw(self, rate: float, decay: float) -> AdamW:
+        return AdamW(rounded(rate), betas=self.betas, eps=1e-12, weight_decay=rounded(decay))
+
+    def _linear_boost(self) -> float:
+        """On the rate of a last layer that is trained alone, and so must do all the moving."""
+        return 4 * 2**self.outlook.repetition
+
+    def _boosts(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, float]:
+        wiring, heads = self.model.wiring, self.model.heads.values()
+        last = {path for head in heads if head.class_count for path in last_layers(wiring, head.node)}
+        return dict.fromkeys(full_sizes, FULL_BOOST) | dict.fromkeys(last - {lone or ""}, HEAD_BOOST)
+
+    def _table_solver(self, table: Embedding, rate: float, decay: float) -> Solver:
+        """A table can learn each rare token's few samples by heart, so the larger it is the more it decays."""
+        rate *= 1 if any(map(has_matrix, self.model.layers.values())) else FACTOR_BOOST
+        rate *= LAZY_SHARE**self.outlook.repetition if is_lazy(table) else 1
+        excess = clipped(8 * weight_count([table]) / self._targets, 0.02, 50) if self._targets else 0
+        return self._adamw(rate, min(decay * excess**0.6, MOST_TABLE_SHRINKING / rate))
+
+    @property
+    def _has_labels(self) -> bool:
+        return any(head.class_count for head in self.model.heads.values())
+
+    @property
+    def _targets(self) -> int:
+        """How many labels or numbers there are to learn from, or 0 if that is not known."""
+        wiring, heads = self.model.wiring, self.model.heads.values()
+        return self.outlook.samples * sum(prod(x.loss.target_shape(wiring.shape_of(x.node))) for x in heads)
+
+    def _labels_a_weight(self) -> float:
+        """How many labels there are for each trained weight, if the run will meet them many times over; else inf.
+
+        A net that has few can learn them by heart, wrong ones too, and whitening would help it to.
+        """
+        if not (self._targets and self._has_labels and self.outlook.repetition >= 0.4):
+            return inf
+        return self._targets / weight_count(x for x in self.model.layers.values() if not x.frozen)
+
+    def _full_sizes(self) -> dict[str, int]:
+        """For each layer, the longest side that can be whitened in full for a small share of the layer's own work.
+
+        Such a side of d costs 3d multiply-adds a weight, against 3 for each row that the weight multiplies,
+        and then an eigenproblem of d³ on the host, for which a GPU would stand idle.
+        """
+        rows = Counter[str]()
+        for place in () if self.model.backend.name.startswith("cuda") else self.model.wiring.places:
+            if has_matrix(place.layer) and not is_lazy(place.layer):
+                rows[place.path] += (self.outlook.update_size or 0) * traits.positions(place)
+        sizes = {path: max(p.value.size for p in self.model.layers[path].params.values()) for path in rows}
+        return {
+            path: int(min(count / 4, (count * sizes[path]) ** (1 / 3), 256))
+            for path, count in rows.items()
+            if count >= FEWEST_ROWS
+        }
+
+    def _rate(self) -> float:
+        """The fewer the steps, the larger they must be; but a net that has been trained has less far to go.
+
+        Decay keeps the weights small, so many passes over little data bear a higher rate. A deep net bears less
+        of that, since its layers multiply one another's noise.
+        """
+        outlook = self.outlook
+        steps = max(outlook.steps or inf, (200 if self.is_fine_tuning else 25) if self.is_first else 1000)
+        rate = max(RATE * (1000 / steps) ** 0.4, LEAST_RATE)
+        if self.is_fine_tuning or not outlook.epoch_steps:
+            return rate * FINE_TUNING_BOOST**outlook.repetition
+        power = 0.62 * outlook.repetition * 3 / max(traits.depth(self.model.wiring), 3)
+        return rate * clipped(300 / outlook.epoch_steps, 1, 10) ** power
+
+    def _care(self) -> float:
+        """The share of the rate for trained weights. The fewer targets there are for each, the more they can lose."""
+        care = clipped(sqrt(5 * self._plenty), LEAST_FINE_TUNING, 1)
+        return care if self.novelty is None else care * SAME_TASK * self._to_learn
+
+    @property
+    def _plenty(self) -> float:
+        """How many targets there are for each weight."""
+        return (self._targets or USUAL_TARGETS) / weight_count(self.model.layers.values())
+
+    @property
+    def _to_learn(self) -> float:
+        """Below 1 if a net already suits its data, and has too little of it to learn again what it forgets."""
+        return 1 if self.novelty is None else clipped(max(self.novelty, min(self._plenty, 1)), 0.1, 2)
+
+    def _decay(self) -> float:
+        """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data.
+
+        With many samples for each input, a high loss more likely means a hard function, which decay would flatten.
+        """
+        outlook, model = self.outlook, self.model
+        if not outlook.epoch_steps or (self.is_fine_tuning and not outlook.repetition):
+            return 0.01
+        decay = outlook.repetition * self.misfit ** (2 / 3) * min(0.3, 4 / sqrt(outlook.epoch_steps))
+        if outlook.samples:
+            inputs = sum(prod(node.shape) for node in model.wiring.nodes if not node.layer)
+            scarcity = clipped(inputs / outlook.samples, 1 / 2000, 1 / 16)
+            decay *= (30 * scarcity) ** (1 / 3) if self._has_labels else (100 * scarcity) ** (3 / 4)
+        decay, layers = decay * min(self._to_learn, 1), model.layers.values()
+        return decay * prod(
+            x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers)
+        )
+
+
+def clipped(number: float, low: float, high: float) -> float:
+    return min(max(number, low), high)
+
+
+def rounded(number: float) -> float:
+    return float(f"{number:.2g}")

@@ -1,0 +1,89 @@
+"""What the trainer's choice reads off a net: its shape, and whether its weights have been trained."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from math import prod, sqrt
+
+import numpy as np
+
+from solvers.compiler.backend import to_host
+
+from ..layers import ConvTranspose, Embedding, Layer, Positions
+from ..layers.axes import Several, members
+from ..layers.dense import Affine
+from ..layers.initializers import initial_values
+from ..layers.parameters import is_bias, lazy_axis
+from ..model.model import Model
+from ..model.wiring import Place, Wiring
+from .reach import BOUNDING
+
+STRUCTURED = 1.1  # times the largest singular value of noise, which training soon leaves behind
+
+
+def has_matrix(layer: Layer) -> bool:
+    """Whether it multiplies its inputs by a weight, which a table does not."""
+    is_table = isinstance(layer, Embedding | Positions)
+    return not is_table and any(p.value.ndim > 1 for p in layer.params.values())
+
+
+def matrices(layer: Layer) -> list[np.ndarray]:
+    return [to_host(p.value) for p in layer.params.values() if p.value.ndim > 1]
+
+
+def is_lazy(layer: Layer) -> bool:
+    return any(lazy_axis(parameter) is not None for parameter in layer.params.values())
+
+
+def weight_count(layers: Iterable[Layer]) -> int:
+    return sum(p.value.size for layer in layers for p in layer.params.values()) or 1
+
+
+def positions(place: Place) -> int:
+    """At how many pixels, or places in a sequence, a layer uses its weights on one sample."""
+    if any(p.value.ndim > 2 for p in place.layer.params.values()):
+        return prod((place.input_shape if isinstance(place.layer, ConvTranspose) else place.output_shape)[1:])
+    return 1 if isinstance(place.input_shape, Several) else prod(place.input_shape[:-1])
+
+
+def depth(wiring: Wiring) -> int:
+    """The most matrices in a row that have no normalisation among them and no shortcut around them."""
+    depths: list[int] = []
+    for node in wiring.nodes:
+        if not node.layer or isinstance(node.layer, BOUNDING):
+            depths.append(0)
+        else:
+            depths.append(min(depths[k] for k in members(node.sources)) + has_matrix(node.layer))
+    return max(depths)
+
+
+def lone_layer(wiring: Wiring) -> str | None:
+    """The path of the last layer with weights, if it is linear and no other is trained."""
+    places = [place for place in wiring.places if place.layer.params]
+    trained = [x.path for x in places if any(p.is_trained for p in x.layer.params.values())]
+    is_lone = places and trained == [places[-1].path] and isinstance(places[-1].layer, Affine)
+    return trained[0] if is_lone else None
+
+
+def is_as_drawn(model: Model, path: str) -> bool:
+    """Whether a layer's first weight is still the one that it started with, or a multiple of that."""
+    layer = model.layers[path]
+    name = min(layer.params, key=is_bias)
+    w = to_host(layer.params[name].value)
+    if isinstance(layer.init, np.ndarray):
+        return not any(map(is_structured, matrices(layer)))
+    if isinstance(layer.init, str) and layer.init == "given":
+        return False
+    init = layer.init if layer.init and not is_bias(name) else model.wiring.declared[path][name].init
+    drawn = initial_values(init, w.shape, model.seed, f"{path}.{name}")
+    return np.allclose(w * np.linalg.norm(drawn), drawn * np.linalg.norm(w), rtol=1e-3, atol=0)
+
+
+def is_structured(w: np.ndarray) -> bool:
+    """Whether it has a stronger direction than independent numbers would: rms·(√rows + √columns)."""
+    w = w.reshape(len(w), -1)
+    w = w / (np.linalg.norm(w) / sqrt(prod(w.shape)) or 1)
+    direction = np.random.default_rng(0).standard_normal(len(w), np.float32)
+    for _ in range(10):
+        direction = w @ (direction / (np.linalg.norm(direction) or 1) @ w)
+    return sqrt(np.linalg.norm(direction)) > STRUCTURED * sum(map(sqrt, w.shape))
