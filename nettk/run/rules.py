@@ -31,9 +31,10 @@ SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
 USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
 FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging
+LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
 MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
 DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
-    (kinds.Tanh, kinds.Sigmoid): 0.2,  # which are linear if their weights are small
+    (kinds.Tanh, kinds.Sigmoid): 0.35,  # which are linear if their weights are small
     (kinds.Conv, kinds.GRU, kinds.LSTM, kinds.Attention): 0.5,  # whose weights meet each sample many times
     (kinds.BatchNorm,): 2,  # which makes up for smaller weights
     (kinds.Embedding,): 2.3,  # which makes many inputs out of one
@@ -212,7 +213,8 @@ class Rules:
         outlook, model = self.outlook, self.model
         if not outlook.epoch_steps or (self.is_fine_tuning and not outlook.repetition):
             return 0.01
-        decay = outlook.repetition * self.misfit ** (2 / 3) * min(0.3, 4 / sqrt(outlook.epoch_steps))
+        misfit = self.misfit if self._has_labels else max(self.misfit, LEAST_WITHOUT_LABELS)
+        decay = outlook.repetition * misfit ** (2 / 3) * min(0.3, 4 / sqrt(outlook.epoch_steps))
         if outlook.samples:
             inputs = sum(prod(node.shape) for node in model.wiring.nodes if not node.layer)
             scarcity = clipped(inputs / outlook.samples, 1 / 2000, 1 / 16)
