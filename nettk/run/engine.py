@@ -25,9 +25,10 @@ from . import rollback
 from .cue import Cue
 from .log import Reading, next_point
 from .methods import method_for
+from .novelty import novelty
 from .outcome import Outcome, Show, Stride, Tab, rates_at
 from .processes import SingleProcess
-from .reach import EndLayer, Reach, novelty, reaches
+from .reach import EndLayer, Reach, reaches
 from .recovery import recover
 from .state import Run
 

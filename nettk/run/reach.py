@@ -17,7 +17,7 @@ from ..data.batch import Batch
 from ..data.columns import WEIGHTS, Role, X, Y
 from ..layers.axes import members
 from ..layers.dense import Affine
-from ..losses.units import is_in_units_of_targets, losses_at
+from ..losses.units import is_in_units_of_targets
 from ..model.model import Model
 from ..model.wiring import Wiring
 
@@ -105,18 +105,6 @@ def reaches(
                 targets=_power_of_two(MARGIN * size / _fed(model, role.name, sizes))
             )
     return found
-
-
-def novelty(model: Model, batch: Batch, loss: float, gathered: Callable[[Any], list[Any]]) -> float | None:
-    """A batch's loss as a share of what outputs of 0 would lose, if that can be told."""
-    (name, head), *others = model.heads.items()
-    own = dict(_sizes(model, batch)).get(Role(Y, name), np.zeros(batch.size))
-    sizes = np.concatenate(gathered(own[np.isfinite(own)]))
-    if others or len(sizes) < FEWEST_SAMPLES or loss < 0:
-        return None
-    target = 0 if head.class_count else np.sqrt(np.mean(sizes**2))
-    (blank,) = losses_at(head.loss, model.wiring.shape_of(head.node), [0], target, model.backend)
-    return _power_of_two(1024 * loss / blank) / 1024 if 0 < blank < np.inf else None
 
 
 def _must_reach(model: Model, head: str, size: float) -> bool:

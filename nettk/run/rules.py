@@ -72,7 +72,7 @@ class Rules:
     outlook: Outlook
     is_first: bool  # whether the run has taken no step before this fit or loop
     is_fine_tuning: bool
-    novelty: float | None  # if no layer is new, the first loss as a share of that of outputs of 0
+    novelty: float | None  # if no layer is new, the first loss as a share of a blind guess's
     misfit: float  # the training loss, as a share of the first
 
     misfits: ClassVar[tuple[float, float]] = 0.04, 0.3  # beyond that, decay would itself keep the loss high

@@ -119,7 +119,7 @@ def report(run: Run, planned: Mapping[str, LayerParameter] | None) -> Report:
         notes.append(
             f"The likely cause is unscaled inputs: they seem to be about {size:.0f} in size; standardise them"
         )
-    if not run.is_on_course:
+    if not run.is_on_course and run.choice.novelty is None:  # a loaded net's best may be where it began
         notes.append(OFF_COURSE)
     return Report(rows, sorted(ratios, key=lambda path: -ratios[path]), run.progress.steps, notes)
 

@@ -240,6 +240,33 @@ def test_a_loaded_net_moves_as_far_as_its_first_loss_shows_that_it_must(device):
     assert rate(-1, 4) == rate(1, 4)  # too few to tell
 
 
+def test_a_net_that_knows_only_the_targets_mean_has_much_to_learn():
+    def unexplained(mean):
+        (x, y), net = table(0, 320), regressor()
+        nt.Trainer(net, AdamW(0.01), batch_size=32).fit(x, mean + x[:, 5:], epochs=60, progress=False)
+        nt.Trainer(net, batch_size=32).fit(x, mean + y, epochs=10, progress=False)
+        return net.evaluate(x, mean + y)["loss"] / y.var()
+
+    assert unexplained(0) < 0.3 and unexplained(20) < 0.3
+
+
+@pytest.mark.parametrize("weight", [0.01, 100])
+def test_weights_on_the_loss_and_the_samples_do_not_pass_for_a_good_fit(weight):
+    def rate(loss_weight, sample_weight=None):
+        net = nt.Net([nt.Dense(32, name="first"), nt.ReLU(), nt.Dense(3, name="head")], 6, losses)
+        nt.Trainer(net, AdamW(0.03)).fit(x, {"head": y}, epochs=40, progress=False)
+        net.loss_weights["head"] = loss_weight
+        trainer = nt.Trainer(net, batch_size=32)
+        trainer.fit(
+            x, {"head": (y + 1) % 3}, sample_weight=sample_weight, shuffle=False, epochs=1, progress=False
+        )
+        return trainer.solvers["first"].lr
+
+    x, losses = table(0, 64)[0], {"head": nt.SoftmaxCrossEntropy()}
+    y = x[:, :3].argmax(1)
+    assert rate(weight) == rate(1) == pytest.approx(2 / 0.75 * rate(1, np.arange(64) >= 32), rel=0.05)
+
+
 @pytest.mark.parametrize("moment", [1, 15])
 def test_fine_tuning_resumes_with_the_same_bits(tmp_path, moment):
     def script(path, *callbacks):

@@ -1,0 +1,44 @@
+"""How new its data is to a net that has been trained before, judged from one batch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from ..data.batch import Batch
+from ..data.columns import LENGTHS, WEIGHTS, Y
+from ..losses.units import is_in_units_of_targets, losses_at
+from ..model.model import Model
+from .reach import FEWEST_SAMPLES
+
+
+def novelty(model: Model, batch: Batch, loss: float, gathered: Callable[[Any], list[Any]]) -> float | None:
+    """A batch's loss over that of a guess that ignores the inputs, as a power of 2; or None if that cannot be told.
+
+    `gathered` collects a value from every replica, so that they agree.
+    """
+    fields = {field.role.kind: array for field, array in zip(batch.shape.fields, batch.arrays, strict=True)}
+    (name, head), *others = model.heads.items()
+    if others or Y not in fields or (LENGTHS in fields and not head.class_count):
+        return None
+    targets = batch.backend.read(fields[Y])
+    if WEIGHTS in fields:  # a target of weight 0 may hold anything
+        targets = targets[(weights := batch.backend.read(fields[WEIGHTS])).all(tuple(range(1, weights.ndim)))]
+    targets = np.concatenate(gathered(targets))
+    if len(targets) < FEWEST_SAMPLES:
+        return None
+    shape, backend = model.wiring.shape_of(head.node), model.backend
+    if head.class_count:
+        guess = losses_at(head.loss, shape, [0], 0, backend)[0] * _balance(targets)
+    else:
+        spread = np.sqrt(targets.var(0, dtype=float).mean())
+        is_distance = is_in_units_of_targets(head.loss, shape, spread, backend)
+        guess = losses_at(head.loss, shape, [0], spread, backend)[0] if is_distance else 0
+    guess *= model.loss_weights.get(name, 1)
+    return 2.0 ** round(np.log2(max(loss / guess, 1e-3))) if 0 < guess < np.inf and loss >= 0 else None
+
+
+def _balance(labels: np.ndarray) -> float:
+    """Their entropy, as a share of what it would be if those that occur were equally common."""
+    shares = np.unique(labels, return_counts=True)[1] / labels.size
+    return float(-shares @ np.log(shares) / np.log(max(len(shares), 2)))
