@@ -253,7 +253,9 @@ def test_a_net_that_knows_only_the_targets_mean_has_much_to_learn():
 @pytest.mark.parametrize("weight", [0.01, 100])
 def test_weights_on_the_loss_and_the_samples_do_not_pass_for_a_good_fit(weight):
     def rate(loss_weight, sample_weight=None):
-        net = nt.Net([nt.Dense(32, name="first"), nt.ReLU(), nt.Dense(3, name="head")], 6, losses)
+        net = nt.Net(
+            [nt.Dense(32, name="first"), nt.ReLU(), nt.Dense(32), nt.Dense(3, name="head")], 6, losses
+        )
         nt.Trainer(net, AdamW(0.03)).fit(x, {"head": y}, epochs=40, progress=False)
         net.loss_weights["head"] = loss_weight
         trainer = nt.Trainer(net, batch_size=32)
@@ -262,9 +264,9 @@ def test_weights_on_the_loss_and_the_samples_do_not_pass_for_a_good_fit(weight):
         )
         return trainer.solvers["first"].lr
 
-    x, losses = table(0, 64)[0], {"head": nt.SoftmaxCrossEntropy()}
+    x, losses = table(0, 320)[0], {"head": nt.SoftmaxCrossEntropy()}
     y = x[:, :3].argmax(1)
-    assert rate(weight) == rate(1) == pytest.approx(2 / 0.75 * rate(1, np.arange(64) >= 32), rel=0.05)
+    assert rate(weight) == rate(1) == pytest.approx(2 / 0.75 * rate(1, np.arange(320) >= 32), rel=0.05)
 
 
 @pytest.mark.parametrize("moment", [1, 15])
