@@ -20,9 +20,7 @@ from ..storage import Record
 from .choice import REVISED, SHAPING, Choice
 from .reach import EndLayer
 
-MOST_SHRINKING = (
-    0.1  # the share of its weights that an assigned decay may take at each step without a warning
-)
+MOST_SHRINKING = 0.1  # of its weights, that an assigned decay may take in a step without a warning
 
 
 class Assignment:

@@ -41,8 +41,8 @@ class Choice:
         self.reaches: dict[str, Reach] = {}  # further factors, from the data's units
         self._is_fine_tuning = False
         self._pretrained: set[str] = set()  # the paths of the layers that came with trained weights
-        self.novelty: float | None = None  # see `Rules`, as for the misfit
-        self.misfit = Rules.misfits[0]
+        self.novelty: float | None = None  # if no layer is new; see novelty.py
+        self.misfit = Rules.misfits[0]  # the training loss, as a share of the first
         self.made_at: int | None = None  # the run's step, once it has been made for a fit or a loop
 
     @property
@@ -124,7 +124,8 @@ class Choice:
             record.settings.get("pretrained", ((), None)),
         )
         edition = record.settings.get("choice_edition", max(EDITIONS))
-        self._pretrained, self._edition = set(pretrained), checked("choice_edition", Literal[1, 2], edition)
+        self._edition = checked("choice_edition", Literal[tuple(EDITIONS)], edition)
+        self._pretrained = set(pretrained)
 
 
 def _as_far_as_grown(reach: Reach, layer: Layer) -> Reach:

@@ -46,7 +46,7 @@ class OldRules(Rules):
     def _linear_boost(self) -> float:
         return 4
 
-    def _care(self) -> float:
+    def _pretrained_share(self) -> float:
         return 1
 
     def _table_solver(self, table: Embedding, rate: float, decay: float) -> Solver:

@@ -97,7 +97,11 @@ class Rules:
         """A solver for each layer that has a share."""
         usual_rate, decay, labels = self._rate(), self._decay(), self._labels_a_weight()
         full_sizes = {} if labels < 1 or self.is_fine_tuning else self._full_sizes()
-        lone, care, chosen = traits.lone_layer(self.model.wiring), self._care(), dict[str, Solver]()
+        lone, care, chosen = (
+            traits.lone_layer(self.model.wiring),
+            self._pretrained_share(),
+            dict[str, Solver](),
+        )
         boosts = self._boosts(full_sizes, lone)
         for path, share in shares.items():
             layer, full_size = self.model.layers[path], full_sizes.get(path, 0)
@@ -190,20 +194,22 @@ class Rules:
         power = 0.62 * outlook.repetition * 3 / max(traits.depth(self.model.wiring), 3)
         return rate * clipped(300 / outlook.epoch_steps, 1, 10) ** power
 
-    def _care(self) -> float:
+    def _pretrained_share(self) -> float:
         """The share of the rate for trained weights. The fewer targets there are for each, the more they can lose."""
-        care = clipped(sqrt(5 * self._plenty), LEAST_FINE_TUNING, 1)
-        return care if self.novelty is None else care * SAME_TASK * self._to_learn
+        care = clipped(sqrt(5 * self._targets_a_weight), LEAST_FINE_TUNING, 1)
+        return care if self.novelty is None else care * SAME_TASK * self._left_to_learn
 
     @property
-    def _plenty(self) -> float:
+    def _targets_a_weight(self) -> float:
         """How many targets there are for each weight."""
         return (self._targets or USUAL_TARGETS) / weight_count(self.model.layers.values())
 
     @property
-    def _to_learn(self) -> float:
+    def _left_to_learn(self) -> float:
         """Below 1 if a net already suits its data, and has too little of it to learn again what it forgets."""
-        return 1 if self.novelty is None else clipped(max(self.novelty, min(self._plenty, 1)), 0.1, 2)
+        return (
+            1 if self.novelty is None else clipped(max(self.novelty, min(self._targets_a_weight, 1)), 0.1, 2)
+        )
 
     def _decay(self) -> float:
         """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data.
@@ -219,7 +225,7 @@ class Rules:
             inputs = sum(prod(node.shape) for node in model.wiring.nodes if not node.layer)
             scarcity = clipped(inputs / outlook.samples, 1 / 2000, 1 / 16)
             decay *= (30 * scarcity) ** (1 / 3) if self._has_labels else (100 * scarcity) ** (3 / 4)
-        decay, layers = decay * min(self._to_learn, 1), model.layers.values()
+        decay, layers = decay * min(self._left_to_learn, 1), model.layers.values()
         return decay * prod(
             x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers)
         )
