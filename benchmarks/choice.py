@@ -1,6 +1,6 @@
 """Whether `Trainer(net)`, with no trials, matches a tuned AdamW in half the steps.
 
-    python benchmarks/choice.py [TASK ...] [--seeds 3 4 5] [--grid FILE] [--set variety | held-out]
+    python benchmarks/choice.py [TASK ...] [--seeds 3 4 5] [--grid FILE] [--set variety | transfer | held-out]
 
 AdamW has a warm-up over 5% of its N steps, and then a cosine. Its rate and decay are the best of a grid on seed 0,
 by the validation loss. Losses are means over the seeds. Times are the processor's, on one thread, for making the
@@ -17,6 +17,7 @@ from pathlib import Path
 import numpy as np
 from choice_held_out import HELD_OUT
 from choice_tasks import TASKS, UNTOUCHED
+from choice_transfer import TRANSFER
 from choice_variety import VARIETY
 from threadpoolctl import threadpool_limits
 from timing import header, row
@@ -24,7 +25,7 @@ from timing import header, row
 import nettk as nt
 import solvers
 
-SETS = {"main": TASKS, "variety": VARIETY, "held-out": HELD_OUT}
+SETS = {"main": TASKS, "variety": VARIETY, "transfer": TRANSFER, "held-out": HELD_OUT}
 DECAYS = 0.01, 0.1, 1, 10  # the last is tried only if the one before it is the best
 
 

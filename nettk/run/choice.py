@@ -13,14 +13,14 @@ from solvers.whitened_adam import gain
 from ..layers import Layer
 from ..model.model import Model
 from ..storage import Record
-from .old_rules import OldRules
+from .old_rules import FirstEdition, SecondEdition
 from .plateau import Plateau
 from .reach import EndLayer, Reach, end_layers
 from .rules import Outlook, Rules, clipped, rounded
 from .schedules import Linear, Schedule
 from .traits import is_as_drawn, is_structured, matrices
 
-EDITIONS = {1: OldRules, 2: Rules}
+EDITIONS = {1: FirstEdition, 2: SecondEdition, 3: Rules}
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
 USUAL_NOVELTY = 0.75  # until the first step has shown it, or if that cannot
 SHAPING = "rank", "full_size"  # the options that the shapes of a solver's state depend on

@@ -1,4 +1,4 @@
-"""The choice as it was made up to release 0.3.4. A run that began under it ends as it would have."""
+"""The choice as earlier releases made it. A run that began under one of these editions ends as it would have."""
 
 from collections.abc import Mapping, Sequence
 from math import inf, sqrt
@@ -11,12 +11,20 @@ from solvers.whitened_adam import gain
 
 from ..layers import Embedding, Layer
 from .reach import BOUNDING
-from .rules import Rules, clipped, rounded
+from .rules import BETAS, Rules, clipped, rounded
 from .traits import has_matrix, matrices, weight_count
 
 
-class OldRules(Rules):
-    misfits, betas, table_share, vector_share = (0.015, 0.3), (0.9, 0.99), 0.5, 0.1
+class SecondEdition(Rules):
+    """That of release 0.3.5."""
+
+    _betas, _for_other_task = BETAS, (1, 1)
+
+
+class FirstEdition(SecondEdition):
+    """That of releases up to 0.3.4."""
+
+    misfits, _betas, table_share, vector_share = (0.015, 0.3), (0.9, 0.99), 0.5, 0.1
 
     def share(self, layer: Layer, is_pretrained: bool) -> float:
         care = max((10_000 / weight_count(self.model.layers.values())) ** 0.2, 0.25)

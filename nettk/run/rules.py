@@ -28,9 +28,15 @@ LAZY_SHARE = 0.125  # of a lazy table's rate, whose rare rows get few decays and
 SMALLEST_TABLE = 0.2  # the RMS that a new embedding's rate assumes, however small it starts
 LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained before
 SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
+OTHER_TASK = (
+    1.4,
+    2,
+)  # on trained layers' rate and decay if some layer is new, since they have things to unlearn
 USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
+BETAS = 0.875, 0.99
 FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging
+FINE_TUNING_BETAS = 0.7, 0.99  # a trained net's gradients turn quickly, and a long momentum overshoots
 LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
 MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
 DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
@@ -76,7 +82,6 @@ class Rules:
     misfit: float  # the training loss, as a share of the first
 
     misfits: ClassVar[tuple[float, float]] = 0.04, 0.3  # beyond that, decay would itself keep the loss high
-    betas: ClassVar[tuple[float, float]] = 0.875, 0.99
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
     vector_share: ClassVar[float] = 0.15
 
@@ -102,13 +107,14 @@ class Rules:
             self._pretrained_share(),
             dict[str, Solver](),
         )
-        boosts = self._boosts(full_sizes, lone)
+        boosts, (haste, forgetting) = self._boosts(full_sizes, lone), self._for_other_task
         for path, share in shares.items():
             layer, full_size = self.model.layers[path], full_sizes.get(path, 0)
             reach = reaches.get(path, Reach())
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
             growth = reach.inputs * reach.targets * (self._linear_boost() if path == lone else 1)
-            rate = usual_rate * share * growth * boosts.get(path, 1) * (care if path in pretrained else 1)
+            rate = usual_rate * share * growth * boosts.get(path, 1)
+            rate *= care * haste if path in pretrained else 1
             if isinstance(layer, Embedding):
                 chosen[path] = self._table_solver(layer, rate, 0 if path in pretrained else decay)
             elif not has_matrix(layer):
@@ -116,17 +122,26 @@ class Rules:
             else:
                 chosen[path] = WhitenedAdam(
                     rounded(rate),
-                    betas=FULL_BETAS if full_size else self.betas,
+                    betas=FULL_BETAS if full_size else self._betas,
                     rank=0 if is_lazy(layer) or path == lone else ceil(min(4 * labels, 8)),
                     full_size=full_size,
                     every=100,
                     vector_scale=0.1 / reach.inputs,
-                    weight_decay=rounded(decay / growth),
+                    weight_decay=rounded(decay * (forgetting if path in pretrained else 1) / growth),
                 )
         return chosen
 
+    @property
+    def _betas(self) -> tuple[float, float]:
+        is_retrained = self.is_fine_tuning and not traits.lone_layer(self.model.wiring)
+        return FINE_TUNING_BETAS if is_retrained else BETAS
+
+    @property
+    def _for_other_task(self) -> tuple[float, float]:
+        return OTHER_TASK if self.novelty is None else (1, 1)
+
     def _adamw(self, rate: float, decay: float) -> AdamW:
-        return AdamW(rounded(rate), betas=self.betas, eps=1e-12, weight_decay=rounded(decay))
+        return AdamW(rounded(rate), betas=self._betas, eps=1e-12, weight_decay=rounded(decay))
 
     def _linear_boost(self) -> float:
         """On the rate of a last layer that is trained alone, and so must do all the moving."""

@@ -1,4 +1,4 @@
-"""The rules that older checkpoints keep give the rates and decays that release 0.3.4 gave."""
+"""The rules that older checkpoints keep give the rates, decays and momenta that their releases gave."""
 
 import numpy as np
 import pytest
@@ -37,19 +37,24 @@ def linear():
 def chosen(task):
     net, x, y, epochs = task()
     (trainer := nt.Trainer(net, batch_size=16)).fit(x, y, epochs=epochs, progress=False)
-    return [(solver.lr, solver.weight_decay) for solver in trainer.solvers.values()]
+    return [(solver.lr, solver.weight_decay, solver.betas[0]) for solver in trainer.solvers.values()]
 
 
-EXPECTED = {
-    table: [(0.48, 0.11), (0.48, 0.11)],
-    tokens: [(0.14, 0.0), (0.024, 0.0), (0.24, 0.045)],
-    signals: [(0.16, 0.0), (0.16, 0.0)],
-    pretrained: [(0.072, 0.28), (0.08, 0.28)],
-    linear: [(490.0, 0.00011)],
+EXPECTED = {  # by edition and task, from running releases 0.3.4 and 0.3.5
+    (1, table): [(0.48, 0.11, 0.9), (0.48, 0.11, 0.9)],
+    (1, tokens): [(0.14, 0.0, 0.9), (0.024, 0.0, 0.9), (0.24, 0.045, 0.9)],
+    (1, signals): [(0.16, 0.0, 0.8), (0.16, 0.0, 0.9)],
+    (1, pretrained): [(0.072, 0.28, 0.9), (0.08, 0.28, 0.9)],
+    (1, linear): [(490.0, 0.00011, 0.9)],
+    (2, table): [(0.47, 0.19, 0.875), (0.47, 0.19, 0.875)],
+    (2, tokens): [(0.37, 0.14, 0.875), (0.057, 0.0, 0.875), (0.76, 0.15, 0.875)],
+    (2, signals): [(0.43, 0.0, 0.8), (0.66, 0.0, 0.875)],
+    (2, pretrained): [(0.2, 0.11, 0.875), (0.4, 0.11, 0.875)],
+    (2, linear): [(1300.0, 0.00011, 0.875)],
 }
 
 
-@pytest.mark.parametrize("task", EXPECTED)
-def test_they_are_as_they_were(task, monkeypatch):
-    monkeypatch.setattr(choice, "EDITIONS", {1: choice.EDITIONS[1]})
-    assert chosen(task) == EXPECTED[task]
+@pytest.mark.parametrize(("edition", "task"), EXPECTED)
+def test_they_are_as_they_were(edition, task, monkeypatch):
+    monkeypatch.setattr(choice, "EDITIONS", {edition: choice.EDITIONS[edition]})
+    assert chosen(task) == EXPECTED[edition, task]

@@ -281,6 +281,15 @@ def test_fine_tuning_resumes_with_the_same_bits(tmp_path, moment):
     np.testing.assert_array_equal(script(tmp_path / "run.h5"), script(None))
 
 
+def test_under_a_new_head_trained_layers_decay_more_than_it_and_all_have_a_short_momentum():
+    (net := trained_regressor()).replace(list(net.params)[-1].split(".")[0], nt.Dense(1))
+    trainer = nt.Trainer(net, batch_size=16)
+    trainer.fit(*table(0.1, 96), epochs=20, progress=False)
+    first, *_, head = trainer.solvers.values()
+    assert first.weight_decay == pytest.approx(2 * head.weight_decay, rel=0.1) and head.weight_decay > 0
+    assert first.betas == head.betas == (0.7, 0.99)
+
+
 def test_a_large_trained_net_is_moved_with_more_care():
     def rate(init):
         return nt.Trainer(nt.Net([nt.Dense(2000, name="wide", init=init)], 2000)).solvers["wide"].lr
@@ -584,7 +593,7 @@ def test_a_new_trainer_is_tuned_with_the_whitening_that_a_fit_would_have():
 
 def test_a_file_whose_rules_are_unknown_is_refused(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setitem(choice.EDITIONS, 3, choice.Rules)
+        later.setitem(choice.EDITIONS, 99, choice.Rules)
         fit(nt.Trainer(dense_net()), steps=1).save(tmp_path / "run.h5")
-    with pytest.raises(nt.FileFormatError, match="choice_edition must be one of 1, 2, not 3"):
+    with pytest.raises(nt.FileFormatError, match="choice_edition must be one of 1, 2, .*not 99"):
         nt.Trainer.load(tmp_path / "run.h5")
