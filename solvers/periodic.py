@@ -1,6 +1,6 @@
 """Work that a solver does only every so many steps. It runs on the host between updates, so it may use all of NumPy."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple, TypeVar
@@ -18,17 +18,20 @@ Method = TypeVar("Method", bound=Callable[..., None])
 _thread_pools = cache(ThreadpoolController)
 
 
-def periodic(every: int | str, first: int = 0, doubling: bool = False) -> Callable[[Method], Method]:
+def periodic(
+    every: int | str, first: int = 0, doubling: bool = False, only_with: Sequence[str] = ()
+) -> Callable[[Method], Method]:
     """Have a solver's method(self, w, g, state) called after each of the `first` steps and then `every` so many.
 
     `every` is a number, or the name of an option. With `doubling` it is also called after steps 1, 2, 4, 8 and so on,
     below `every`. The method is given that step's new weights and its gradient as NumPy arrays, and changes the
-    buffers in `state`.
+    buffers in `state`. If `only_with` names any buffers, a parameter that has none of them is passed over.
     """
     timing = checked("every", Count | str, every), checked("first", Whole, first), doubling
+    buffers = checked("only_with", Sequence[str], only_with)
 
     def mark(method: Method) -> Method:
-        vars(method)["periodic"] = timing
+        vars(method).update(periodic=timing, only_with=buffers)
         return method
 
     return mark
@@ -49,8 +52,8 @@ class Job(NamedTuple):
         return 1 if step < self.first else self.every - step % self.every
 
 
-def jobs_of(solver: Rule) -> list[Job]:
-    """A subclass may override a periodic method without marking it again."""
+def jobs_of(solver: Rule, buffers: Buffers) -> list[Job]:
+    """Those for a parameter with these buffers. An override need not be marked again, and is then for all."""
     functions = ((name, x) for base in type(solver).__mro__[::-1] for name, x in vars(base).items())
     timings = {name: x.periodic for name, x in functions if callable(x) and hasattr(x, "periodic")}
     return [
@@ -60,6 +63,7 @@ def jobs_of(solver: Rule) -> list[Job]:
             *rest,
         )
         for name, (every, *rest) in timings.items()
+        if not (needed := getattr(getattr(solver, name), "only_with", ())) or buffers.keys() & needed
     ]
 
 

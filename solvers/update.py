@@ -78,7 +78,9 @@ class Update:
         self._buffers = [trainee.buffers() for trainee in trainees]
         # These are held so that their ids stay theirs.
         self._held = [(x.parameter.value, x.parameter.regularizers) for x in trainees]
-        self._jobs = {k: jobs for k, trainee in enumerate(trainees) if (jobs := jobs_of(trainee.solver))}
+        self._jobs = {
+            k: jobs for k, x in enumerate(trainees) if (jobs := jobs_of(x.solver, self._buffers[k]))
+        }
         self._wait: int | None = None  # steps until a job is due, so that no step need ask the device
         self._grad_scales = self.backend.zeros((len(trainees),), np.float64)  # at the latest update, for jobs
         self.doubted = [k for k, trainee in enumerate(trainees) if _is_doubted(trainee.solver)]

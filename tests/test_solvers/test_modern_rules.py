@@ -257,6 +257,28 @@ def test_periodic_work_sees_the_gradient_that_the_rule_did():
     np.testing.assert_allclose(state["seen"], state["traced"], rtol=1e-4)
 
 
+def test_periodic_work_passes_over_parameters_without_its_buffers_unless_it_is_overridden():
+    class OnMatrices(solvers.Solver):
+        def buffers(self, w):
+            return {"rows": w.shape[:1]} if w.ndim > 1 else {}
+
+        def direction(self, w, g, state):
+            return g
+
+        @solvers.periodic(1, only_with=["rows"])
+        def look(self, w, g, state):
+            seen.append(w.shape)
+
+    class OnAll(OnMatrices):
+        def look(self, w, g, state):
+            super().look(w, g, state)
+
+    for kind, expected in ((OnMatrices, [(2, 3)]), (OnAll, [(2, 3), (2,)])):
+        seen = []
+        kind().step({"weight": Parameter(np.ones((2, 3))), "bias": Parameter(np.ones(2))})
+        assert seen == expected
+
+
 def test_a_gpu_is_waited_for_only_when_periodic_work_is_due(stand_in, cupy, monkeypatch):
     w, gradients = problem((4, 6), 1)
     solver, parameter, reads = Shampoo(period=25), Parameter(cupy.asarray(w)), []
