@@ -134,9 +134,11 @@ class Assignment:
         free, layers = self._unedited(), self._model.layers
         trained = [path for path in free if any(p.is_trained for p in layers[path].params.values())]
         for path, new in self._choice.solvers_for(trained).items():
+            own = self._owned[layers[path]]
             for name in free[path]:
-                if not (is_provisional and name in SHAPING):
-                    revise(self._owned[layers[path]], name, getattr(new, name))
+                if getattr(own, name) != getattr(new, name) and not (is_provisional and name in SHAPING):
+                    revise(own, name, getattr(new, name))
+        Edits.count += 1
 
     def unsized_ends(self) -> list[EndLayer]:
         """The first and last layers whose chosen rates wait for their first batch."""

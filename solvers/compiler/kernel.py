@@ -8,11 +8,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, product
 from math import prod
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 
@@ -38,33 +38,44 @@ class Node:
     Operands have the result's type, but for conditions, offsets and the operands of casts and comparisons.
     """
 
-    __slots__ = ("op", "dtype", "args", "value", "depth", "has_view", "__weakref__")
+    __slots__ = ("op", "dtype", "args", "value", "depth", "has_view", "reads_memory", "__weakref__")
     op: str
     dtype: np.dtype
     args: tuple[Node, ...]
     value: Any
     depth: int
     has_view: bool
+    reads_memory: bool  # itself, or through an argument
 
     def __new__(cls, op: str, dtype: np.dtype, args: tuple[Node, ...] = (), value: Any = None) -> Node:
         key = (op, dtype, args, repr(value) if op == "const" else value)  # repr tells -0.0 from 0.0
-        if (node := _existing.nodes.get(key)) is None:
-            node = _existing.nodes[key] = super().__new__(cls)
+        nodes = _existing.nodes
+        if (node := known() if (known := nodes.get(key)) else None) is None:
+            node = super().__new__(cls)
+            nodes[key] = ref(node, partial(nodes.pop, key))  # a WeakValueDictionary takes a tenth of planning
             node.op, node.dtype, node.args, node.value = op, dtype, args, value
-            node.depth = 1 + max([arg.depth for arg in args]) if args else 0
-            node.has_view = op in ("load", "position")
+            node.depth, node.has_view, node.reads_memory = 0, op in ("load", "position"), op == "load"
+            for arg in args:
+                node.depth = max(node.depth, arg.depth + 1)
+                node.reads_memory |= arg.reads_memory
         return node
 
     @property
     def is_plain_load(self) -> bool:
         return self.op == "load" and not self.args
 
+    def viewed(self, change: Callable[[View], View]) -> Node:
+        """The same work with every view changed."""
+        if self.args:
+            return rewritten([self], change)[0]
+        return Node(self.op, self.dtype, (), change(self.value)) if self.has_view else self
+
 
 class _Existing(threading.local):
     """Each thread traces its own plans, so it keeps its own nodes and needs no lock."""
 
     def __init__(self) -> None:
-        self.nodes: WeakValueDictionary[object, Node] = WeakValueDictionary()
+        self.nodes: dict[object, ref[Node]] = {}
 
 
 _existing = _Existing()
@@ -268,9 +279,9 @@ class Kernel:
             return View.strided(view.buffer, shape, (stride, *view.strides), view.offset)
 
         for node in self.reductions:
-            partial = like.packed(Buffer(node.dtype, parts * size), result_shape)
-            stores.append(Store(load(partial.broadcast(self.shape)), node))
-            finished[node] = Node(node.op, node.dtype, (load(across_parts(partial, size)),))
+            subtotal = like.packed(Buffer(node.dtype, parts * size), result_shape)
+            stores.append(Store(load(subtotal.broadcast(self.shape)), node))
+            finished[node] = Node(node.op, node.dtype, (load(across_parts(subtotal, size)),))
         second = replace(self, stores=tuple(self.late))
         second = second.rewritten(across_parts, finished, shape=shape, reduced=frozenset({0}))
         return replace(self, stores=tuple(stores)), second.flattened()

@@ -37,12 +37,8 @@ def _apply(op: str, *inputs: Any) -> Tensor:
     for place, x in enumerate(operands):
         wanted = BOOL if place < conditions else dtype
         if isinstance(x, Tensor):
-            args.append(
-                (x.stored() if x.node.depth > DEEPEST else x)
-                .astype(wanted, copy=False)
-                .broadcast_to(shape)
-                .node
-            )
+            x = x.stored() if x.node.depth > DEEPEST else x
+            args.append((x if x.node.dtype == wanted else x.astype(wanted)).broadcast_to(shape).node)
         else:
             args.append(Node("const", wanted, (), wanted.type(x).item()))
     return Tensor(plan, Node(op, BOOL if op in kernel.COMPARISONS else dtype, tuple(args)), shape)

@@ -10,7 +10,6 @@ import gc
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import reduce
 from itertools import product
 from typing import Any
@@ -36,7 +35,6 @@ from .kernel import (
     hoisted,
     load,
     overlap,
-    rewritten,
     walk,
 )
 from .view import Buffer, Irregular, Mode, Padding, Shape, View, spaced
@@ -109,9 +107,9 @@ class Tensor(NDArrayOperatorsMixin):
 
     def _viewed(self, shape: Shape, change: Callable[[View], View]) -> Tensor:
         try:
-            (node,) = rewritten([self.node], change)
+            node = self.node.viewed(change)
         except Irregular:
-            (node,) = rewritten([self.moved_to(self.plan.empty(self.shape, self.dtype)).node], change)
+            node = self.moved_to(self.plan.empty(self.shape, self.dtype)).node.viewed(change)
         return Tensor(self.plan, node, shape)
 
     def _aliased(self, shape: Shape, change: Callable[[View], View]) -> Tensor:
@@ -137,7 +135,7 @@ class Tensor(NDArrayOperatorsMixin):
         if self.shape and np.broadcast_shapes(shape, self.shape) != shape:
             raise ValueError(f"cannot broadcast {self.shape} to {shape}")
         source, grows = self, math.prod(shape) > self.size
-        if grows and self.node.depth and any(node.op == "load" for node in walk([self.node])):
+        if grows and self.node.depth and self.node.reads_memory:
             self.stored()  # or its work would be repeated
         elif grows and self.node.is_plain_load and self.layout.stutters:
             source = self.moved_to(self.plan.empty(self.shape, self.dtype, self))
@@ -150,11 +148,11 @@ class Tensor(NDArrayOperatorsMixin):
 
     def sampled(self, axis: int, start: int, *walks: Mode) -> Tensor:
         """Replace an axis by one for each (count, step): index (i, j) reads start + i·step₁ + j·step₂."""
+        if not start and walks == ((self.shape[axis], 1),) and self.shape[axis]:
+            return self
         low, high = View(None, (walks,), start).span
         if low < 0 or high >= self.shape[axis] or any(count < 1 for count, _ in walks):
             raise IndexError(f"indices {low} to {high} are not within an axis of {self.shape[axis]}")
-        if walks == ((self.shape[axis], 1),):
-            return self
         shape = (*self.shape[:axis], *(count for count, _ in walks), *self.shape[axis + 1 :])
         return self._aliased(shape, lambda view: view.sampled(axis, start, walks))
 
@@ -183,7 +181,7 @@ class Tensor(NDArrayOperatorsMixin):
         shape = index.shape + self.shape[1:]
         index = index.astype(INT64, copy=False).reshape(index.shape + (1,) * (self.ndim - 1))
         offset: Any = np.where((index >= 0) & (index < len(self)), index * table.layout.strides[0], -1)
-        (spread,) = rewritten([offset.node], lambda view: view.broadcast(shape))
+        spread = offset.node.viewed(lambda view: view.broadcast(shape))
         return Tensor(self.plan, Node("load", self.dtype, (spread,), table[0].layout.broadcast(shape)), shape)
 
     # Arithmetic
@@ -364,7 +362,7 @@ class Plan:
             ]
             if any(overlap(read, target) and read is not target for read in loads for target in targets):
                 value.node = value.moved_to(self.empty(shape, value.dtype, value)).node
-        self._add(Kernel(shape, tuple(Store(t, v.node) for t, v in zip(targets, values, strict=True))))
+        self._add(shape, [Store(t, v.node) for t, v in zip(targets, values, strict=True)])
 
     def scatter(self, table: Tensor, index: Tensor, values: Any, add: bool) -> None:
         """table[index] = values, or +=, one index after another, so that repeats are well defined."""
@@ -373,13 +371,13 @@ class Plan:
         if any(overlap(node, target.node) for node in walk([value.node]) if node.op == "load"):
             value = value.moved_to(self.empty(value.shape, value.dtype))
         store = Store(target.node, (target + value if add else value).node)
-        self._add(Kernel(target.shape, (store,), frozenset(range(index.ndim)), ordered=True))
+        self._add(target.shape, [store], range(index.ndim), ordered=True)
 
     def reduce(self, op: str, x: Tensor, axes: Sequence[int], like: Tensor | None) -> Tensor:
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
         result = self.empty(shape, x.dtype, x if like is None else like.reshape(shape))
         store = Store(result.broadcast_to(x.shape).node, Node(op, x.dtype, (x.node,)))
-        self._add(Kernel(x.shape, (store,), frozenset(axes)))
+        self._add(x.shape, [store], axes)
         return result
 
     def call(
@@ -440,8 +438,10 @@ class Plan:
             return value.astype(target.dtype, copy=False).broadcast_to(target.shape).copy()
         return self.full(target.shape, value, target.dtype)
 
-    def _add(self, kernel: Kernel) -> None:
-        kernel = replace(kernel, guard=self._guard)
+    def _add(
+        self, shape: Shape, stores: list[Store], reduced: Sequence[int] = (), ordered: bool = False
+    ) -> None:
+        kernel = Kernel(shape, tuple(stores), frozenset(reduced), ordered, self._guard)
         axes = [axis for axis, size in enumerate(kernel.shape) if size > 1]
         if len(axes) < len(kernel.shape):
             kernel = kernel.rewritten(
@@ -450,7 +450,8 @@ class Plan:
                 reduced=frozenset(place for place, axis in enumerate(axes) if axis in kernel.reduced),
             )
         try:
-            kernel.modes()
+            if any(len(axis) > 1 for view in kernel.views for axis in view.axes):
+                kernel.modes()
         except Irregular:  # one view cuts an axis as 2x3 and another as 3x2
             kernel = kernel.rewritten(
                 swaps={x: self._plain(x) for x in kernel.reads if x not in kernel.writes}

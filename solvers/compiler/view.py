@@ -6,18 +6,19 @@ Several let a batch be kept in blocks, or a channels-last image be flattened, wi
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, wraps
 from itertools import pairwise
 from math import prod
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 Shape = tuple[int, ...]
 Mode = tuple[int, int]
 Axis = tuple[Mode, ...]
+Sizes = TypeVar("Sizes", Shape, tuple[Axis, ...])
 
 LINE = 16  # float32s in a cache line
 REMEMBERED = 4096  # results of the functions that planning calls again and again on the same sizes
@@ -78,7 +79,16 @@ def joined(modes: Iterable[Mode]) -> Axis:
     return tuple(result)
 
 
-@lru_cache(REMEMBERED)
+def _remembered(function: Callable[..., Sizes]) -> Callable[..., Sizes]:
+    """NumPy's integers equal Python's, so a result must hold none, or it would pass them on to other callers."""
+
+    def plain(part: Any) -> Any:
+        return tuple(map(plain, part)) if isinstance(part, tuple) else int(part)
+
+    return lru_cache(REMEMBERED)(wraps(function)(lambda *args: plain(function(*args))))
+
+
+@_remembered
 def common_modes(axes: frozenset[Axis]) -> Shape:
     """The sizes of the fewest modes into which each of these equally long axes can be cut."""
     cuts = {1}
@@ -88,6 +98,63 @@ def common_modes(axes: frozenset[Axis]) -> Shape:
     if any(high % low for low, high in steps):
         raise Irregular
     return tuple(high // low for low, high in steps)
+
+
+# The arithmetic of `View`'s methods, apart from its buffer so that it can be remembered
+
+
+@_remembered
+def _row_major(shape: Shape) -> tuple[Axis, ...]:
+    return tuple(joined([(size, prod(shape[axis + 1 :]))]) for axis, size in enumerate(shape))
+
+
+@_remembered
+def _shape_of(axes: tuple[Axis, ...]) -> Shape:
+    return tuple(prod(size for size, _ in axis) for axis in axes)
+
+
+@_remembered
+def _broadcast(axes: tuple[Axis, ...], shape: Shape) -> tuple[Axis, ...]:
+    axes = ((),) * (len(shape) - len(axes)) + axes
+    return tuple(axis or joined([(size, 0)]) for axis, size in zip(axes, shape, strict=True))
+
+
+@_remembered
+def _packed(like: tuple[Axis, ...], shape: Shape) -> tuple[Axis, ...]:
+    modes = []  # (depth in memory, axis, size)
+    for index, (axis, size) in enumerate(zip(like, shape, strict=True)):
+        if size != prod(length for length, _ in axis):
+            axis = ((size, axis[-1][1] if axis else 0),)
+        depth = -np.inf
+        for length, stride in axis:
+            depth = -abs(stride) if stride else depth  # a repeat stays beside the mode that it repeats
+            modes.append((depth, index, length))
+    strides, step = [0] * len(modes), 1
+    for place in sorted(range(len(modes)), key=lambda place: modes[place][0])[::-1]:
+        strides[place], step = step, step * modes[place][2]
+    axes: list[list[Mode]] = [[] for _ in like]
+    for (_, index, length), stride in zip(modes, strides, strict=True):
+        axes[index].append((length, stride))
+    return tuple(map(joined, axes))
+
+
+@_remembered
+def _reshaped(old: tuple[Axis, ...], shape: Shape) -> tuple[Axis, ...]:
+    left = list(reversed(joined(mode for axis in old for mode in axis)))
+    axes = []
+    for wanted in shape:
+        axis = []
+        while wanted > 1:
+            size, stride = left.pop()
+            if size > wanted and size % wanted == 0:
+                left.append((size // wanted, stride))
+                size, stride = wanted, stride * (size // wanted)
+            elif wanted % size:
+                raise Irregular
+            axis.append((size, stride))
+            wanted //= size
+        axes.append(tuple(axis))
+    return tuple(axes)
 
 
 class View(NamedTuple):
@@ -103,11 +170,11 @@ class View(NamedTuple):
 
     @staticmethod
     def row_major(buffer: Buffer | None, shape: Sequence[int]) -> View:
-        return View.strided(buffer, shape, [prod(shape[axis + 1 :]) for axis in range(len(shape))])
+        return View(buffer, _row_major(tuple(shape)))
 
     @property
     def shape(self) -> Shape:
-        return tuple(prod(size for size, _ in axis) for axis in self.axes)
+        return _shape_of(self.axes)
 
     @property
     def strides(self) -> Shape:
@@ -137,26 +204,10 @@ class View(NamedTuple):
         return View(self.buffer, tuple(self.axes[axis] for axis in order), self.offset)
 
     def broadcast(self, shape: Shape) -> View:
-        axes = ((),) * (len(shape) - len(self.axes)) + self.axes
-        filled = (axis or joined([(size, 0)]) for axis, size in zip(axes, shape, strict=True))
-        return View(self.buffer, tuple(filled), self.offset)
+        return View(self.buffer, _broadcast(self.axes, shape), self.offset)
 
     def reshaped(self, shape: Sequence[int]) -> View:
-        left = list(reversed(joined(mode for axis in self.axes for mode in axis)))
-        axes = []
-        for wanted in shape:
-            axis = []
-            while wanted > 1:
-                size, stride = left.pop()
-                if size > wanted and size % wanted == 0:
-                    left.append((size // wanted, stride))
-                    size, stride = wanted, stride * (size // wanted)
-                elif wanted % size:
-                    raise Irregular
-                axis.append((size, stride))
-                wanted //= size
-            axes.append(tuple(axis))
-        return View(self.buffer, tuple(axes), self.offset)
+        return View(self.buffer, _reshaped(self.axes, tuple(shape)), self.offset)
 
     def sampled(self, axis: int, start: int, walks: Sequence[Mode]) -> View:
         """Replace an axis by one for each (count, step): a slice has one, an index none, windows two."""
@@ -168,21 +219,7 @@ class View(NamedTuple):
 
     def packed(self, buffer: Buffer | None, shape: Shape | None = None) -> View:
         """A view without gaps or repeats, of this or another shape, whose modes nest as these do."""
-        modes = []  # (depth in memory, axis, size)
-        for index, (axis, size) in enumerate(zip(self.axes, shape or self.shape, strict=True)):
-            if size != prod(length for length, _ in axis):
-                axis = ((size, self.strides[index]),)
-            depth = -np.inf
-            for length, stride in axis:
-                depth = -abs(stride) if stride else depth  # a repeat stays beside the mode that it repeats
-                modes.append((depth, index, length))
-        strides, step = [0] * len(modes), 1
-        for place in sorted(range(len(modes)), key=lambda place: modes[place][0])[::-1]:
-            strides[place], step = step, step * modes[place][2]
-        axes: list[list[Mode]] = [[] for _ in self.axes]
-        for (_, index, length), stride in zip(modes, strides, strict=True):
-            axes[index].append((length, stride))
-        return View(buffer, tuple(map(joined, axes)))
+        return View(buffer, _packed(self.axes, shape or self.shape))
 
     @property
     def innermost(self) -> tuple[int, int] | None:

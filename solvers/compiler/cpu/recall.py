@@ -25,7 +25,7 @@ def recalled(
     A pickle is no risk here, beside the machine code that is run from the same folder.
     """
     outline = _Outline()
-    description = list(map(outline.of, instructions)), outline.buffers, list(outline.codes)
+    description = list(map(outline.of, instructions)), outline.buffers, [*outline.repeated]
     text = json.dumps(description, check_circular=False, default=int, separators=(",", ":"))
     name = disk.name_for(sha256(text.encode()).hexdigest(), settings)
     if entry := disk.read(name):
@@ -43,13 +43,12 @@ class _Outline:
     def __init__(self) -> None:
         self.numbers: dict[Buffer | Call, int] = {}
         self.buffers: list[object] = []
-        self.codes: dict[object, int] = {}  # most kernels compute what some other does
+        self.repeated: dict[object, int] = {}  # kernels' code and views' axes, most of which are met often
 
     def of(self, instruction: Instruction | None) -> object:
         match instruction:
             case Kernel(code=code, shape=shape, views=views, guard=guard):
-                number = self.codes.setdefault(code, len(self.codes))
-                return number, shape, list(map(self._view, views)), self._view(guard)
+                return self._number(code), shape, list(map(self._view, views)), self._view(guard)
             case Loop(body, turns):
                 return list(map(self.of, body)), repr(turns)
             case Call(_, inputs, outputs):
@@ -64,7 +63,10 @@ class _Outline:
             self.numbers[buffer] = len(self.numbers)
             memory = buffer.dtype.char, buffer.size, buffer.scratch, buffer.padding, buffer.pitch
             self.buffers.append((memory, self._view(buffer.by_turn)))
-        return buffer and self.numbers[buffer], view.axes, view.offset
+        return buffer and self.numbers[buffer], self._number(view.axes), view.offset
+
+    def _number(self, part: object) -> int:
+        return self.repeated.setdefault(part, len(self.repeated))
 
 
 class _Writer(pickle.Pickler):
