@@ -1,6 +1,6 @@
 """Work that a solver does only every so many steps. It runs on the host between updates, so it may use all of NumPy."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import cache
 from types import SimpleNamespace
 from typing import NamedTuple, TypeVar
@@ -10,6 +10,7 @@ from threadpoolctl import ThreadpoolController
 
 from .checks import Count, NonFiniteError, Whole, checked
 from .compiler import backend_for
+from .registry import is_built_in
 from .rule import Rule, Trainee
 from .state import Buffers, narrowed, widened
 
@@ -18,20 +19,27 @@ Method = TypeVar("Method", bound=Callable[..., None])
 _thread_pools = cache(ThreadpoolController)
 
 
-def periodic(
-    every: int | str, first: int = 0, doubling: bool = False, only_with: Sequence[str] = ()
-) -> Callable[[Method], Method]:
+def periodic(every: int | str, first: int = 0, doubling: bool = False) -> Callable[[Method], Method]:
     """Have a solver's method(self, w, g, state) called after each of the `first` steps and then `every` so many.
 
     `every` is a number, or the name of an option. With `doubling` it is also called after steps 1, 2, 4, 8 and so on,
     below `every`. The method is given that step's new weights and its gradient as NumPy arrays, and changes the
-    buffers in `state`. If `only_with` names any buffers, a parameter that has none of them is passed over.
+    buffers in `state`.
     """
     timing = checked("every", Count | str, every), checked("first", Whole, first), doubling
-    buffers = checked("only_with", Sequence[str], only_with)
 
     def mark(method: Method) -> Method:
-        vars(method).update(periodic=timing, only_with=buffers)
+        vars(method)["periodic"] = timing
+        return method
+
+    return mark
+
+
+def only_with(*buffers: str) -> Callable[[Method], Method]:
+    """Spare a built-in solver's periodic method the parameters that have none of these buffers."""
+
+    def mark(method: Method) -> Method:
+        vars(method)["only_with"] = buffers
         return method
 
     return mark
@@ -53,7 +61,7 @@ class Job(NamedTuple):
 
 
 def jobs_of(solver: Rule, buffers: Buffers) -> list[Job]:
-    """Those for a parameter with these buffers. An override need not be marked again, and is then for all."""
+    """Those for a parameter with these buffers. A subclass may override a method without marking it again."""
     functions = ((name, x) for base in type(solver).__mro__[::-1] for name, x in vars(base).items())
     timings = {name: x.periodic for name, x in functions if callable(x) and hasattr(x, "periodic")}
     return [
@@ -63,8 +71,12 @@ def jobs_of(solver: Rule, buffers: Buffers) -> list[Job]:
             *rest,
         )
         for name, (every, *rest) in timings.items()
-        if not (needed := getattr(getattr(solver, name), "only_with", ())) or buffers.keys() & needed
+        if not (is_built_in(type(solver)) and _is_idle(getattr(solver, name), buffers))
     ]
+
+
+def _is_idle(method: Callable[..., None], buffers: Buffers) -> bool:
+    return buffers.keys().isdisjoint(getattr(method, "only_with", buffers))
 
 
 class _HostState(SimpleNamespace):

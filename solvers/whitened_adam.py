@@ -7,7 +7,7 @@ import numpy as np
 from .checks import BelowOne, Count, NonNegative, Whole
 from .compiler import matmul
 from .parts import average, denominator
-from .periodic import periodic
+from .periodic import only_with, periodic
 from .rule import Divided, State
 from .solver import Solver
 
@@ -88,14 +88,16 @@ class WhitenedAdam(Solver):
             a = (rows + matmul(along, state.basis.T, like=rows)).stored()
         return a.reshape(shape)
 
-    @periodic("every", doubling=True, only_with=("left", "right"))
+    @periodic("every", doubling=True)
+    @only_with("left", "right")
     def refresh_in_full(self, w: np.ndarray, g: np.ndarray, state: State) -> None:
         if self._full_outputs(w):
             state.left = _whitener(state.left_moments)
         if self._is_full(prod(w.shape[1:])):
             state.right = _whitener(state.right_moments)
 
-    @periodic("every", first=4, only_with=("basis",))
+    @periodic("every", first=4)
+    @only_with("basis")
     def refresh(self, w: np.ndarray, g: np.ndarray, state: State) -> None:
         """One step of subspace iteration, on a running average of GᵀG/outputs that is kept in low rank."""
         if not (rank := self._rank(w)):

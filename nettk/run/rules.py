@@ -36,7 +36,7 @@ USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
 BETAS = 0.875, 0.99
 FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging
-FINE_TUNING_BETAS = 0.7, 0.99  # a trained net's gradients turn quickly, and a long momentum overshoots
+FINE_TUNING_BETAS = 0.7, 0.99  # a trained classifier's gradients turn quickly, and a long momentum overshoots
 LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
 MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
 DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
@@ -133,12 +133,13 @@ class Rules:
 
     @property
     def _betas(self) -> tuple[float, float]:
-        is_retrained = self.is_fine_tuning and not traits.lone_layer(self.model.wiring)
+        is_retrained = self.is_fine_tuning and self._has_labels and not traits.lone_layer(self.model.wiring)
         return FINE_TUNING_BETAS if is_retrained else BETAS
 
     @property
     def _for_other_task(self) -> tuple[float, float]:
-        return OTHER_TASK if self.novelty is None else (1, 1)
+        """A regressor loses by it, since it needs its weights exact."""
+        return OTHER_TASK if self.novelty is None and self._has_labels else (1, 1)
 
     def _adamw(self, rate: float, decay: float) -> AdamW:
         return AdamW(rounded(rate), betas=self._betas, eps=1e-12, weight_decay=rounded(decay))

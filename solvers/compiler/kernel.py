@@ -8,11 +8,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain, product
 from math import prod
 from typing import Any, NamedTuple
-from weakref import ref
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -49,10 +49,8 @@ class Node:
 
     def __new__(cls, op: str, dtype: np.dtype, args: tuple[Node, ...] = (), value: Any = None) -> Node:
         key = (op, dtype, args, repr(value) if op == "const" else value)  # repr tells -0.0 from 0.0
-        nodes = _existing.nodes
-        if (node := known() if (known := nodes.get(key)) else None) is None:
-            node = super().__new__(cls)
-            nodes[key] = ref(node, partial(nodes.pop, key))  # a WeakValueDictionary takes a tenth of planning
+        if (node := _existing.nodes.get(key)) is None:
+            node = _existing.nodes[key] = super().__new__(cls)
             node.op, node.dtype, node.args, node.value = op, dtype, args, value
             node.depth, node.has_view, node.reads_memory = 0, op in ("load", "position"), op == "load"
             for arg in args:
@@ -75,7 +73,7 @@ class _Existing(threading.local):
     """Each thread traces its own plans, so it keeps its own nodes and needs no lock."""
 
     def __init__(self) -> None:
-        self.nodes: dict[object, ref[Node]] = {}
+        self.nodes: WeakValueDictionary[object, Node] = WeakValueDictionary()
 
 
 _existing = _Existing()

@@ -1,6 +1,7 @@
 """Buffers of any shape, matrix products and periodic work: in the built-in rules and in a user's own."""
 
 import copy
+import functools
 import statistics
 
 import numpy as np
@@ -257,23 +258,16 @@ def test_periodic_work_sees_the_gradient_that_the_rule_did():
     np.testing.assert_allclose(state["seen"], state["traced"], rtol=1e-4)
 
 
-def test_periodic_work_passes_over_parameters_without_its_buffers_unless_it_is_overridden():
-    class OnMatrices(solvers.Solver):
-        def buffers(self, w):
-            return {"rows": w.shape[:1]} if w.ndim > 1 else {}
+def test_whitening_is_not_refreshed_for_a_vector_but_a_subclass_may_have_work_there(monkeypatch):
+    class WhitenedSubclass(solvers.WhitenedAdam):
+        pass
 
-        def direction(self, w, g, state):
-            return g
+    @functools.wraps(solvers.WhitenedAdam.refresh)
+    def refresh(self, w, g, state):
+        seen.append(w.shape)
 
-        @solvers.periodic(1, only_with=["rows"])
-        def look(self, w, g, state):
-            seen.append(w.shape)
-
-    class OnAll(OnMatrices):
-        def look(self, w, g, state):
-            super().look(w, g, state)
-
-    for kind, expected in ((OnMatrices, [(2, 3)]), (OnAll, [(2, 3), (2,)])):
+    monkeypatch.setattr(solvers.WhitenedAdam, "refresh", refresh)
+    for kind, expected in ((solvers.WhitenedAdam, [(2, 3)]), (WhitenedSubclass, [(2, 3), (2,)])):
         seen = []
         kind().step({"weight": Parameter(np.ones((2, 3))), "bias": Parameter(np.ones(2))})
         assert seen == expected
