@@ -1,15 +1,17 @@
 """The tasks of `choice.py --set transfer`: small trained nets get a new head, and then a task that is near or far.
 
-Each of five nets makes each of twelve moves, with two amounts of data. The letters are drawn in matplotlib's fonts.
+Each of five nets for pictures makes each of twelve moves, with two amounts of data. Their letters are drawn in
+matplotlib's fonts. A sixth net classifies bags of tokens, whose meanings drift from those that it has learnt.
 """
 
+from copy import copy
 from functools import cache, partial
 from itertools import cycle, product
 from pathlib import Path
 
 import matplotlib
 import numpy as np
-from choice_tasks import CLASSES, Task, dense, fashion
+from choice_tasks import CLASSES, Task, dense, fashion, split
 from PIL import Image, ImageDraw, ImageFont
 
 import nettk as nt
@@ -120,10 +122,47 @@ def with_new_head(body, source, target, seed):
     return net
 
 
+def bags(tokens, count, classes, drift=0.0):
+    """A token means six numbers, of which `drift` is the share that is new. A bag's mean decides its class."""
+    rng, (old, new) = np.random.default_rng(classes), np.random.default_rng(3).normal(size=(2, tokens, 6))
+    x, meanings = (
+        (tokens * rng.random((count, 8)) ** 2).astype(int),
+        (1 - drift) ** 0.5 * old + drift**0.5 * new,
+    )
+    scores = meanings[x].mean(1) @ rng.normal(size=(6, classes))
+    return x, rng.gumbel(scores, 0.2).argmax(1)
+
+
+def few_bags(tokens, count, drift):
+    return split(*bags(tokens, count + HELD_OUT, 3, drift), count)
+
+
+@cache
+def bag_classifier(tokens, seed):
+    body = [nt.Embedding(tokens, 16), nt.GlobalAvgPool(axis=-1), nt.Dense(32), nt.ReLU()]
+    net = nt.Net([*body, nt.Dense(8, name="head")], 8, CLASSES(), seed=seed)
+    solver = solvers.AdamW(0.02, weight_decay=0.1)
+    trainer = nt.Trainer(net, solver, batch_size=128, schedule=nt.schedules.Cosine())
+    trainer.fit(*bags(tokens, 200_000, 8), steps=4000, progress=False)
+    return net
+
+
+def for_other_bags(tokens, seed):
+    (net := copy(bag_classifier(tokens, seed))).replace("head", nt.Dense(3))
+    return net
+
+
 PAIRS = [(source, target) for source, targets in MOVES.items() for target in targets]
 TRANSFER = {
     f"{body}:{source}:{target}:{count}": Task(
         partial(with_new_head, body, source, target), partial(data, target, count), steps, 32
     )
     for (body, (source, target), _), (count, steps) in zip(product(BODIES, PAIRS, range(2)), cycle(SIZES))
+} | {
+    f"bags:{tokens}:{drift}:{count}": Task(
+        partial(for_other_bags, tokens), partial(few_bags, tokens, count, drift), epochs * count // 32, 32
+    )
+    for (tokens, drift, count), epochs in zip(
+        product((500, 3000), (0, 0.2, 0.8), (400, 1500, 6000)), cycle((3, 20, 6, 12))
+    )
 }

@@ -20,6 +20,9 @@ class SecondEdition(Rules):
 
     _betas, _for_other_task = BETAS, (1, 1)
 
+    def _trained_table_solver(self, table: Embedding, rate: float) -> Solver:
+        return self._table_solver(table, rate, 0)
+
 
 class FirstEdition(SecondEdition):
     """That of releases up to 0.3.4."""

@@ -27,6 +27,7 @@ FACTOR_BOOST = 3  # on the rates of tables that no matrix follows, which alone m
 LAZY_SHARE = 0.125  # of a lazy table's rate, whose rare rows get few decays and so would be learnt by heart
 SMALLEST_TABLE = 0.2  # the RMS that a new embedding's rate assumes, however small it starts
 LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained before
+AMPLE_TARGETS = 50  # for each weight of a trained table, which with fewer gets less of the rate
 SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
 OTHER_TASK = (
     1.4,
@@ -115,8 +116,10 @@ class Rules:
             growth = reach.inputs * reach.targets * (self._linear_boost() if path == lone else 1)
             rate = usual_rate * share * growth * boosts.get(path, 1)
             rate *= care * haste if path in pretrained else 1
-            if isinstance(layer, Embedding):
-                chosen[path] = self._table_solver(layer, rate, 0 if path in pretrained else decay)
+            if isinstance(layer, Embedding) and path in pretrained:
+                chosen[path] = self._trained_table_solver(layer, rate)
+            elif isinstance(layer, Embedding):
+                chosen[path] = self._table_solver(layer, rate, decay)
             elif not has_matrix(layer):
                 chosen[path] = self._adamw(rate, 0)
             else:
@@ -159,6 +162,11 @@ class Rules:
         rate *= LAZY_SHARE**self.outlook.repetition if is_lazy(table) else 1
         excess = clipped(8 * weight_count([table]) / self._targets, 0.02, 50) if self._targets else 0
         return self._adamw(rate, min(decay * excess**0.6, MOST_TABLE_SHRINKING / rate))
+
+    def _trained_table_solver(self, table: Embedding, rate: float) -> Solver:
+        """Decay would wipe out the rows that the new data lacks, so only a low rate can keep it from overfitting."""
+        share = min(sqrt((self._targets or USUAL_TARGETS) / weight_count([table]) / AMPLE_TARGETS), 1)
+        return self._table_solver(table, rate * share, 0)
 
     @property
     def _has_labels(self) -> bool:

@@ -30,6 +30,11 @@ def pretrained():
     return nt.Net(layers, 40, nt.SoftmaxCrossEntropy(), device="numpy"), X, LABELS, 15
 
 
+def trained_table():
+    layers = [nt.Embedding(9, 40, init=np.outer(X[0, :9], X[1])), nt.Flatten(), nt.Dense(2)]
+    return nt.Net(layers, 40, nt.SoftmaxCrossEntropy(), device="numpy"), (4 * X + 4).astype(int), LABELS, 3
+
+
 def linear():
     return nt.Net([nt.Dense(1)], 40, SQUARES(), device="numpy"), X, 100 * X[:, :1], 15
 
@@ -45,11 +50,13 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 and 0.3.5
     (1, tokens): [(0.14, 0.0, 0.9), (0.024, 0.0, 0.9), (0.24, 0.045, 0.9)],
     (1, signals): [(0.16, 0.0, 0.8), (0.16, 0.0, 0.9)],
     (1, pretrained): [(0.072, 0.28, 0.9), (0.08, 0.28, 0.9)],
+    (1, trained_table): [(0.018, 0.0, 0.9), (0.08, 0.028, 0.9)],
     (1, linear): [(490.0, 0.00011, 0.9)],
     (2, table): [(0.47, 0.19, 0.875), (0.47, 0.19, 0.875)],
     (2, tokens): [(0.37, 0.14, 0.875), (0.057, 0.0, 0.875), (0.76, 0.15, 0.875)],
     (2, signals): [(0.43, 0.0, 0.8), (0.66, 0.0, 0.875)],
     (2, pretrained): [(0.2, 0.11, 0.875), (0.4, 0.11, 0.875)],
+    (2, trained_table): [(0.031, 0.0, 0.875), (0.3, 0.038, 0.875)],
     (2, linear): [(1300.0, 0.00011, 0.875)],
 }
 

@@ -281,13 +281,29 @@ def test_fine_tuning_resumes_with_the_same_bits(tmp_path, moment):
     np.testing.assert_array_equal(script(tmp_path / "run.h5"), script(None))
 
 
-def test_under_a_new_head_trained_layers_decay_more_than_it_and_all_have_a_short_momentum():
+@pytest.mark.parametrize(
+    ("loss", "factor", "momentum"), [(nt.BinaryCrossEntropy, 2, 0.7), (nt.MeanSquaredError, 1, 0.875)]
+)
+def test_only_a_classifier_is_retrained_with_more_decay_and_less_momentum(loss, factor, momentum):
     (net := trained_regressor()).replace(list(net.params)[-1].split(".")[0], nt.Dense(1))
-    trainer = nt.Trainer(net, batch_size=16)
-    trainer.fit(*table(0.1, 96), epochs=20, progress=False)
+    net.loss, (x, y), trainer = loss(), table(0.1, 96), nt.Trainer(net, batch_size=16)
+    trainer.fit(x, 1.0 * (y > 0), epochs=20, progress=False)
     first, *_, head = trainer.solvers.values()
-    assert first.weight_decay == pytest.approx(2 * head.weight_decay, rel=0.1) and head.weight_decay > 0
-    assert first.betas == head.betas == (0.7, 0.99)
+    assert first.weight_decay == pytest.approx(factor * head.weight_decay, rel=0.1) and head.weight_decay > 0
+    assert first.betas[0] == head.betas[0] == momentum
+
+
+def test_a_trained_table_given_a_few_noisy_labels_still_beats_a_blind_guess():
+    rng = np.random.default_rng(0)
+    meanings, x = rng.normal(size=(300, 3)), rng.integers(300, size=(3500, 8))
+    scores = meanings[x].mean(1)[:, :2] * 5
+    y = rng.gumbel(scores).argmax(1)
+    table = nt.Embedding(300, 16, init=meanings @ rng.normal(size=(3, 16)) / 4)
+    net = nt.Net([table, nt.GlobalAvgPool(axis=-1), nt.Dense(2)], 8, nt.SoftmaxCrossEntropy(), device="cpu")
+    nt.Trainer(net, batch_size=32).fit(x[:500], y[:500], epochs=20, progress=False)
+    assert net.evaluate(x[500:], y[500:])["loss"] < np.log(
+        2
+    )  # at the rate of other trained layers it is twice that
 
 
 def test_a_large_trained_net_is_moved_with_more_care():
