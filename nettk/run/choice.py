@@ -74,7 +74,7 @@ class Choice:
         notches = round(log(clipped(eased, *rules.misfits) / rules.misfits[0], 1.25))
         return rules.misfits[0] * 1.25**notches  # so that few epochs end with an edit
 
-    def look_at_weights(self, paths: Collection[str] | None = None) -> None:
+    def look_at_weights(self, paths: Collection[str] | None = None, is_later_stage: bool = False) -> None:
         """Judge from the weights as they are now which layers have been trained, and how large their steps may be."""
         layers = {path: layer for path, layer in self._model.layers.items() if layer.params}
         loaded = {path for path in layers if not is_as_drawn(self._model, path)}
@@ -88,8 +88,10 @@ class Choice:
             self._pretrained = self._pretrained | {path} if is_pretrained else self._pretrained - {path}
             self._factors[path] = self._rules.share(layers[path], is_pretrained)
         if paths is None or len(paths) == len(layers):
+            had_new = is_later_stage and self._is_fine_tuning and self.novelty is None
+            has_new = len(loaded) < len(layers) or (had_new and self._rules.recalls_new_layers)
             self._is_fine_tuning, self.misfit = is_trained, self._rules.misfits[0]
-            self.novelty = USUAL_NOVELTY if is_trained and len(loaded) == len(layers) else None
+            self.novelty = USUAL_NOVELTY if is_trained and not has_new else None
 
     def untrained_ends(self, paths: Collection[str]) -> list[EndLayer]:
         """Those of these layers that have been neither trained, nor made large by hand, to suit the data."""

@@ -18,7 +18,11 @@ from .traits import has_matrix, matrices, weight_count
 class SecondEdition(Rules):
     """That of release 0.3.5."""
 
-    _betas, _for_other_task = BETAS, (1, 1)
+    _betas, _for_other_task, recalls_new_layers = BETAS, (1, 1), False
+
+    @property
+    def _evidence(self) -> int:
+        return self.outlook.samples
 
     def _trained_table_solver(self, table: Embedding, rate: float) -> Solver:
         return self._table_solver(table, rate, 0)

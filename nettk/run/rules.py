@@ -85,6 +85,7 @@ class Rules:
     misfits: ClassVar[tuple[float, float]] = 0.04, 0.3  # beyond that, decay would itself keep the loss high
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
     vector_share: ClassVar[float] = 0.15
+    recalls_new_layers: ClassVar[bool] = True  # in a later stage, by when they look like the trained ones
 
     def share(self, layer: Layer, is_pretrained: bool) -> float:
         """Of the rate. WhitenedAdam scales its steps to the weights itself. AdamW, for tables and vectors, does not."""
@@ -158,15 +159,21 @@ class Rules:
 
     def _table_solver(self, table: Embedding, rate: float, decay: float) -> Solver:
         """A table can learn each rare token's few samples by heart, so the larger it is the more it decays."""
-        rate *= 1 if any(map(has_matrix, self.model.layers.values())) else FACTOR_BOOST
+        rate *= 1 if self._has_matrices else FACTOR_BOOST
         rate *= LAZY_SHARE**self.outlook.repetition if is_lazy(table) else 1
         excess = clipped(8 * weight_count([table]) / self._targets, 0.02, 50) if self._targets else 0
         return self._adamw(rate, min(decay * excess**0.6, MOST_TABLE_SHRINKING / rate))
 
     def _trained_table_solver(self, table: Embedding, rate: float) -> Solver:
         """Decay would wipe out the rows that the new data lacks, so only a low rate can keep it from overfitting."""
-        share = min(sqrt((self._targets or USUAL_TARGETS) / weight_count([table]) / AMPLE_TARGETS), 1)
-        return self._table_solver(table, rate * share, 0)
+        share = sqrt((self._targets or USUAL_TARGETS) / weight_count([table]) / AMPLE_TARGETS)
+        if self.novelty and self._has_matrices and not self._has_labels:
+            share = max(share, self.novelty)  # such a regressor's loss shows how far its rows have drifted
+        return self._table_solver(table, rate * min(share, 1), 0)
+
+    @property
+    def _has_matrices(self) -> bool:
+        return any(map(has_matrix, self.model.layers.values()))
 
     @property
     def _has_labels(self) -> bool:
@@ -235,6 +242,11 @@ class Rules:
             1 if self.novelty is None else clipped(max(self.novelty, min(self._targets_a_weight, 1)), 0.1, 2)
         )
 
+    @property
+    def _evidence(self) -> int:
+        """How much there is to learn each input's weights from. Every number that a regressor must give counts."""
+        return self.outlook.samples if self._has_labels else self._targets or self.outlook.samples
+
     def _decay(self) -> float:
         """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data.
 
@@ -247,7 +259,7 @@ class Rules:
         decay = outlook.repetition * misfit ** (2 / 3) * min(0.3, 4 / sqrt(outlook.epoch_steps))
         if outlook.samples:
             inputs = sum(prod(node.shape) for node in model.wiring.nodes if not node.layer)
-            scarcity = clipped(inputs / outlook.samples, 1 / 2000, 1 / 16)
+            scarcity = clipped(inputs / self._evidence, 1 / 2000, 1 / 16)
             decay *= (30 * scarcity) ** (1 / 3) if self._has_labels else (100 * scarcity) ** (3 / 4)
         decay, layers = decay * min(self._left_to_learn, 1), model.layers.values()
         return decay * prod(

@@ -110,7 +110,7 @@ class Run:
         with self.operation():
             choice.outlook, choice.made_at = outlook, self.progress.steps
             if not step:
-                choice.look_at_weights()
+                choice.look_at_weights(is_later_stage=self.progress.steps > 0)
             self.solvers.follow_choice(is_provisional=outlook == Outlook())
             if scheduler.is_chosen:
                 scheduler.choose(choice.schedule(), step)

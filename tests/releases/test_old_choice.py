@@ -35,13 +35,24 @@ def trained_table():
     return nt.Net(layers, 40, nt.SoftmaxCrossEntropy(), device="numpy"), (4 * X + 4).astype(int), LABELS, 3
 
 
+def autoencoder():
+    return nt.Net([nt.Dense(4), nt.Dense(40)], 40, SQUARES(), device="numpy"), X, X, 15
+
+
 def linear():
     return nt.Net([nt.Dense(1)], 40, SQUARES(), device="numpy"), X, 100 * X[:, :1], 15
 
 
+def staged():
+    return *pretrained(), "again"
+
+
 def chosen(task):
-    net, x, y, epochs = task()
+    net, x, y, epochs, *stages = task()
     (trainer := nt.Trainer(net, batch_size=16)).fit(x, y, epochs=epochs, progress=False)
+    for name in stages:
+        trainer.stage(name)
+        trainer.fit(x, y, epochs=1, progress=False)
     return [(solver.lr, solver.weight_decay, solver.betas[0]) for solver in trainer.solvers.values()]
 
 
@@ -51,12 +62,16 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 and 0.3.5
     (1, signals): [(0.16, 0.0, 0.8), (0.16, 0.0, 0.9)],
     (1, pretrained): [(0.072, 0.28, 0.9), (0.08, 0.28, 0.9)],
     (1, trained_table): [(0.018, 0.0, 0.9), (0.08, 0.028, 0.9)],
+    (1, autoencoder): [(0.48, 0.11, 0.9), (0.48, 0.11, 0.9)],
+    (1, staged): [(0.072, 0.01, 0.9), (0.072, 0.01, 0.9)],
     (1, linear): [(490.0, 0.00011, 0.9)],
     (2, table): [(0.47, 0.19, 0.875), (0.47, 0.19, 0.875)],
     (2, tokens): [(0.37, 0.14, 0.875), (0.057, 0.0, 0.875), (0.76, 0.15, 0.875)],
     (2, signals): [(0.43, 0.0, 0.8), (0.66, 0.0, 0.875)],
     (2, pretrained): [(0.2, 0.11, 0.875), (0.4, 0.11, 0.875)],
     (2, trained_table): [(0.031, 0.0, 0.875), (0.3, 0.038, 0.875)],
+    (2, autoencoder): [(0.62, 0.53, 0.875), (0.62, 0.53, 0.875)],
+    (2, staged): [(0.034, 0.01, 0.875), (0.067, 0.01, 0.875)],
     (2, linear): [(1300.0, 0.00011, 0.875)],
 }
 

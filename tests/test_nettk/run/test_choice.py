@@ -306,6 +306,45 @@ def test_a_trained_table_given_a_few_noisy_labels_still_beats_a_blind_guess():
     )  # at the rate of other trained layers it is twice that
 
 
+def test_a_stage_that_unfreezes_the_body_recalls_that_the_head_was_new(tmp_path):
+    def rate(has_stages):
+        (net := trained_regressor()).replace(list(net.params)[-1].split(".")[0], nt.Dense(1))
+        trainer = nt.Trainer(net, batch_size=16)
+        if has_stages:
+            net.freeze("first")
+            trainer.fit(*table(0.1, 96), epochs=5, progress=False)
+            trainer.save(tmp_path / "run.h5")
+            (trainer := nt.Trainer.load(tmp_path / "run.h5")).stage("whole")
+            trainer.net.unfreeze("first")
+        trainer.fit(*table(0.1, 96), epochs=5, progress=False)
+        return trainer.solvers["first"].lr
+
+    assert rate(True) == pytest.approx(rate(False) * (200 / 1000) ** 0.4, rel=0.05)  # as in any later fit
+
+
+def test_an_autoencoder_of_few_samples_comes_near_their_principal_components():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, 6)) @ rng.normal(size=(6, 60)) / 4 + rng.normal(0, 0.3, (600, 60))
+    net = nt.Net(
+        [nt.Dense(32), nt.ReLU(), nt.Dense(6), nt.Dense(60)], 60, nt.MeanSquaredError(), device="cpu"
+    )
+    nt.Trainer(net, batch_size=32).fit(x[:400], x[:400], epochs=60, progress=False)
+    components = np.linalg.svd(x[:400], full_matrices=False)[2][:6]
+    least = np.mean((x[400:] @ components.T @ components - x[400:]) ** 2)
+    assert net.evaluate(x[400:], x[400:])["loss"] < 1.05 * least
+
+
+def test_a_regressors_trained_table_follows_rows_that_have_drifted():
+    rng = np.random.default_rng(0)
+    x, (old, new) = rng.integers(400, size=(3000, 1)), rng.normal(size=(2, 400))
+    net = nt.Net([nt.Embedding(400, 16), nt.Flatten(), nt.Dense(1)], 1, nt.MeanSquaredError(), device="cpu")
+    table = net.params["embedding1.weight"].value
+    table[...] = np.outer(old, net.params["dense1.weight"].value[0]) * 3
+    net.params["dense1.weight"].value[...] += 0.01
+    nt.Trainer(net, batch_size=32).fit(x, new[x], epochs=2, progress=False)
+    assert net.evaluate(x, new[x])["loss"] < 0.005
+
+
 def test_a_large_trained_net_is_moved_with_more_care():
     def rate(init):
         return nt.Trainer(nt.Net([nt.Dense(2000, name="wide", init=init)], 2000)).solvers["wide"].lr
