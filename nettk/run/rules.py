@@ -29,10 +29,7 @@ SMALLEST_TABLE = 0.2  # the RMS that a new embedding's rate assumes, however sma
 LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained before
 AMPLE_TARGETS = 50  # for each weight of a trained table, which with fewer gets less of the rate
 SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
-OTHER_TASK = (
-    1.4,
-    2,
-)  # on trained layers' rate and decay if some layer is new, since they have things to unlearn
+OTHER_TASK = 1.4, 2  # on trained layers' rate and decay if a layer is new, for they must unlearn things
 USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
 BETAS = 0.875, 0.99
@@ -142,7 +139,7 @@ class Rules:
 
     @property
     def _for_other_task(self) -> tuple[float, float]:
-        """A regressor loses by it, since it needs its weights exact."""
+        """The factors on trained layers' rate and decay. A regressor does worse with any."""
         return OTHER_TASK if self.novelty is None and self._has_labels else (1, 1)
 
     def _adamw(self, rate: float, decay: float) -> AdamW:

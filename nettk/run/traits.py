@@ -77,9 +77,7 @@ def is_as_drawn(model: Model, path: str) -> bool:
     init = layer.init if layer.init and not is_bias(name) else model.wiring.declared[path][name].init
     drawn = initial_values(init, w.shape, model.seed, f"{path}.{name}")
     size, drawn_size = np.linalg.norm(w), np.linalg.norm(drawn)
-    parts = (
-        (slice(1), ...) if w.ndim else (...,)
-    )  # one row is enough to tell most loaded weights, and far quicker
+    parts = (slice(1), ...) if w.ndim else (...,)  # one row tells most loaded weights, and far sooner
     return all(np.allclose(w[part] * drawn_size, drawn[part] * size, rtol=1e-3, atol=0) for part in parts)
 
 
