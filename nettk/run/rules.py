@@ -34,7 +34,7 @@ USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
 BETAS = 0.875, 0.99
 FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging
-FINE_TUNING_BETAS = 0.7, 0.99  # a trained classifier's gradients turn quickly, and a long momentum overshoots
+FINE_TUNING_BETAS = 0.7, 0.99  # a trained classifier ends lower with less momentum
 LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
 MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
 DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
@@ -82,7 +82,7 @@ class Rules:
     misfits: ClassVar[tuple[float, float]] = 0.04, 0.3  # beyond that, decay would itself keep the loss high
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
     vector_share: ClassVar[float] = 0.15
-    recalls_new_layers: ClassVar[bool] = True  # in a later stage, by when they look like the trained ones
+    recalls_new_layers: ClassVar[bool] = True  # whether a new layer still counts as new in later stages
 
     def share(self, layer: Layer, is_pretrained: bool) -> float:
         """Of the rate. WhitenedAdam scales its steps to the weights itself. AdamW, for tables and vectors, does not."""
@@ -101,19 +101,19 @@ class Rules:
         """A solver for each layer that has a share."""
         usual_rate, decay, labels = self._rate(), self._decay(), self._labels_a_weight()
         full_sizes = {} if labels < 1 or self.is_fine_tuning else self._full_sizes()
-        lone, care, chosen = (
-            traits.lone_layer(self.model.wiring),
-            self._pretrained_share(),
-            dict[str, Solver](),
-        )
-        boosts, (haste, forgetting) = self._boosts(full_sizes, lone), self._for_other_task
+        lone = traits.lone_layer(self.model.wiring)
+        boosts = self._boosts(full_sizes, lone)
+        trained_rate_factor, trained_decay_factor = self._for_other_task
+        trained_rate_factor *= self._pretrained_share()
+        chosen: dict[str, Solver] = {}
         for path, share in shares.items():
             layer, full_size = self.model.layers[path], full_sizes.get(path, 0)
             reach = reaches.get(path, Reach())
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
             growth = reach.inputs * reach.targets * (self._linear_boost() if path == lone else 1)
             rate = usual_rate * share * growth * boosts.get(path, 1)
-            rate *= care * haste if path in pretrained else 1
+            rate *= trained_rate_factor if path in pretrained else 1
+            own_decay = decay * trained_decay_factor if path in pretrained else decay
             if isinstance(layer, Embedding) and path in pretrained:
                 chosen[path] = self._trained_table_solver(layer, rate)
             elif isinstance(layer, Embedding):
@@ -128,18 +128,19 @@ class Rules:
                     full_size=full_size,
                     every=100,
                     vector_scale=0.1 / reach.inputs,
-                    weight_decay=rounded(decay * (forgetting if path in pretrained else 1) / growth),
+                    weight_decay=rounded(own_decay / growth),
                 )
         return chosen
 
     @property
     def _betas(self) -> tuple[float, float]:
+        """For any layer that is not whitened in full."""
         is_retrained = self.is_fine_tuning and self._has_labels and not traits.lone_layer(self.model.wiring)
         return FINE_TUNING_BETAS if is_retrained else BETAS
 
     @property
     def _for_other_task(self) -> tuple[float, float]:
-        """The factors on trained layers' rate and decay. A regressor does worse with any."""
+        """The factors on trained layers' rate and decay under a new layer. Most regressors do worse with them."""
         return OTHER_TASK if self.novelty is None and self._has_labels else (1, 1)
 
     def _adamw(self, rate: float, decay: float) -> AdamW:
