@@ -11,7 +11,7 @@ from solvers.whitened_adam import gain
 
 from ..layers import Embedding, Layer
 from .reach import BOUNDING
-from .rules import BETAS, Rules, clipped, rounded
+from .rules import BETAS, HEAD_BOOST, Rules, clipped, rounded
 from .traits import has_matrix, matrices, weight_count
 
 
@@ -19,6 +19,7 @@ class SecondEdition(Rules):
     """That of release 0.3.5."""
 
     _betas, _for_other_task, recalls_new_layers = BETAS, (1, 1), False
+    _for_batches, recurrent_head_boost, positions_share = 1, HEAD_BOOST, 0.15
 
     @property
     def _evidence(self) -> int:
@@ -31,7 +32,8 @@ class SecondEdition(Rules):
 class FirstEdition(SecondEdition):
     """That of releases up to 0.3.4."""
 
-    misfits, _betas, table_share, vector_share = (0.015, 0.3), (0.9, 0.99), 0.5, 0.1
+    misfits, _betas = (0.015, 0.3), (0.9, 0.99)
+    table_share, vector_share, positions_share = 0.5, 0.1, 0.1
 
     def share(self, layer: Layer, is_pretrained: bool) -> float:
         care = max((10_000 / weight_count(self.model.layers.values())) ** 0.2, 0.25)

@@ -66,6 +66,16 @@ def last_layers(wiring: Wiring, end: int) -> list[str]:
     return [wiring.nodes[k].path for k in found if k not in earlier]
 
 
+def fed_by(wiring: Wiring, feeders: tuple[type[kinds.Layer], ...]) -> set[str]:
+    """The Dense layers and convolutions whose inputs have the size that layers of these kinds give them."""
+    return {
+        node.path
+        for node in wiring.nodes
+        if isinstance(node.layer, Affine)
+        and all(isinstance(wiring.nodes[k].layer, feeders) for k in _origins(wiring, node.sources))
+    }
+
+
 def _origins(wiring: Wiring, end: int) -> list[int]:
     """The nodes whose large values come to this one at about the same size."""
     found, waiting = set(), {end}

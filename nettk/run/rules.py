@@ -16,10 +16,12 @@ from .. import layers as kinds
 from ..layers import Embedding, Layer
 from ..model.model import Model
 from . import traits
-from .reach import Reach, last_layers
+from .reach import Reach, fed_by, last_layers
 from .traits import has_matrix, is_lazy, matrices, weight_count
 
 RATE, LEAST_RATE = 0.075, 0.04  # for 1,000 steps, and for any number
+USUAL_BATCH = 20  # the size of update for which those rates hold
+HIGHEST_FOR_BATCHES = 0.2  # the rate beyond which larger ones add nothing, for a brief run would be unstable
 HEAD_BOOST = 2  # on the rate of a classifier's last layer
 FULL_BOOST = 1.3  # on the rate of a layer that is whitened in full
 FINE_TUNING_BOOST = 1.4  # in the place of that for many passes, which would wipe out what has been learnt
@@ -82,6 +84,8 @@ class Rules:
     misfits: ClassVar[tuple[float, float]] = 0.04, 0.3  # beyond that, decay would itself keep the loss high
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
     vector_share: ClassVar[float] = 0.15
+    positions_share: ClassVar[float] = 0.5  # for they start small, and must grow to be noticed
+    recurrent_head_boost: ClassVar[float] = 4  # a state's numbers are small, so logits need large weights
     recalls_new_layers: ClassVar[bool] = True  # whether a new layer still counts as new in later stages
 
     def share(self, layer: Layer, is_pretrained: bool) -> float:
@@ -89,6 +93,8 @@ class Rules:
         if isinstance(layer, Embedding):
             size = rounded(np.sqrt(np.mean(matrices(layer)[0] ** 2))) or 1
             return self.table_share * max(size, 0 if is_pretrained else SMALLEST_TABLE)
+        if isinstance(layer, kinds.Positions) and not is_pretrained:
+            return self.positions_share
         return 1 if has_matrix(layer) else self.vector_share
 
     def telling_loss(self, losses: Sequence[float]) -> float:
@@ -153,7 +159,11 @@ class Rules:
     def _boosts(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, float]:
         wiring, heads = self.model.wiring, self.model.heads.values()
         last = {path for head in heads if head.class_count for path in last_layers(wiring, head.node)}
-        return dict.fromkeys(full_sizes, FULL_BOOST) | dict.fromkeys(last - {lone or ""}, HEAD_BOOST)
+        recurrent = set() if self.is_fine_tuning else fed_by(wiring, (kinds.GRU, kinds.LSTM))
+        return dict.fromkeys(full_sizes, FULL_BOOST) | {
+            path: self.recurrent_head_boost if path in recurrent else HEAD_BOOST
+            for path in last - {lone or ""}
+        }
 
     def _table_solver(self, table: Embedding, rate: float, decay: float) -> Solver:
         """A table can learn each rare token's few samples by heart, so the larger it is the more it decays."""
@@ -212,16 +222,33 @@ class Rules:
     def _rate(self) -> float:
         """The fewer the steps, the larger they must be; but a net that has been trained has less far to go.
 
-        Decay keeps the weights small, so many passes over little data bear a higher rate. A deep net bears less
-        of that, since its layers multiply one another's noise.
+        Decay keeps the weights small, so many passes over little data bear a higher rate.
         """
         outlook = self.outlook
         steps = max(outlook.steps or inf, (200 if self.is_fine_tuning else 25) if self.is_first else 1000)
         rate = max(RATE * (1000 / steps) ** 0.4, LEAST_RATE)
+        rate = min(rate * self._for_batches, max(rate, HIGHEST_FOR_BATCHES))
         if self.is_fine_tuning or not outlook.epoch_steps:
             return rate * FINE_TUNING_BOOST**outlook.repetition
-        power = 0.62 * outlook.repetition * 3 / max(traits.depth(self.model.wiring), 3)
+        power = 0.62 * outlook.repetition * self._shallowness
         return rate * clipped(300 / outlook.epoch_steps, 1, 10) ** power
+
+    @property
+    def _for_batches(self) -> float:
+        """A factor on the rate, since a larger batch has a less noisy gradient, which can be followed further.
+
+        It fades as the samples repeat. The rate then goes by the steps in an epoch, and so by the batch already.
+        """
+        size, weights = self.outlook.update_size, weight_count(self.model.layers.values())
+        if self.is_fine_tuning or not (size and self.outlook.steps):
+            return 1
+        usual = max(USUAL_BATCH, min(sqrt(weights) / 6, size))  # a large net gains less from it
+        return (size / usual) ** (0.28 * (1 - self.outlook.repetition) * self._shallowness)
+
+    @property
+    def _shallowness(self) -> float:
+        """Below 1 for a deep net, which bears less of a high rate, since its layers multiply one another's noise."""
+        return 3 / max(traits.depth(self.model.wiring), 3)
 
     def _pretrained_share(self) -> float:
         """The share of the rate for trained weights. The fewer targets there are for each, the more they can lose."""

@@ -43,6 +43,12 @@ def linear():
     return nt.Net([nt.Dense(1)], 40, SQUARES(), device="numpy"), X, 100 * X[:, :1], 15
 
 
+def sequences():
+    layers = [nt.Embedding(9, 4), nt.Positions(4), nt.GRU(3, False), nt.Dense(2)]
+    tokens = np.tile((4 * X[:, :4] + 4).astype(int), (8, 1))
+    return nt.Net(layers, 4, nt.SoftmaxCrossEntropy(), device="numpy"), tokens, np.tile(LABELS, 8), 1
+
+
 def staged():
     return *pretrained(), "again"
 
@@ -63,6 +69,7 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 and 0.3.5
     (1, pretrained): [(0.072, 0.28, 0.9), (0.08, 0.28, 0.9)],
     (1, trained_table): [(0.018, 0.0, 0.9), (0.08, 0.028, 0.9)],
     (1, autoencoder): [(0.48, 0.11, 0.9), (0.48, 0.11, 0.9)],
+    (1, sequences): [(0.14, 0.0, 0.9), (0.024, 0.0, 0.9), (0.24, 0.0, 0.9), (0.24, 0.0, 0.9)],
     (1, staged): [(0.072, 0.01, 0.9), (0.072, 0.01, 0.9)],
     (1, linear): [(490.0, 0.00011, 0.9)],
     (2, table): [(0.47, 0.19, 0.875), (0.47, 0.19, 0.875)],
@@ -71,6 +78,7 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 and 0.3.5
     (2, pretrained): [(0.2, 0.11, 0.875), (0.4, 0.11, 0.875)],
     (2, trained_table): [(0.031, 0.0, 0.875), (0.3, 0.038, 0.875)],
     (2, autoencoder): [(0.62, 0.53, 0.875), (0.62, 0.53, 0.875)],
+    (2, sequences): [(0.18, 0.0, 0.875), (0.029, 0.0, 0.875), (0.19, 0.0, 0.875), (0.38, 0.0, 0.875)],
     (2, staged): [(0.034, 0.01, 0.875), (0.067, 0.01, 0.875)],
     (2, linear): [(1300.0, 0.00011, 0.875)],
 }

@@ -166,20 +166,25 @@ def table(noise, count):
     return x, np.sin(x[:, :1] * 2) + x[:, 1:2] + rng.normal(0, noise, (count, 1))
 
 
-def regressor():
+def regressor(seed=0):
     layers = [nt.Dense(32, name="first"), nt.ReLU(), nt.Dense(32), nt.ReLU(), nt.Dense(1)]
-    return nt.Net(layers, 6, nt.MeanSquaredError(), device="cpu")
+    return nt.Net(layers, 6, nt.MeanSquaredError(), device="cpu", seed=seed)
 
 
 def test_a_small_table_is_learnt_closely_if_it_is_clean_and_not_by_heart_if_it_is_noisy():
-    def loss(noise, decay=None):
-        trainer = nt.Trainer(regressor(), batch_size=32)
+    def trained(noise, decay=None, seed=0):
+        trainer = nt.Trainer(regressor(seed), batch_size=32)
         for solver in trainer.solvers.values() if decay else ():
             solver.weight_decay = decay
         trainer.fit(*table(noise, 384), epochs=60, progress=False)
-        return trainer.net.evaluate(*table(noise, 2048))["loss"]
+        return trainer
 
-    assert loss(0) < 0.8 * loss(0, decay=0.12)
+    def loss(noise, decay=None):
+        """One run's loss moves by a tenth with the processor's rounding."""
+        nets = (trained(noise, decay, seed).net for seed in range(8))
+        return np.mean([net.evaluate(*table(noise, 2048))["loss"] for net in nets])
+
+    assert loss(0) < 0.8 * loss(0, decay=trained(1).solvers["first"].weight_decay)
     assert loss(1) < 0.8 * loss(1, decay=0.013)
 
 
@@ -526,11 +531,50 @@ def test_a_linear_model_comes_close_to_the_best_one():
 
 
 def test_only_a_first_fit_gets_a_higher_rate_for_being_brief():
-    trainer, rates = nt.Trainer(regressor(), batch_size=4), []
+    trainer, rates = nt.Trainer(regressor(), batch_size=20), []
     for steps in (40, 80):
         trainer.fit(*table(0, 2000), steps=steps, progress=False)
         rates.append(trainer.solvers["first"].lr)
     assert rates == [pytest.approx(0.075 * (1000 / 40) ** 0.4, rel=0.02), 0.075]
+
+
+def rate_for(net, batch_size, steps, samples=None, **options):
+    """That of the net's first layer, in a fit that sees each sample once unless there are fewer."""
+    trainer = nt.Trainer(net, batch_size=batch_size, **options)
+    x, y = table(0, samples or batch_size * steps * options.get("accumulate", 1))
+    trainer.fit(x, y, steps=steps, progress=False, callbacks=[nt.Callback(nt.Trainer.stop, every=1)])
+    return next(iter(trainer.solvers.values())).lr
+
+
+def test_larger_updates_of_fresh_samples_get_a_higher_rate():
+    assert [rate_for(regressor(), size, 1000) for size in (5, 20, 320)] == [0.051, 0.075, 0.16]
+    assert rate_for(regressor(), 80, 1000, accumulate=4) == 0.16
+
+
+def test_larger_updates_add_nothing_to_a_brief_run_a_large_net_or_many_passes():
+    def wide():
+        return nt.Net([nt.Dense(50_000), nt.ReLU(), nt.Dense(1)], 6, nt.MeanSquaredError())
+
+    assert rate_for(regressor(), 320, 40) == rate_for(regressor(), 20, 40)
+    assert rate_for(wide(), 100, 1000) == 0.075
+    assert rate_for(regressor(), 320, 1000, 3200) == rate_for(regressor(), 20, 1000, 200)
+
+
+@pytest.mark.parametrize(
+    ("body", "boost"),
+    [
+        (lambda: [nt.GRU(4, False)], 4),
+        (lambda: [nt.LSTM(4), nt.Dropout(0.1), nt.GlobalAvgPool()], 4),
+        (lambda: [nt.GRU(4, False), nt.LayerNorm()], 2),
+        (lambda: [nt.GRU(4, False), nt.Dense(4), nt.ReLU()], 2),
+    ],
+)
+def test_a_classifier_that_reads_a_recurrent_state_gets_a_higher_rate(body, boost):
+    net = nt.Net(
+        [nt.Dense(4, name="first"), *body(), nt.Dense(3, name="last")], (5, 2), nt.SoftmaxCrossEntropy()
+    )
+    solvers = nt.Trainer(net).solvers
+    assert solvers["last"].lr == pytest.approx(boost * solvers["first"].lr)
 
 
 def test_a_table_that_starts_small_is_not_held_back_by_that():
