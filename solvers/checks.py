@@ -29,7 +29,7 @@ class MustBe:
     test: Callable[[Any], Any]
 
     def __call__(self, value: Any) -> Any:
-        if not np.all(self.test(value)):
+        if (verdict := self.test(value)) is not True and not np.all(verdict):
             raise ValueError(self.phrase)
         return value
 

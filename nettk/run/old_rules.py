@@ -11,7 +11,7 @@ from solvers.whitened_adam import gain
 
 from ..layers import Embedding, Layer
 from .reach import BOUNDING
-from .rules import BETAS, HEAD_BOOST, Rules, clipped, rounded
+from .rules import BETAS, HEAD_BOOST, Boost, Rules, clipped, rounded
 from .traits import has_matrix, matrices, weight_count
 
 
@@ -19,7 +19,10 @@ class SecondEdition(Rules):
     """That of release 0.3.5."""
 
     _betas, _for_other_task, recalls_new_layers = BETAS, (1, 1), False
-    _for_batches, recurrent_head_boost, positions_share = 1, HEAD_BOOST, 0.15
+    _for_batches, positions_share = 1, 0.15
+
+    def _head_boost(self, path: str, classes: int) -> Boost:
+        return Boost(HEAD_BOOST)
 
     @property
     def _evidence(self) -> int:
@@ -48,8 +51,8 @@ class FirstEdition(SecondEdition):
     def _rate(self) -> float:
         return 0.08 * self._boost() * clipped((2000 / (self.outlook.steps or inf)) ** 0.25, 0.5, 1)
 
-    def _boosts(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, float]:
-        return dict.fromkeys(full_sizes, max(1.6 / self._boost(), 1))
+    def _boosts(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, Boost]:
+        return dict.fromkeys(full_sizes, Boost(max(1.6 / self._boost(), 1)))
 
     def _boost(self) -> float:
         outlook, layers = self.outlook, self.model.layers.values()

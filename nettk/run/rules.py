@@ -70,6 +70,13 @@ class Outlook(NamedTuple):
         return clipped((epochs - 2) / 10, 0, 1)
 
 
+class Boost(NamedTuple):
+    """A factor on a layer's rate, and a further one on its bias's."""
+
+    rate: float = 1
+    bias: float = 1
+
+
 @dataclass(frozen=True)
 class Rules:
     """The solvers that suit a net, given what is known of its weights and its run."""
@@ -85,7 +92,6 @@ class Rules:
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
     vector_share: ClassVar[float] = 0.15
     positions_share: ClassVar[float] = 0.5  # for they start small, and must grow to be noticed
-    recurrent_head_boost: ClassVar[float] = 4  # a state's numbers are small, so logits need large weights
     recalls_new_layers: ClassVar[bool] = True  # whether a new layer still counts as new in later stages
 
     def share(self, layer: Layer, is_pretrained: bool) -> float:
@@ -114,10 +120,10 @@ class Rules:
         chosen: dict[str, Solver] = {}
         for path, share in shares.items():
             layer, full_size = self.model.layers[path], full_sizes.get(path, 0)
-            reach = reaches.get(path, Reach())
+            reach, boost = reaches.get(path, Reach()), boosts.get(path, Boost())
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
             growth = reach.inputs * reach.targets * (self._linear_boost() if path == lone else 1)
-            rate = usual_rate * share * growth * boosts.get(path, 1)
+            rate = usual_rate * share * growth * boost.rate
             rate *= trained_rate_factor if path in pretrained else 1
             own_decay = decay * trained_decay_factor if path in pretrained else decay
             if isinstance(layer, Embedding) and path in pretrained:
@@ -133,7 +139,7 @@ class Rules:
                     rank=0 if is_lazy(layer) or path == lone else ceil(min(4 * labels, 8)),
                     full_size=full_size,
                     every=100,
-                    vector_scale=0.1 / reach.inputs,
+                    vector_scale=rounded(0.1 * boost.bias) / reach.inputs,
                     weight_decay=rounded(own_decay / growth),
                 )
         return chosen
@@ -156,14 +162,24 @@ class Rules:
         """On the rate of a last layer that is trained alone, and so must do all the moving."""
         return 4 * 2**self.outlook.repetition
 
-    def _boosts(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, float]:
-        wiring, heads = self.model.wiring, self.model.heads.values()
-        last = {path for head in heads if head.class_count for path in last_layers(wiring, head.node)}
-        recurrent = set() if self.is_fine_tuning else fed_by(wiring, (kinds.GRU, kinds.LSTM))
-        return dict.fromkeys(full_sizes, FULL_BOOST) | {
-            path: self.recurrent_head_boost if path in recurrent else HEAD_BOOST
-            for path in last - {lone or ""}
-        }
+    def _boosts(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, Boost]:
+        boosts, wiring = dict.fromkeys(full_sizes, Boost(FULL_BOOST)), self.model.wiring
+        for head in (head for head in self.model.heads.values() if head.class_count):
+            for path in set(last_layers(wiring, head.node)) - {lone}:
+                boosts[path] = self._head_boost(path, head.class_count)
+        return boosts
+
+    def _head_boost(self, path: str, classes: int) -> Boost:
+        """For a classifier's last layer. Among many classes each is rare, and so its row's steps are noisy.
+
+        A recurrent state's numbers are small, so logits need large weights. And unless the bias soon learns how
+        common each class is, the state saturates to supply that, and is slow to recover.
+        """
+        if self.is_fine_tuning:
+            return Boost(HEAD_BOOST)
+        if path in fed_by(self.model.wiring, (kinds.GRU, kinds.LSTM)):
+            return Boost(2 * HEAD_BOOST, bias=clipped(classes / 10, 1, 10))
+        return Boost(clipped(100 / classes, 1, HEAD_BOOST))
 
     def _table_solver(self, table: Embedding, rate: float, decay: float) -> Solver:
         """A table can learn each rare token's few samples by heart, so the larger it is the more it decays."""

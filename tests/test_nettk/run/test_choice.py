@@ -577,6 +577,13 @@ def test_a_classifier_that_reads_a_recurrent_state_gets_a_higher_rate(body, boos
     assert solvers["last"].lr == pytest.approx(boost * solvers["first"].lr)
 
 
+@pytest.mark.parametrize(("body", "boost", "vector_scale"), [(nt.Flatten, 1, 0.1), (lambda: nt.GRU(4), 4, 1)])
+def test_the_last_layer_for_many_classes(body, boost, vector_scale):
+    layers = [nt.Dense(4, name="first"), body(), nt.Dense(200, name="last")]
+    first, *_, last = nt.Trainer(nt.Net(layers, (5, 2), nt.SoftmaxCrossEntropy())).solvers.values()
+    assert (last.lr, last.vector_scale) == (pytest.approx(boost * first.lr), vector_scale)
+
+
 def test_a_table_that_starts_small_is_not_held_back_by_that():
     def rate(size):
         table = nt.Embedding(50, 4, name="table", init=np.random.default_rng(0).normal(0, size, (50, 4)))
