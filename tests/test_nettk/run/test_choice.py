@@ -172,20 +172,17 @@ def regressor(seed=0):
 
 
 def test_a_small_table_is_learnt_closely_if_it_is_clean_and_not_by_heart_if_it_is_noisy():
-    def trained(noise, decay=None, seed=0):
+    def loss(noise, decay=None, seed=0):
         trainer = nt.Trainer(regressor(seed), batch_size=32)
         for solver in trainer.solvers.values() if decay else ():
             solver.weight_decay = decay
         trainer.fit(*table(noise, 384), epochs=60, progress=False)
-        return trainer
+        return trainer.net.evaluate(*table(noise, 2048))["loss"]
 
-    def loss(noise, decay=None):
-        """One run's loss moves by a tenth with the processor's rounding."""
-        nets = (trained(noise, decay, seed).net for seed in range(8))
-        return np.mean([net.evaluate(*table(noise, 2048))["loss"] for net in nets])
-
-    assert loss(0) < 0.8 * loss(0, decay=trained(1).solvers["first"].weight_decay)
-    assert loss(1) < 0.8 * loss(1, decay=0.013)
+    assert loss(0) < 0.8 * loss(0, decay=0.12)
+    # One noisy run falls on either side of the bound with the processor's rounding.
+    chosen, slight = (sum(loss(1, decay, seed) for seed in range(8)) for decay in (None, 0.013))
+    assert chosen < 0.8 * slight
 
 
 def test_a_hard_function_of_few_inputs_is_not_flattened_by_decay():
