@@ -18,7 +18,7 @@ from .layers import Dense, Dropout, Embedding, Flatten, Layer, Normalize, ReLU, 
 from .layers.layer import inside
 from .losses import BinaryCrossEntropy, Loss, MeanSquaredError, SoftmaxCrossEntropy
 from .net import Net
-from .training.trainer import Trainer, rewinder
+from .training.trainer import Trainer, note_copies, rewinder
 
 require("sklearn", "sklearn", "scikit-learn")
 
@@ -99,8 +99,9 @@ class _Estimator(BaseEstimator):
         if isinstance(self.solver, LBFGS) and not batch_size:
             epochs, batch_size = epochs or LBFGS_EPOCHS, len(y)
         batch_size = batch_size or (64 if len(y) < 4096 else 256)
+        count = len(y)
         if epochs is None:
-            epochs, rows = _passes(len(y), batch_size)
+            epochs, rows = _passes(count, batch_size)
             x, y, weights = x[rows], y[rows], None if weights is None else weights[rows]
 
         seed = int(check_random_state(self.random_state).randint(2**31))
@@ -110,6 +111,7 @@ class _Estimator(BaseEstimator):
             rewind()
         else:
             trainer = Trainer(setup.net(hidden), self.solver, batch_size=batch_size, seed=seed)
+        note_copies(trainer, len(y) / count)
         history = trainer.fit(x, y, sample_weight=weights, epochs=epochs, progress=False)
         self.loss_curve_ = history["loss"]
         named = trainer.net.layers[:-1]  # their names are now fixed, so that `scaling` renumbers none

@@ -11,10 +11,11 @@ from .periodic import only_with, periodic
 from .rule import Divided, State
 from .solver import Solver
 
-MEMORY = 0.8  # the share of the old low-rank statistics that a refresh keeps
-FULL_MEMORY = 0.95  # the share of the old full ones that a step keeps
+MEMORY = 0.8  # the share of the old statistics that a refresh keeps, if they come from its gradient alone
+STEP_MEMORY = 0.95  # the share that a step keeps, if they take in every gradient
 DAMPING = 0.1  # of the mean eigenvalue, added to each
-POWER = -1 / 3  # of a full side's moments; -1/2 would whiten them outright, and trust their noise too much
+POWER = 1 / 3  # of the moments' inverse; 1/2 would whiten them outright, and trust their noise too much
+TRACKED_DAMPING, TRACKED_POWER = 0.01, 0.4  # a few directions, averaged over many steps, can be trusted more
 USUAL_GAINS = 1 / 3, 3  # of starting weights, over PyTorch's default
 
 
@@ -22,9 +23,10 @@ class WhitenedAdam(Solver):
     """Adam with Nesterov's momentum, between two whitenings: d = scale·P(adam(P(G))).
 
     G is a weight's gradient as a matrix (outputs, n). P(A) = A + (AU)·diag(c)·Uᵀ shrinks the `rank`
-    strongest directions U of GᵀG to the level of the rest; they are refreshed `every` so many steps.
+    strongest directions U of GᵀG toward the level of the rest. They are refreshed `every` so many steps,
+    from that step's G or, if they are `tracked`, from a running average over all steps.
     A side of G that is no longer than `full_size` is whitened in full instead, as in Shampoo: P(A) = LAR,
-    where L and R are powers of running averages of GGᵀ and GᵀG.
+    where L and R are powers of running averages of GGᵀ and GᵀG. That of L is −`left_power`.
 
     The scale is 1/√n, times the gain of the starting weights if that is unusual. A vector is not
     whitened, and has `vector_scale`. docs/solvers.md has all the equations.
@@ -35,7 +37,9 @@ class WhitenedAdam(Solver):
     betas: tuple[BelowOne, BelowOne] = (0.9, 0.99)
     eps: NonNegative = 1e-12
     rank: Whole = 16
+    tracked: bool = False
     full_size: Whole = 0
+    left_power: BelowOne = POWER
     every: Count = 20
     vector_scale: NonNegative = 0.1
     weight_decay: NonNegative = 0.01
@@ -44,7 +48,9 @@ class WhitenedAdam(Solver):
     def buffers(self, w: np.ndarray) -> dict[str, Any]:
         n = prod(w.shape[1:])
         buffers = {"m": w.shape, "v": w.shape} | ({"scale": gain(w) / n**0.5} if w.ndim > 1 else {})
-        if rank := self._rank(w):
+        if (rank := self._rank(w)) and self.tracked:
+            buffers |= {"basis": _random(n, rank), "shrinkage": (rank,), "sketch": (n, rank), "trace": ()}
+        elif rank:
             buffers |= {"basis": (n, rank), "shrinkage": (rank,), "eigenvalues": (rank,), "trace": ()}
         if self._is_full(n):
             buffers |= {"right_moments": (n, n), "right": np.eye(n)}
@@ -53,7 +59,7 @@ class WhitenedAdam(Solver):
         return buffers
 
     def direction(self, w: Any, g: Any, state: State) -> Any:
-        (beta1, beta2), h = self.betas, self._whitened(g, state)
+        (beta1, beta2), h = self.betas, self._whitened(g, state, tracks=self.tracked)
         state.m = average(state.m, h, beta1)
         state.v = average(state.v, h * h, beta2)
         ahead = average(state.m, h, beta1) / (1 - beta1**state.step)
@@ -61,9 +67,9 @@ class WhitenedAdam(Solver):
         scale = state.scale if w.ndim > 1 else self.vector_scale
         whitened = self._whitened(ahead / spread, state)
         if self._is_full(prod(w.shape[1:])):
-            state.right_moments = average(state.right_moments, _gram(_matrix(g)), FULL_MEMORY)
+            state.right_moments = average(state.right_moments, _gram(_matrix(g)), STEP_MEMORY)
         if self._full_outputs(w):
-            state.left_moments = average(state.left_moments, _gram(_matrix(g).T), FULL_MEMORY)
+            state.left_moments = average(state.left_moments, _gram(_matrix(g).T), STEP_MEMORY)
         return Divided(whitened * scale, spread / scale)
 
     def _is_full(self, side: int) -> bool:
@@ -75,45 +81,54 @@ class WhitenedAdam(Solver):
     def _rank(self, w: Any) -> int:
         return min(self.rank, n) if (n := prod(w.shape[1:])) > max(self.full_size, 1) else 0
 
-    def _whitened(self, a: Any, state: State) -> Any:
+    def _whitened(self, a: Any, state: State, tracks: bool = False) -> Any:
+        """P(a). If it `tracks`, the product AU also serves to add AᵀAU to the sketch."""
         shape, rank = a.shape, self._rank(a)
         if self._full_outputs(a):
-            a = matmul(
-                state.left.T, rows := _matrix(a), like=rows
-            )  # symmetric, and so laid out like a weight
+            rows = _matrix(a)
+            a = matmul(state.left.T, rows, like=rows)  # symmetric, and so laid out like a weight
         if self._is_full(prod(shape[1:])):
             a = matmul(rows := _matrix(a), state.right, like=rows)
         elif rank:
-            along = matmul(rows := _matrix(a), state.basis, like=rows[:, :rank]) * state.shrinkage
-            a = (rows + matmul(along, state.basis.T, like=rows)).stored()
+            along = matmul(rows := _matrix(a), state.basis, like=rows[:, :rank])
+            a = (rows + matmul(along * state.shrinkage, state.basis.T, like=rows)).stored()
+            if tracks:
+                state.sketch = average(state.sketch, matmul(rows.T, along), STEP_MEMORY)
+                state.trace = average(state.trace, (rows * rows).sum(), STEP_MEMORY)
         return a.reshape(shape)
 
     @periodic("every", doubling=True)
     @only_with("left", "right")
     def refresh_in_full(self, w: np.ndarray, g: np.ndarray, state: State) -> None:
         if self._full_outputs(w):
-            state.left = _whitener(state.left_moments)
+            state.left = _whitener(state.left_moments, self.left_power)
         if self._is_full(prod(w.shape[1:])):
-            state.right = _whitener(state.right_moments)
+            state.right = _whitener(state.right_moments, POWER)
+
+    @periodic("every", doubling=True)
+    @only_with("sketch")
+    def refresh_tracked(self, w: np.ndarray, g: np.ndarray, state: State) -> None:
+        """One step of subspace iteration, on the running average of GᵀGU that the steps have kept."""
+        if self.tracked and self._rank(w):
+            trace = float(state.trace) + 1e-30
+            state.basis, values, levels = _iterated(state.sketch / trace, state.basis, TRACKED_DAMPING)
+            state.sketch, state.shrinkage = state.basis * (trace * values), levels**TRACKED_POWER - 1
 
     @periodic("every", first=4)
-    @only_with("basis")
+    @only_with("eigenvalues")
     def refresh(self, w: np.ndarray, g: np.ndarray, state: State) -> None:
         """One step of subspace iteration, on a running average of GᵀG/outputs that is kept in low rank."""
-        if not (rank := self._rank(w)):
+        if self.tracked or not (rank := self._rank(w)):
             return
         g, kept, basis = g.reshape(len(g), -1), min(MEMORY, 1 - 1 / state.step), state.basis
         outputs, n = g.shape
         if not basis.any():
-            basis = np.linalg.qr(np.random.default_rng(0).standard_normal((n, rank)))[0].astype(g.dtype)
+            basis = _random(n, rank).astype(g.dtype)
         trace = average(float(state.trace), float(np.linalg.norm(g)) ** 2 / outputs + 1e-30, kept)
         g = g * (outputs * trace) ** -0.5  # so that the eigenvalues add up to 1
-        z = average(basis * (state.eigenvalues / trace), g.T @ (g @ basis), kept).astype(float) + 1e-6 * basis
-        squares, vectors = np.linalg.eigh(z.T @ z)
-        values = np.sqrt(np.maximum(squares, 1e-14))
-        rest = max(1 - values.sum(), 0) / (n - rank) if n > rank else values.min()
-        state.basis, state.eigenvalues, state.trace = z @ (vectors / values), trace * values, trace
-        state.shrinkage = np.sqrt(np.minimum(1, (rest + DAMPING / n) / (values + DAMPING / n))) - 1
+        sketch = average(basis * (state.eigenvalues / trace), g.T @ (g @ basis), kept)
+        state.basis, values, levels = _iterated(sketch, basis, DAMPING)
+        state.eigenvalues, state.trace, state.shrinkage = trace * values, trace, np.sqrt(levels) - 1
 
 
 def _matrix(a: Any) -> Any:
@@ -124,11 +139,28 @@ def _gram(a: Any) -> Any:
     return matmul(a.T, a)
 
 
-def _whitener(moments: np.ndarray) -> np.ndarray:
-    """A power of the damped moments, scaled to leave the median direction as it is."""
+def _random(n: int, rank: int) -> np.ndarray:
+    """Orthonormal columns, the same at each call."""
+    return np.linalg.qr(np.random.default_rng(0).standard_normal((n, rank)))[0]
+
+
+def _iterated(sketch: np.ndarray, basis: np.ndarray, damping: float) -> tuple[np.ndarray, ...]:
+    """One step of subspace iteration, given the sketch CU of moments C whose trace is 1. Both are (n, rank).
+
+    It gives the new basis, its eigenvalues, and the level of the other directions as a share of each of those.
+    """
+    (n, rank), z = basis.shape, sketch.astype(float) + 1e-6 * basis
+    squares, vectors = np.linalg.eigh(z.T @ z)
+    values = np.sqrt(np.maximum(squares, 1e-14))
+    rest = max(1 - values.sum(), 0) / (n - rank) if n > rank else values.min()
+    return z @ (vectors / values), values, np.minimum(1, (rest + damping / n) / (values + damping / n))
+
+
+def _whitener(moments: np.ndarray, power: float) -> np.ndarray:
+    """A power of the damped moments' inverse, scaled to leave the median direction as it is."""
     values, vectors = np.linalg.eigh(moments.astype(float))
     values = np.maximum(values, 0) + DAMPING * values.mean() + 1e-60
-    return vectors * (values / values[len(values) // 2]) ** POWER @ vectors.T
+    return vectors * (values / values[len(values) // 2]) ** -power @ vectors.T
 
 
 def gain(w: np.ndarray) -> float:

@@ -76,6 +76,10 @@ class Stages:
         if self.run.provenance.stage_edits is not None:
             self._before_edits = records.described(self.saver.engine).copied()
 
+    def passes_over(self, epochs: int | None, steps: int | None) -> bool:
+        """Whether a fit with this target is one that the run did before its stages, so that it must not train."""
+        return not self._has_entered and self.repeats.passes_over_unnamed((epochs, steps))
+
     def undo_repeated_edits(self) -> None:
         """If the script is making the edits that its stage began with, go back to the run that has them already."""
         self._has_undone = bool(self._before_edits)

@@ -13,17 +13,17 @@ from solvers.whitened_adam import gain
 from ..layers import Layer
 from ..model.model import Model
 from ..storage import Record
-from .old_rules import FirstEdition, SecondEdition
+from .old_rules import FirstEdition, SecondEdition, ThirdEdition
 from .plateau import Plateau
 from .reach import EndLayer, Reach, end_layers
 from .rules import Outlook, Rules, clipped, rounded
 from .schedules import Linear, Schedule
 from .traits import is_as_drawn, is_structured, matrices
 
-EDITIONS = {1: FirstEdition, 2: SecondEdition, 3: Rules}
+EDITIONS = {1: FirstEdition, 2: SecondEdition, 3: ThirdEdition, 4: Rules}
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
 USUAL_NOVELTY = 0.75  # until the first step has shown it, or if that cannot
-SHAPING = "rank", "full_size"  # the options that the shapes of a solver's state depend on
+SHAPING = "rank", "tracked", "full_size"  # the options that the shapes of a solver's state depend on
 REVISED = "lr", "weight_decay", "betas", *SHAPING, "vector_scale"  # by the outlook and the loss
 
 SavedOutlook = (  # the first is that of format 2
@@ -43,6 +43,7 @@ class Choice:
         self._pretrained: set[str] = set()  # the paths of the layers that came with trained weights
         self.novelty: float | None = None  # if no layer is new; see novelty.py
         self.misfit = Rules.misfits[0]  # the training loss, as a share of the first
+        self.copies = 1.0  # of each sample in an epoch. Only the estimators set it, and they save no trainer
         self.made_at: int | None = None  # the run's step, once it has been made for a fit or a loop
 
     @property

@@ -7,7 +7,7 @@ from statistics import median
 import numpy as np
 
 from solvers import Solver
-from solvers.whitened_adam import gain
+from solvers.whitened_adam import POWER, gain
 
 from ..layers import Embedding, Layer
 from .reach import BOUNDING
@@ -15,7 +15,14 @@ from .rules import BETAS, HEAD_BOOST, Boost, Rules, clipped, rounded
 from .traits import has_matrix, matrices, weight_count
 
 
-class SecondEdition(Rules):
+class ThirdEdition(Rules):
+    """That of release 0.3.6."""
+
+    _freshness, _small_heads, _tracked = 0, (), ()
+    every, filter_power = 100, POWER
+
+
+class SecondEdition(ThirdEdition):
     """That of release 0.3.5."""
 
     _betas, _for_other_task, recalls_new_layers = BETAS, (1, 1), False

@@ -121,21 +121,27 @@ class Provenance:
         self.began: dict[str, str] = {}  # its settings at the start
         self.latest_fit: LatestFit | None = None
         self.stages: tuple[str, ...] = ()  # the names of those that it has entered, in order
-        self.stage_edits: Mapping[str, str] | None = (
-            None  # made in the last of them, once its training has begun
-        )
+        self.stage_edits: Mapping[str, str] | None = None  # made in the last of them, once it has trained
+        self.unnamed_fit: LatestFit | None = None  # the latest before the first of them
+
+    def begin_stage(self, name: str) -> None:
+        if not self.stages:
+            self.unnamed_fit = self.latest_fit
+        self.stages, self.stage_edits, self.latest_fit = (*self.stages, name), None, None
 
     def save(self, record: Record) -> None:
         record.settings.update(began=self.began, stage=self.latest_fit and asdict(self.latest_fit))
         if self.stages:
             record.settings.update(stages=list(self.stages), stage_edits=self.stage_edits)
+        if self.unnamed_fit:
+            record.settings["unnamed_fit"] = asdict(self.unnamed_fit)
 
     def restore(self, record: Record) -> None:
-        fit, self.began = (
-            record.settings["stage"],
-            checked("began", Mapping[str, str], record.settings["began"]),
+        self.began = checked("began", Mapping[str, str], record.settings["began"])
+        self.latest_fit, self.unnamed_fit = (
+            None if fit is None else LatestFit(**_fields(LatestFit, fit))
+            for fit in (record.settings["stage"], record.settings.get("unnamed_fit"))
         )
-        self.latest_fit = None if fit is None else LatestFit(**_fields(LatestFit, fit))
         self.stages = checked("stages", Sequence[str], record.settings.get("stages", ()))
         self.stage_edits = checked(
             "stage_edits", Mapping[str, str] | None, record.settings.get("stage_edits")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from math import ceil, inf, prod, sqrt
 from typing import ClassVar, NamedTuple
@@ -11,12 +11,14 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from solvers import AdamW, Solver, WhitenedAdam
+from solvers.whitened_adam import POWER
 
 from .. import layers as kinds
+from ..data.columns import X
 from ..layers import Embedding, Layer
 from ..model.model import Model
 from . import traits
-from .reach import Reach, fed_by, last_layers
+from .reach import Reach, end_layers, fed_by, last_layers
 from .traits import has_matrix, is_lazy, matrices, weight_count
 
 RATE, LEAST_RATE = 0.075, 0.04  # for 1,000 steps, and for any number
@@ -33,8 +35,10 @@ AMPLE_TARGETS = 50  # for each weight of a trained table, which with fewer gets 
 SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
 OTHER_TASK = 1.4, 2  # on trained layers' rate and decay if a layer is new, for they must unlearn things
 USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
+RANK = 8  # of the whitening, given labels enough
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
 BETAS = 0.875, 0.99
+BIAS_BOOST = 2.5  # on the rate of a new net's biases, for whitening slows what else could move a layer's mean
 FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging
 FINE_TUNING_BETAS = 0.7, 0.99  # a trained classifier ends lower with less momentum
 LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
@@ -77,6 +81,18 @@ class Boost(NamedTuple):
     bias: float = 1
 
 
+class Whitening(NamedTuple):
+    """The options of WhitenedAdam that go by how much of it a layer can afford."""
+
+    betas: tuple[float, float]
+    rank: int
+    full_size: int = 0
+    tracked: bool = False
+
+
+SMALL_HEAD = Whitening((0.7, 0.95), rank=32, full_size=16)
+
+
 @dataclass(frozen=True)
 class Rules:
     """The solvers that suit a net, given what is known of its weights and its run."""
@@ -92,6 +108,8 @@ class Rules:
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
     vector_share: ClassVar[float] = 0.15
     positions_share: ClassVar[float] = 0.5  # for they start small, and must grow to be noticed
+    every: ClassVar[int] = 128  # steps between two refreshes of a whitening
+    filter_power: ClassVar[float] = 0.15  # of that across a convolution's filters; more ends in a higher loss
     recalls_new_layers: ClassVar[bool] = True  # whether a new layer still counts as new in later stages
 
     def share(self, layer: Layer, is_pretrained: bool) -> float:
@@ -111,15 +129,16 @@ class Rules:
         self, shares: Mapping[str, float], reaches: Mapping[str, Reach], pretrained: set[str]
     ) -> dict[str, Solver]:
         """A solver for each layer that has a share."""
-        usual_rate, decay, labels = self._rate(), self._decay(), self._labels_a_weight()
-        full_sizes = {} if labels < 1 or self.is_fine_tuning else self._full_sizes()
+        usual_rate, decay = self._rate(), self._decay()
+        full_sizes = {} if self._labels_a_weight() < 1 or self.is_fine_tuning else self._full_sizes()
         lone = traits.lone_layer(self.model.wiring)
-        boosts = self._boosts(full_sizes, lone)
+        boosts, whitenings = self._boosts(full_sizes, lone), self._whitenings(full_sizes, lone)
         trained_rate_factor, trained_decay_factor = self._for_other_task
         trained_rate_factor *= self._pretrained_share()
+        vector_scale = 0.1 * (1 if full_sizes else BIAS_BOOST**self._freshness)
         chosen: dict[str, Solver] = {}
         for path, share in shares.items():
-            layer, full_size = self.model.layers[path], full_sizes.get(path, 0)
+            layer = self.model.layers[path]
             reach, boost = reaches.get(path, Reach()), boosts.get(path, Boost())
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
             growth = reach.inputs * reach.targets * (self._linear_boost() if path == lone else 1)
@@ -135,20 +154,60 @@ class Rules:
             else:
                 chosen[path] = WhitenedAdam(
                     rounded(rate),
-                    betas=FULL_BETAS if full_size else self._betas,
-                    rank=0 if is_lazy(layer) or path == lone else ceil(min(4 * labels, 8)),
-                    full_size=full_size,
-                    every=100,
-                    vector_scale=rounded(0.1 * boost.bias) / reach.inputs,
+                    vector_scale=rounded(vector_scale * boost.bias) / reach.inputs,
                     weight_decay=rounded(own_decay / growth),
+                    left_power=self.filter_power if traits.has_filters(layer) else POWER,
+                    every=self.every,
+                    **whitenings[path]._asdict(),
                 )
         return chosen
+
+    def _whitenings(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, Whitening]:
+        """For each layer. Beside layers that are whitened in full, a small head's costs next to nothing."""
+        layers, usual, labels = self.model.layers, Whitening(self._betas, RANK), self._labels_a_weight()
+        special = dict.fromkeys(self._small_heads if full_sizes else (), SMALL_HEAD)
+        special |= {path: Whitening(FULL_BETAS, RANK, size) for path, size in full_sizes.items() if size}
+        found, tracked = {}, self._tracked
+        for path, layer in layers.items():
+            betas, rank, full_size, _ = usual if is_lazy(layer) else special.get(path, usual)
+            rank = 0 if is_lazy(layer) or path == lone else ceil(min(4 * labels, rank))
+            found[path] = Whitening(betas, rank, full_size, path in tracked and rank >= RANK)
+        return found
+
+    @property
+    def _tracked(self) -> Collection[str]:
+        """The layers whose whitening may be tracked. That helps a net to learn anew, but also to learn by heart.
+
+        So among many passes it is left to the first layers, whose inputs may be of very unlike sizes.
+        """
+        if self.is_fine_tuning:
+            return ()
+        if self.outlook.repetition < 1:
+            return self.model.layers
+        return {end.path for end in end_layers(self.model) if end.role.kind == X}
+
+    @property
+    def _small_heads(self) -> Sequence[str]:
+        """The last layers of classifiers that have few classes."""
+        heads = (x for x in self.model.heads.values() if 0 < (x.class_count or 0) <= SMALL_HEAD.full_size)
+        return [path for head in heads for path in last_layers(self.model.wiring, head.node)]
+
+    @property
+    def _freshness(self) -> float:
+        """From 1 for a new net that meets each sample at most twice, to 0 if they recur, or may."""
+        return 1 - self.outlook.repetition if self.outlook.steps and not self.is_fine_tuning else 0
 
     @property
     def _betas(self) -> tuple[float, float]:
         """For any layer that is not whitened in full."""
         is_retrained = self.is_fine_tuning and self._has_labels and not traits.lone_layer(self.model.wiring)
-        return FINE_TUNING_BETAS if is_retrained else BETAS
+        return FINE_TUNING_BETAS if is_retrained else (BETAS[0], self._beta2)
+
+    @property
+    def _beta2(self) -> float:
+        """A brief run's gradients change quickly. But on samples that recur, a short memory helps to overfit."""
+        haste = clipped(20 / (self.outlook.steps or inf) - 0.01, 0, 0.03)
+        return round(BETAS[1] - haste * self._freshness, 3)
 
     @property
     def _for_other_task(self) -> tuple[float, float]:

@@ -301,16 +301,12 @@ class Run:
 
     def begin_stage(self, name: str) -> None:
         """Targets, schedules and best scores count from here."""
-        progress, provenance = self.progress, self.provenance
+        progress = self.progress
         if progress.position:
             self.end_epoch({})
         progress.stage_steps, progress.stage_epochs = progress.steps, progress.epochs
         progress.data, progress.augmented = None, False
-        provenance.stages, provenance.stage_edits, provenance.latest_fit = (
-            (*provenance.stages, name),
-            None,
-            None,
-        )
+        self.provenance.begin_stage(name)
         self.scheduler.restart()
         if self.chooses:
             self.choice.made_at = None

@@ -27,6 +27,10 @@ def has_matrix(layer: Layer) -> bool:
     return not is_table and any(p.value.ndim > 1 for p in layer.params.values())
 
 
+def has_filters(layer: Layer) -> bool:
+    return any(p.value.ndim > 2 for p in layer.params.values())
+
+
 def matrices(layer: Layer) -> list[np.ndarray]:
     return [to_host(p.value) for p in layer.params.values() if p.value.ndim > 1]
 
@@ -41,7 +45,7 @@ def weight_count(layers: Iterable[Layer]) -> int:
 
 def positions(place: Place) -> int:
     """At how many pixels, or places in a sequence, a layer uses its weights on one sample."""
-    if any(p.value.ndim > 2 for p in place.layer.params.values()):
+    if has_filters(place.layer):
         return prod((place.input_shape if isinstance(place.layer, ConvTranspose) else place.output_shape)[1:])
     return 1 if isinstance(place.input_shape, Several) else prod(place.input_shape[:-1])
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from .errors import FileFormatError
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 def _keep_old_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
@@ -24,6 +24,7 @@ FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     1: lambda settings, arrays: None,  # version 2 only added keys and options, which all have defaults
     2: lambda settings, arrays: None,  # and so did version 3
     3: _keep_old_choice,
+    4: lambda settings, arrays: None,  # version 5 only added options of WhitenedAdam
 }
 
 # (class name, version) -> step(object), for objects such as {"class": "Adam", "version": 1, "lr": 0.1}

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import nullcontext
+from math import ceil
 
 from solvers import NonFiniteError
 
@@ -126,7 +127,7 @@ class Fit:
         options, length = self.run.options, self.feed.length
         steps = self.total and self.total - self.progress.steps_in_stage
         stride = options.update_size if isinstance(self.feed, ArrayFeed) else options.accumulate
-        epoch_steps = -(-length // stride) if length else None
+        epoch_steps = ceil(length / self.run.choice.copies / stride) if length else None
         epochs = self.total / epoch_steps if self.total and epoch_steps else None
         return Outlook(
             (self.request.epochs, self.request.steps), steps or None, epochs, epoch_steps, options.update_size

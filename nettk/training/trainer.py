@@ -377,6 +377,8 @@ class Trainer:
             processes.warn(
                 f"fit never calls {type(self).__name__}.step; call it in a loop, or use a Callback"
             )
+        if self._stages.passes_over(request.epochs, request.steps):
+            return run.history.copied()
         with self._stages.training():
             if self._stages.repeats.enter(request.epochs, request.steps):
                 hooks = Callbacks(callbacks, self, run, processes)
@@ -538,6 +540,11 @@ def rewinder(trainer: Trainer) -> Callable[[], None]:
     return partial(
         trainer._run_state.rewind, {k: model.backend.copy_of(x) for k, x in model.arrays().items()}
     )
+
+
+def note_copies(trainer: Trainer, copies: float) -> None:
+    """Tell a trainer how many times its data holds each sample, so that it chooses for so many more passes."""
+    trainer._run_state.choice.copies = copies
 
 
 def rebuilt(

@@ -126,6 +126,13 @@ RUNS = {
         None,
         per_layer={"dense2": solvers.Muon(0.02, vector_eps=EPS)},
     ),
+    "tracked": small(
+        [nt.Tanh],
+        nt.Huber,
+        solvers.WhitenedAdam(eps=EPS, rank=1, tracked=True, every=5),
+        None,
+        per_layer={"dense2": solvers.WhitenedAdam(eps=EPS, full_size=8, left_power=0.15)},
+    ),
     "hinge": small([nt.ReLU], nt.Hinge, solvers.SGD(0.1), schedules.OneCycle(20), on_nonfinite="rollback"),
     "huber": small([nt.LeakyReLU, nt.ELU], nt.Huber, solvers.SGD(0.1), schedules.Step(2, 0.5), loss_scale=8),
     "plateau": small([nt.SiLU], nt.MeanSquaredError, solvers.SGD(0.1), schedules.Plateau(50), clip_norm=1),
@@ -190,6 +197,7 @@ def write(folder):
         trainer, x, y = begun(name)
         if name == "huber":  # as only a trainer with a checkpoint would record
             trainer._run_state.provenance.latest_fit = LatestFit(0, 0, (None, STEPS), {"loss_scale": "8.0"})
+            trainer._run_state.provenance.unnamed_fit = LatestFit(0, 0, (1, None), {})
         trainer.save(folder / f"{name}.h5")
         if name == "images":
             trainer.net.save(folder / f"{name}.model.h5")

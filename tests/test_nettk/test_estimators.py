@@ -54,6 +54,12 @@ def test_the_net_takes_raw_data_and_answers_in_its_units(tmp_path):
     assert cross_val_score(fitted, x, y).mean() > cross_val_score(Ridge(), x, y).mean() - 0.05
 
 
+def test_a_small_noisy_table_gets_the_decay_that_its_many_passes_need():
+    x, y = load_diabetes(return_X_y=True)
+    ours = np.mean([cross_val_score(Regressor(random_state=seed), x, y) for seed in range(4)])
+    assert ours > cross_val_score(Ridge(0.01), x, y).mean() - 0.015
+
+
 def test_several_labels_for_each_sample():
     x, y = make_multilabel_classification(200, n_classes=3, random_state=0)
     assert (Classifier().fit(x, y).predict(x) == y).mean() > 0.9

@@ -113,9 +113,9 @@ def test_muon_gives_vectors_adamw_at_their_own_rate():
     np.testing.assert_allclose(stepped(Muon(9, vector_lr=0.05), w, gradients), expected, rtol=1e-12)
 
 
-def whitener(moments):
+def whitener(moments, power=1 / 3):
     damped = moments + 0.1 * np.trace(moments) / len(moments) * np.eye(len(moments))
-    return fractional_matrix_power(damped / statistics.median_high(np.linalg.eigvalsh(damped)), -1 / 3)
+    return fractional_matrix_power(damped / statistics.median_high(np.linalg.eigvalsh(damped)), -power)
 
 
 def whitened_adam(w, gradients, rank, every, full_size):
@@ -155,11 +155,60 @@ def test_whitened_adam_follows_its_equations(shape, size, every, full_size, devi
     assert distance(stepped(solver, w, gradients, device), expected, w) < 1e-4
 
 
+def tracked_adam(w, gradients, rank, every, full_size, left_power):
+    """The same with `tracked`, for a weight of the usual size whose rows are too long to whiten in full."""
+    n, m, v, tau, sketch, left = w[0].size, 0, 0, 0, 0, 0
+    u = np.linalg.qr(np.random.default_rng(0).standard_normal((n, rank)))[0]
+    p, q = np.eye(n), np.eye(len(w))
+    for t, g in enumerate(gradients.reshape(len(gradients), len(w), n), 1):
+        x, left = q @ g, 0.95 * left + 0.05 * g @ g.T
+        sketch, tau = 0.95 * sketch + 0.05 * x.T @ x @ u, 0.95 * tau + 0.05 * np.sum(x * x)
+        m, v = 0.9 * m + 0.1 * x @ p, 0.99 * v + 0.01 * (x @ p) ** 2
+        d = (0.9 * m + 0.1 * x @ p) / (1 - 0.9**t) / (np.sqrt(v / (1 - 0.99**t)) + 1e-12)
+        w = w * (1 - 0.08 * 0.01) - 0.08 / np.sqrt(n) * (q @ d @ p).reshape(w.shape)
+        if t % every == 0 or (t < every and t in (1, 2, 4, 8)):
+            q = whitener(left, left_power) if len(w) <= full_size else q
+            u, s, _ = np.linalg.svd(sketch / tau + 1e-6 * u, full_matrices=False)
+            rest, sketch = max(1 - s.sum(), 0) / (n - rank) if n > rank else s.min(), u * s * tau
+            p = np.eye(n) + u * (np.minimum(1, (rest + 0.01 / n) / (s + 0.01 / n)) ** 0.4 - 1) @ u.T
+    return w
+
+
+@pytest.mark.parametrize("shape, full_size", [((20, 12), 0), ((6, 2, 3, 3), 6), ((20, 4), 0), ((7, 7), 0)])
+@pytest.mark.parametrize("every", [3, 11])
+def test_tracked_whitening_follows_its_equations(shape, full_size, every, device):
+    w, gradients = problem(shape, 16, size=0.2)
+    expected = tracked_adam(w.astype(float), gradients.astype(float), 4, every, full_size, 0.15)
+    solver = WhitenedAdam(rank=4, tracked=True, every=every, full_size=full_size, left_power=0.15)
+    assert distance(stepped(solver, w, gradients, device), expected, w) < 1e-4
+
+
+def test_tracking_finds_the_strongest_inputs_of_a_single_output():
+    """Each gradient is one noisy row, so only an average over the steps can show them."""
+    sizes = np.r_[10, 10, np.ones(30)]
+    gradients = (np.random.default_rng(0).standard_normal((256, 1, 32)) * sizes).astype(np.float32)
+    stepped(solver := WhitenedAdam(rank=2, tracked=True, every=128), np.zeros((1, 32), np.float32), gradients)
+    (state,) = solver.state.values()
+    assert np.sum(state["basis"][:2] ** 2) > 1.9 and np.all(state["shrinkage"] < -0.7)
+
+
+@pytest.mark.parametrize("is_tracked", [False, True])
+def test_tracking_may_be_switched_during_a_run(is_tracked):
+    w, gradients = problem((20, 12), 12)
+    solver, parameter = WhitenedAdam(rank=4, every=6), Parameter(w)
+    for step, parameter.grad in enumerate(gradients):
+        solver.tracked = is_tracked == (step > 6)
+        solver.step({"w": parameter})
+    state = solver.state["w"]
+    np.testing.assert_allclose(state["basis"].T @ state["basis"], np.eye(4), atol=1e-5)
+    assert ("sketch" in state, "eigenvalues" in state) == (is_tracked, not is_tracked)
+
+
 @pytest.mark.parametrize("size", [0, 1e-25, 1e15])
-@pytest.mark.parametrize("full_size", [0, 20])
-def test_whitened_adam_takes_gradients_of_any_size(size, full_size):
+@pytest.mark.parametrize("options", [{}, {"full_size": 20}, {"tracked": True}], ids=str)
+def test_whitened_adam_takes_gradients_of_any_size(size, options):
     w, gradients = problem((20, 12), 8)
-    solver = WhitenedAdam(rank=4, every=6, full_size=full_size)
+    solver = WhitenedAdam(rank=4, every=6, **options)
     assert np.isfinite(stepped(solver, 0 * w, gradients * size)).all()
 
 

@@ -64,6 +64,35 @@ def test_a_notebooks_cell_may_be_run_again_without_a_checkpoint(whole, tmp_path)
     assert result(script(tmp_path, trainer=trainer), tmp_path) == whole[1]
 
 
+def named_late(path, targets, stop=None):
+    """Only what follows the first fits is in stages."""
+    trainer = dropout_run(checkpoint=path)
+    for epochs in targets:
+        trainer.lr_scale = 1 / epochs
+        fit(trainer, epochs=epochs, callbacks=[crash_at(stop)])
+    for name in "ab":
+        if trainer.stage(name):
+            trainer.net.replace("head", nt.Dense(3))
+            fit(trainer, epochs=2, callbacks=[crash_at(stop)])
+    return trainer
+
+
+@pytest.mark.parametrize("targets", [[1], [2], [3], [1, 3]], ids=str)
+def test_fits_from_before_the_first_stage_are_not_done_again_in_a_later_one(targets, tmp_path):
+    whole = named_late(tmp_path / "whole.h5", targets)
+    for stop in range(4, whole.steps + 1, 5):
+        with pytest.raises(Crash):
+            named_late(tmp_path / "run.h5", targets, stop)
+    resumed = named_late(tmp_path / "run.h5", targets)
+    assert (snapshot(resumed), resumed.history) == (snapshot(whole), whole.history)
+
+
+def test_a_fit_with_another_target_carries_the_latest_stage_on_without_naming_it(tmp_path):
+    named_late(tmp_path / "run.h5", [1])
+    trainer = dropout_run(checkpoint=tmp_path / "run.h5")
+    assert fit(trainer, epochs=3).epochs == 1 + 2 + 3
+
+
 def test_targets_and_schedules_count_from_the_stages_start():
     trainer, factors = dropout_run(schedule=nt.schedules.Linear()), []
     note = nt.Callback(lambda trainer: factors.append(trainer.lr_factor), every=1)

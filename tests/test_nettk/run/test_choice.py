@@ -374,13 +374,29 @@ def convolutional():
 def test_only_weights_that_multiply_many_rows_are_whitened_in_full():
     chosen = fitted(convolutional(), (2, 10, 10), 64, epochs=1)
     assert {"left", "right"} <= chosen["first"].state["weight"].keys()
-    assert chosen["head"].full_size == 0 and chosen["head"].rank == 8
+    assert not any(
+        x.full_size for x in fit(nt.Trainer(dense_net(), batch_size=10), epochs=1).solvers.values()
+    )
 
 
-@pytest.mark.parametrize("samples, epochs, rank", [(64, 20, 1), (64, 2, 8), (1600, 20, 8)])
+def test_a_small_head_beside_them_gets_more_whitening_and_their_filters_less():
+    chosen = fitted(convolutional(), (2, 10, 10), 64, epochs=1)
+    assert {"left", "sketch"} <= chosen["head"].state["weight"].keys() and chosen["head"].rank == 32
+    assert chosen["first"].left_power < chosen["head"].left_power
+
+
+@pytest.mark.parametrize("epochs, expected", [(2, [True, True]), (20, [True, False])])
+def test_among_many_passes_only_the_first_layer_is_tracked(epochs, expected):
+    net = nt.Net([nt.Dense(12), nt.ReLU(), nt.Dense(1)], 12, nt.MeanSquaredError())
+    x = np.random.default_rng(0).standard_normal((64, 12))
+    (trainer := nt.Trainer(net)).fit(x, x[:, :1], epochs=epochs, progress=False)
+    assert [solver.tracked for solver in trainer.solvers.values()] == expected
+
+
+@pytest.mark.parametrize("samples, epochs, rank", [(64, 20, 1), (64, 2, 32), (1600, 20, 11)])
 def test_data_that_could_be_learnt_by_heart_is_hardly_whitened(samples, epochs, rank):
     chosen = fitted(convolutional(), (2, 10, 10), samples, epochs)
-    assert chosen["head"].rank == rank and bool(chosen["first"].full_size) == (rank == 8)
+    assert chosen["head"].rank == rank and bool(chosen["first"].full_size) == (rank > 1)
 
 
 def test_a_whole_number_that_is_assigned_its_present_value_is_not_chosen_again():
