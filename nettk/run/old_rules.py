@@ -19,7 +19,7 @@ class ThirdEdition(Rules):
     """That of release 0.3.6."""
 
     _freshness, _small_heads, _tracked = 0, (), ()
-    every, filter_power = 100, POWER
+    filter_power = POWER
 
 
 class SecondEdition(ThirdEdition):

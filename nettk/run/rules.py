@@ -108,7 +108,6 @@ class Rules:
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
     vector_share: ClassVar[float] = 0.15
     positions_share: ClassVar[float] = 0.5  # for they start small, and must grow to be noticed
-    every: ClassVar[int] = 128  # steps between two refreshes of a whitening
     filter_power: ClassVar[float] = 0.15  # of that across a convolution's filters; more ends in a higher loss
     recalls_new_layers: ClassVar[bool] = True  # whether a new layer still counts as new in later stages
 
@@ -157,7 +156,7 @@ class Rules:
                     vector_scale=rounded(vector_scale * boost.bias) / reach.inputs,
                     weight_decay=rounded(own_decay / growth),
                     left_power=self.filter_power if traits.has_filters(layer) else POWER,
-                    every=self.every,
+                    every=100,
                     **whitenings[path]._asdict(),
                 )
         return chosen
