@@ -49,7 +49,7 @@ class WhitenedAdam(Solver):
         n = prod(w.shape[1:])
         buffers = {"m": w.shape, "v": w.shape} | ({"scale": gain(w) / n**0.5} if w.ndim > 1 else {})
         if (rank := self._rank(w)) and self.tracked:
-            buffers |= {"basis": _random(n, rank), "shrinkage": (rank,), "sketch": (n, rank), "trace": ()}
+            buffers |= {"basis": _random(n, rank), "shrinkage": (rank,), "sketch": (n, rank), "energy": ()}
         elif rank:
             buffers |= {"basis": (n, rank), "shrinkage": (rank,), "eigenvalues": (rank,), "trace": ()}
         if self._is_full(n):
@@ -94,7 +94,7 @@ class WhitenedAdam(Solver):
             a = (rows + matmul(along * state.shrinkage, state.basis.T, like=rows)).stored()
             if tracks:
                 state.sketch = average(state.sketch, matmul(rows.T, along), STEP_MEMORY)
-                state.trace = average(state.trace, (rows * rows).sum(), STEP_MEMORY)
+                state.energy = average(state.energy, (rows * rows).sum(), STEP_MEMORY)
         return a.reshape(shape)
 
     @periodic("every", doubling=True)
@@ -110,20 +110,20 @@ class WhitenedAdam(Solver):
     def refresh_tracked(self, w: np.ndarray, g: np.ndarray, state: State) -> None:
         """One step of subspace iteration, on the running average of GᵀGU that the steps have kept."""
         if self.tracked and self._rank(w):
-            trace = float(state.trace) + 1e-30
-            state.basis, values, levels = _iterated(state.sketch / trace, state.basis, TRACKED_DAMPING)
-            state.sketch, state.shrinkage = state.basis * (trace * values), levels**TRACKED_POWER - 1
+            energy = float(state.energy) + 1e-30
+            state.basis, values, levels = _iterated(
+                state.sketch / energy, _begun(state.basis), TRACKED_DAMPING
+            )
+            state.sketch, state.shrinkage = state.basis * (energy * values), levels**TRACKED_POWER - 1
 
     @periodic("every", first=4)
     @only_with("eigenvalues")
     def refresh(self, w: np.ndarray, g: np.ndarray, state: State) -> None:
         """One step of subspace iteration, on a running average of GᵀG/outputs that is kept in low rank."""
-        if self.tracked or not (rank := self._rank(w)):
+        if self.tracked or not self._rank(w):
             return
-        g, kept, basis = g.reshape(len(g), -1), min(MEMORY, 1 - 1 / state.step), state.basis
-        outputs, n = g.shape
-        if not basis.any():
-            basis = _random(n, rank).astype(g.dtype)
+        g, kept, basis = g.reshape(len(g), -1), min(MEMORY, 1 - 1 / state.step), _begun(state.basis)
+        outputs = len(g)
         trace = average(float(state.trace), float(np.linalg.norm(g)) ** 2 / outputs + 1e-30, kept)
         g = g * (outputs * trace) ** -0.5  # so that the eigenvalues add up to 1
         sketch = average(basis * (state.eigenvalues / trace), g.T @ (g @ basis), kept)
@@ -142,6 +142,11 @@ def _gram(a: Any) -> Any:
 def _random(n: int, rank: int) -> np.ndarray:
     """Orthonormal columns, the same at each call."""
     return np.linalg.qr(np.random.default_rng(0).standard_normal((n, rank)))[0]
+
+
+def _begun(basis: np.ndarray) -> np.ndarray:
+    """An untracked basis is all zeros until its first refresh."""
+    return basis if basis.any() else _random(*basis.shape).astype(basis.dtype)
 
 
 def _iterated(sketch: np.ndarray, basis: np.ndarray, damping: float) -> tuple[np.ndarray, ...]:

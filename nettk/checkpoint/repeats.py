@@ -30,18 +30,11 @@ class Repeats:
     def note_early_end(self) -> None:
         self._ended_early = repr(fit.target) if (fit := self.run.provenance.latest_fit) else None
 
-    def passes_over_unnamed(self, target: Target) -> bool:
-        """Whether a script that has resumed inside a stage has come to a fit from before the first one."""
-        unnamed, has_just_resumed = self.run.provenance.unnamed_fit, self.script.resumed_at is not None
-        if not (
-            unnamed and has_just_resumed and (target == unnamed.target or self._came_before(unnamed, target))
-        ):
+    def came_before_stages(self, target: Target) -> bool:
+        """Whether a script that has just resumed has come to a fit that the run did before its first stage."""
+        if not (unnamed := self.run.provenance.unnamed_fit) or self.script.resumed_at is None:
             return False
-        self.script.pass_over()
-        self.processes.warn(
-            f"fit took no step: the run did it before the stage {self.run.provenance.stages[0]!r}. {NAME_THEM}"
-        )
-        return True
+        return target == unnamed.target or self._came_before(unnamed, target)
 
     def enter(self, epochs: int | None, steps: int | None) -> bool:
         """Begin a fit with this target. False if it came before the run's latest one."""

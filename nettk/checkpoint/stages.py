@@ -13,7 +13,7 @@ from . import resuming
 from .repeats import Repeats
 from .same_data import SameData
 from .saver import Saver
-from .script import STATE, Script
+from .script import NAME_THEM, STATE, Script
 
 
 class Stages:
@@ -25,6 +25,7 @@ class Stages:
         self.repeats = Repeats(self.script)
         self._before_edits: Record | None = None
         self._has_undone = False
+        self._has_passed = False  # whether the script has passed over a stage that is done
         self._has_entered = False  # whether the script has come to the run's latest stage
 
     def note_resumed(self) -> None:
@@ -41,6 +42,7 @@ class Stages:
             if name in done[:-1]:
                 self.saver.say(f"the stage {name!r} is done, so it is passed over")
                 self.script.pass_over()
+                self._has_passed = True
                 return False
             if name in done:
                 self._reenter()
@@ -77,8 +79,15 @@ class Stages:
             self._before_edits = records.described(self.saver.engine).copied()
 
     def passes_over(self, epochs: int | None, steps: int | None) -> bool:
-        """Whether a fit with this target is one that the run did before its stages, so that it must not train."""
-        return not self._has_entered and self.repeats.passes_over_unnamed((epochs, steps))
+        """Whether a fit with this target came before the run's latest stage, which it must then not train."""
+        if self._has_entered or not (self._has_passed or self.repeats.came_before_stages((epochs, steps))):
+            return False
+        self.script.pass_over()
+        self.processes.warn(
+            f"fit took no step: the run is in the stage {self.run.provenance.stages[-1]!r}, which this script "
+            f"has not come to. {NAME_THEM}"
+        )
+        return True
 
     def undo_repeated_edits(self) -> None:
         """If the script is making the edits that its stage began with, go back to the run that has them already."""

@@ -193,15 +193,24 @@ def test_tracking_finds_the_strongest_inputs_of_a_single_output():
 
 
 @pytest.mark.parametrize("is_tracked", [False, True])
-def test_tracking_may_be_switched_during_a_run(is_tracked):
-    w, gradients = problem((20, 12), 12)
-    solver, parameter = WhitenedAdam(rank=4, every=6), Parameter(w)
+def test_the_whitening_is_as_strong_after_tracking_is_switched(is_tracked):
+    gradients = (np.random.default_rng(0).standard_normal((24, 64, 12)) * np.r_[10, np.ones(11)]).astype("f")
+    solver, parameter = WhitenedAdam(rank=1, every=6), Parameter(np.zeros((64, 12), np.float32))
     for step, parameter.grad in enumerate(gradients):
-        solver.tracked = is_tracked == (step > 6)
+        solver.tracked = is_tracked == (step >= 18)
         solver.step({"w": parameter})
     state = solver.state["w"]
-    np.testing.assert_allclose(state["basis"].T @ state["basis"], np.eye(4), atol=1e-5)
-    assert ("sketch" in state, "eigenvalues" in state) == (is_tracked, not is_tracked)
+    assert abs(state["basis"][0, 0]) > 0.99 and -0.92 < state["shrinkage"][0] < -0.8
+
+
+def test_tracking_may_begin_from_a_basis_that_was_never_refreshed():
+    w, gradients = problem((20, 12), 4)
+    solver, parameter = WhitenedAdam(rank=4, tracked=True, every=6), Parameter(w)
+    for step, parameter.grad in enumerate(gradients):
+        solver.step({"w": parameter})
+        if not step:
+            solver.state["w"]["basis"][:] = solver.state["w"]["sketch"][:] = 0
+    assert solver.state["w"]["shrinkage"].min() < 0
 
 
 @pytest.mark.parametrize("size", [0, 1e-25, 1e15])

@@ -87,6 +87,21 @@ def test_fits_from_before_the_first_stage_are_not_done_again_in_a_later_one(targ
     assert (snapshot(resumed), resumed.history) == (snapshot(whole), whole.history)
 
 
+def test_fits_of_a_finished_stage_that_stand_outside_its_if_do_not_train_a_later_one(tmp_path):
+    def unguarded(path, stop=None):
+        trainer = dropout_run(checkpoint=path)
+        for name, epochs in (("a", 3), ("b", 1)):
+            trainer.stage(name)
+            fit(trainer, epochs=epochs, callbacks=[crash_at(stop)])
+        return trainer
+
+    whole = unguarded(tmp_path / "whole.h5")
+    with pytest.raises(Crash):
+        unguarded(tmp_path / "run.h5", whole.steps - 2)
+    with pytest.warns(UserWarning, match="the run is in the stage 'b'"):
+        assert snapshot(unguarded(tmp_path / "run.h5")) == snapshot(whole)
+
+
 def test_a_fit_with_another_target_carries_the_latest_stage_on_without_naming_it(tmp_path):
     named_late(tmp_path / "run.h5", [1])
     trainer = dropout_run(checkpoint=tmp_path / "run.h5")
