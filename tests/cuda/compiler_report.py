@@ -26,6 +26,13 @@ def _text(program, what):
     return text.value.decode()
 
 
+def _without_cache():
+    """Beside a driver, NVRTC 12.9 and later may answer from its cache, and ptxas then reports nothing."""
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    nvrtc().nvrtcVersion(ctypes.byref(major), ctypes.byref(minor))
+    return ["--no-cache"] if (major.value, minor.value) >= (12, 9) else []
+
+
 def _compile(source, flags):
     program = ctypes.c_void_p()
     nvrtc().nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"kernel.cu", 0, None, None)
@@ -49,7 +56,7 @@ def report(source, options, architecture):
     flags = [*options, *CUPY_FLAGS, f"-arch={architecture}", "--ptxas-options=-v"]
 
     def make(path):
-        path.write_text(json.dumps(_compile(source, flags)))
+        path.write_text(json.dumps(_compile(source, flags + _without_cache())))
 
     return json.loads(cached(make, ".json", source, flags, nvrtc()._name).read_text())
 
