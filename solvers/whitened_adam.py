@@ -26,7 +26,7 @@ class WhitenedAdam(Solver):
     strongest directions U of GᵀG toward the level of the rest. They are refreshed `every` so many steps,
     from that step's G or, if they are `tracked`, from a running average over all steps.
     A side of G that is no longer than `full_size` is whitened in full instead, as in Shampoo: P(A) = LAR,
-    where L and R are powers of running averages of GGᵀ and GᵀG. That of L is −`left_power`.
+    where L and R are powers of running averages of GGᵀ and GᵀG. L's exponent is −`left_power`.
 
     The scale is 1/√n, times the gain of the starting weights if that is unusual. A vector is not
     whitened, and has `vector_scale`. docs/solvers.md has all the equations.
@@ -49,7 +49,12 @@ class WhitenedAdam(Solver):
         n = prod(w.shape[1:])
         buffers = {"m": w.shape, "v": w.shape} | ({"scale": gain(w) / n**0.5} if w.ndim > 1 else {})
         if (rank := self._rank(w)) and self.tracked:
-            buffers |= {"basis": _random(n, rank), "shrinkage": (rank,), "sketch": (n, rank), "energy": ()}
+            buffers |= {
+                "basis": _first_basis(n, rank),
+                "shrinkage": (rank,),
+                "sketch": (n, rank),
+                "energy": (),
+            }
         elif rank:
             buffers |= {"basis": (n, rank), "shrinkage": (rank,), "eigenvalues": (rank,), "trace": ()}
         if self._is_full(n):
@@ -82,7 +87,7 @@ class WhitenedAdam(Solver):
         return min(self.rank, n) if (n := prod(w.shape[1:])) > max(self.full_size, 1) else 0
 
     def _whitened(self, a: Any, state: State, tracks: bool = False) -> Any:
-        """P(a). If it `tracks`, the product AU also serves to add AᵀAU to the sketch."""
+        """P(A). If it `tracks`, AᵀAU joins the running average in `sketch`, and ‖A‖² that in `energy`."""
         shape, rank = a.shape, self._rank(a)
         if self._full_outputs(a):
             rows = _matrix(a)
@@ -112,7 +117,7 @@ class WhitenedAdam(Solver):
         if self.tracked and self._rank(w):
             energy = float(state.energy) + 1e-30
             state.basis, values, levels = _iterated(
-                state.sketch / energy, _begun(state.basis), TRACKED_DAMPING
+                state.sketch / energy, _or_first_basis(state.basis), TRACKED_DAMPING
             )
             state.sketch, state.shrinkage = state.basis * (energy * values), levels**TRACKED_POWER - 1
 
@@ -122,7 +127,7 @@ class WhitenedAdam(Solver):
         """One step of subspace iteration, on a running average of GᵀG/outputs that is kept in low rank."""
         if self.tracked or not self._rank(w):
             return
-        g, kept, basis = g.reshape(len(g), -1), min(MEMORY, 1 - 1 / state.step), _begun(state.basis)
+        g, kept, basis = g.reshape(len(g), -1), min(MEMORY, 1 - 1 / state.step), _or_first_basis(state.basis)
         outputs = len(g)
         trace = average(float(state.trace), float(np.linalg.norm(g)) ** 2 / outputs + 1e-30, kept)
         g = g * (outputs * trace) ** -0.5  # so that the eigenvalues add up to 1
@@ -139,14 +144,14 @@ def _gram(a: Any) -> Any:
     return matmul(a.T, a)
 
 
-def _random(n: int, rank: int) -> np.ndarray:
+def _first_basis(n: int, rank: int) -> np.ndarray:
     """Orthonormal columns, the same at each call."""
     return np.linalg.qr(np.random.default_rng(0).standard_normal((n, rank)))[0]
 
 
-def _begun(basis: np.ndarray) -> np.ndarray:
-    """An untracked basis is all zeros until its first refresh."""
-    return basis if basis.any() else _random(*basis.shape).astype(basis.dtype)
+def _or_first_basis(basis: np.ndarray) -> np.ndarray:
+    """The basis, or the first one if it is all zeros, as an untracked one is until its first refresh."""
+    return basis if basis.any() else _first_basis(*basis.shape).astype(basis.dtype)
 
 
 def _iterated(sketch: np.ndarray, basis: np.ndarray, damping: float) -> tuple[np.ndarray, ...]:
