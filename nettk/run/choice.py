@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from math import isnan, log
+from collections.abc import Callable, Collection, Mapping, Sequence
+from math import log
 from typing import Literal
 
 from solvers import Solver
@@ -13,23 +13,22 @@ from solvers.whitened_adam import gain
 from ..layers import Layer
 from ..model.model import Model
 from ..storage import Record
-from .old_rules import FirstEdition, SecondEdition, ThirdEdition
-from .plateau import Plateau
+from .census import Census
+from .old_rules import FirstEdition, FourthEdition, SecondEdition, ThirdEdition
 from .reach import EndLayer, Reach, end_layers
 from .rules import Outlook, Rules, clipped, rounded
-from .schedules import Linear, Schedule
+from .schedules import Schedule
 from .traits import is_as_drawn, is_structured, matrices
 
-EDITIONS = {1: FirstEdition, 2: SecondEdition, 3: ThirdEdition, 4: Rules}
+EDITIONS = {1: FirstEdition, 2: SecondEdition, 3: ThirdEdition, 4: FourthEdition, 5: Rules}
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
 USUAL_NOVELTY = 0.75  # until the first step has shown it, or if that cannot
 SHAPING = "rank", "tracked", "full_size"  # the options that the shapes of a solver's state depend on
 REVISED = "lr", "weight_decay", "betas", *SHAPING, "vector_scale"  # by the outlook and the loss
 
-SavedOutlook = (  # the first is that of format 2
-    tuple[tuple[Whole | None, Whole | None], Count | None, Positive | None, Count | None]
-    | tuple[tuple[Whole | None, Whole | None], Count | None, Positive | None, Count | None, Count | None]
-)
+SavedOutlook = tuple[
+    tuple[Whole | None, Whole | None], Count | None, Positive | None, Count | None, Count | None, bool
+]
 
 
 class Choice:
@@ -45,31 +44,45 @@ class Choice:
         self.misfit = Rules.misfits[0]  # the training loss, as a share of the first
         self.copies = 1.0  # of each sample in an epoch. Only the estimators set it, and they save no trainer
         self.made_at: int | None = None  # the run's step, once it has been made for a fit or a loop
+        self.census: Census | None = None  # if the batches are the user's own
 
     @property
     def _rules(self) -> Rules:
+        outlook = self.census.completed(self.outlook) if self.census else self.outlook
         known = not self.made_at, self._is_fine_tuning, self.novelty, self.misfit
-        return EDITIONS[self._edition](self._model, self.outlook, *known)
+        return EDITIONS[self._edition](self._model, outlook, *known)
+
+    def begin(self, outlook: Outlook, step: int, first_batch: int | None) -> None:
+        """For a new fit or loop. If its batches are the user's own, `first_batch` is the number of the first."""
+        self.outlook, self.made_at, self.census = outlook, step, None
+        if self._rules.completes_outlook and first_batch is not None:
+            self.census = Census(None if outlook.epoch_steps else first_batch)
+
+    def follow_own_schedule(self, steps: int | None) -> None:
+        """A run of unknown length is taken to last as long as the schedule that it was given, if that has an end."""
+        if (outlook := self.outlook).steps is None and self._rules.completes_outlook:
+            epochs = steps / outlook.epoch_steps if steps and outlook.epoch_steps else None
+            self.outlook = outlook._replace(steps=steps, epochs=epochs, has_own_schedule=True)
 
     def schedule(self) -> Schedule:
-        if steps := self.outlook.steps:
-            return Linear(steps, warmup=max(steps // 50, min(steps // 20, 10)))
-        return Plateau(min(1000, 100 * (self.outlook.epoch_steps or 10)), 0.3, 0.02, warmup=50)
+        return self._rules.schedule()
 
     def solvers_for(self, paths: Collection[str]) -> dict[str, Solver]:
         return self._rules.solvers(
             {path: self._factors[path] for path in paths}, self.reaches, self._pretrained
         )
 
-    def misfit_at(self, step: int, history: Mapping[str, Sequence[float]], first_loss: float) -> float:
-        """After an epoch. It is eased in, since early on the loss is high for want of training."""
-        steps, epoch_steps, start = self.outlook.steps, self.outlook.epoch_steps or 0, self.made_at or 0
+    def misfit_at(self, step: int, losses: Callable[[int], Sequence[float]], first_loss: float) -> float:
+        """It is eased in, since early on the loss is high for want of training.
+
+        `losses` gives those of the epochs after a step.
+        """
+        rules, start = self._rules, self.made_at or 0
+        steps, epoch_steps = rules.outlook.steps, rules.outlook.epoch_steps or 0
         done = (step - start) / (SETTLING * steps if steps else max(1000, 12 * epoch_steps))
-        if done > 1 or not (self.outlook.repetition and first_loss > 0):
+        if done > 1 or not (rules.outlook.repetition and first_loss > 0):
             return self.misfit
-        rules, epochs = self._rules, zip(history["loss"], history["steps"], strict=True)
-        losses = [loss for loss, end in epochs if end > start and not isnan(loss)]
-        if not losses or (loss := rules.telling_loss(losses)) < 0:
+        if not (so_far := losses(start)) or (loss := rules.telling_loss(so_far)) < 0:
             return self.misfit
         eased = min(loss / first_loss, 1) * min(done / 0.75, 1) ** 2
         notches = round(log(clipped(eased, *rules.misfits) / rules.misfits[0], 1.25))
@@ -107,6 +120,8 @@ class Choice:
             record.settings["choice_edition"] = self._edition
         if self.reaches:
             record.settings["reaches"] = {path: list(reach) for path, reach in self.reaches.items()}
+        if self.census:
+            self.census.save(record)
         if self._pretrained:
             record.settings["pretrained"] = [sorted(self._pretrained), self.novelty]
 
@@ -117,8 +132,9 @@ class Choice:
             record.settings.get("choice", (Outlook(), {}, False, Rules.misfits[0], None)),
         )
         self.outlook, self._factors = Outlook(*outlook), dict(factors)
+        self.census = Census.restored(record)
         reaches = checked(
-            "reaches", Mapping[str, tuple[Positive, Positive]], record.settings.get("reaches", {})
+            "reaches", Mapping[str, tuple[Positive, Positive, Positive]], record.settings.get("reaches", {})
         )
         self.reaches = {path: Reach(*factors) for path, factors in reaches.items()}
         pretrained, self.novelty = checked(
@@ -134,4 +150,4 @@ class Choice:
 def _as_far_as_grown(reach: Reach, layer: Layer) -> Reach:
     """A trained layer's size shows how far it had to grow. Its weights may have been loaded, and suit other units."""
     grown = max(rounded(gain(matrices(layer)[0])), 1)
-    return Reach(min(reach.inputs, grown), min(reach.targets, grown))
+    return reach._replace(inputs=min(reach.inputs, grown), targets=min(reach.targets, grown))

@@ -307,7 +307,7 @@ class Engine:
                 spare := cue.spare(step, 0, run.progress.drawn, 0)
             ):
                 to_an_end = run.scheduler.steps_to_an_end(run.progress.steps_in_stage)
-                horizon = min(due, self.horizon(), self.to_log_point, to_an_end)
+                horizon = min(due, self.horizon(), self.to_log_point, run.census_wait + 1, to_an_end)
                 limits = cue.row, cue.row + min(spare, horizon - 1), monotonic() + ATTENTION
                 settings = run.model.loss_weights.data, self.rates, run.options.lr_scale
                 run.tab = Tab(step, *settings, stride, show, *limits)

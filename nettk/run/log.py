@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from math import hypot, nan, sqrt
+from math import hypot, isnan, nan, sqrt
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +12,8 @@ import numpy as np
 from ..layers.parameters import unit_axis
 from ..runtime.step import PlannedStep
 from ..storage import Record
+
+STRETCH = 8  # points over which the loss is steady enough to be judged
 
 Rates = Sequence[tuple[float, float]]  # each trained parameter's rate and decay, without the schedule
 
@@ -115,6 +118,11 @@ class Log:
         if self.points and self.points[-1].step == step:
             return self.points
         return [*self.points, self._point(step, self.factor)]
+
+    def losses_after(self, step: int) -> list[float]:
+        """The mean losses over each few points in a row, from this step on."""
+        losses = [x.loss for x in self.points if x.step > step and not isnan(x.loss)]
+        return [fmean(losses[k - STRETCH : k]) for k in range(STRETCH, len(losses) + 1)]
 
     def series_of(self, path: str, names: Iterable[str]) -> list[Figures]:
         """These parameters of one layer, taken as one, up to the latest update."""

@@ -39,8 +39,11 @@ class Watch(NamedTuple):
 
 
 class Loop:
-    def __init__(self, engine: Engine, augment: Callable[..., Any] | None = None) -> None:
-        self.engine, self.run, self.augment = engine, engine.run, augment
+    def __init__(
+        self, engine: Engine, augment: Callable[..., Any] | None = None, is_streamed: bool = False
+    ) -> None:
+        """If it `is_streamed`, the trainer's choice follows what the batches show."""
+        self.engine, self.run, self.augment, self.is_streamed = engine, engine.run, augment, is_streamed
 
     def running(self) -> AbstractContextManager[None]:
         """The context of all calls of `advance`."""
@@ -164,6 +167,9 @@ class Loop:
             self.engine.processes.require_same(
                 lambda: {"the size of the batches": [x.shape.size for x in sources]}
             )
+        if streamed := sources if self.is_streamed else []:
+            self.run.follow_loader(streamed[0].shape.size)
+            self.engine.refresh()
         if self.augment:
             sources = [
                 self._augmented(self.augment, source, progress.drawn + k) for k, source in enumerate(sources)
@@ -171,7 +177,7 @@ class Loop:
         if sources:
             samples = sources[0].shape.size if len(sources) == 1 else sum(x.shape.size for x in sources)
             take = partial(self.engine.update, sources)
-            self.run.book(take, Stride(distance, feed.signature), partial(watch.after, samples))
+            self.run.book(take, Stride(distance, feed.signature), partial(watch.after, samples), streamed)
         return bool(sources)
 
     def _augmented(self, augment: Callable[..., Any], source: Source, number: int) -> Source:

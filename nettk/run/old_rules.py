@@ -10,12 +10,25 @@ from solvers import Solver
 from solvers.whitened_adam import POWER, gain
 
 from ..layers import Embedding, Layer
-from .reach import BOUNDING
+from .reach import BOUNDING, Reach
 from .rules import BETAS, HEAD_BOOST, Boost, Rules, clipped, rounded
 from .traits import has_matrix, matrices, weight_count
 
 
-class ThirdEdition(Rules):
+class FourthEdition(Rules):
+    """That of release 0.3.7."""
+
+    completes_outlook, tapers, open_ended = False, False, (1, 1)
+    least_warmup, _most_decay = 0, 0.3
+
+    def _least_vector_scale(self, path: str, reach: Reach) -> float:
+        return 0
+
+    def _linear_boost(self, reach: Reach) -> float:
+        return super()._linear_boost(Reach())
+
+
+class ThirdEdition(FourthEdition):
     """That of release 0.3.6."""
 
     _freshness, _small_heads, _tracked = 0, (), ()
@@ -70,7 +83,7 @@ class FirstEdition(SecondEdition):
         for_brevity = min((400 / outlook.steps) ** 0.4, 2) if outlook.steps and self.is_first else 1
         return 1 if self.is_fine_tuning else max(for_repetition, for_brevity, for_bounds)
 
-    def _linear_boost(self) -> float:
+    def _linear_boost(self, reach: Reach) -> float:
         return 4
 
     def _pretrained_share(self) -> float:

@@ -14,6 +14,7 @@ from ..storage import Record
 from .schedules import Schedule
 
 SURE = NormalDist().inv_cdf(0.51)  # standard errors of descent beyond which the loss counts as falling
+LEAST_TAPER = 0.25  # so that a run of any length can still follow data that changes
 
 
 def descents(losses: np.ndarray) -> np.ndarray:
@@ -45,7 +46,8 @@ class Plateau(Schedule):
 
     When that would take it below `floor`, `fit` ends instead. With `monitor="val_loss"` it looks at the
     validation losses of the epochs within its patience, and at least 3 of them. Over any `warmup` steps it
-    first rises in a line.
+    first rises in a line. With `taper` it then also falls as 1/√step, to a quarter, which suits a run that may
+    be stopped at any step.
     """
 
     patience: Annotated[int, MustBe("3 or more", lambda n: n >= 3)] = 2000
@@ -54,12 +56,15 @@ class Plateau(Schedule):
     _: KW_ONLY
     monitor: Literal["loss", "val_loss"] = "loss"
     warmup: Whole = 0
+    taper: bool = False
 
     def _begin(self, args: Sequence[Any]) -> None:
         self._losses, self._cuts, self._finished = list[float](), 0, False
 
     def at(self, steps: np.ndarray) -> np.ndarray:
-        return np.minimum((steps + 1) / max(self.warmup, 1), 1) * self.factor**self._cuts
+        rising = (steps + 1) / max(self.warmup, 1)
+        falling = np.maximum(1 / np.sqrt(rising), LEAST_TAPER) if self.taper else 1
+        return np.minimum(rising, falling) * self.factor**self._cuts
 
     def _horizon(self, step: int) -> int:
         """The steps until the next test, which needs a full window and a multiple of dlib's interval."""

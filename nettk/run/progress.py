@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
-from math import nan
+from math import isnan, nan
 from typing import Any, get_type_hints
 
 from solvers.checks import Whole, checked
@@ -86,6 +86,11 @@ class History:
         self.columns |= {name: [nan] * epoch for name in row if name not in self.columns}
         for name, values in self.columns.items():
             values.append(row.get(name, nan))
+
+    def losses_after(self, step: int) -> list[float]:
+        """Of the epochs that ended after this step."""
+        epochs = zip(self.columns["loss"], self.columns.get("steps", ()), strict=False)
+        return [loss for loss, end in epochs if end > step and not isnan(loss)]
 
     def copied(self) -> dict[str, list[float]]:
         return {name: list(values) for name, values in self.columns.items()}

@@ -2,7 +2,7 @@
 
 Adam moves each weight by about the rate, however large the error. At a usual rate a net would never reach
 targets such as prices, nor notice inputs such as word frequencies. So the layers that meet them get rates
-in proportion, as if the data had been standardised.
+in proportion, as if the data had been standardised. So does a bias that must offset inputs such as incomes.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -22,6 +22,7 @@ from ..model.model import Model
 from ..model.wiring import Wiring
 
 USUAL_TARGETS, USUAL_INPUTS = 3, 0.125  # root mean squares: the most and the least that need no help
+LARGEST_INPUTS = 2  # the most that a bias can keep up with
 FEWEST_SAMPLES, MOST_FOR_INPUTS = 8, 32  # since a first batch may be quiet, as at the start of an episode
 MARGIN = 4  # on the ratio of targets to inputs, as a new net's outputs are smaller than its inputs
 RESHAPING = kinds.Flatten, kinds.Reshape, kinds.Transpose, kinds.Concat, kinds.Upsample, kinds.Resize
@@ -32,10 +33,11 @@ LEVELLING = *BOUNDING, kinds.Normalize, kinds.L2Normalize, kinds.Tanh, kinds.Sig
 
 
 class Reach(NamedTuple):
-    """Factors on a layer's rate: one on its weight for small inputs, and one on all of it for large targets."""
+    """Factors on a layer's rate: on its weight for small inputs, on all of it for large targets, and on its bias."""
 
     inputs: float = 1
     targets: float = 1
+    bias: float = 1  # for large inputs
 
 
 class EndLayer(NamedTuple):
@@ -92,7 +94,7 @@ def _keeps_size(layer: kinds.Layer | None) -> bool:
     """An activation does if it passes large numbers on, as ReLU and its smooth relatives do."""
     if isinstance(layer, kinds.Activation):
         with suppress(Exception), np.errstate(all="ignore"):  # a user's may need more than x
-            return np.allclose(layer.function(np.full((1, 1), 20.0)), 20, rtol=0.1)
+            return bool(np.all(abs(layer.function(np.full((1, 1), 20.0)) - 20) <= 2))
     return isinstance(layer, SIZE_KEEPING)
 
 
@@ -106,7 +108,9 @@ def reaches(
     found = dict.fromkeys((end.path for end in waiting), Reach())
     for path, role in waiting:
         size = sizes.get(role, 0)
-        if role.kind == X and size and len(samples[role]) >= FEWEST_SAMPLES:
+        if role.kind == X and size > LARGEST_INPUTS:
+            found[path] = found[path]._replace(bias=_power_of_two(size / LARGEST_INPUTS))
+        elif role.kind == X and size and len(samples[role]) >= FEWEST_SAMPLES:
             found[path] = found[path]._replace(
                 inputs=_power_of_two(min(USUAL_INPUTS / size, MOST_FOR_INPUTS))
             )

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from math import ceil, inf, prod, sqrt
 from typing import ClassVar, NamedTuple
 
@@ -18,10 +19,13 @@ from ..data.columns import X
 from ..layers import Embedding, Layer
 from ..model.model import Model
 from . import traits
+from .plateau import Plateau
 from .reach import Reach, end_layers, fed_by, last_layers
+from .schedules import Linear, Schedule
 from .traits import has_matrix, is_lazy, matrices, weight_count
 
 RATE, LEAST_RATE = 0.075, 0.04  # for 1,000 steps, and for any number
+TAPERED_STEPS = 485  # so a run of unknown length has a rate of 0.1, from which its schedule tapers
 USUAL_BATCH = 20  # the size of update for which those rates hold
 HIGHEST_FOR_BATCHES = 0.2  # the rate beyond which larger ones add nothing, for a brief run would be unstable
 HEAD_BOOST = 2  # on the rate of a classifier's last layer
@@ -61,6 +65,7 @@ class Outlook(NamedTuple):
     epochs: float | None = None  # in all, by its end
     epoch_steps: int | None = None
     update_size: int | None = None  # in samples
+    has_own_schedule: bool = False  # one that the user gave
 
     @property
     def samples(self) -> int:
@@ -110,6 +115,19 @@ class Rules:
     positions_share: ClassVar[float] = 0.5  # for they start small, and must grow to be noticed
     filter_power: ClassVar[float] = 0.15  # of that across a convolution's filters; more ends in a higher loss
     recalls_new_layers: ClassVar[bool] = True  # whether a new layer still counts as new in later stages
+    completes_outlook: ClassVar[bool] = True  # whether the user's own batches and schedule may add to it
+    least_warmup: ClassVar[int] = 4  # steps, in which the whitening finds its first directions
+    tapers: ClassVar[bool] = True  # whether the schedule of a run of unknown length does
+    # On the boost's power for many passes, and on the decay: such a run may end at a high rate, or go on and on.
+    open_ended: ClassVar[tuple[float, float]] = 0.5, 1.6
+
+    def schedule(self) -> Schedule:
+        if steps := self.outlook.steps:
+            return Linear(
+                steps, warmup=max(steps // 50, min(steps // 20, 10), min(steps // 3, self.least_warmup))
+            )
+        patience = min(1000, 100 * (self.outlook.epoch_steps or 10))
+        return Plateau(patience, 0.3, 0.02, warmup=50, taper=self.tapers)
 
     def share(self, layer: Layer, is_pretrained: bool) -> float:
         """Of the rate. WhitenedAdam scales its steps to the weights itself. AdamW, for tables and vectors, does not."""
@@ -140,7 +158,7 @@ class Rules:
             layer = self.model.layers[path]
             reach, boost = reaches.get(path, Reach()), boosts.get(path, Boost())
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
-            growth = reach.inputs * reach.targets * (self._linear_boost() if path == lone else 1)
+            growth = reach.inputs * reach.targets * (self._linear_boost(reach) if path == lone else 1)
             rate = usual_rate * share * growth * boost.rate
             rate *= trained_rate_factor if path in pretrained else 1
             own_decay = decay * trained_decay_factor if path in pretrained else decay
@@ -151,15 +169,25 @@ class Rules:
             elif not has_matrix(layer):
                 chosen[path] = self._adamw(rate, 0)
             else:
+                least = 0 if path in pretrained else self._least_vector_scale(path, reach)
                 chosen[path] = WhitenedAdam(
                     rounded(rate),
-                    vector_scale=rounded(vector_scale * boost.bias) / reach.inputs,
+                    vector_scale=rounded(max(vector_scale * boost.bias, least)) / reach.inputs,
                     weight_decay=rounded(own_decay / growth),
                     left_power=self.filter_power if traits.has_filters(layer) else POWER,
                     every=100,
                     **whitenings[path]._asdict(),
                 )
         return chosen
+
+    def _least_vector_scale(self, path: str, reach: Reach) -> float:
+        """Beside few or large inputs a first layer's bias must move far, for its units to find their places."""
+        is_first = path in self._first_layers
+        return reach.bias / 2 / traits.fan_in(self.model.layers[path]) if is_first else 0
+
+    @cached_property
+    def _first_layers(self) -> set[str]:
+        return {end.path for end in end_layers(self.model) if end.role.kind == X}
 
     def _whitenings(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, Whitening]:
         """For each layer. Beside layers that are whitened in full, a small head's costs next to nothing."""
@@ -181,9 +209,7 @@ class Rules:
         """
         if self.is_fine_tuning:
             return ()
-        if self.outlook.repetition < 1:
-            return self.model.layers
-        return {end.path for end in end_layers(self.model) if end.role.kind == X}
+        return self.model.layers if self.outlook.repetition < 1 else self._first_layers
 
     @property
     def _small_heads(self) -> Sequence[str]:
@@ -216,9 +242,12 @@ class Rules:
     def _adamw(self, rate: float, decay: float) -> AdamW:
         return AdamW(rounded(rate), betas=self._betas, eps=1e-12, weight_decay=rounded(decay))
 
-    def _linear_boost(self) -> float:
-        """On the rate of a last layer that is trained alone, and so must do all the moving."""
-        return 4 * 2**self.outlook.repetition
+    def _linear_boost(self, reach: Reach) -> float:
+        """On the rate of a last layer that is trained alone, and so must do all the moving.
+
+        Large inputs make logits of small weights.
+        """
+        return 4 * 2**self.outlook.repetition / (reach.bias if self._has_labels else 1)
 
     def _boosts(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, Boost]:
         boosts, wiring = dict.fromkeys(full_sizes, Boost(FULL_BOOST)), self.model.wiring
@@ -299,12 +328,13 @@ class Rules:
         Decay keeps the weights small, so many passes over little data bear a higher rate.
         """
         outlook = self.outlook
-        steps = max(outlook.steps or inf, (200 if self.is_fine_tuning else 25) if self.is_first else 1000)
+        steps = outlook.steps or (TAPERED_STEPS if self.tapers and not outlook.has_own_schedule else inf)
+        steps = max(steps, (200 if self.is_fine_tuning else 25) if self.is_first else 1000)
         rate = max(RATE * (1000 / steps) ** 0.4, LEAST_RATE)
         rate = min(rate * self._for_batches, max(rate, HIGHEST_FOR_BATCHES))
         if self.is_fine_tuning or not outlook.epoch_steps:
             return rate * FINE_TUNING_BOOST**outlook.repetition
-        power = 0.62 * outlook.repetition * self._shallowness
+        power = 0.62 * outlook.repetition * self._shallowness * (1 if outlook.steps else self.open_ended[0])
         return rate * clipped(300 / outlook.epoch_steps, 1, 10) ** power
 
     @property
@@ -346,6 +376,11 @@ class Rules:
         """How much there is to learn each input's weights from. Every number that a regressor must give counts."""
         return self.outlook.samples if self._has_labels else self._targets or self.outlook.samples
 
+    @property
+    def _most_decay(self) -> float:
+        """A small batch's steps are mostly noise, so the same decay would outweigh what they have in common."""
+        return 0.3 * (1 if self.is_fine_tuning else sqrt(min((self.outlook.update_size or inf) / 32, 1)))
+
     def _decay(self) -> float:
         """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data.
 
@@ -355,11 +390,12 @@ class Rules:
         if not outlook.epoch_steps or (self.is_fine_tuning and not outlook.repetition):
             return 0.01
         misfit = self.misfit if self._has_labels else max(self.misfit, LEAST_WITHOUT_LABELS)
-        decay = outlook.repetition * misfit ** (2 / 3) * min(0.3, 4 / sqrt(outlook.epoch_steps))
+        decay = outlook.repetition * misfit ** (2 / 3) * min(self._most_decay, 4 / sqrt(outlook.epoch_steps))
         if outlook.samples:
             inputs = sum(prod(node.shape) for node in model.wiring.nodes if not node.layer)
             scarcity = clipped(inputs / self._evidence, 1 / 2000, 1 / 16)
             decay *= (30 * scarcity) ** (1 / 3) if self._has_labels else (100 * scarcity) ** (3 / 4)
+        decay *= 1 if outlook.steps else self.open_ended[1]
         decay, layers = decay * min(self._left_to_learn, 1), model.layers.values()
         return decay * prod(
             x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers)

@@ -74,6 +74,11 @@ class Track:
         length = self.schedule._length if self.schedule else None
         return length and self.origin + length
 
+    def steps_left(self, step: int) -> int | None:
+        """None unless it has a set length, and has not come to its end."""
+        is_set = self.schedule and self.schedule._fitted(sys.maxsize) is self.schedule
+        return self.end - step if is_set and self.end and self.end > step else None
+
     def has_run_out(self, step: int) -> bool | None:
         """None if it has no end."""
         if self.plateau:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import sys
+from collections.abc import Callable, Mapping, Sequence
 from math import isnan, nan
 from pathlib import Path
 from typing import Protocol
@@ -13,6 +14,7 @@ from solvers.checks import Positive, checked
 from solvers.compiler import Array
 from solvers.options import Edits
 
+from ..data.batch import Source
 from ..interrupts import Exclusive, Turn, Uninterrupted
 from ..model.model import Model
 from ..runtime.sums import mean, scores_from
@@ -99,8 +101,11 @@ class Run:
         )
         self.loss, self.is_resumed = float(record.settings.get("latest_loss", nan)), True
 
-    def choose_for(self, outlook: Outlook) -> None:
-        """Fit what the trainer has chosen to a new fit or loop. One that is only taken up again keeps its own."""
+    def choose_for(self, outlook: Outlook, is_streamed: bool = False) -> None:
+        """Fit what the trainer has chosen to a new fit or loop. One that is only taken up again keeps its own.
+
+        It `is_streamed` if the batches are the user's own.
+        """
         choice, scheduler, step = self.choice, self.scheduler, self.progress.steps_in_stage
         has_other_epochs = outlook.steps and outlook.epoch_steps != choice.outlook.epoch_steps
         is_spent = has_other_epochs and scheduler.is_chosen and scheduler.main.has_run_out(step)
@@ -108,7 +113,9 @@ class Run:
         if is_under_way and outlook.target == choice.outlook.target and not is_spent:
             return self._follow_update_size(outlook)
         with self.operation():
-            choice.outlook, choice.made_at = outlook, self.progress.steps
+            choice.begin(outlook, self.progress.steps, self.progress.drawn if is_streamed else None)
+            if not scheduler.is_chosen:
+                choice.follow_own_schedule(scheduler.main.steps_left(step))
             if not step:
                 choice.look_at_weights(is_later_stage=self.progress.steps > 0)
             self.solvers.follow_choice(is_provisional=outlook == Outlook())
@@ -127,9 +134,30 @@ class Run:
         with self.operation():
             taken = progress.steps - (choice.made_at or 0)
             choice.outlook = outlook._replace(steps=taken + outlook.steps)
+            if choice.census:
+                choice.census.update_size = None
             self.solvers.follow_choice()
             if self.scheduler.is_chosen:
                 self.scheduler.choose(choice.schedule(), progress.steps_in_stage - taken)
+
+    def follow_loader(self, batch_size: int) -> None:
+        """A loader's batches need not have the trainer's `batch_size`, so its first one stands for them."""
+        census = self.choice.census
+        if census and (self.choice.made_at == self.progress.steps or not census.update_size):
+            with self.operation():
+                census.update_size = batch_size * self.options.accumulate
+                self.solvers.follow_choice()
+
+    @property
+    def census_wait(self) -> int:
+        """How many of the user's batches may pass before the choice must see one."""
+        return self.choice.census.wait(self.progress.drawn) if self.choice.census else sys.maxsize
+
+    def _take_census(self, source: Source) -> None:
+        assert self.choice.census
+        if self.choice.census.look_at(source, self.options.accumulate):
+            self.solvers.follow_choice()
+        self._follow_loss()
 
     def follow_reaches(self, reaches: Mapping[str, Reach]) -> None:
         """Give these layers those factors on their chosen rates. Factors of 1 are not kept."""
@@ -151,10 +179,14 @@ class Run:
     def _follow_loss(self) -> None:
         """Fit the chosen decay to the epochs' losses."""
         if self.solvers.chooses and self.log.points:
-            misfit = self.choice.misfit_at(self.progress.steps, self.history.columns, self.log.points[0].loss)
+            misfit = self.choice.misfit_at(self.progress.steps, self._losses_after, self.log.points[0].loss)
             if misfit != self.choice.misfit:
                 self.choice.misfit = misfit
                 self.solvers.follow_choice()
+
+    def _losses_after(self, step: int) -> list[float]:
+        """Those of the epochs since then. Until a stream has ended one, stretches of the log stand in."""
+        return self.history.losses_after(step) or self.log.losses_after(step)
 
     @property
     def chooses(self) -> bool:
@@ -229,15 +261,19 @@ class Run:
         take: Callable[[], Outcome],
         stride: Stride | None = None,
         then: Callable[[Outcome], object] | None = None,
+        streamed: Sequence[Source] = (),
     ) -> None:
         """Take some updates and count them, as one operation: nobody sees the weights ahead of the counters.
 
         `then` belongs to the same operation. It is for callbacks, which a resumed run would not repeat.
+        `streamed` has the updates' batches, if they are the user's own.
         """
         with self.operation():
             with self.model.updating:
-                self.tab = None
+                self.tab, wait = None, self.census_wait
                 self._count(outcome := take(), stride, self.model.draws)
+                if wait < len(streamed) and not outcome.is_skipped:
+                    self._take_census(streamed[wait])
             if then:
                 self.turn.call_back(then, outcome)
 

@@ -35,6 +35,11 @@ def matrices(layer: Layer) -> list[np.ndarray]:
     return [to_host(p.value) for p in layer.params.values() if p.value.ndim > 1]
 
 
+def fan_in(layer: Layer) -> int:
+    """How many inputs each output of a Dense layer or a convolution has."""
+    return prod(layer.params["weight"].value.shape[1:])
+
+
 def is_lazy(layer: Layer) -> bool:
     return any(lazy_axis(parameter) is not None for parameter in layer.params.values())
 

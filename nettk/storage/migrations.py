@@ -10,7 +10,7 @@ from typing import Any
 
 from .errors import FileFormatError
 
-FORMAT_VERSION = 5
+FORMAT_VERSION = 6
 
 
 def _keep_old_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
@@ -19,12 +19,22 @@ def _keep_old_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
         trainer["choice_edition"] = 1
 
 
+def _lengthen_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """An outlook has gained two entries since format 2, and a reach one."""
+    if isinstance(trainer := settings.get("trainer"), dict) and "choice" in trainer:
+        outlook = trainer["choice"][0]
+        outlook += [None, False][len(outlook) - 4 :]
+        for reach in trainer.get("reaches", {}).values():
+            reach.append(1)
+
+
 # version -> step(settings, arrays)
 FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     1: lambda settings, arrays: None,  # version 2 only added keys and options, which all have defaults
     2: lambda settings, arrays: None,  # and so did version 3
     3: _keep_old_choice,
     4: lambda settings, arrays: None,  # version 5 only added options of WhitenedAdam
+    5: _lengthen_choice,
 }
 
 # (class name, version) -> step(object), for objects such as {"class": "Adam", "version": 1, "lr": 0.1}

@@ -43,7 +43,11 @@ class Fit:
         self._look_ahead()
         engine.refresh()
         threads, augment = request.hogwild or 1, request.augment or None
-        self.loop = Hogwild(engine, threads, self.feed, augment) if threads > 1 else Loop(engine, augment)
+        self.loop = (
+            Hogwild(engine, threads, self.feed, augment)
+            if threads > 1
+            else Loop(engine, augment, self._is_streamed)
+        )
         self.run.scheduler.fit_to(self.total)
         self.scorer.seen.teach(self.run.model)
 
@@ -61,6 +65,10 @@ class Fit:
         )
         request.validation = self.scorer.validation  # a loader's batches, which may come only once
         self._read_for = model.wiring, model.losses
+
+    @property
+    def _is_streamed(self) -> bool:
+        return not isinstance(self.feed, ArrayFeed)
 
     def _description(self) -> dict[str, object]:
         """All that replicas must have in common."""
@@ -105,7 +113,12 @@ class Fit:
         self._update_size = self.run.options.update_size
         is_over = self.progress.reached(self.request.epochs, self.request.steps) or self._has_stopped_early
         if self.run.chooses and not is_over:
-            self.run.choose_for(self._outlook())
+            self.run.choose_for(self._outlook(), self._is_streamed)
+
+    @property
+    def _stride(self) -> int:
+        """How far an update moves the epoch on: in samples, or in a loader's batches."""
+        return self.run.options.accumulate if self._is_streamed else self.run.options.update_size
 
     def _total(self) -> int | None:
         """The step at which this fit will end, if that can be known."""
@@ -117,17 +130,14 @@ class Fit:
         )
         ends = [] if steps is None else [steps]
         if epochs is not None and length is not None:
-            options = self.run.options
-            stride = options.update_size if isinstance(self.feed, ArrayFeed) else options.accumulate
-            this, whole = (-(-(length - done) // stride) for done in (progress.position, 0))
+            this, whole = (-(-(length - done) // self._stride) for done in (progress.position, 0))
             ends.append(progress.steps_in_stage + this + (epochs - progress.epochs_in_stage - 1) * whole)
         return max(0, min(ends)) if ends else None
 
     def _outlook(self) -> Outlook:
         options, length = self.run.options, self.feed.length
         steps = self.total and self.total - self.progress.steps_in_stage
-        stride = options.update_size if isinstance(self.feed, ArrayFeed) else options.accumulate
-        epoch_steps = ceil(length / self.run.choice.copies / stride) if length else None
+        epoch_steps = ceil(length / self.run.choice.copies / self._stride) if length else None
         epochs = self.total / epoch_steps if self.total and epoch_steps else None
         return Outlook(
             (self.request.epochs, self.request.steps), steps or None, epochs, epoch_steps, options.update_size

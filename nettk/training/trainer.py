@@ -313,7 +313,7 @@ class Trainer:
         )
         self._stages.script.enter_step()
         if run.chooses and not run.turn.is_calling_back:  # a step in a callback belongs to that fit
-            run.choose_for(Outlook(update_size=source.shape.size * run.options.accumulate))
+            run.choose_for(Outlook(update_size=source.shape.size * run.options.accumulate), is_streamed=True)
         engine.refresh()
 
         def take() -> Outcome:
@@ -325,10 +325,10 @@ class Trainer:
         if saver.path:
             saver.claim()
             had_finished = run.has_finished
-            run.book(take)
+            run.book(take, streamed=[source])
             saver.save_if_due(is_due=run.has_finished and not had_finished)
         else:
-            run.book(take)
+            run.book(take, streamed=[source])
         if engine.may_skip_holding:
             engine.open_tab(saver.horizon)
         return run.loss

@@ -103,6 +103,8 @@ class Trials:
         self.twin.choose_for(
             Outlook((None, steps), steps, steps / epoch_steps, epoch_steps, options.update_size)
         )
+        if isinstance(self._feed, IterableFeed):
+            self.twin.follow_loader(self._feed.sources(self.twin.model.backend, 0, 0, 0, 1)[0][0].shape.size)
         self._loop.engine.refresh()
         self._note_start()  # since the solvers' state may now have other shapes
 

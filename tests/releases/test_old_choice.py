@@ -62,7 +62,7 @@ def chosen(task):
     return [(solver.lr, solver.weight_decay, solver.betas[0]) for solver in trainer.solvers.values()]
 
 
-EXPECTED = {  # by edition and task, from running releases 0.3.4, 0.3.5 and 0.3.6
+EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.7
     (1, table): [(0.48, 0.11, 0.9), (0.48, 0.11, 0.9)],
     (1, tokens): [(0.14, 0.0, 0.9), (0.024, 0.0, 0.9), (0.24, 0.045, 0.9)],
     (1, signals): [(0.16, 0.0, 0.8), (0.16, 0.0, 0.9)],
@@ -90,6 +90,15 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4, 0.3.5 and 0.3.
     (3, sequences): [(0.17, 0.0, 0.875), (0.09, 0.0, 0.875), (0.18, 0.0, 0.875), (0.72, 0.0, 0.875)],
     (3, staged): [(0.1, 0.02, 0.7), (0.21, 0.02, 0.7)],
     (3, linear): [(1300.0, 0.00011, 0.875)],
+    (4, table): [(0.47, 0.19, 0.875), (0.47, 0.19, 0.875)],
+    (4, tokens): [(0.35, 0.14, 0.875), (0.055, 0.0, 0.875), (0.73, 0.15, 0.875)],
+    (4, signals): [(0.4, 0.0, 0.8), (0.62, 0.0, 0.7)],
+    (4, pretrained): [(0.28, 0.33, 0.7), (0.4, 0.17, 0.7)],
+    (4, trained_table): [(0.0045, 0.0, 0.7), (0.3, 0.038, 0.7)],
+    (4, autoencoder): [(0.62, 0.082, 0.875), (0.62, 0.082, 0.875)],
+    (4, sequences): [(0.17, 0.0, 0.875), (0.09, 0.0, 0.875), (0.18, 0.0, 0.875), (0.72, 0.0, 0.875)],
+    (4, staged): [(0.1, 0.02, 0.7), (0.21, 0.02, 0.7)],
+    (4, linear): [(1300.0, 0.00011, 0.875)],
 }
 
 
@@ -97,3 +106,37 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4, 0.3.5 and 0.3.
 def test_they_are_as_they_were(edition, task, monkeypatch):
     monkeypatch.setattr(choice, "EDITIONS", {edition: choice.EDITIONS[edition]})
     assert chosen(task) == EXPECTED[edition, task]
+
+
+def in_a_loop(trainer, x, y):
+    for rows in np.arange(600).reshape(-1, 4) % 32:
+        trainer.step(x[rows], y[rows])
+
+
+def from_a_loader(trainer, x, y):
+    trainer.fit([(x[k : k + 4], y[k : k + 4]) for k in range(0, 32, 4)], epochs=3, progress=False)
+
+
+def in_small_batches(trainer, x, y):
+    trainer.batch_size = 4
+    trainer.fit(x[:32], y[:32], epochs=12, progress=False)
+
+
+def chosen_for_large_inputs(train):
+    trainer = nt.Trainer(nt.Net([nt.Dense(2)], 2, nt.SoftmaxCrossEntropy(), device="numpy"))
+    train(trainer, 100 * X[:, :2], LABELS)
+    (solver,) = trainer.solvers.values()
+    return solver.lr, solver.weight_decay, solver.vector_scale, trainer.schedule.warmup, trainer.lr_factor
+
+
+FOURTH = {  # from running release 0.3.7
+    in_a_loop: (0.16, 0.0025, 0.1, 50, 1.0),
+    from_a_loader: (1.6, 0.0012, 0.23, 1, 0.0),
+    in_small_batches: (6.4, 0.0054, 0.1, 4, 0.0),
+}
+
+
+@pytest.mark.parametrize("train", FOURTH)
+def test_they_take_no_notice_of_the_batches(train, monkeypatch):
+    monkeypatch.setattr(choice, "EDITIONS", {4: choice.EDITIONS[4]})
+    assert chosen_for_large_inputs(train) == FOURTH[train]

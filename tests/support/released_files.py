@@ -83,6 +83,13 @@ def chosen(**options):
     return nt.Trainer(net, **options)
 
 
+def looped(**options):
+    trainer = nt.Trainer(nt.Net([nt.Dense(1)], 2, nt.Huber(), device="numpy"), **options)
+    for _ in range(2):
+        trainer.step(np.full((8, 2), 30.0), np.full((8, 1), 40.0))
+    return trainer
+
+
 def twins(**options):
     return nt.Trainer(
         nt.Net([nt.Dense(2)], 3, nt.BarlowTwins(), device="numpy"), solvers.SGD(0.01), **options
@@ -118,6 +125,7 @@ RUNS = {
     "tolerant": small([], nt.EpsilonInsensitive, solvers.SGD(0.1), None),
     "twins": twins,
     "chosen": chosen,
+    "looped": looped,
     "graph": graph,
     "matrices": small(
         [nt.Tanh],
@@ -165,7 +173,8 @@ def begun(name):
     """The run as it is saved, and its data."""
     trainer = RUNS[name](batch_size=BATCH)
     x, y = data_for(trainer.net)
-    trainer.fit(x, y, steps=STEPS, validation=(x, y), progress=False)
+    if not trainer.steps:
+        trainer.fit(x, y, steps=STEPS, validation=(x, y), progress=False)
     if trainer.accumulate > 1:
         trainer.step(rows(x, slice(BATCH)), rows(y, slice(BATCH)))  # half of an update
     return trainer, x, y

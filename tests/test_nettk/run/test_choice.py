@@ -5,7 +5,8 @@ import copy
 import numpy as np
 import pytest
 import scipy.sparse
-from sklearn.linear_model import LogisticRegression
+from sklearn.datasets import load_digits
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss
 from support.runs import Crash, X, Y, conv_net, crash_at, dense_net, fit
 
@@ -533,12 +534,55 @@ def test_one_quiet_sample_says_nothing_of_the_inputs():
     assert rate(1) == nt.Trainer(regressor()).solvers["first"].lr == pytest.approx(rate(8) / 32, rel=0.05)
 
 
-def test_a_linear_model_comes_close_to_the_best_one():
+def test_a_wave_over_an_unscaled_input_is_learnt():
+    def loss(seed):
+        layers = [nt.Dense(40), nt.Tanh(), nt.Dense(40), nt.Tanh(), nt.Dense(1)]
+        net = nt.Net(layers, 1, nt.MeanSquaredError(), seed=seed)
+        nt.Trainer(net, batch_size=64).fit(x, np.sin(x * x / 3), steps=3000, progress=False)
+        return net.evaluate(x, np.sin(x * x / 3))["loss"]
+
+    x = np.linspace(0, 8, 1500)[:, None]
+    assert np.median([loss(seed) for seed in range(3)]) < 0.03
+
+
+def test_a_linear_model_finds_its_intercept_beside_large_inputs():
+    rng = np.random.default_rng(0)
+    x = rng.normal(200, 100, (3000, 4))
+    y = x @ [[0.5], [-0.2], [0.1], [0.3]] - 100 + rng.normal(0, 10, (3000, 1))
+    net = nt.Net([nt.Dense(1)], 4, nt.MeanSquaredError())
+    nt.Trainer(net, batch_size=32).fit(x, y, steps=1500, progress=False)
+    assert net.evaluate(x, y)["loss"] < 1.05 * np.mean((LinearRegression().fit(x, y).predict(x) - y) ** 2)
+
+
+def test_a_very_brief_fit_beats_adamw_at_any_rate():
+    def loss(*solver, **options):
+        layers = [nt.Dense(64), nt.ReLU(), nt.Dense(32), nt.ReLU(), nt.Dense(10)]
+        net = nt.Net(layers, 64, nt.SoftmaxCrossEntropy())
+        nt.Trainer(net, *solver, batch_size=64, **options).fit(x / 16, y, steps=15, progress=False)
+        return net.evaluate(x / 16, y)["loss"]
+
+    x, y = load_digits(return_X_y=True)
+    assert loss() < 0.6 * min(loss(AdamW(lr), schedule=nt.schedules.Cosine()) for lr in (0.01, 0.03, 0.1))
+
+
+def test_the_decay_on_a_small_table_goes_by_the_root_of_the_batch():
+    def decay(batch_size):
+        trainer = nt.Trainer(regressor(), batch_size=batch_size)
+        trainer.fit(
+            *table(0, 256), epochs=20, progress=False, callbacks=[nt.Callback(nt.Trainer.stop, every=1)]
+        )
+        return trainer.solvers["first"].weight_decay
+
+    assert decay(2) == pytest.approx(decay(32) / 4, rel=0.1)
+
+
+@pytest.mark.parametrize("size", [1, 100])
+def test_a_linear_model_comes_close_to_the_best_one(size):
     rng = np.random.default_rng(0)
     x = rng.normal(size=(8000, 50))
     y = (x @ rng.normal(size=50) + rng.logistic(size=len(x)) > 0).astype(int)
-    net = nt.Net([nt.Dense(2)], 50, nt.SoftmaxCrossEntropy())
-    nt.Trainer(net, batch_size=32).fit(x, y, epochs=2, progress=False)
+    net, x = nt.Net([nt.Dense(2)], 50, nt.SoftmaxCrossEntropy()), size * x
+    nt.Trainer(net, batch_size=32).fit(x, y, epochs=2 if size == 1 else 8, progress=False)
     best = log_loss(y, LogisticRegression(C=1e6).fit(x, y).predict_proba(x))
     assert net.evaluate(x, y)["loss"] < 1.03 * best
 

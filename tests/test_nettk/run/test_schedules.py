@@ -31,6 +31,11 @@ def test_against_pytorch(schedule, make):
         peer.step()
 
 
+def test_a_plateau_that_tapers():
+    plateau = Plateau(warmup=10, taper=True)
+    assert [plateau(step) for step in (0, 9, 39, 159, 999)] == [0.1, 1, 0.5, 0.25, 0.25]
+
+
 def test_warm_up_and_holding_the_last_factor():
     assert [Linear(6, warmup=2, floor=0.5)(step) for step in (0, 1, 2, 4, 6, 99)] == [
         0.5,
