@@ -378,8 +378,14 @@ class Rules:
 
     @property
     def _most_decay(self) -> float:
-        """A small batch's steps are mostly noise, so the same decay would outweigh what they have in common."""
-        return 0.3 * (1 if self.is_fine_tuning else sqrt(min((self.outlook.update_size or inf) / 32, 1)))
+        """A small batch's steps are mostly noise, so the same decay would outweigh what they have in common.
+
+        A batch that is much of the data has none of the noise that helps against overfitting.
+        """
+        size, epoch_steps = self.outlook.update_size, self.outlook.epoch_steps
+        if self.is_fine_tuning or not (size and epoch_steps):
+            return 0.3
+        return 0.3 * (sqrt(size / 32) if size < 32 else max(min(size / 32, 32 / epoch_steps), 1) ** 0.25)
 
     def _decay(self) -> float:
         """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data.
