@@ -24,7 +24,7 @@ SPACING = (3 - sqrt(5)) / 2  # irrational, so that the looks keep in step with n
 OVERSHOOT = 1.4  # of the estimate, as a sample recurs only in other epochs, and may not be marked again
 MOST_DOUBT = 10_000  # the factor on the estimate if no input keeps its target
 FEWEST_BATCHES = 50  # before an estimate is believed, since a loop may take a few steps on each batch
-LEEWAY = 1.5  # by which the estimate must move before all is chosen again
+LEEWAY = 1.5  # by which a figure must move before all is chosen again
 
 
 @dataclass
@@ -34,11 +34,9 @@ class Census:
     With k looks in the first 0.4·k² batches, even data in a fixed order is met again about once an epoch.
     """
 
-    first: (
-        int | None
-    )  # the number of the run's batch with which it began; None if the epochs' length is known
+    first: int | None  # the run's batch from which it looks; None if an epoch's length is known without
     looks: int = 0
-    update_size: int | None = None  # of a loader
+    update_size: int | None = None
     epoch_steps: int | None = None
     marks: np.ndarray = field(default_factory=lambda: np.zeros((0, MARKS), np.int64))  # padded with -1
 
@@ -58,18 +56,24 @@ class Census:
         """The batches from its first up to the next look."""
         return self.looks + int(SPACING * self.looks**2)
 
+    def take_up(self, outlook: Outlook, is_streamed: bool) -> None:
+        """Stop looking, for a fit that knows its epochs' length carries on the loop."""
+        self.first, self.epoch_steps = None, outlook.epoch_steps
+        self.update_size = None if is_streamed else outlook.update_size
+
     def look_at(self, source: Source, accumulate: int) -> bool:
-        """Mark a batch, and tell whether `epoch_steps` has changed. That is first set after two epochs' time."""
+        """Mark a batch, and tell whether more is known. The epoch's length is first believed after two of them."""
         lowest = np.unique(_marks(source))[:MARKS]  # which are much the same part of the data in any order
         row = np.pad(lowest, (0, MARKS - len(lowest)), constant_values=-1)
         self.marks, self.looks = np.vstack([self.marks[1 - WINDOW :], row]), self.looks + 1
+        before, size = (self.update_size, self.epoch_steps), source.shape.size * accumulate
+        if size > LEEWAY * (self.update_size or 0):  # a smaller batch may be only an epoch's last
+            self.update_size = size
         steps = max(1, round((batches := self._batches_in_an_epoch()) / accumulate))
-        if self.epoch_steps:
-            is_news = not 1 / LEEWAY < steps / self.epoch_steps < LEEWAY
-        else:
-            is_news = self._span >= max(2 * batches, FEWEST_BATCHES)
-        self.epoch_steps = steps if is_news else self.epoch_steps
-        return is_news
+        is_believed = self.epoch_steps or self._span >= max(2 * batches, FEWEST_BATCHES)
+        if is_believed and not 1 / LEEWAY < (self.epoch_steps or 0) / steps < LEEWAY:
+            self.epoch_steps = steps
+        return (self.update_size, self.epoch_steps) != before
 
     def _batches_in_an_epoch(self) -> float:
         """By Chao's estimate, f₁(f₁ − 1)/(2f₂ + 2) samples have not been met, where fₙ have been met n times."""

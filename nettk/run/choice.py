@@ -58,11 +58,15 @@ class Choice:
         if self._rules.completes_outlook and first_batch is not None:
             self.census = Census(None if outlook.epoch_steps else first_batch)
 
+    @property
+    def counts_on_taper(self) -> bool:
+        """Whether its rates are those for a run of unknown length under its own schedule."""
+        return self._rules.completes_outlook and not (self.outlook.steps or self.outlook.has_own_schedule)
+
     def follow_own_schedule(self, steps: int | None) -> None:
-        """A run of unknown length is taken to last as long as the schedule that it was given, if that has an end."""
-        if (outlook := self.outlook).steps is None and self._rules.completes_outlook:
-            epochs = steps / outlook.epoch_steps if steps and outlook.epoch_steps else None
-            self.outlook = outlook._replace(steps=steps, epochs=epochs, has_own_schedule=True)
+        """The run is taken to last as long as the user's schedule decays, which is for these steps if it does."""
+        epochs = steps / self.outlook.epoch_steps if steps and self.outlook.epoch_steps else None
+        self.outlook = self.outlook._replace(steps=steps, epochs=epochs, has_own_schedule=True)
 
     def schedule(self) -> Schedule:
         return self._rules.schedule()

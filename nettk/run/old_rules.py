@@ -21,8 +21,8 @@ class FourthEdition(Rules):
     completes_outlook, tapers, open_ended = False, False, (1, 1)
     least_warmup, _most_decay = 0, 0.3
 
-    def _least_vector_scale(self, path: str, reach: Reach) -> float:
-        return 0
+    def _first_boost(self, path: str, reach: Reach, vector_scale: float) -> Boost:
+        return Boost()
 
     def _linear_boost(self, reach: Reach) -> float:
         return super()._linear_boost(Reach())

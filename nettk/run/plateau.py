@@ -46,7 +46,7 @@ class Plateau(Schedule):
 
     When that would take it below `floor`, `fit` ends instead. With `monitor="val_loss"` it looks at the
     validation losses of the epochs within its patience, and at least 3 of them. Over any `warmup` steps it
-    first rises in a line. With `taper` it then also falls as 1/√step, to a quarter, which suits a run that may
+    first rises in a line. With `taper` it then also falls as √(warmup/step), to a quarter, which suits a run that may
     be stopped at any step.
     """
 

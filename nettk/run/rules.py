@@ -85,6 +85,9 @@ class Boost(NamedTuple):
     rate: float = 1
     bias: float = 1
 
+    def times(self, other: Boost) -> Boost:
+        return Boost(self.rate * other.rate, self.bias * other.bias)
+
 
 class Whitening(NamedTuple):
     """The options of WhitenedAdam that go by how much of it a layer can afford."""
@@ -157,6 +160,8 @@ class Rules:
         for path, share in shares.items():
             layer = self.model.layers[path]
             reach, boost = reaches.get(path, Reach()), boosts.get(path, Boost())
+            if path in self._first_layers - pretrained:
+                boost = boost.times(self._first_boost(path, reach, vector_scale))
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
             growth = reach.inputs * reach.targets * (self._linear_boost(reach) if path == lone else 1)
             rate = usual_rate * share * growth * boost.rate
@@ -169,10 +174,9 @@ class Rules:
             elif not has_matrix(layer):
                 chosen[path] = self._adamw(rate, 0)
             else:
-                least = 0 if path in pretrained else self._least_vector_scale(path, reach)
                 chosen[path] = WhitenedAdam(
                     rounded(rate),
-                    vector_scale=rounded(max(vector_scale * boost.bias, least)) / reach.inputs,
+                    vector_scale=rounded(vector_scale * boost.bias) / reach.inputs,
                     weight_decay=rounded(own_decay / growth),
                     left_power=self.filter_power if traits.has_filters(layer) else POWER,
                     every=100,
@@ -180,10 +184,14 @@ class Rules:
                 )
         return chosen
 
-    def _least_vector_scale(self, path: str, reach: Reach) -> float:
-        """Beside few or large inputs a first layer's bias must move far, for its units to find their places."""
-        is_first = path in self._first_layers
-        return reach.bias / 2 / traits.fan_in(self.model.layers[path]) if is_first else 0
+    def _first_boost(self, path: str, reach: Reach, vector_scale: float) -> Boost:
+        """Beside few or large inputs a first layer's bias must move far, for its units to find their places.
+
+        The weights of a single input set how fast the outputs wave, and so bear only small steps.
+        """
+        inputs = traits.fan_in(self.model.layers[path])
+        slowing = min(2 * reach.bias, 8) if inputs == 1 and not traits.lone_layer(self.model.wiring) else 1
+        return Boost(1 / slowing, slowing * max(reach.bias / (2 * inputs) / vector_scale, 1))
 
     @cached_property
     def _first_layers(self) -> set[str]:

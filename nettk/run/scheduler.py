@@ -74,10 +74,12 @@ class Track:
         length = self.schedule._length if self.schedule else None
         return length and self.origin + length
 
-    def steps_left(self, step: int) -> int | None:
-        """None unless it has a set length, and has not come to its end."""
+    @property
+    def end_of_decay(self) -> int | None:
+        """Its end, if that is set and it falls toward it, as a mere warm-up does not."""
         is_set = self.schedule and self.schedule._fitted(sys.maxsize) is self.schedule
-        return self.end - step if is_set and self.end and self.end > step else None
+        end = self.end if is_set else None
+        return end if end and self.factor_at(end) < self.factor_at((self.origin + end) // 2) / 2 else None
 
     def has_run_out(self, step: int) -> bool | None:
         """None if it has no end."""
@@ -169,6 +171,16 @@ class Scheduler:
     def tracks(self) -> list[Track]:
         """Those that any layer follows."""
         return list(dict.fromkeys(self.by_path.values())) if self.rules else [self.main]
+
+    @property
+    def is_all_given(self) -> bool:
+        """Whether no layer follows a schedule that the trainer chose."""
+        return not (self.is_chosen and self.main in self.tracks)
+
+    def steps_of_decay(self, step: int) -> int | None:
+        """How many steps from here every schedule will have decayed, if they all do."""
+        ends = [track.end_of_decay or 0 for track in self.tracks]
+        return max(ends) - step if all(ends) and max(ends) > step else None
 
     def lanes(self, names: Sequence[str]) -> tuple[int, ...]:
         """For each of these parameters, the place of its track among `tracks`."""

@@ -111,16 +111,34 @@ class Run:
         is_spent = has_other_epochs and scheduler.is_chosen and scheduler.main.has_run_out(step)
         is_under_way = choice.made_at is not None and choice.made_at < self.progress.steps
         if is_under_way and outlook.target == choice.outlook.target and not is_spent:
-            return self._follow_update_size(outlook)
+            return self._carry_on(outlook, is_streamed)
         with self.operation():
             choice.begin(outlook, self.progress.steps, self.progress.drawn if is_streamed else None)
-            if not scheduler.is_chosen:
-                choice.follow_own_schedule(scheduler.main.steps_left(step))
+            self._follow_own_schedule()
             if not step:
                 choice.look_at_weights(is_later_stage=self.progress.steps > 0)
             self.solvers.follow_choice(is_provisional=outlook == Outlook())
             if scheduler.is_chosen:
                 scheduler.choose(choice.schedule(), step)
+
+    def _carry_on(self, outlook: Outlook, is_streamed: bool) -> None:
+        """The same fit or loop is taken up again, and may bring news."""
+        self._follow_update_size(outlook)
+        self._follow_own_schedule()
+        if (census := self.choice.census) and census.first is not None and outlook.epoch_steps:
+            with self.operation():
+                census.take_up(outlook, is_streamed)
+                self.solvers.follow_choice()
+
+    def _follow_own_schedule(self) -> None:
+        """A run of unknown length has other rates if the user has given it a schedule."""
+        if self.scheduler.is_all_given and self.choice.counts_on_taper:
+            with self.operation():
+                left = self.scheduler.steps_of_decay(self.progress.steps_in_stage)
+                self.choice.follow_own_schedule(
+                    left and left + self.progress.steps - (self.choice.made_at or 0)
+                )
+                self.solvers.follow_choice()
 
     def _follow_update_size(self, outlook: Outlook) -> None:
         """A fit whose updates have changed in size goes on as if it had been known from the first to be this long."""

@@ -97,14 +97,13 @@ class Trials:
 
     def choose_for(self, steps: int) -> None:
         """Give the twin the rates that a trainer with no solver would choose for a fit of this length."""
-        options = self.twin.options
-        stride = options.update_size if isinstance(self._feed, ArrayFeed) else options.accumulate
-        epoch_steps = -(-(self._feed.length or 1) // stride)
-        self.twin.choose_for(
-            Outlook((None, steps), steps, steps / epoch_steps, epoch_steps, options.update_size)
-        )
-        if isinstance(self._feed, IterableFeed):
-            self.twin.follow_loader(self._feed.sources(self.twin.model.backend, 0, 0, 0, 1)[0][0].shape.size)
+        twin, feed, is_loader = self.twin, self._feed, isinstance(self._feed, IterableFeed)
+        size = twin.options.update_size
+        epoch_steps = -(-(feed.length or 1) // (twin.options.accumulate if is_loader else size))
+        twin.choose_for(Outlook((None, steps), steps, steps / epoch_steps, epoch_steps, size), is_loader)
+        if is_loader:
+            (first,), _ = feed.sources(twin.model.backend, 0, 0, size, 1)
+            twin.follow_loader(first.shape.size)
         self._loop.engine.refresh()
         self._note_start()  # since the solvers' state may now have other shapes
 

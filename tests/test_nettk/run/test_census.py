@@ -107,8 +107,43 @@ def test_a_loop_under_a_schedule_of_set_length_is_chosen_for_like_such_a_fit():
             trainer.step(X[:32], Y[:32])
         return trainer.solvers["first"].lr
 
-    assert first_rate(nt.schedules.Cosine(100)) == first_rate(None, steps=100) == 0.2
-    assert first_rate(nt.schedules.Step(100)) == 0.04  # which may stay at its peak for long
+    cosine, warm_up = nt.schedules.Cosine(100), nt.schedules.Table(np.linspace(0.05, 1, 20))
+    assert first_rate(cosine) == first_rate({"*": cosine}) == first_rate(None, steps=100) == 0.2
+    assert first_rate(nt.schedules.Step(100)) == first_rate(warm_up) == 0.04  # which may stay at the peak
+
+
+def test_a_schedule_that_is_given_on_the_way_gets_the_rate_that_suits_it():
+    trainer = looped(nt.Trainer(classifier()), stream(), 10)
+    assert trainer.solvers["first"].lr == 0.1
+    trainer.schedule = None
+    assert looped(trainer, stream(), 1).solvers["first"].lr == 0.04
+
+
+def test_a_trial_step_on_one_sample_does_not_set_the_size_of_the_batch():
+    trainer = looped(nt.Trainer(classifier()), stream(size=1), 1)
+    assert looped(trainer, stream(), 3)._run_state.choice.census.update_size == 32
+
+
+def test_a_fit_that_carries_on_a_loop_goes_by_its_own_data():
+    def decay(trainer):
+        trainer.fit(X, Y, callbacks=[nt.Callback(nt.Trainer.stop, every=1)], progress=False)
+        return trainer.solvers["first"].weight_decay
+
+    trainer = looped(nt.Trainer(classifier(), batch_size=32), stream(X[:32], Y[:32]), 100)
+    assert (
+        trainer.solvers["first"].weight_decay
+        > decay(trainer)
+        == decay(nt.Trainer(classifier(), batch_size=32))
+    )
+
+
+def test_a_loader_is_tuned_for_whatever_the_trainers_batch_size():
+    batches = list(islice(stream(size=4), 60))
+    first, second = (
+        nt.Trainer(classifier(), batch_size=size).tune_multipliers(batches, steps=40, progress=False)
+        for size in (4, 128)
+    )
+    assert (first.previous_loss, first.multipliers) == (second.previous_loss, second.multipliers)
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
