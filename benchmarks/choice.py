@@ -1,17 +1,19 @@
 """Whether `Trainer(net)`, with no trials, matches a tuned AdamW in half the steps.
 
-    python benchmarks/choice.py [TASK ...] [--seeds 3 4 5] [--grid FILE] [--set variety | transfer | held-out]
+    python benchmarks/choice.py [TASK ...] [--seeds 3 4 5] [--grid FILE] [--set variety | transfer | held-out] [--loop]
 
 AdamW has a warm-up over 5% of its N steps, and then a cosine. Its rate and decay are the best of a grid on seed 0,
 by the validation loss. Losses are means over the seeds. Times are the processor's, on one thread, for making the
 trainer and its whole fit, with kernels already in the cache; they are the median of the seeds' ratios.
 That includes a fixed cost of planning, which is much of so short a run. "Steps alone" is by each run's median tenth.
+With --loop the choice is trained by a loop of `step`, and so is told neither the run's length nor the data's.
 """
 
 import argparse
 import json
 import time
 from functools import cache
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -46,6 +48,23 @@ def run(task, data, seed, steps, setting=None):
         return np.inf, np.nan, np.nan
 
 
+def run_in_a_loop(task, data, seed, steps, setting=None):
+    """Like `run`, over shuffled epochs of one's own. AdamW keeps its `fit` and its schedule."""
+    if setting:
+        return run(task, data, seed, steps, setting)
+    (x, y), net, rng, start = data[0], task.net(seed), np.random.default_rng(seed), time.process_time()
+    trainer, cuts = nt.Trainer(net, seed=seed), range(task.batch_size, sample_count(x), task.batch_size)
+    batches = (rows for _ in range(steps) for rows in np.split(rng.permutation(sample_count(x)), cuts))
+    for rows in islice(batches, steps):
+        trainer.step(taken(x, rows), taken(y, rows))
+    seconds = time.process_time() - start
+    return net.evaluate(*data[1])["loss"], seconds, np.nan
+
+
+def taken(x, rows):
+    return {name: part[rows] for name, part in x.items()} if isinstance(x, dict) else x[rows]
+
+
 def best_setting(task, data):
     """For each decay, the rate moves by doublings until it has a worse one on each side."""
     loss = cache(lambda setting: run(task, data, 0, task.steps, setting)[0])
@@ -63,7 +82,7 @@ def sample_count(x):
     return np.shape(next(iter(x.values())) if isinstance(x, dict) else x)[0]
 
 
-def compare(task, data, setting, seeds):
+def compare(task, data, setting, seeds, run):
     """AdamW's loss at N, the choice's at N/2 and at N, and the shares of AdamW's time that N/2 takes."""
     runs = [(task.steps, setting), (task.steps // 2, None), (task.steps, None)]
     for _, each in runs[:2]:  # past the end of an epoch, whose last batch has kernels of its own
@@ -80,8 +99,9 @@ def main():
     )
     parser.add_argument("--grid", type=Path, help="a JSON file that keeps AdamW's settings between runs")
     parser.add_argument("--set", choices=SETS, default="main", help="which tasks there are to choose from")
+    parser.add_argument("--loop", action="store_true", help="train the choice by a loop of step")
     args = parser.parse_args()
-    tasks, shares = SETS[args.set], []
+    tasks, shares, runner = SETS[args.set], [], run_in_a_loop if args.loop else run
     if unknown := set(args.tasks) - set(tasks):
         parser.error(f"there is no task {min(unknown)!r}; choose from {', '.join(tasks)}")
     nt.set_threads(1)
@@ -95,7 +115,7 @@ def main():
             if args.grid:
                 args.grid.write_text(json.dumps(settings))
         if args.seeds:
-            theirs, half, whole, share, stepping = compare(task, data, settings[name], args.seeds)
+            theirs, half, whole, share, stepping = compare(task, data, settings[name], args.seeds, runner)
             shares.append((half / theirs, whole / theirs))
             mark = "**" if half <= 1.01 * theirs and share <= 0.8 else ""
             row(

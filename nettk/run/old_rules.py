@@ -18,7 +18,8 @@ from .traits import has_matrix, matrices, weight_count
 class FourthEdition(Rules):
     """That of release 0.3.7."""
 
-    completes_outlook, tapers, open_ended = False, False, (1, 1)
+    completes_outlook = tapers = False
+    open_ended_hurry = open_ended_decay = 1
     least_warmup, _most_decay = 0, 0.3
 
     def _first_boost(self, path: str, reach: Reach, vector_scale: float) -> Boost:

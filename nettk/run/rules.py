@@ -121,14 +121,15 @@ class Rules:
     completes_outlook: ClassVar[bool] = True  # whether the user's own batches and schedule may add to it
     least_warmup: ClassVar[int] = 4  # steps, in which the whitening finds its first directions
     tapers: ClassVar[bool] = True  # whether the schedule of a run of unknown length does
-    # On the boost's power for many passes, and on the decay: such a run may end at a high rate, or go on and on.
-    open_ended: ClassVar[tuple[float, float]] = 0.5, 1.6
+    open_ended_hurry: ClassVar[float] = (
+        0.5  # on such a run's power for many passes, as it may stop at any step
+    )
+    open_ended_decay: ClassVar[float] = 1.6  # on its decay, as it may also go on and on
 
     def schedule(self) -> Schedule:
         if steps := self.outlook.steps:
-            return Linear(
-                steps, warmup=max(steps // 50, min(steps // 20, 10), min(steps // 3, self.least_warmup))
-            )
+            warmup = max(steps // 50, min(steps // 20, 10), min(steps // 3, self.least_warmup))
+            return Linear(steps, warmup=warmup)
         patience = min(1000, 100 * (self.outlook.epoch_steps or 10))
         return Plateau(patience, 0.3, 0.02, warmup=50, taper=self.tapers)
 
@@ -185,11 +186,13 @@ class Rules:
         return chosen
 
     def _first_boost(self, path: str, reach: Reach, vector_scale: float) -> Boost:
-        """Beside few or large inputs a first layer's bias must move far, for its units to find their places.
+        """Beside large inputs, or only one, a first layer's bias must move far, for its units to find their places.
 
         The weights of a single input set how fast the outputs wave, and so bear only small steps.
         """
         inputs = traits.fan_in(self.model.layers[path])
+        if inputs > 1 and reach.bias == 1:
+            return Boost()
         slowing = min(2 * reach.bias, 8) if inputs == 1 and not traits.lone_layer(self.model.wiring) else 1
         return Boost(1 / slowing, slowing * max(reach.bias / (2 * inputs) / vector_scale, 1))
 
@@ -342,7 +345,9 @@ class Rules:
         rate = min(rate * self._for_batches, max(rate, HIGHEST_FOR_BATCHES))
         if self.is_fine_tuning or not outlook.epoch_steps:
             return rate * FINE_TUNING_BOOST**outlook.repetition
-        power = 0.62 * outlook.repetition * self._shallowness * (1 if outlook.steps else self.open_ended[0])
+        power = (
+            0.62 * outlook.repetition * self._shallowness * (1 if outlook.steps else self.open_ended_hurry)
+        )
         return rate * clipped(300 / outlook.epoch_steps, 1, 10) ** power
 
     @property
@@ -388,12 +393,19 @@ class Rules:
     def _most_decay(self) -> float:
         """A small batch's steps are mostly noise, so the same decay would outweigh what they have in common.
 
-        A batch that is much of the data has none of the noise that helps against overfitting.
+        A batch that is much of the data has none of the noise that helps against overfitting. But a function of
+        a few inputs is more easily flattened than overfitted.
         """
         size, epoch_steps = self.outlook.update_size, self.outlook.epoch_steps
         if self.is_fine_tuning or not (size and epoch_steps):
             return 0.3
-        return 0.3 * (sqrt(size / 32) if size < 32 else max(min(size / 32, 32 / epoch_steps), 1) ** 0.25)
+        if size < 32:
+            return 0.3 * sqrt(size / 32)
+        return 0.3 * (max(min(size / 32, 32 / epoch_steps), 1) ** 0.25 if self._input_count > 4 else 1)
+
+    @property
+    def _input_count(self) -> int:
+        return sum(prod(node.shape) for node in self.model.wiring.nodes if not node.layer)
 
     def _decay(self) -> float:
         """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data.
@@ -406,10 +418,9 @@ class Rules:
         misfit = self.misfit if self._has_labels else max(self.misfit, LEAST_WITHOUT_LABELS)
         decay = outlook.repetition * misfit ** (2 / 3) * min(self._most_decay, 4 / sqrt(outlook.epoch_steps))
         if outlook.samples:
-            inputs = sum(prod(node.shape) for node in model.wiring.nodes if not node.layer)
-            scarcity = clipped(inputs / self._evidence, 1 / 2000, 1 / 16)
+            scarcity = clipped(self._input_count / self._evidence, 1 / 2000, 1 / 16)
             decay *= (30 * scarcity) ** (1 / 3) if self._has_labels else (100 * scarcity) ** (3 / 4)
-        decay *= 1 if outlook.steps else self.open_ended[1]
+        decay *= 1 if outlook.steps else self.open_ended_decay
         decay, layers = decay * min(self._left_to_learn, 1), model.layers.values()
         return decay * prod(
             x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers)

@@ -36,8 +36,8 @@ def matrices(layer: Layer) -> list[np.ndarray]:
 
 
 def fan_in(layer: Layer) -> int:
-    """How many inputs each output of a Dense layer or a convolution has."""
-    return prod(layer.params["weight"].value.shape[1:])
+    """The length of the rows of its widest matrix."""
+    return max(prod(p.value.shape[1:]) for p in layer.params.values())
 
 
 def is_lazy(layer: Layer) -> bool:
