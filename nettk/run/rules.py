@@ -111,6 +111,7 @@ class Rules:
     is_fine_tuning: bool
     novelty: float | None  # if no layer is new, the first loss as a share of a blind guess's
     misfit: float  # the training loss, as a share of the first
+    is_counted: bool  # whether the epochs' length was found only on the way
 
     misfits: ClassVar[tuple[float, float]] = 0.04, 0.3  # beyond that, decay would itself keep the loss high
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
@@ -153,7 +154,7 @@ class Rules:
         usual_rate, decay = self._rate(), self._decay()
         full_sizes = {} if self._labels_a_weight() < 1 or self.is_fine_tuning else self._full_sizes()
         lone = traits.lone_layer(self.model.wiring)
-        boosts, whitenings = self._boosts(full_sizes, lone), self._whitenings(full_sizes, lone)
+        boosts, whitenings = self._boosts(full_sizes, lone), self._whitenings(full_sizes, lone, reaches)
         trained_rate_factor, trained_decay_factor = self._for_other_task
         trained_rate_factor *= self._pretrained_share()
         vector_scale = 0.1 * (1 if full_sizes else BIAS_BOOST**self._freshness)
@@ -200,7 +201,9 @@ class Rules:
     def _first_layers(self) -> set[str]:
         return {end.path for end in end_layers(self.model) if end.role.kind == X}
 
-    def _whitenings(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, Whitening]:
+    def _whitenings(
+        self, full_sizes: Mapping[str, int], lone: str | None, reaches: Mapping[str, Reach]
+    ) -> dict[str, Whitening]:
         """For each layer. Beside layers that are whitened in full, a small head's costs next to nothing."""
         layers, usual, labels = self.model.layers, Whitening(self._betas, RANK), self._labels_a_weight()
         special = dict.fromkeys(self._small_heads if full_sizes else (), SMALL_HEAD)
@@ -208,7 +211,9 @@ class Rules:
         found, tracked = {}, self._tracked
         for path, layer in layers.items():
             betas, rank, full_size, _ = usual if is_lazy(layer) else special.get(path, usual)
-            rank = 0 if is_lazy(layer) or path == lone else ceil(min(4 * labels, rank))
+            # A layer with large inputs would be thrown far off if it lost its whitening at the full rate.
+            is_kept = self.is_counted and reaches.get(path, Reach()).bias > 1
+            rank = 0 if is_lazy(layer) or path == lone else rank if is_kept else ceil(min(4 * labels, rank))
             found[path] = Whitening(betas, rank, full_size, path in tracked and rank >= RANK)
         return found
 

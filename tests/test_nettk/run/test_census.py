@@ -186,6 +186,12 @@ def test_neither_a_look_nor_a_bad_batch_changes_the_count():
     assert_alike(copy.copy(disturbed), plain)
 
 
+@pytest.mark.parametrize(("size", "rank"), [(1, 2), (100, 8)])
+def test_only_a_layer_with_large_inputs_keeps_its_whitening_on_few_labels(size, rank):
+    trainer = looped(nt.Trainer(classifier()), stream(size * X[:64], Y[:64]), 100)
+    assert trainer.solvers["first"].rank == rank
+
+
 def test_a_new_stage_counts_anew():
     trainer = looped(nt.Trainer(classifier()), stream(X[:64], Y[:64]), 100)
     assert epoch_steps(trainer) <= 2
