@@ -57,16 +57,16 @@ class Census:
         return self.looks + int(SPACING * self.looks**2)
 
     def take_up(self, outlook: Outlook, is_streamed: bool) -> None:
-        """Stop looking, for a fit that knows its epochs' length carries on the loop."""
+        """Stop looking, since the loop is carried on by a fit that knows its epochs' length."""
         self.first, self.epoch_steps = None, outlook.epoch_steps
         self.update_size = None if is_streamed else outlook.update_size
 
-    def look_at(self, source: Source, accumulate: int) -> bool:
-        """Mark a batch, and tell whether more is known. The epoch's length is first believed after two of them."""
-        lowest = np.unique(_marks(source))[:MARKS]  # which are much the same part of the data in any order
+    def look_at(self, marks: np.ndarray, accumulate: int) -> bool:
+        """Take in a batch's marks, and tell whether more is known. An epoch's length is believed after two epochs."""
+        lowest = np.unique(marks)[:MARKS]  # which are much the same part of the data in any order
         row = np.pad(lowest, (0, MARKS - len(lowest)), constant_values=-1)
         self.marks, self.looks = np.vstack([self.marks[1 - WINDOW :], row]), self.looks + 1
-        before, size = (self.update_size, self.epoch_steps), source.shape.size * accumulate
+        before, size = (self.update_size, self.epoch_steps), len(marks) * accumulate
         if size > LEEWAY * (self.update_size or 0):  # a smaller batch may be only an epoch's last
             self.update_size = size
         steps = max(1, round((batches := self._batches_in_an_epoch()) / accumulate))
@@ -102,7 +102,7 @@ class Census:
         return census
 
 
-def _marks(source: Source) -> np.ndarray:
+def marks_of(source: Source) -> np.ndarray:
     """For each sample, a checksum of its inputs, followed by one of its targets and weights."""
     batch = Batch(backend_for("numpy"), source.shape)
     source.fill(batch, 0)

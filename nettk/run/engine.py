@@ -22,6 +22,7 @@ from ..runtime.diagnosis import diagnose
 from ..runtime.step import LONGEST_REPLAY, PlannedStep
 from ..storage import Record
 from . import rollback
+from .census import marks_of
 from .cue import Cue
 from .log import Reading, next_point
 from .methods import method_for
@@ -262,6 +263,15 @@ class Engine:
         if commit and loss is not None and self.run.awaits_novelty:
             self.run.follow_novelty(novelty(model, batch, loss, self.processes.gathered))
         return outcome
+
+    def with_census(self, take: Callable[[], Outcome], sources: Sequence[Source]) -> Outcome:
+        """An update from the user's own batches, with the marks of any that the census must see."""
+        wait, outcome = self.run.census_wait, take()
+        if wait >= len(sources) or outcome.is_skipped:
+            return outcome
+        return outcome._replace(
+            marks=self.processes.gathered(marks_of(sources[wait]))[0]
+        )  # so that ranks agree
 
     def _repeat(self, source: Source) -> Outcome | None:
         """The short path of `update`, once that has taken a single batch. None if it fails or cannot serve."""

@@ -176,8 +176,8 @@ class Loop:
             ]
         if sources:
             samples = sources[0].shape.size if len(sources) == 1 else sum(x.shape.size for x in sources)
-            take = partial(self.engine.update, sources)
-            self.run.book(take, Stride(distance, feed.signature), partial(watch.after, samples), streamed)
+            take = partial(self.engine.with_census, partial(self.engine.update, sources), streamed)
+            self.run.book(take, Stride(distance, feed.signature), partial(watch.after, samples))
         return bool(sources)
 
     def _augmented(self, augment: Callable[..., Any], source: Source, number: int) -> Source:

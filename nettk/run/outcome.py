@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
     is_skipped: bool = False
     loss: float | None = nan  # of the last batch, if that is not the last update's; None with an output_grad
     readings: Sequence[Reading] = ()  # from the log points that a replay came to
+    marks: np.ndarray | None = None  # of a batch's samples, if the census was due to look
 
     @property
     def sums(self) -> tuple[np.ndarray, np.ndarray]:

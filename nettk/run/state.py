@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from math import isnan, nan
 from pathlib import Path
 from typing import Protocol
@@ -14,7 +14,6 @@ from solvers.checks import Positive, checked
 from solvers.compiler import Array
 from solvers.options import Edits
 
-from ..data.batch import Source
 from ..interrupts import Exclusive, Turn, Uninterrupted
 from ..model.model import Model
 from ..runtime.sums import mean, scores_from
@@ -171,9 +170,9 @@ class Run:
         """How many of the user's batches may pass before the choice must see one."""
         return self.choice.census.wait(self.progress.drawn) if self.choice.census else sys.maxsize
 
-    def _take_census(self, source: Source) -> None:
+    def _take_census(self, marks: np.ndarray) -> None:
         assert self.choice.census
-        if self.choice.census.look_at(source, self.options.accumulate):
+        if self.choice.census.look_at(marks, self.options.accumulate):
             self.solvers.follow_choice()
         self._follow_loss()
 
@@ -279,19 +278,15 @@ class Run:
         take: Callable[[], Outcome],
         stride: Stride | None = None,
         then: Callable[[Outcome], object] | None = None,
-        streamed: Sequence[Source] = (),
     ) -> None:
         """Take some updates and count them, as one operation: nobody sees the weights ahead of the counters.
 
         `then` belongs to the same operation. It is for callbacks, which a resumed run would not repeat.
-        `streamed` has the updates' batches, if they are the user's own.
         """
         with self.operation():
             with self.model.updating:
-                self.tab, wait = None, self.census_wait
+                self.tab = None
                 self._count(outcome := take(), stride, self.model.draws)
-                if wait < len(streamed) and not outcome.is_skipped:
-                    self._take_census(streamed[wait])
             if then:
                 self.turn.call_back(then, outcome)
 
@@ -327,6 +322,8 @@ class Run:
                 update.advance(count, update.trainees)
             if self.options.on_nonfinite == "rollback" and progress.steps % rollback.INTERVAL == 0:
                 self.snapshots.take(self.moving_arrays(), self.model.backend)
+        if outcome.marks is not None:
+            self._take_census(outcome.marks)
 
     def _head_sums(self, outcome: Outcome) -> dict[str, list[float]]:
         """Each named head's loss, weight, hits and labels counted, over the epoch so far."""

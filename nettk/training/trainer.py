@@ -317,7 +317,8 @@ class Trainer:
         engine.refresh()
 
         def take() -> Outcome:
-            outcome = engine.update([source], run.progress.pending + 1 >= run.options.accumulate)
+            commits = run.progress.pending + 1 >= run.options.accumulate
+            outcome = engine.with_census(lambda: engine.update([source], commits), [source])
             if samples and not outcome.is_skipped:
                 samples.teach(run.model)
             return outcome
@@ -325,10 +326,10 @@ class Trainer:
         if saver.path:
             saver.claim()
             had_finished = run.has_finished
-            run.book(take, streamed=[source])
+            run.book(take)
             saver.save_if_due(is_due=run.has_finished and not had_finished)
         else:
-            run.book(take, streamed=[source])
+            run.book(take)
         if engine.may_skip_holding:
             engine.open_tab(saver.horizon)
         return run.loss

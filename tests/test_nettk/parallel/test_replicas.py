@@ -123,6 +123,20 @@ def test_all_ranks_end_the_same_and_as_one_process_does(tmp_path, ranks):
     assert threads == max(1, cores // ranks) or cores == 16  # the most that one process takes
 
 
+def job_own_batches(comm):
+    """Only rank 0's samples recur."""
+    rng, trainer = np.random.default_rng(comm.rank), nt.Trainer(trainer_of(None).net, comm=comm)
+    for _ in range(80):
+        x, y = data(12)
+        trainer.step(x + comm.rank * rng.normal(size=x.shape), y)
+    return repr(trainer.solvers), snapshot(trainer)
+
+
+def test_ranks_choose_alike_even_if_their_batches_differ(tmp_path):
+    first, second = results(2, tmp_path, job_own_batches)[0]
+    assert first == second and "weight_decay" in first[0]
+
+
 def job_graphs(comm):
     return [graphs.trained(make("numpy"), count, comm=comm) for make in graphs.CASES for count in (1, 3)]
 

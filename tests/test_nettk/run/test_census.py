@@ -64,6 +64,11 @@ def test_sparse_batches_accumulated_ones_and_each_device_are_counted_alike(devic
     assert epoch_steps(accumulated) == pytest.approx(plain / 3, rel=0.5)
 
 
+def test_batches_on_the_gpu_are_counted_alike(cupy):
+    on_gpu = looped(nt.Trainer(classifier("cuda")), (map(cupy.asarray, x) for x in stream(size=120)), 80)
+    assert epoch_steps(on_gpu) == epoch_steps(looped(nt.Trainer(classifier()), stream(size=120), 80)) > 1
+
+
 def fresh(rng):
     return rng.normal(size=(32, 6)), rng.integers(2, size=32)
 
