@@ -409,6 +409,12 @@ class Rules:
         return 0.3 * (max(min(size / 32, 32 / epoch_steps), 1) ** 0.25 if self._input_count > 4 else 1)
 
     @property
+    def _for_dropout(self) -> float:
+        """A factor on the decay. In a regressor dropout acts as a decay itself; a classifier still needs both."""
+        rates = (x.rate for x in self.model.layers.values() if isinstance(x, kinds.Dropout))
+        return 1 if self._has_labels or self.is_fine_tuning else 1 - max(rates, default=0)
+
+    @property
     def _input_count(self) -> int:
         return sum(prod(node.shape) for node in self.model.wiring.nodes if not node.layer)
 
@@ -425,7 +431,7 @@ class Rules:
         if outlook.samples:
             scarcity = clipped(self._input_count / self._evidence, 1 / 2000, 1 / 16)
             decay *= (30 * scarcity) ** (1 / 3) if self._has_labels else (100 * scarcity) ** (3 / 4)
-        decay *= 1 if outlook.steps else self.open_ended_decay
+        decay *= (1 if outlook.steps else self.open_ended_decay) * self._for_dropout
         decay, layers = decay * min(self._left_to_learn, 1), model.layers.values()
         return decay * prod(
             x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers)

@@ -576,6 +576,20 @@ def test_the_decay_on_a_small_table_goes_by_the_root_of_the_batch():
     assert decay(2) == pytest.approx(decay(32) / 4, rel=0.1)
 
 
+@pytest.mark.parametrize(("loss", "share"), [(nt.MeanSquaredError, 0.5), (nt.BinaryCrossEntropy, 1)])
+def test_dropout_stands_in_for_some_of_the_decay_of_a_regressor_alone(loss, share):
+    def decay(rate):
+        net = nt.Net([nt.Dense(16, name="first"), nt.ReLU(), nt.Dropout(rate), nt.Dense(1)], 8, loss())
+        trainer = nt.Trainer(net, batch_size=32)
+        trainer.fit(
+            x, x[:, :1] > 0, epochs=20, progress=False, callbacks=[nt.Callback(nt.Trainer.stop, every=1)]
+        )
+        return trainer.solvers["first"].weight_decay
+
+    x = np.random.default_rng(0).normal(size=(256, 8))
+    assert decay(0.5) == pytest.approx(share * decay(0), rel=0.1)
+
+
 @pytest.mark.parametrize("size", [1, 100])
 def test_a_linear_model_comes_close_to_the_best_one(size):
     rng = np.random.default_rng(0)
