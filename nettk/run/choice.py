@@ -90,9 +90,9 @@ class Choice:
             return self.misfit
         if not (so_far := losses(start)) or (loss := rules.telling_loss(so_far)) < 0:
             return self.misfit
-        eased = min(loss / first_loss, 1) * min(done / 0.75, 1) ** 2
-        notches = round(log(clipped(eased, *rules.misfits) / rules.misfits[0], 1.25))
-        return rules.misfits[0] * 1.25**notches  # so that few epochs end with an edit
+        share, (usual, most) = min(loss / first_loss, 1), rules.misfits
+        eased = clipped(share * min(done / 0.75, 1) ** 2, rules.least_misfit(share, self.reaches), most)
+        return usual * 1.25 ** round(log(eased / usual, 1.25))  # in notches, so that few epochs end with an edit
 
     def look_at_weights(self, paths: Collection[str] | None = None, is_later_stage: bool = False) -> None:
         """Judge from the weights as they are now which layers have been trained, and how large their steps may be."""

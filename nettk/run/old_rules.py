@@ -22,6 +22,9 @@ class FourthEdition(Rules):
     open_ended_hurry = open_ended_decay = _for_dropout = 1
     least_warmup, _most_decay = 0, 0.3
 
+    def least_misfit(self, share: float, reaches: Mapping[str, Reach]) -> float:
+        return self.misfits[0]
+
     def _first_boost(self, path: str, reach: Reach, vector_scale: float) -> Boost:
         return Boost()
 

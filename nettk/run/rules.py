@@ -46,6 +46,7 @@ BIAS_BOOST = 2.5  # on the rate of a new net's biases, for whitening slows what 
 FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging
 FINE_TUNING_BETAS = 0.7, 0.99  # a trained classifier ends lower with less momentum
 LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
+CLEANEST = 0.015  # the misfit of data that has shown no noise, for which that bound falls in proportion
 MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
 DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
     (kinds.Tanh, kinds.Sigmoid): 0.35,  # which are linear if their weights are small
@@ -146,6 +147,15 @@ class Rules:
     def telling_loss(self, losses: Sequence[float]) -> float:
         """Of a fit's epochs, the best. Or else a stumble would raise the decay, which would keep the net down."""
         return min(losses)
+
+    def least_misfit(self, share: float, reaches: Mapping[str, Reach]) -> float:
+        """A regressor that comes to so small a share of its first loss, in spite of the decay, has clean data.
+
+        That cannot be told if the targets are large, for most of the first loss may then be their mean.
+        """
+        usual, has_large_targets = self.misfits[0], any(x.targets > 1 for x in reaches.values())
+        is_telling = not (self._has_labels or self.is_fine_tuning or has_large_targets)
+        return clipped(share / 2, CLEANEST, usual) if is_telling else usual
 
     def solvers(
         self, shares: Mapping[str, float], reaches: Mapping[str, Reach], pretrained: set[str]
@@ -426,7 +436,9 @@ class Rules:
         outlook, model = self.outlook, self.model
         if not outlook.epoch_steps or (self.is_fine_tuning and not outlook.repetition):
             return 0.01
-        misfit = self.misfit if self._has_labels else max(self.misfit, LEAST_WITHOUT_LABELS)
+        misfit = self.misfit
+        if not self._has_labels:
+            misfit = max(misfit, LEAST_WITHOUT_LABELS * min(misfit / self.misfits[0], 1))
         decay = outlook.repetition * misfit ** (2 / 3) * min(self._most_decay, 4 / sqrt(outlook.epoch_steps))
         if outlook.samples:
             scarcity = clipped(self._input_count / self._evidence, 1 / 2000, 1 / 16)

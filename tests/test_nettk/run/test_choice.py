@@ -180,10 +180,10 @@ def test_a_small_table_is_learnt_closely_if_it_is_clean_and_not_by_heart_if_it_i
         trainer.fit(*table(noise, 384), epochs=60, progress=False)
         return trainer.net.evaluate(*table(noise, 2048))["loss"]
 
-    assert loss(0) < 0.8 * loss(0, decay=0.12)
-    # One noisy run falls on either side of the bound with the processor's rounding.
-    chosen, slight = (sum(loss(1, decay, seed) for seed in range(8)) for decay in (None, 0.013))
-    assert chosen < 0.8 * slight
+    for noise, unsuited in ((0, 0.12), (1, 0.013)):
+        # One run's loss moves by a tenth with the processor's rounding.
+        chosen, other = (sum(loss(noise, decay, seed) for seed in range(8)) for decay in (None, unsuited))
+        assert chosen < 0.8 * other
 
 
 def test_a_hard_function_of_few_inputs_is_not_flattened_by_decay():
