@@ -92,7 +92,9 @@ class Choice:
             return self.misfit
         share, (usual, most) = min(loss / first_loss, 1), rules.misfits
         eased = clipped(share * min(done / 0.75, 1) ** 2, rules.least_misfit(share, self.reaches), most)
-        return usual * 1.25 ** round(log(eased / usual, 1.25))  # in notches, so that few epochs end with an edit
+        return usual * 1.25 ** round(
+            log(eased / usual, 1.25)
+        )  # in notches, so that few epochs end with an edit
 
     def look_at_weights(self, paths: Collection[str] | None = None, is_later_stage: bool = False) -> None:
         """Judge from the weights as they are now which layers have been trained, and how large their steps may be."""

@@ -19,7 +19,7 @@ class FourthEdition(Rules):
     """That of release 0.3.7."""
 
     completes_outlook = tapers = False
-    open_ended_hurry = open_ended_decay = _for_dropout = 1
+    open_ended_hurry = open_ended_decay = _for_dropout = _for_certainty = 1
     least_warmup, _most_decay = 0, 0.3
 
     def least_misfit(self, share: float, reaches: Mapping[str, Reach]) -> float:

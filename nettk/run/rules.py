@@ -47,6 +47,7 @@ FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging
 FINE_TUNING_BETAS = 0.7, 0.99  # a trained classifier ends lower with less momentum
 LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
 CLEANEST = 0.015  # the misfit of data that has shown no noise, for which that bound falls in proportion
+FEW_INPUTS = 4  # a function of no more is more easily flattened than overfitted
 MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
 DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
     (kinds.Tanh, kinds.Sigmoid): 0.35,  # which are linear if their weights are small
@@ -408,21 +409,41 @@ class Rules:
     def _most_decay(self) -> float:
         """A small batch's steps are mostly noise, so the same decay would outweigh what they have in common.
 
-        A batch that is much of the data has none of the noise that helps against overfitting. But a function of
-        a few inputs is more easily flattened than overfitted.
+        A batch that is much of the data has none of the noise that helps against overfitting.
         """
         size, epoch_steps = self.outlook.update_size, self.outlook.epoch_steps
         if self.is_fine_tuning or not (size and epoch_steps):
             return 0.3
         if size < 32:
             return 0.3 * sqrt(size / 32)
-        return 0.3 * (max(min(size / 32, 32 / epoch_steps), 1) ** 0.25 if self._input_count > 4 else 1)
+        return 0.3 * (
+            max(min(size / 32, 32 / epoch_steps), 1) ** 0.25 if self._input_count > FEW_INPUTS else 1
+        )
 
     @property
     def _for_dropout(self) -> float:
         """A factor on the decay. In a regressor dropout acts as a decay itself; a classifier still needs both."""
-        rates = (x.rate for x in self.model.layers.values() if isinstance(x, kinds.Dropout))
-        return 1 if self._has_labels or self.is_fine_tuning else 1 - max(rates, default=0)
+        return 1 if self._has_labels or self.is_fine_tuning else self._kept
+
+    @property
+    def _kept(self) -> float:
+        """The share of its inputs that the net's strongest dropout lets through."""
+        return 1 - max(
+            (x.rate for x in self.model.layers.values() if isinstance(x, kinds.Dropout)), default=0
+        )
+
+    @property
+    def _for_certainty(self) -> float:
+        """A factor on a classifier's decay. Once it has its labels right, further passes only make it too sure.
+
+        The fewer they are, the sooner that is. And a Tanh bears more decay here than in a regressor.
+        """
+        if not self._has_labels:
+            return 1
+        has_few_inputs, layers = self._input_count <= FEW_INPUTS, self.model.layers.values()
+        enough = (5.4 if has_few_inputs else 2) * (self._targets or inf) ** 0.4  # epochs
+        for_tanh = 2 if any(isinstance(x, kinds.Tanh) for x in layers) and not has_few_inputs else 1
+        return clipped(((self.outlook.epochs or 0) / enough) ** (0.6 * self._kept), 1, 6) * for_tanh
 
     @property
     def _input_count(self) -> int:
@@ -443,7 +464,7 @@ class Rules:
         if outlook.samples:
             scarcity = clipped(self._input_count / self._evidence, 1 / 2000, 1 / 16)
             decay *= (30 * scarcity) ** (1 / 3) if self._has_labels else (100 * scarcity) ** (3 / 4)
-        decay *= (1 if outlook.steps else self.open_ended_decay) * self._for_dropout
+        decay *= (1 if outlook.steps else self.open_ended_decay) * self._for_dropout * self._for_certainty
         decay, layers = decay * min(self._left_to_learn, 1), model.layers.values()
         return decay * prod(
             x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers)

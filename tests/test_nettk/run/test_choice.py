@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import scipy.sparse
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, make_classification
 from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss
 from support.runs import Crash, X, Y, conv_net, crash_at, dense_net, fit
@@ -170,6 +170,20 @@ def table(noise, count):
 def regressor(seed=0):
     layers = [nt.Dense(32, name="first"), nt.ReLU(), nt.Dense(32), nt.ReLU(), nt.Dense(1)]
     return nt.Net(layers, 6, nt.MeanSquaredError(), device="cpu", seed=seed)
+
+
+@pytest.mark.parametrize("activation", [nt.ReLU, nt.Tanh])
+def test_a_classifier_is_no_worse_for_being_trained_ten_times_too_long(activation):
+    def loss(epochs, seed):
+        layers = [nt.Dense(48), activation(), nt.Dense(48), activation(), nt.Dense(3)]
+        net = nt.Net(layers, 20, nt.SoftmaxCrossEntropy(), seed=seed)
+        nt.Trainer(net, batch_size=32).fit(x[:480], y[:480], epochs=epochs, progress=False)
+        return net.evaluate(x[480:], y[480:])["loss"]
+
+    x, y = make_classification(2500, 20, n_informative=8, n_classes=3, flip_y=0.03, random_state=0)
+    x /= x.std(0)
+    enough, too_long = (sum(loss(epochs, seed) for seed in range(3)) for epochs in (20, 200))
+    assert too_long < 1.15 * enough
 
 
 def test_a_small_table_is_learnt_closely_if_it_is_clean_and_not_by_heart_if_it_is_noisy():
