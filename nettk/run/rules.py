@@ -114,6 +114,7 @@ class Rules:
     novelty: float | None  # if no layer is new, the first loss as a share of a blind guess's
     misfit: float  # the training loss, as a share of the first
     is_counted: bool  # whether the epochs' length was found only on the way
+    passes: int  # how many such epochs there have been so far
 
     misfits: ClassVar[tuple[float, float]] = 0.04, 0.3  # beyond that, decay would itself keep the loss high
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
@@ -443,7 +444,7 @@ class Rules:
         has_few_inputs, layers = self._input_count <= FEW_INPUTS, self.model.layers.values()
         enough = (5.4 if has_few_inputs else 2) * (self._targets or inf) ** 0.4  # epochs
         for_tanh = 2 if any(isinstance(x, kinds.Tanh) for x in layers) and not has_few_inputs else 1
-        return clipped(((self.outlook.epochs or 0) / enough) ** (0.6 * self._kept), 1, 6) * for_tanh
+        return clipped(((self.outlook.epochs or self.passes) / enough) ** (0.6 * self._kept), 1, 6) * for_tanh
 
     @property
     def _input_count(self) -> int:
