@@ -38,7 +38,6 @@ class Census:
     looks: int = 0
     update_size: int | None = None
     epoch_steps: int | None = None
-    passes: int = 0  # about how many epochs it has seen
     marks: np.ndarray = field(default_factory=lambda: np.zeros((0, MARKS), np.int64))  # padded with -1
 
     def completed(self, outlook: Outlook) -> Outlook:
@@ -67,19 +66,14 @@ class Census:
         lowest = np.unique(marks)[:MARKS]  # which are much the same part of the data in any order
         row = np.pad(lowest, (0, MARKS - len(lowest)), constant_values=-1)
         self.marks, self.looks = np.vstack([self.marks[1 - WINDOW :], row]), self.looks + 1
-        before, size = (self.update_size, self.epoch_steps, self.passes), len(marks) * accumulate
+        before, size = (self.update_size, self.epoch_steps), len(marks) * accumulate
         if size > LEEWAY * (self.update_size or 0):  # a smaller batch may be only an epoch's last
             self.update_size = size
         steps = max(1, round((batches := self._batches_in_an_epoch()) / accumulate))
         is_believed = self.epoch_steps or self._span >= max(2 * batches, FEWEST_BATCHES)
         if is_believed and not 1 / LEEWAY < (self.epoch_steps or 0) / steps < LEEWAY:
             self.epoch_steps = steps
-        if (
-            self.epoch_steps
-            and (passes := self._span // (accumulate * self.epoch_steps)) > 1.25 * self.passes
-        ):
-            self.passes = passes
-        return (self.update_size, self.epoch_steps, self.passes) != before
+        return (self.update_size, self.epoch_steps) != before
 
     def _batches_in_an_epoch(self) -> float:
         """By Chao's estimate, f₁(f₁ − 1)/(2f₂ + 2) samples have not been met, where fₙ have been met n times."""
@@ -93,7 +87,7 @@ class Census:
         return float(samples / len(marks) * len(self.marks) / OVERSHOOT * MOST_DOUBT ** (doubt**2))
 
     def save(self, record: Record) -> None:
-        record.settings["census"] = [self.first, self.looks, self.update_size, self.epoch_steps, self.passes]
+        record.settings["census"] = [self.first, self.looks, self.update_size, self.epoch_steps]
         if self.looks:
             record.arrays["census"] = self.marks
 
@@ -101,7 +95,7 @@ class Census:
     def restored(record: Record) -> Census | None:
         if "census" not in record.settings:
             return None
-        saved = tuple[Whole | None, Whole, Count | None, Count | None, Whole]
+        saved = tuple[Whole | None, Whole, Count | None, Count | None]
         census = Census(*checked("census", saved, record.settings["census"]))
         if census.looks:
             census.marks = record.array("census").astype(np.int64).reshape(-1, MARKS)

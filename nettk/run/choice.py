@@ -50,8 +50,9 @@ class Choice:
     def _rules(self) -> Rules:
         outlook = self.census.completed(self.outlook) if self.census else self.outlook
         known = not self.made_at, self._is_fine_tuning, self.novelty, self.misfit
-        counted = outlook.epoch_steps != self.outlook.epoch_steps, self.census.passes if self.census else 0
-        return EDITIONS[self._edition](self._model, outlook, *known, *counted)
+        return EDITIONS[self._edition](
+            self._model, outlook, *known, outlook.epoch_steps != self.outlook.epoch_steps
+        )
 
     def begin(self, outlook: Outlook, step: int, first_batch: int | None) -> None:
         """For a new fit or loop. If its batches are the user's own, `first_batch` is the number of the first."""

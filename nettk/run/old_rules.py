@@ -19,8 +19,8 @@ class FourthEdition(Rules):
     """That of release 0.3.7."""
 
     completes_outlook = tapers = False
-    open_ended_hurry = open_ended_decay = _for_dropout = _for_certainty = 1
-    least_warmup, _most_decay = 0, 0.3
+    open_ended_hurry = open_ended_decay = _for_task = 1
+    least_warmup, _most_decay, _hidden_misfit = 0, 0.3, 0
 
     def least_misfit(self, share: float, reaches: Mapping[str, Reach]) -> float:
         return self.misfits[0]

@@ -114,7 +114,6 @@ class Rules:
     novelty: float | None  # if no layer is new, the first loss as a share of a blind guess's
     misfit: float  # the training loss, as a share of the first
     is_counted: bool  # whether the epochs' length was found only on the way
-    passes: int  # how many such epochs there have been so far
 
     misfits: ClassVar[tuple[float, float]] = 0.04, 0.3  # beyond that, decay would itself keep the loss high
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
@@ -422,29 +421,31 @@ class Rules:
         )
 
     @property
-    def _for_dropout(self) -> float:
-        """A factor on the decay. In a regressor dropout acts as a decay itself; a classifier still needs both."""
-        return 1 if self._has_labels or self.is_fine_tuning else self._kept
-
-    @property
     def _kept(self) -> float:
         """The share of its inputs that the net's strongest dropout lets through."""
-        return 1 - max(
-            (x.rate for x in self.model.layers.values() if isinstance(x, kinds.Dropout)), default=0
-        )
+        rates = [x.rate for x in self.model.layers.values() if isinstance(x, kinds.Dropout)]
+        return 1 - max(rates, default=0)
 
     @property
-    def _for_certainty(self) -> float:
-        """A factor on a classifier's decay. Once it has its labels right, further passes only make it too sure.
-
-        The fewer they are, the sooner that is. And a Tanh bears more decay here than in a regressor.
-        """
+    def _for_task(self) -> float:
+        """A factor on the decay. In a regressor dropout acts as a decay itself. In a classifier a Tanh bears more."""
         if not self._has_labels:
-            return 1
-        has_few_inputs, layers = self._input_count <= FEW_INPUTS, self.model.layers.values()
-        enough = (5.4 if has_few_inputs else 2) * (self._targets or inf) ** 0.4  # epochs
-        for_tanh = 2 if any(isinstance(x, kinds.Tanh) for x in layers) and not has_few_inputs else 1
-        return clipped(((self.outlook.epochs or self.passes) / enough) ** (0.6 * self._kept), 1, 6) * for_tanh
+            return 1 if self.is_fine_tuning else self._kept
+        has_tanh = any(isinstance(x, kinds.Tanh) for x in self.model.layers.values())
+        return 2 if has_tanh and self._input_count > FEW_INPUTS else 1
+
+    @property
+    def _hidden_misfit(self) -> float:
+        """The misfit that a classifier's loss fails to show, as a long run learns its labels by heart and grows too sure.
+
+        That comes later among many classes, and with batches that are most of the data.
+        """
+        classes = max(head.class_count for head in self.model.heads.values())
+        enough = 2 * (self._targets or inf) ** 0.4 * sqrt(max(classes / 3, 1))  # epochs
+        enough *= 2.7 if self._input_count <= FEW_INPUTS else 1
+        passes = (self.outlook.epochs or 0) * min(((self.outlook.epoch_steps or 1) - 1) / 4, 1)
+        least, most = self.misfits
+        return clipped(least * (passes / enough) ** (1.1 * self._kept), least, most) - least
 
     @property
     def _input_count(self) -> int:
@@ -458,14 +459,15 @@ class Rules:
         outlook, model = self.outlook, self.model
         if not outlook.epoch_steps or (self.is_fine_tuning and not outlook.repetition):
             return 0.01
-        misfit = self.misfit
-        if not self._has_labels:
-            misfit = max(misfit, LEAST_WITHOUT_LABELS * min(misfit / self.misfits[0], 1))
+        if self._has_labels:
+            misfit = self.misfit + self._hidden_misfit
+        else:
+            misfit = max(self.misfit, LEAST_WITHOUT_LABELS * min(self.misfit / self.misfits[0], 1))
         decay = outlook.repetition * misfit ** (2 / 3) * min(self._most_decay, 4 / sqrt(outlook.epoch_steps))
         if outlook.samples:
             scarcity = clipped(self._input_count / self._evidence, 1 / 2000, 1 / 16)
             decay *= (30 * scarcity) ** (1 / 3) if self._has_labels else (100 * scarcity) ** (3 / 4)
-        decay *= (1 if outlook.steps else self.open_ended_decay) * self._for_dropout * self._for_certainty
+        decay *= (1 if outlook.steps else self.open_ended_decay) * self._for_task
         decay, layers = decay * min(self._left_to_learn, 1), model.layers.values()
         return decay * prod(
             x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers)

@@ -103,16 +103,6 @@ def test_a_stream_of_rare_tokens_is_learnt_by_heart_no_more_than_arrays_of_them(
     assert loss(lambda trainer: trainer.fit(stream(*data), **length)) < bound
 
 
-def test_a_long_loop_keeps_a_classifier_from_growing_too_sure_and_resumes_alike(tmp_path):
-    layers = [nt.Dense(64), nt.ReLU(), nt.Dense(64), nt.ReLU(), nt.Dense(2)]
-    trainer, batches = nt.Trainer(nt.Net(layers, 6, nt.SoftmaxCrossEntropy())), stream(X[:256], Y[:256])
-    early = looped(trainer, batches, 8 * 20).net.evaluate(X[256:], Y[256:])["loss"]
-    looped(trainer, batches, 8 * 80).save(tmp_path / "run.h5")
-    rest = list(islice(batches, 8 * 200))
-    assert_alike(looped(trainer, rest, None), looped(nt.Trainer.load(tmp_path / "run.h5"), rest, None))
-    assert trainer.net.evaluate(X[256:], Y[256:])["loss"] < early
-
-
 def test_a_loop_under_a_schedule_of_set_length_is_chosen_for_like_such_a_fit():
     def first_rate(schedule, steps=None):
         trainer = nt.Trainer(classifier(), schedule=schedule, batch_size=32)

@@ -173,17 +173,29 @@ def regressor(seed=0):
 
 
 @pytest.mark.parametrize("activation", [nt.ReLU, nt.Tanh])
-def test_a_classifier_is_no_worse_for_being_trained_ten_times_too_long(activation):
-    def loss(epochs, seed):
+def test_a_long_run_gets_more_decay_than_a_classifiers_training_loss_calls_for(activation):
+    def loss(seed, decay):
         layers = [nt.Dense(48), activation(), nt.Dense(48), activation(), nt.Dense(3)]
-        net = nt.Net(layers, 20, nt.SoftmaxCrossEntropy(), seed=seed)
-        nt.Trainer(net, batch_size=32).fit(x[:480], y[:480], epochs=epochs, progress=False)
-        return net.evaluate(x[480:], y[480:])["loss"]
+        trainer = nt.Trainer(nt.Net(layers, 20, nt.SoftmaxCrossEntropy(), seed=seed), batch_size=32)
+        for solver in trainer.solvers.values() if decay else ():
+            solver.weight_decay = decay
+        trainer.fit(x[:480], y[:480], epochs=200, progress=False)
+        return trainer.net.evaluate(x[480:], y[480:])["loss"]
 
     x, y = make_classification(2500, 20, n_informative=8, n_classes=3, flip_y=0.03, random_state=0)
     x /= x.std(0)
-    enough, too_long = (sum(loss(epochs, seed) for seed in range(3)) for epochs in (20, 200))
-    assert too_long < 1.15 * enough
+    chosen, as_if_clean = (sum(loss(seed, decay) for seed in range(3)) for decay in (None, 0.04))
+    assert chosen < 0.8 * as_if_clean
+
+
+@pytest.mark.parametrize("batch_size", [32, 512])
+@pytest.mark.parametrize("activation", [nt.ReLU, nt.Tanh])
+def test_the_decay_of_a_long_run_does_not_flatten_a_hard_rule(activation, batch_size):
+    bits = np.random.default_rng(0).integers(2, size=(512, 6))
+    x, parity = 2.0 * bits - 1, bits.sum(1) % 2
+    net = nt.Net([nt.Dense(64), activation(), nt.Dense(2)], 6, nt.SoftmaxCrossEntropy())
+    nt.Trainer(net, batch_size=batch_size).fit(x, parity, epochs=600, progress=False)
+    assert net.evaluate(x, parity)["loss"] < 0.2 * np.log(2)
 
 
 def test_a_small_table_is_learnt_closely_if_it_is_clean_and_not_by_heart_if_it_is_noisy():
