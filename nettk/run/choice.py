@@ -16,8 +16,9 @@ from ..storage import Record
 from .census import Census
 from .old_rules import FirstEdition, FourthEdition, SecondEdition, ThirdEdition
 from .reach import EndLayer, Reach, end_layers
-from .rules import Outlook, Rules, clipped, rounded
+from .rules import Rules, rounded
 from .schedules import Schedule
+from .situation import Outlook, clipped
 from .traits import is_as_drawn, is_structured, matrices
 
 EDITIONS = {1: FirstEdition, 2: SecondEdition, 3: ThirdEdition, 4: FourthEdition, 5: Rules}

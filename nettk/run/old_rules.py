@@ -11,7 +11,8 @@ from solvers.whitened_adam import POWER, gain
 
 from ..layers import Embedding, Layer
 from .reach import BOUNDING, Reach
-from .rules import BETAS, HEAD_BOOST, Boost, Rules, clipped, rounded
+from .rules import BETAS, HEAD_BOOST, Boost, Rules, rounded
+from .situation import clipped
 from .traits import has_matrix, matrices, weight_count
 
 
@@ -100,6 +101,6 @@ class FirstEdition(SecondEdition):
         outlook = self.outlook
         if not outlook.epoch_steps or (self.is_fine_tuning and not outlook.repetition):
             return 0.01
-        misfit = max(self.misfit, 0.05) if self._has_labels else self.misfit
+        misfit = max(self.misfit, 0.05) if self.has_labels else self.misfit
         decay = outlook.repetition * misfit**0.75 * min(0.3, 4 / sqrt(outlook.epoch_steps))
         return decay * (2.5 if self.is_fine_tuning else 1)

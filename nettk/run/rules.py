@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from math import ceil, inf, prod, sqrt
 from typing import ClassVar, NamedTuple
 
@@ -15,13 +14,12 @@ from solvers import AdamW, Solver, WhitenedAdam
 from solvers.whitened_adam import POWER
 
 from .. import layers as kinds
-from ..data.columns import X
 from ..layers import Embedding, Layer
-from ..model.model import Model
 from . import traits
 from .plateau import Plateau
-from .reach import Reach, end_layers, fed_by, last_layers
+from .reach import Reach, fed_by, last_layers
 from .schedules import Linear, Schedule
+from .situation import USUAL_TARGETS, Situation, clipped
 from .traits import has_matrix, is_lazy, matrices, weight_count
 
 RATE, LEAST_RATE = 0.075, 0.04  # for 1,000 steps, and for any number
@@ -38,7 +36,6 @@ LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained befo
 AMPLE_TARGETS = 50  # for each weight of a trained table, which with fewer gets less of the rate
 SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
 OTHER_TASK = 1.4, 2  # on trained layers' rate and decay if a layer is new, for they must unlearn things
-USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
 RANK = 8  # of the whitening, given labels enough
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
 BETAS = 0.875, 0.99
@@ -55,30 +52,6 @@ DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has
     (kinds.BatchNorm,): 2,  # which makes up for smaller weights
     (kinds.Embedding,): 2.3,  # which makes many inputs out of one
 }
-
-Target = tuple[int | None, int | None]  # a fit's `epochs` and `steps`
-
-
-class Outlook(NamedTuple):
-    """What is known of the training to come."""
-
-    target: Target = (None, None)
-    steps: int | None = None
-    epochs: float | None = None  # in all, by its end
-    epoch_steps: int | None = None
-    update_size: int | None = None  # in samples
-    has_own_schedule: bool = False  # one that the user gave
-
-    @property
-    def samples(self) -> int:
-        """How many there are in an epoch, or 0 if that is not known."""
-        return (self.epoch_steps or 0) * (self.update_size or 0)
-
-    @property
-    def repetition(self) -> float:
-        """From 0, for a run that sees its samples at most twice, to 1 for one that could learn them by heart."""
-        epochs = self.epochs or (inf if self.epoch_steps else 0)
-        return clipped((epochs - 2) / 10, 0, 1)
 
 
 class Boost(NamedTuple):
@@ -104,16 +77,8 @@ SMALL_HEAD = Whitening((0.7, 0.95), rank=32, full_size=16)
 
 
 @dataclass(frozen=True)
-class Rules:
-    """The solvers that suit a net, given what is known of its weights and its run."""
-
-    model: Model
-    outlook: Outlook
-    is_first: bool  # whether the run has taken no step before this fit or loop
-    is_fine_tuning: bool
-    novelty: float | None  # if no layer is new, the first loss as a share of a blind guess's
-    misfit: float  # the training loss, as a share of the first
-    is_counted: bool  # whether the epochs' length was found only on the way
+class Rules(Situation):
+    """The solvers that suit a situation."""
 
     misfits: ClassVar[tuple[float, float]] = 0.04, 0.3  # beyond that, decay would itself keep the loss high
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
@@ -155,7 +120,7 @@ class Rules:
         That cannot be told if the targets are large, for most of the first loss may then be their mean.
         """
         usual, has_large_targets = self.misfits[0], any(x.targets > 1 for x in reaches.values())
-        is_telling = not (self._has_labels or self.is_fine_tuning or has_large_targets)
+        is_telling = not (self.has_labels or self.is_fine_tuning or has_large_targets)
         return clipped(share / 2, CLEANEST, usual) if is_telling else usual
 
     def solvers(
@@ -163,7 +128,7 @@ class Rules:
     ) -> dict[str, Solver]:
         """A solver for each layer that has a share."""
         usual_rate, decay = self._rate(), self._decay()
-        full_sizes = {} if self._labels_a_weight() < 1 or self.is_fine_tuning else self._full_sizes()
+        full_sizes = {} if self.labels_a_weight() < 1 or self.is_fine_tuning else self._full_sizes()
         lone = traits.lone_layer(self.model.wiring)
         boosts, whitenings = self._boosts(full_sizes, lone), self._whitenings(full_sizes, lone, reaches)
         trained_rate_factor, trained_decay_factor = self._for_other_task
@@ -173,7 +138,7 @@ class Rules:
         for path, share in shares.items():
             layer = self.model.layers[path]
             reach, boost = reaches.get(path, Reach()), boosts.get(path, Boost())
-            if path in self._first_layers - pretrained:
+            if path in self.first_layers - pretrained:
                 boost = boost.times(self._first_boost(path, reach, vector_scale))
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
             growth = reach.inputs * reach.targets * (self._linear_boost(reach) if path == lone else 1)
@@ -208,15 +173,11 @@ class Rules:
         slowing = min(2 * reach.bias, 8) if inputs == 1 and not traits.lone_layer(self.model.wiring) else 1
         return Boost(1 / slowing, slowing * max(reach.bias / (2 * inputs) / vector_scale, 1))
 
-    @cached_property
-    def _first_layers(self) -> set[str]:
-        return {end.path for end in end_layers(self.model) if end.role.kind == X}
-
     def _whitenings(
         self, full_sizes: Mapping[str, int], lone: str | None, reaches: Mapping[str, Reach]
     ) -> dict[str, Whitening]:
         """For each layer. Beside layers that are whitened in full, a small head's costs next to nothing."""
-        layers, usual, labels = self.model.layers, Whitening(self._betas, RANK), self._labels_a_weight()
+        layers, usual, labels = self.model.layers, Whitening(self._betas, RANK), self.labels_a_weight()
         special = dict.fromkeys(self._small_heads if full_sizes else (), SMALL_HEAD)
         special |= {path: Whitening(FULL_BETAS, RANK, size) for path, size in full_sizes.items() if size}
         found, tracked = {}, self._tracked
@@ -236,7 +197,7 @@ class Rules:
         """
         if self.is_fine_tuning:
             return ()
-        return self.model.layers if self.outlook.repetition < 1 else self._first_layers
+        return self.model.layers if self.outlook.repetition < 1 else self.first_layers
 
     @property
     def _small_heads(self) -> Sequence[str]:
@@ -252,7 +213,7 @@ class Rules:
     @property
     def _betas(self) -> tuple[float, float]:
         """For any layer that is not whitened in full."""
-        is_retrained = self.is_fine_tuning and self._has_labels and not traits.lone_layer(self.model.wiring)
+        is_retrained = self.is_fine_tuning and self.has_labels and not traits.lone_layer(self.model.wiring)
         return FINE_TUNING_BETAS if is_retrained else (BETAS[0], self._beta2)
 
     @property
@@ -264,7 +225,7 @@ class Rules:
     @property
     def _for_other_task(self) -> tuple[float, float]:
         """The factors on trained layers' rate and decay under a new layer. Most regressors do worse with them."""
-        return OTHER_TASK if self.novelty is None and self._has_labels else (1, 1)
+        return OTHER_TASK if self.novelty is None and self.has_labels else (1, 1)
 
     def _adamw(self, rate: float, decay: float) -> AdamW:
         return AdamW(rounded(rate), betas=self._betas, eps=1e-12, weight_decay=rounded(decay))
@@ -274,7 +235,7 @@ class Rules:
 
         Large inputs make logits of small weights.
         """
-        return 4 * 2**self.outlook.repetition / (reach.bias if self._has_labels else 1)
+        return 4 * 2**self.outlook.repetition / (reach.bias if self.has_labels else 1)
 
     def _boosts(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, Boost]:
         boosts, wiring = dict.fromkeys(full_sizes, Boost(FULL_BOOST)), self.model.wiring
@@ -297,40 +258,17 @@ class Rules:
 
     def _table_solver(self, table: Embedding, rate: float, decay: float) -> Solver:
         """A table can learn each rare token's few samples by heart, so the larger it is the more it decays."""
-        rate *= 1 if self._has_matrices else FACTOR_BOOST
+        rate *= 1 if self.has_matrices else FACTOR_BOOST
         rate *= LAZY_SHARE**self.outlook.repetition if is_lazy(table) else 1
-        excess = clipped(8 * weight_count([table]) / self._targets, 0.02, 50) if self._targets else 0
+        excess = clipped(8 * weight_count([table]) / self.targets, 0.02, 50) if self.targets else 0
         return self._adamw(rate, min(decay * excess**0.6, MOST_TABLE_SHRINKING / rate))
 
     def _trained_table_solver(self, table: Embedding, rate: float) -> Solver:
         """Decay would wipe out the rows that the new data lacks, so only a low rate can keep it from overfitting."""
-        share = sqrt((self._targets or USUAL_TARGETS) / weight_count([table]) / AMPLE_TARGETS)
-        if self.novelty and self._has_matrices and not self._has_labels:
+        share = sqrt((self.targets or USUAL_TARGETS) / weight_count([table]) / AMPLE_TARGETS)
+        if self.novelty and self.has_matrices and not self.has_labels:
             share = max(share, self.novelty)  # such a regressor's loss shows how far its rows have drifted
         return self._table_solver(table, rate * min(share, 1), 0)
-
-    @property
-    def _has_matrices(self) -> bool:
-        return any(map(has_matrix, self.model.layers.values()))
-
-    @property
-    def _has_labels(self) -> bool:
-        return any(head.class_count for head in self.model.heads.values())
-
-    @property
-    def _targets(self) -> int:
-        """How many labels or numbers there are to learn from, or 0 if that is not known."""
-        wiring, heads = self.model.wiring, self.model.heads.values()
-        return self.outlook.samples * sum(prod(x.loss.target_shape(wiring.shape_of(x.node))) for x in heads)
-
-    def _labels_a_weight(self) -> float:
-        """How many labels there are for each trained weight, if the run will meet them many times over; else inf.
-
-        A net that has few can learn them by heart, wrong ones too, and whitening would help it to.
-        """
-        if not (self._targets and self._has_labels and self.outlook.repetition >= 0.4):
-            return inf
-        return self._targets / weight_count(x for x in self.model.layers.values() if not x.frozen)
 
     def _full_sizes(self) -> dict[str, int]:
         """For each layer, the longest side that can be whitened in full for a small share of the layer's own work.
@@ -361,9 +299,7 @@ class Rules:
         rate = min(rate * self._for_batches, max(rate, HIGHEST_FOR_BATCHES))
         if self.is_fine_tuning or not outlook.epoch_steps:
             return rate * FINE_TUNING_BOOST**outlook.repetition
-        power = (
-            0.62 * outlook.repetition * self._shallowness * (1 if outlook.steps else self.open_ended_hurry)
-        )
+        power = 0.62 * outlook.repetition * self.shallowness * (1 if outlook.steps else self.open_ended_hurry)
         return rate * clipped(300 / outlook.epoch_steps, 1, 10) ** power
 
     @property
@@ -376,34 +312,24 @@ class Rules:
         if self.is_fine_tuning or not (size and self.outlook.steps):
             return 1
         usual = max(USUAL_BATCH, min(sqrt(weights) / 6, size))  # a large net gains less from it
-        return (size / usual) ** (0.28 * (1 - self.outlook.repetition) * self._shallowness)
-
-    @property
-    def _shallowness(self) -> float:
-        """Below 1 for a deep net, which bears less of a high rate, since its layers multiply one another's noise."""
-        return 3 / max(traits.depth(self.model.wiring), 3)
+        return (size / usual) ** (0.28 * (1 - self.outlook.repetition) * self.shallowness)
 
     def _pretrained_share(self) -> float:
         """The share of the rate for trained weights. The fewer targets there are for each, the more they can lose."""
-        care = clipped(sqrt(5 * self._targets_a_weight), LEAST_FINE_TUNING, 1)
+        care = clipped(sqrt(5 * self.targets_a_weight), LEAST_FINE_TUNING, 1)
         return care if self.novelty is None else care * SAME_TASK * self._left_to_learn
-
-    @property
-    def _targets_a_weight(self) -> float:
-        """How many targets there are for each weight."""
-        return (self._targets or USUAL_TARGETS) / weight_count(self.model.layers.values())
 
     @property
     def _left_to_learn(self) -> float:
         """Below 1 if a net already suits its data, and has too little of it to learn again what it forgets."""
         return (
-            1 if self.novelty is None else clipped(max(self.novelty, min(self._targets_a_weight, 1)), 0.1, 2)
+            1 if self.novelty is None else clipped(max(self.novelty, min(self.targets_a_weight, 1)), 0.1, 2)
         )
 
     @property
     def _evidence(self) -> int:
         """How much there is to learn each input's weights from. Every number that a regressor must give counts."""
-        return self.outlook.samples if self._has_labels else self._targets or self.outlook.samples
+        return self.outlook.samples if self.has_labels else self.targets or self.outlook.samples
 
     @property
     def _most_decay(self) -> float:
@@ -417,39 +343,29 @@ class Rules:
         if size < 32:
             return 0.3 * sqrt(size / 32)
         return 0.3 * (
-            max(min(size / 32, 32 / epoch_steps), 1) ** 0.25 if self._input_count > FEW_INPUTS else 1
+            max(min(size / 32, 32 / epoch_steps), 1) ** 0.25 if self.input_count > FEW_INPUTS else 1
         )
-
-    @property
-    def _kept(self) -> float:
-        """The share of its inputs that the net's strongest dropout lets through."""
-        rates = [x.rate for x in self.model.layers.values() if isinstance(x, kinds.Dropout)]
-        return 1 - max(rates, default=0)
 
     @property
     def _for_task(self) -> float:
         """A factor on the decay. In a regressor dropout acts as a decay itself. In a classifier a Tanh bears more."""
-        if not self._has_labels:
-            return 1 if self.is_fine_tuning else self._kept
+        if not self.has_labels:
+            return 1 if self.is_fine_tuning else self.kept_by_dropout
         has_tanh = any(isinstance(x, kinds.Tanh) for x in self.model.layers.values())
-        return 2 if has_tanh and self._input_count > FEW_INPUTS else 1
+        return 2 if has_tanh and self.input_count > FEW_INPUTS else 1
 
     @property
     def _hidden_misfit(self) -> float:
-        """The misfit that a classifier's loss fails to show, as a long run learns its labels by heart and grows too sure.
+        """What a classifier's loss fails to show, as a long run learns its labels by heart and grows too sure.
 
         That comes later among many classes, and with batches that are most of the data.
         """
         classes = max(head.class_count for head in self.model.heads.values())
-        enough = 2 * (self._targets or inf) ** 0.4 * sqrt(max(classes / 3, 1))  # epochs
-        enough *= 2.7 if self._input_count <= FEW_INPUTS else 1
+        enough = 2 * (self.targets or inf) ** 0.4 * sqrt(max(classes / 3, 1))  # epochs
+        enough *= 2.7 if self.input_count <= FEW_INPUTS else 1
         passes = (self.outlook.epochs or 0) * min(((self.outlook.epoch_steps or 1) - 1) / 4, 1)
         least, most = self.misfits
-        return clipped(least * (passes / enough) ** (1.1 * self._kept), least, most) - least
-
-    @property
-    def _input_count(self) -> int:
-        return sum(prod(node.shape) for node in self.model.wiring.nodes if not node.layer)
+        return clipped(least * (passes / enough) ** (1.1 * self.kept_by_dropout), least, most) - least
 
     def _decay(self) -> float:
         """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data.
@@ -459,23 +375,19 @@ class Rules:
         outlook, model = self.outlook, self.model
         if not outlook.epoch_steps or (self.is_fine_tuning and not outlook.repetition):
             return 0.01
-        if self._has_labels:
+        if self.has_labels:
             misfit = self.misfit + self._hidden_misfit
         else:
             misfit = max(self.misfit, LEAST_WITHOUT_LABELS * min(self.misfit / self.misfits[0], 1))
         decay = outlook.repetition * misfit ** (2 / 3) * min(self._most_decay, 4 / sqrt(outlook.epoch_steps))
         if outlook.samples:
-            scarcity = clipped(self._input_count / self._evidence, 1 / 2000, 1 / 16)
-            decay *= (30 * scarcity) ** (1 / 3) if self._has_labels else (100 * scarcity) ** (3 / 4)
+            scarcity = clipped(self.input_count / self._evidence, 1 / 2000, 1 / 16)
+            decay *= (30 * scarcity) ** (1 / 3) if self.has_labels else (100 * scarcity) ** (3 / 4)
         decay *= (1 if outlook.steps else self.open_ended_decay) * self._for_task
         decay, layers = decay * min(self._left_to_learn, 1), model.layers.values()
         return decay * prod(
             x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers)
         )
-
-
-def clipped(number: float, low: float, high: float) -> float:
-    return min(max(number, low), high)
 
 
 def rounded(number: float) -> float:

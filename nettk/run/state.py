@@ -28,8 +28,8 @@ from .options import Clipping, Options
 from .outcome import Outcome, Stride, Tab
 from .progress import History, Progress, Provenance
 from .reach import Reach
-from .rules import Outlook
 from .scheduler import Scheduler
+from .situation import Outlook
 
 
 class Part(Protocol):

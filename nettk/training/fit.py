@@ -18,7 +18,7 @@ from ..run.log import added
 from ..run.loop import Loop, Watch
 from ..run.outcome import Outcome
 from ..run.recovery import Divergence, refuse_overflow
-from ..run.rules import Outlook
+from ..run.situation import Outlook
 from ..runtime.sums import score_names
 from .callbacks import Callbacks
 from .display import Display

@@ -32,8 +32,8 @@ from ..run.methods import method_for
 from ..run.options import OPTIONS, ClipNorm, OnNonFinite, Options
 from ..run.outcome import Outcome
 from ..run.processes import SingleProcess
-from ..run.rules import Outlook
 from ..run.scheduler import AnySchedule
+from ..run.situation import Outlook
 from ..run.state import Run
 from ..storage import AnyPath, Record
 from ..tuning import multipliers, plots, range_test

@@ -24,8 +24,8 @@ from ..run.loop import Feed, Loop, Watch
 from ..run.outcome import Outcome
 from ..run.progress import Progress
 from ..run.recovery import Divergence, refuse_overflow
-from ..run.rules import Outlook
 from ..run.schedules import Table
+from ..run.situation import Outlook
 from ..run.state import Run
 from ..storage import Record
 from .splitting import FOLDS, split_batches, split_samples

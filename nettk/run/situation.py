@@ -1,0 +1,105 @@
+"""What is known of a net and its run when solvers are chosen, and the figures that follow from it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cached_property
+from math import inf, prod
+from typing import NamedTuple
+
+from .. import layers as kinds
+from ..data.columns import X
+from ..model.model import Model
+from . import traits
+from .reach import end_layers
+from .traits import has_matrix, weight_count
+
+USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
+
+Target = tuple[int | None, int | None]  # a fit's `epochs` and `steps`
+
+
+class Outlook(NamedTuple):
+    """What is known of the training to come."""
+
+    target: Target = (None, None)
+    steps: int | None = None
+    epochs: float | None = None  # in all, by its end
+    epoch_steps: int | None = None
+    update_size: int | None = None  # in samples
+    has_own_schedule: bool = False  # one that the user gave
+
+    @property
+    def samples(self) -> int:
+        """How many there are in an epoch, or 0 if that is not known."""
+        return (self.epoch_steps or 0) * (self.update_size or 0)
+
+    @property
+    def repetition(self) -> float:
+        """From 0, for a run that sees its samples at most twice, to 1 for one that could learn them by heart."""
+        epochs = self.epochs or (inf if self.epoch_steps else 0)
+        return clipped((epochs - 2) / 10, 0, 1)
+
+
+@dataclass(frozen=True)
+class Situation:
+    """The facts that every edition of the rules goes by."""
+
+    model: Model
+    outlook: Outlook
+    is_first: bool  # whether the run has taken no step before this fit or loop
+    is_fine_tuning: bool
+    novelty: float | None  # if no layer is new, the first loss as a share of a blind guess's
+    misfit: float  # the training loss, as a share of the first
+    is_counted: bool  # whether the epochs' length was found only on the way
+
+    @property
+    def has_labels(self) -> bool:
+        return any(head.class_count for head in self.model.heads.values())
+
+    @property
+    def has_matrices(self) -> bool:
+        return any(map(has_matrix, self.model.layers.values()))
+
+    @cached_property
+    def first_layers(self) -> set[str]:
+        return {end.path for end in end_layers(self.model) if end.role.kind == X}
+
+    @property
+    def input_count(self) -> int:
+        return sum(prod(node.shape) for node in self.model.wiring.nodes if not node.layer)
+
+    @property
+    def kept_by_dropout(self) -> float:
+        """The share of its inputs that the net's strongest dropout lets through."""
+        rates = [x.rate for x in self.model.layers.values() if isinstance(x, kinds.Dropout)]
+        return 1 - max(rates, default=0)
+
+    @property
+    def shallowness(self) -> float:
+        """Below 1 for a deep net, which bears less of a high rate, since its layers multiply one another's noise."""
+        return 3 / max(traits.depth(self.model.wiring), 3)
+
+    @property
+    def targets(self) -> int:
+        """How many labels or numbers there are to learn from, or 0 if that is not known."""
+        wiring, heads = self.model.wiring, self.model.heads.values()
+        return self.outlook.samples * sum(prod(x.loss.target_shape(wiring.shape_of(x.node))) for x in heads)
+
+    @property
+    def targets_a_weight(self) -> float:
+        """How many targets there are for each weight."""
+        return (self.targets or USUAL_TARGETS) / weight_count(self.model.layers.values())
+
+    def labels_a_weight(self) -> float:
+        """How many labels there are for each trained weight, if the run will meet them many times over; else inf.
+
+        A net that has few can learn them by heart, wrong ones too, and whitening would help it to.
+        """
+        if not (self.targets and self.has_labels and self.outlook.repetition >= 0.4):
+            return inf
+        return self.targets / weight_count(x for x in self.model.layers.values() if not x.frozen)
+
+
+def clipped(number: float, low: float, high: float) -> float:
+    return min(max(number, low), high)
