@@ -358,12 +358,14 @@ class Rules(Situation):
     def _hidden_misfit(self) -> float:
         """What a classifier's loss fails to show, as a long run learns its labels by heart and grows too sure.
 
-        That comes later among many classes, and with batches that are most of the data.
+        That comes later among many classes, and with batches that are most of the data. Only a run whose rate
+        decays over all that length bears such a decay; in a loop it would unlearn a hard rule.
         """
         classes = max(head.class_count for head in self.model.heads.values())
         enough = 2 * (self.targets or inf) ** 0.4 * sqrt(max(classes / 3, 1))  # epochs
         enough *= 2.7 if self.input_count <= FEW_INPUTS else 1
-        passes = (self.outlook.epochs or 0) * min(((self.outlook.epoch_steps or 1) - 1) / 4, 1)
+        epoch_steps = self.outlook.epoch_steps or 1
+        passes = (self.outlook.steps or 0) / epoch_steps * min((epoch_steps - 1) / 4, 1)
         least, most = self.misfits
         return clipped(least * (passes / enough) ** (1.1 * self.kept_by_dropout), least, most) - least
 
