@@ -20,7 +20,7 @@ class FourthEdition(Rules):
     """That of release 0.3.7."""
 
     completes_outlook = tapers = False
-    open_ended_hurry = open_ended_decay = _for_task = 1
+    open_ended_hurry = open_ended_decay = _for_dropout = 1
     least_warmup, _most_decay, _hidden_misfit = 0, 0.3, 0
 
     def least_misfit(self, share: float, reaches: Mapping[str, Reach]) -> float:

@@ -45,6 +45,7 @@ FINE_TUNING_BETAS = 0.7, 0.99  # a trained classifier ends lower with less momen
 LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
 CLEANEST = 0.015  # the misfit of data that has shown no noise, for which that bound falls in proportion
 FEW_INPUTS = 4  # a function of no more is more easily flattened than overfitted
+TANH_HIDING = 3  # on the hidden misfit of a net with a Tanh, whose low decay would not hold it back
 MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
 DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
     (kinds.Tanh, kinds.Sigmoid): 0.35,  # which are linear if their weights are small
@@ -347,12 +348,9 @@ class Rules(Situation):
         )
 
     @property
-    def _for_task(self) -> float:
-        """A factor on the decay. In a regressor dropout acts as a decay itself. In a classifier a Tanh bears more."""
-        if not self.has_labels:
-            return 1 if self.is_fine_tuning else self.kept_by_dropout
-        has_tanh = any(isinstance(x, kinds.Tanh) for x in self.model.layers.values())
-        return 2 if has_tanh and self.input_count > FEW_INPUTS else 1
+    def _for_dropout(self) -> float:
+        """A factor on the decay. In a regressor dropout acts as a decay itself; a classifier still needs both."""
+        return 1 if self.has_labels or self.is_fine_tuning else self.kept_by_dropout
 
     @property
     def _hidden_misfit(self) -> float:
@@ -367,7 +365,9 @@ class Rules(Situation):
         epoch_steps = self.outlook.epoch_steps or 1
         passes = (self.outlook.steps or 0) / epoch_steps * min((epoch_steps - 1) / 4, 1)
         least, most = self.misfits
-        return clipped(least * (passes / enough) ** (1.1 * self.kept_by_dropout), least, most) - least
+        hidden = clipped(least * (passes / enough) ** (1.1 * self.kept_by_dropout), least, most) - least
+        has_tanh = any(isinstance(x, kinds.Tanh) for x in self.model.layers.values())
+        return hidden * (TANH_HIDING if has_tanh and self.input_count > FEW_INPUTS else 1)
 
     def _decay(self) -> float:
         """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data.
@@ -385,7 +385,7 @@ class Rules(Situation):
         if outlook.samples:
             scarcity = clipped(self.input_count / self._evidence, 1 / 2000, 1 / 16)
             decay *= (30 * scarcity) ** (1 / 3) if self.has_labels else (100 * scarcity) ** (3 / 4)
-        decay *= (1 if outlook.steps else self.open_ended_decay) * self._for_task
+        decay *= (1 if outlook.steps else self.open_ended_decay) * self._for_dropout
         decay, layers = decay * min(self._left_to_learn, 1), model.layers.values()
         return decay * prod(
             x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers)
