@@ -51,9 +51,8 @@ class Choice:
     def _rules(self) -> Rules:
         outlook = self.census.completed(self.outlook) if self.census else self.outlook
         known = not self.made_at, self._is_fine_tuning, self.novelty, self.misfit
-        return EDITIONS[self._edition](
-            self._model, outlook, *known, outlook.epoch_steps != self.outlook.epoch_steps
-        )
+        is_counted = outlook.epoch_steps != self.outlook.epoch_steps
+        return EDITIONS[self._edition](self._model, outlook, *known, is_counted)
 
     def begin(self, outlook: Outlook, step: int, first_batch: int | None) -> None:
         """For a new fit or loop. If its batches are the user's own, `first_batch` is the number of the first."""
@@ -93,9 +92,8 @@ class Choice:
             return self.misfit
         share, (usual, most) = min(loss / first_loss, 1), rules.misfits
         eased = clipped(share * min(done / 0.75, 1) ** 2, rules.least_misfit(share, self.reaches), most)
-        return usual * 1.25 ** round(
-            log(eased / usual, 1.25)
-        )  # in notches, so that few epochs end with an edit
+        notches = round(log(eased / usual, 1.25))  # so that few epochs end with an edit
+        return usual * 1.25**notches
 
     def look_at_weights(self, paths: Collection[str] | None = None, is_later_stage: bool = False) -> None:
         """Judge from the weights as they are now which layers have been trained, and how large their steps may be."""

@@ -269,9 +269,8 @@ class Engine:
         wait, outcome = self.run.census_wait, take()
         if wait >= len(sources) or outcome.is_skipped:
             return outcome
-        return outcome._replace(
-            marks=self.processes.gathered(marks_of(sources[wait]))[0]
-        )  # so that ranks agree
+        marks = self.processes.gathered(marks_of(sources[wait]))[0]  # the first rank's, so that all agree
+        return outcome._replace(marks=marks)
 
     def _repeat(self, source: Source) -> Outcome | None:
         """The short path of `update`, once that has taken a single batch. None if it fails or cannot serve."""

@@ -343,9 +343,8 @@ class Rules(Situation):
             return 0.3
         if size < 32:
             return 0.3 * sqrt(size / 32)
-        return 0.3 * (
-            max(min(size / 32, 32 / epoch_steps), 1) ** 0.25 if self.input_count > FEW_INPUTS else 1
-        )
+        largeness = max(min(size / 32, 32 / epoch_steps), 1) if self.input_count > FEW_INPUTS else 1
+        return 0.3 * largeness**0.25
 
     @property
     def _for_dropout(self) -> float:
