@@ -75,8 +75,7 @@ class Assignment:
 
     def follow_freezing(self) -> None:
         """The choice depends on which parameters are trained. Only a step takes that up, so no look changes a run."""
-        if self.chooses and (trained := self._now_trained()) != self._trained:
-            self._trained = trained
+        if self.chooses and self._now_trained() != self._trained:
             self.follow_choice()
 
     def _now_trained(self) -> list[bool]:
@@ -138,6 +137,8 @@ class Assignment:
             for name in free[path]:
                 if getattr(own, name) != getattr(new, name) and not (is_provisional and name in SHAPING):
                     revise(own, name, getattr(new, name))
+        if not is_provisional:
+            self._trained = self._now_trained()
         Edits.count += 1
 
     def unsized_ends(self) -> list[EndLayer]:

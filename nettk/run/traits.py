@@ -87,7 +87,8 @@ def is_as_drawn(model: Model, path: str) -> bool:
     drawn = initial_values(init, w.shape, model.seed, f"{path}.{name}")
     size, drawn_size = np.linalg.norm(w), np.linalg.norm(drawn)
     parts = (slice(1), ...) if w.ndim else (...,)  # one row tells most loaded weights, and far sooner
-    return all(np.allclose(w[part] * drawn_size, drawn[part] * size, rtol=1e-3, atol=0) for part in parts)
+    pairs = ((w[part] * drawn_size, drawn[part] * size) for part in parts)
+    return all((abs(found - expected) <= 1e-3 * abs(expected)).all() for found, expected in pairs)
 
 
 def is_structured(w: np.ndarray) -> bool:

@@ -8,11 +8,11 @@ from __future__ import annotations
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, product
 from math import prod
 from typing import Any, NamedTuple
-from weakref import WeakValueDictionary
+from weakref import ref
 
 import numpy as np
 
@@ -49,13 +49,17 @@ class Node:
 
     def __new__(cls, op: str, dtype: np.dtype, args: tuple[Node, ...] = (), value: Any = None) -> Node:
         key = (op, dtype, args, repr(value) if op == "const" else value)  # repr tells -0.0 from 0.0
-        if (node := _existing.nodes.get(key)) is None:
-            node = _existing.nodes[key] = super().__new__(cls)
-            node.op, node.dtype, node.args, node.value = op, dtype, args, value
-            node.depth, node.has_view, node.reads_memory = 0, op in ("load", "position"), op == "load"
-            for arg in args:
-                node.depth = max(node.depth, arg.depth + 1)
-                node.reads_memory |= arg.reads_memory
+        nodes = _existing.nodes
+        if (known := nodes.get(key)) and (node := known()):
+            return node
+        node = object.__new__(cls)
+        node.op, node.dtype, node.args, node.value = op, dtype, args, value
+        node.depth, node.has_view, node.reads_memory = 0, op in ("load", "position"), op == "load"
+        for arg in args:
+            if arg.depth >= node.depth:
+                node.depth = arg.depth + 1
+            node.reads_memory |= arg.reads_memory
+        nodes[key] = ref(node, partial(nodes.pop, key))
         return node
 
     @property
@@ -73,7 +77,7 @@ class _Existing(threading.local):
     """Each thread traces its own plans, so it keeps its own nodes and needs no lock."""
 
     def __init__(self) -> None:
-        self.nodes: WeakValueDictionary[object, Node] = WeakValueDictionary()
+        self.nodes: dict[object, ref[Node]] = {}  # a WeakValueDictionary would take twice as long
 
 
 _existing = _Existing()
@@ -144,11 +148,11 @@ class Kernel:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return walk(node for store in self.stores for node in store)
+        return walk(chain(*self.stores))
 
     @cached_property
     def views(self) -> list[View]:
-        return list(dict.fromkeys(node.value for node in self.nodes if node.has_view))
+        return list({node.value: None for node in self.nodes if node.has_view})
 
     @cached_property
     def buffers(self) -> set[Buffer]:

@@ -10,6 +10,7 @@ import numpy as np
 from . import kernel
 from .kernel import BOOL, UINT32, Node
 from .tracer import OPERATIONS, Axes, Plan, Tensor, untraceable
+from .view import common_shape
 
 DEEPEST = 48  # a longer chain is stored rather than recomputed by each of its users
 
@@ -29,10 +30,9 @@ def _common_type(op: str, operands: Sequence[Any], plan: Plan) -> np.dtype:
 def _apply(op: str, *inputs: Any) -> Tensor:
     plan = next(x.plan for x in inputs if isinstance(x, Tensor))
     operands = [plan.constant(x) if isinstance(x, np.ndarray) else x for x in inputs]
-    conditions = int(op == "where")
+    tensors, conditions = [x for x in operands if isinstance(x, Tensor)], int(op == "where")
     dtype = _common_type(op, operands[conditions:], plan)
-    shapes = {x.shape for x in operands if isinstance(x, Tensor)} - {()}
-    shape = np.broadcast_shapes(*shapes) if len(shapes) > 1 else max(shapes, default=())
+    shape = common_shape(*[x.shape for x in tensors])
     args = []
     for place, x in enumerate(operands):
         wanted = BOOL if place < conditions else dtype

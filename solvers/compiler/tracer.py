@@ -37,7 +37,7 @@ from .kernel import (
     overlap,
     walk,
 )
-from .view import Buffer, Irregular, Mode, Padding, Shape, View, spaced
+from .view import Buffer, Irregular, Mode, Padding, Shape, View, common_shape, spaced
 
 Axes = int | Sequence[int] | None
 UNROLLED = 9  # a reduction this short, such as a pooling window, is written out and so fuses
@@ -132,7 +132,7 @@ class Tensor(NDArrayOperatorsMixin):
     def broadcast_to(self, shape: Shape) -> Tensor:
         if shape == self.shape:
             return self
-        if self.shape and np.broadcast_shapes(shape, self.shape) != shape:
+        if common_shape(shape, self.shape) != shape:
             raise ValueError(f"cannot broadcast {self.shape} to {shape}")
         source, grows = self, math.prod(shape) > self.size
         if grows and self.node.depth and self.node.reads_memory:

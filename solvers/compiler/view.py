@@ -100,6 +100,12 @@ def common_modes(axes: frozenset[Axis]) -> Shape:
     return tuple(high // low for low, high in steps)
 
 
+@_remembered
+def common_shape(*shapes: Shape) -> Shape:
+    """The shape to which all these broadcast."""
+    return np.broadcast_shapes(*shapes)
+
+
 # The arithmetic of `View`'s methods, apart from its buffer so that it can be remembered
 
 
