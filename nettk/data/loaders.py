@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from solvers.checks import warn
 from solvers.compiler import Backend
 
 from .batch import Source
@@ -17,6 +18,8 @@ from .ragged import is_ragged
 from .sparse import is_sparse
 
 T = TypeVar("T")
+
+SHORTFALL = 0.5  # of a loader's length, below which that cannot be a mere estimate
 
 
 class IterableFeed:
@@ -71,6 +74,10 @@ class IterableFeed:
         if not (sources or position):
             raise ValueError(
                 "the batches ran out; for several epochs give a list, or an object whose __iter__ starts anew"
+            )
+        if not sources and position < SHORTFALL * (self.length or 0):
+            warn(
+                f"len() of the batches is {self.length}, but there were only {position}; mend or remove __len__"
             )
         return sources, len(sources)
 

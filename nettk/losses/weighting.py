@@ -51,6 +51,8 @@ def trace_sums(
         )
         outputs = _folded(outputs, axes)
     weights = None if weights is None else _folded(weights, axes).reshape(-1)
+    if weights is not None and targets is not None and targets.dtype.kind == "f":
+        targets = _filled_in(targets, weights)
     terms = trace_loss(loss, outputs, targets, None if mask is None else mask.reshape(len(mask), -1))
     if weights is not None and not terms.is_per_sample:
         raise ValueError(
@@ -80,6 +82,12 @@ def weighted(terms: Tensor, weights: Tensor | None) -> Tensor:
         if weights is None
         else terms * weights.reshape(*weights.shape, *[1] * (terms.ndim - weights.ndim))
     )
+
+
+def _filled_in(targets: Any, weights: Tensor) -> Any:
+    """A missing target of weight 0 becomes 0, since 0·NaN would spoil the sums."""
+    is_unused = weights.reshape(-1, *[1] * (targets.ndim - 1)) == 0
+    return np.where(is_unused & np.isnan(targets), 0, targets)
 
 
 def _total(terms: Tensor, weights: Tensor | None) -> Any:

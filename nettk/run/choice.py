@@ -14,21 +14,29 @@ from ..layers import Layer
 from ..model.model import Model
 from ..storage import Record
 from .census import Census
-from .old_rules import FirstEdition, FourthEdition, SecondEdition, ThirdEdition
+from .old_rules import FifthEdition, FirstEdition, FourthEdition, SecondEdition, ThirdEdition
 from .reach import EndLayer, Reach, end_layers
 from .rules import Rules, rounded
 from .schedules import Schedule
 from .situation import Outlook, clipped
 from .traits import is_as_drawn, is_structured, matrices
 
-EDITIONS = {1: FirstEdition, 2: SecondEdition, 3: ThirdEdition, 4: FourthEdition, 5: Rules}
+EDITIONS = {1: FirstEdition, 2: SecondEdition, 3: ThirdEdition, 4: FourthEdition, 5: FifthEdition, 6: Rules}
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
+LEEWAY = 0.03  # the share of its remaining steps by which a fit's end may move before it is followed
+GUESSED_FLOOR = 0.02
 USUAL_NOVELTY = 0.75  # until the first step has shown it, or if that cannot
 SHAPING = "rank", "tracked", "full_size"  # the options that the shapes of a solver's state depend on
 REVISED = "lr", "weight_decay", "betas", *SHAPING, "vector_scale"  # by the outlook and the loss
 
 SavedOutlook = tuple[
-    tuple[Whole | None, Whole | None], Count | None, Positive | None, Count | None, Count | None, bool
+    tuple[Whole | None, Whole | None],
+    Count | None,
+    Positive | None,
+    Count | None,
+    Count | None,
+    bool,
+    Positive,
 ]
 
 
@@ -65,13 +73,25 @@ class Choice:
         """Whether its rates are those for a run of unknown length under its own schedule."""
         return self._rules.completes_outlook and not (self.outlook.steps or self.outlook.has_own_schedule)
 
+    def follow_end(self, step: int, steps_left: int) -> bool:
+        """Take it that the fit has so many steps left after this one. False if that is no news."""
+        taken, foreseen = step - (self.made_at or 0), self.outlook.steps or 0
+        if not self._rules.follows_epochs or abs(taken + steps_left - foreseen) <= LEEWAY * steps_left:
+            return False
+        self.outlook = self.outlook._replace(steps=taken + steps_left)
+        return True
+
+    def schedule_for_guess(self, steps: int) -> Schedule:
+        """For a length that is only estimated. It stays above 0, in case the last epoch is longer than the others."""
+        return self._rules.schedule(steps).clone(floor=GUESSED_FLOOR)
+
     def follow_own_schedule(self, steps: int | None) -> None:
         """The run is taken to last as long as the user's schedule decays, which is for these steps if it does."""
         epochs = steps / self.outlook.epoch_steps if steps and self.outlook.epoch_steps else None
         self.outlook = self.outlook._replace(steps=steps, epochs=epochs, has_own_schedule=True)
 
     def schedule(self) -> Schedule:
-        return self._rules.schedule()
+        return self._rules.schedule(self.outlook.steps)
 
     def solvers_for(self, paths: Collection[str]) -> dict[str, Solver]:
         return self._rules.solvers(
@@ -117,7 +137,9 @@ class Choice:
     def untrained_ends(self, paths: Collection[str]) -> list[EndLayer]:
         """Those of these layers that have been neither trained, nor made large by hand, to suit the data."""
         model = self._model
-        fresh = (end for end in end_layers(model) if end.path in paths and is_as_drawn(model, end.path))
+        is_all_new = not (self._is_fine_tuning or self._rules.trusts_loaded_sizes)
+        ends = (end for end in end_layers(model) if end.path in paths)
+        fresh = (end for end in ends if is_all_new or is_as_drawn(model, end.path))
         return [end for end in fresh if gain(matrices(model.layers[end.path])[0]) <= 1]
 
     def save(self, record: Record) -> None:

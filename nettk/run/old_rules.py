@@ -16,7 +16,15 @@ from .situation import clipped
 from .traits import has_matrix, matrices, weight_count
 
 
-class FourthEdition(Rules):
+class FifthEdition(Rules):
+    """That of release 0.3.8."""
+
+    follows_epochs, trusts_loaded_sizes = False, True
+    _crowding = _for_extension = _balance = 1
+    _bearable_decay = inf
+
+
+class FourthEdition(FifthEdition):
     """That of release 0.3.7."""
 
     completes_outlook = tapers = False

@@ -45,6 +45,8 @@ FINE_TUNING_BETAS = 0.7, 0.99  # a trained classifier ends lower with less momen
 LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
 CLEANEST = 0.015  # the misfit of data that has shown no noise, for which that bound falls in proportion
 FEW_INPUTS = 4  # a function of no more is more easily flattened than overfitted
+NARROW = 16  # inputs, beyond which a regressor bears ever less decay
+AMPLE_FOR_AN_INPUT = 200  # targets
 TANH_HIDING = 3  # on the hidden misfit of a net with a Tanh, whose low decay would not hold it back
 MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
 DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
@@ -88,6 +90,10 @@ class Rules(Situation):
     filter_power: ClassVar[float] = 0.15  # of that across a convolution's filters; more ends in a higher loss
     recalls_new_layers: ClassVar[bool] = True  # whether a new layer still counts as new in later stages
     completes_outlook: ClassVar[bool] = True  # whether the user's own batches and schedule may add to it
+    follows_epochs: ClassVar[bool] = True  # whether a fit's end is foreseen anew from each of its epochs
+    trusts_loaded_sizes: ClassVar[bool] = (
+        False  # whether any loaded weights are taken to suit the data's units
+    )
     least_warmup: ClassVar[int] = 4  # steps, in which the whitening finds its first directions
     tapers: ClassVar[bool] = True  # whether the schedule of a run of unknown length does
     open_ended_hurry: ClassVar[float] = (
@@ -95,8 +101,9 @@ class Rules(Situation):
     )
     open_ended_decay: ClassVar[float] = 1.6  # on its decay, as it may also go on and on
 
-    def schedule(self) -> Schedule:
-        if steps := self.outlook.steps:
+    def schedule(self, steps: int | None) -> Schedule:
+        """For so many steps, if that is known."""
+        if steps:
             warmup = max(steps // 50, min(steps // 20, 10), min(steps // 3, self.least_warmup))
             return Linear(steps, warmup=warmup)
         patience = min(1000, 100 * (self.outlook.epoch_steps or 10))
@@ -181,14 +188,32 @@ class Rules(Situation):
         layers, usual, labels = self.model.layers, Whitening(self._betas, RANK), self.labels_a_weight()
         special = dict.fromkeys(self._small_heads if full_sizes else (), SMALL_HEAD)
         special |= {path: Whitening(FULL_BETAS, RANK, size) for path, size in full_sizes.items() if size}
-        found, tracked = {}, self._tracked
+        found, tracked, crowded = {}, self._tracked, self._crowded_layers
         for path, layer in layers.items():
             betas, rank, full_size, _ = usual if is_lazy(layer) else special.get(path, usual)
             # A layer with large inputs would be thrown far off if it lost its whitening at the full rate.
-            is_kept = self.is_counted and reaches.get(path, Reach()).bias > 1
-            rank = 0 if is_lazy(layer) or path == lone else rank if is_kept else ceil(min(4 * labels, rank))
+            has_large_inputs = reaches.get(path, Reach()).bias > 1
+            if is_lazy(layer) or path == lone or (path in crowded and not has_large_inputs):
+                rank = 0
+            elif not (self.is_counted and has_large_inputs):
+                rank = ceil(min(4 * labels, rank))
             found[path] = Whitening(betas, rank, full_size, path in tracked and rank >= RANK)
         return found
+
+    @property
+    def _crowding(self) -> float:
+        """How many times wider than a narrow one a new regressor is, if it has few targets for each input; or 1."""
+        is_scarce = 0 < self.targets < AMPLE_FOR_AN_INPUT * self.input_count
+        is_new_regressor = not (self.has_labels or self.is_fine_tuning)
+        return max(self.input_count / NARROW, 1) if is_scarce and is_new_regressor else 1
+
+    @property
+    def _crowded_layers(self) -> set[str]:
+        """Those that take a wide regressor's inputs. Whitening would turn them to the weak ones, and so to noise."""
+        if self._crowding <= 2 or self.outlook.repetition < 0.4:
+            return set()
+        firsts = traits.first_matrices(self.model.wiring)
+        return {path for path in firsts if traits.fan_in(self.model.layers[path]) > 2 * NARROW}
 
     @property
     def _tracked(self) -> Collection[str]:
@@ -298,10 +323,16 @@ class Rules(Situation):
         steps = max(steps, (200 if self.is_fine_tuning else 25) if self.is_first else 1000)
         rate = max(RATE * (1000 / steps) ** 0.4, LEAST_RATE)
         rate = min(rate * self._for_batches, max(rate, HIGHEST_FOR_BATCHES))
+        rate *= max(self._crowding**-0.4, 0.35) ** outlook.repetition * self._for_extension
         if self.is_fine_tuning or not outlook.epoch_steps:
             return rate * FINE_TUNING_BOOST**outlook.repetition
         power = 0.62 * outlook.repetition * self.shallowness * (1 if outlook.steps else self.open_ended_hurry)
         return rate * clipped(300 / outlook.epoch_steps, 1, 10) ** power
+
+    @property
+    def _for_extension(self) -> float:
+        """A factor on the rate of a later fit. A brief one has no time to rebuild what a high rate knocks down."""
+        return clipped((3 * self.outlook.share_of_stage) ** 0.6, 0.1, 1)
 
     @property
     def _for_batches(self) -> float:
@@ -368,6 +399,11 @@ class Rules(Situation):
         has_tanh = any(isinstance(x, kinds.Tanh) for x in self.model.layers.values())
         return hidden * (TANH_HIDING if has_tanh and self.input_count > FEW_INPUTS else 1)
 
+    @property
+    def _balance(self) -> float:
+        """A rare class costs little even if it is never found, so a low loss is then no sign of clean data."""
+        return 1 if self.is_fine_tuning else self.outlook.balance
+
     def _decay(self) -> float:
         """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data.
 
@@ -377,7 +413,7 @@ class Rules(Situation):
         if not outlook.epoch_steps or (self.is_fine_tuning and not outlook.repetition):
             return 0.01
         if self.has_labels:
-            misfit = self.misfit + self._hidden_misfit
+            misfit = min((self.misfit + self._hidden_misfit) / self._balance, 1)
         else:
             misfit = max(self.misfit, LEAST_WITHOUT_LABELS * min(self.misfit / self.misfits[0], 1))
         decay = outlook.repetition * misfit ** (2 / 3) * min(self._most_decay, 4 / sqrt(outlook.epoch_steps))
@@ -386,9 +422,13 @@ class Rules(Situation):
             decay *= (30 * scarcity) ** (1 / 3) if self.has_labels else (100 * scarcity) ** (3 / 4)
         decay *= (1 if outlook.steps else self.open_ended_decay) * self._for_dropout
         decay, layers = decay * min(self._left_to_learn, 1), model.layers.values()
-        return decay * prod(
-            x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers)
-        )
+        decay *= prod(x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers))
+        return min(decay, self._bearable_decay)
+
+    @property
+    def _bearable_decay(self) -> float:
+        """Among many inputs each weight's gradient is mostly noise, so more would shrink a regressor to a constant."""
+        return inf if self.has_labels else max(0.5 * NARROW / self.input_count, 0.015)
 
 
 def rounded(number: float) -> float:

@@ -28,11 +28,18 @@ class Outlook(NamedTuple):
     epoch_steps: int | None = None
     update_size: int | None = None  # in samples
     has_own_schedule: bool = False  # one that the user gave
+    balance: float = 1  # of a classifier's labels; see balance.py
 
     @property
     def samples(self) -> int:
         """How many there are in an epoch, or 0 if that is not known."""
         return (self.epoch_steps or 0) * (self.update_size or 0)
+
+    @property
+    def share_of_stage(self) -> float:
+        """This fit's steps, over those of all the stage's fits up to its end; or 1 if that is not known."""
+        in_all = round((self.epochs or 0) * (self.epoch_steps or 0))
+        return min(self.steps / in_all, 1) if self.steps and in_all else 1
 
     @property
     def repetition(self) -> float:

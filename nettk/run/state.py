@@ -165,6 +165,15 @@ class Run:
                 census.update_size = batch_size * self.options.accumulate
                 self.solvers.follow_choice()
 
+    def follow_end(self, steps_left: int) -> None:
+        """An epoch has shown where the fit will end. If that was not known at all, its decay begins here."""
+        choice, scheduler, step = self.choice, self.scheduler, self.progress.steps_in_stage
+        origin = scheduler.main.origin if choice.outlook.steps else step
+        with self.operation():
+            if scheduler.is_chosen and choice.follow_end(self.progress.steps, steps_left):
+                scheduler.choose(choice.schedule_for_guess(step + steps_left - origin), origin)
+                self.solvers.follow_choice()
+
     @property
     def census_wait(self) -> int:
         """How many of the user's batches may pass before the choice must see one."""

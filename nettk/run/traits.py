@@ -66,6 +66,19 @@ def depth(wiring: Wiring) -> int:
     return max(depths)
 
 
+def first_matrices(wiring: Wiring) -> list[str]:
+    """The paths of the layers with a matrix to which the inputs come through no other."""
+    raw, found = set[int](), []  # the nodes whose values have met no matrix or table
+    for number, node in enumerate(wiring.nodes):
+        if node.layer and not raw.issuperset(members(node.sources)):
+            continue
+        if node.layer and has_matrix(node.layer):
+            found.append(node.path)
+        elif not isinstance(node.layer, Embedding):
+            raw.add(number)
+    return found
+
+
 def lone_layer(wiring: Wiring) -> str | None:
     """The path of the last layer with weights, if it is linear and no other is trained."""
     places = [place for place in wiring.places if place.layer.params]

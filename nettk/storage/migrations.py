@@ -10,7 +10,7 @@ from typing import Any
 
 from .errors import FileFormatError
 
-FORMAT_VERSION = 6
+FORMAT_VERSION = 7
 
 
 def _keep_old_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
@@ -28,6 +28,12 @@ def _lengthen_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
             reach.append(1)
 
 
+def _add_balance(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """An outlook has gained the balance of its labels."""
+    if isinstance(trainer := settings.get("trainer"), dict) and "choice" in trainer:
+        trainer["choice"][0].append(1)
+
+
 # version -> step(settings, arrays)
 FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     1: lambda settings, arrays: None,  # version 2 only added keys and options, which all have defaults
@@ -35,6 +41,7 @@ FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     3: _keep_old_choice,
     4: lambda settings, arrays: None,  # version 5 only added options of WhitenedAdam
     5: _lengthen_choice,
+    6: _add_balance,
 }
 
 # (class name, version) -> step(object), for objects such as {"class": "Adam", "version": 1, "lr": 0.1}

@@ -13,6 +13,7 @@ from ..data.feed import ArrayFeed, fingerprint
 from ..interrupts import Abandoned, terminating_late
 from ..net import Net
 from ..parallel.hogwild import Hogwild
+from ..run.balance import label_balance
 from ..run.engine import Engine
 from ..run.log import added
 from ..run.loop import Loop, Watch
@@ -139,9 +140,9 @@ class Fit:
         steps = self.total and self.total - self.progress.steps_in_stage
         epoch_steps = ceil(length / self.run.choice.copies / self._stride) if length else None
         epochs = self.total / epoch_steps if self.total and epoch_steps else None
-        return Outlook(
-            (self.request.epochs, self.request.steps), steps or None, epochs, epoch_steps, options.update_size
-        )
+        target = self.request.epochs, self.request.steps
+        balance = 1 if self.request.per_class else label_balance(self.run.model, self.feed.columns)
+        return Outlook(target, steps or None, epochs, epoch_steps, options.update_size, balance=balance)
 
     def _warn_of_spent_schedule(self) -> None:
         ends = [track.end for track in self.run.scheduler.tracks]
@@ -283,14 +284,28 @@ class Fit:
         else:
             return
         self.display.total = self.total and self.total + self.progress.stage_steps
-        self._warn_of_spent_schedule()
+        has_later_epochs = self.progress.epochs_in_stage + 1 < (self.request.epochs or 0)
+        if not (has_later_epochs and self.run.scheduler.is_chosen):  # which `_foresee_end` will lengthen
+            self._warn_of_spent_schedule()
 
     def _show(self, outcome: Outcome, samples: int) -> None:
         rate = outcome.factor * max(outcome.rates)[0]
         loss, weight = (added(0.0, terms) for terms in outcome.sums)
         self.display.advance(self.progress.steps, self.progress.epochs + 1, samples, loss, weight, rate)
 
+    def _foresee_end(self) -> None:
+        """The epochs to come are taken to be like the one that is ending, whatever length a loader has or lacks."""
+        request, progress = self.request, self.progress
+        if request.epochs is None:
+            return
+        updates = ceil(progress.position / self._stride)
+        updates = min(updates, progress.epoch_steps) if progress.skipped else updates
+        left = (request.epochs - progress.epochs_in_stage - 1) * updates
+        if (left := min(left, (request.steps or sys.maxsize) - progress.steps_in_stage)) > 0:
+            self.run.follow_end(left)
+
     def _end_epoch(self) -> None:
+        self._foresee_end()
         scores = self.processes.gathered(self.scorer.scores())[0]  # a metric need not repeat on each rank
         self.display.scored(scores)
         self.run.end_epoch(scores, self.callbacks.after_epoch)

@@ -49,6 +49,16 @@ def sequences():
     return nt.Net(layers, 4, nt.SoftmaxCrossEntropy(), device="numpy"), tokens, np.tile(LABELS, 8), 1
 
 
+def wide():
+    layers = [nt.Dense(8), nt.ReLU(), nt.Dense(1)]
+    return nt.Net(layers, 40, SQUARES(), device="numpy"), X, X[:, :1] * X[:, 1:2], 12
+
+
+def rare():
+    layers = [nt.Dense(8), nt.ReLU(), nt.Dense(2)]
+    return nt.Net(layers, 40, nt.SoftmaxCrossEntropy(), device="numpy"), X, (X[:, 0] > 0.99).astype(int), 12
+
+
 def staged():
     return *pretrained(), "again"
 
@@ -62,7 +72,7 @@ def chosen(task):
     return [(solver.lr, solver.weight_decay, solver.betas[0]) for solver in trainer.solvers.values()]
 
 
-EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.7
+EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.8
     (1, table): [(0.48, 0.11, 0.9), (0.48, 0.11, 0.9)],
     (1, tokens): [(0.14, 0.0, 0.9), (0.024, 0.0, 0.9), (0.24, 0.045, 0.9)],
     (1, signals): [(0.16, 0.0, 0.8), (0.16, 0.0, 0.9)],
@@ -99,6 +109,9 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.7
     (4, sequences): [(0.17, 0.0, 0.875), (0.09, 0.0, 0.875), (0.18, 0.0, 0.875), (0.72, 0.0, 0.875)],
     (4, staged): [(0.1, 0.02, 0.7), (0.21, 0.02, 0.7)],
     (4, linear): [(1300.0, 0.00011, 0.875)],
+    (5, wide): [(0.68, 0.37, 0.875), (0.68, 0.37, 0.875)],
+    (5, rare): [(0.68, 0.048, 0.875), (1.4, 0.048, 0.875)],
+    (5, table): [(0.47, 0.13, 0.875), (0.47, 0.13, 0.875)],
 }
 
 
@@ -140,3 +153,34 @@ FOURTH = {  # from running release 0.3.7
 def test_they_take_no_notice_of_the_batches(train, monkeypatch):
     monkeypatch.setattr(choice, "EDITIONS", {4: choice.EDITIONS[4]})
     assert chosen_for_large_inputs(train) == FOURTH[train]
+
+
+def extended(trainer, x, y):
+    for epochs in (10, 11):
+        trainer.fit(x, y, epochs=epochs, progress=False)
+
+
+def from_a_stream(trainer, x, y):
+    class Stream:
+        def __iter__(self):
+            return ((x[k : k + 4], y[k : k + 4]) for k in range(0, 32, 4))
+
+    trainer.fit(Stream(), epochs=3, progress=False)
+
+
+def with_loaded_weights(trainer, x, y):
+    trainer.net.load_state_dict(nt.Net([nt.Dense(2)], 2, seed=5).state_dict())
+    trainer.fit(x, y, epochs=1, progress=False)
+
+
+FIFTH = {  # from running release 0.3.8
+    extended: (0.067, 0.097, 8.0, 0, 0.0),
+    from_a_stream: (0.013, 0.08, 8.0, 50, 0.5),
+    with_loaded_weights: (1.3, 0.0, 0.25, 0, 0.0),
+}
+
+
+@pytest.mark.parametrize("train", FIFTH)
+def test_they_take_no_notice_of_what_came_before(train, monkeypatch):
+    monkeypatch.setattr(choice, "EDITIONS", {5: choice.EDITIONS[5]})
+    assert chosen_for_large_inputs(train) == FIFTH[train]

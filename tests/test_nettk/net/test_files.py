@@ -101,7 +101,7 @@ def test_a_newer_format_names_both_versions(saved, path, way, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(migrations, "FORMAT_VERSION", 9)
         saved.save(path)
-    with pytest.raises(nt.FileFormatError, match="version 9, .* version 6"):
+    with pytest.raises(nt.FileFormatError, match="version 9, .* version 7"):
         way(path)
 
 

@@ -80,16 +80,17 @@ def test_a_schedule_of_ones_own_that_a_longer_fit_outruns_is_warned_of():
         fit(trainer, epochs=10, callbacks=[resizing("batch_size", 5)])
 
 
-def test_steps_in_a_callback_leave_the_fit_its_choices():
+@pytest.mark.filterwarnings("error")
+def test_steps_in_a_callback_lengthen_the_fits_decay():
     def extra(trainer):
         trainer.step(X[:10], Y[:10])
 
     plain = fit(nt.Trainer(dense_net(), batch_size=10), epochs=4)
     trainer = nt.Trainer(dense_net(), batch_size=10)
-    with pytest.warns(UserWarning, match="the schedule is 0 from step 44 on"):
-        fit(trainer, epochs=4, callbacks=[nt.Callback(extra, every=4)])
-    assert repr(trainer.schedule) == repr(plain.schedule)
-    assert [x.lr for x in trainer.solvers.values()] == [x.lr for x in plain.solvers.values()]
+    fit(trainer, epochs=4, callbacks=[nt.Callback(extra, every=4)])
+    assert plain.steps < trainer.schedule.steps <= trainer.steps and 0 < trainer.lr_factor < 0.05
+    rates = [[x.lr for x in each.solvers.values()] for each in (trainer, plain)]
+    np.testing.assert_allclose(*rates, rtol=0.1)
 
 
 @pytest.mark.parametrize("is_saved", [False, True])
