@@ -77,6 +77,14 @@ class _Estimator(BaseEstimator):
         tags.input_tags.sparse = True
         return tags
 
+    def set_params(self, **params: Any) -> Self:
+        """It also takes the solver's options, such as `solver__lr`, and sets them on a copy."""
+        own = {k.removeprefix("solver__"): params.pop(k) for k in list(params) if k.startswith("solver__")}
+        super().set_params(**params)
+        if own:
+            self.solver = checked(f"the solver, to be given {min(own)},", Solver, self.solver).clone(**own)
+        return self
+
     def _checked(self, x: Any, y: Any, **options: Any) -> tuple[Any, np.ndarray]:
         y = y.toarray() if is_sparse(y) else y
         return validate_data(self, x, y, accept_sparse="csr", dtype=FLOATS, multi_output=True, **options)

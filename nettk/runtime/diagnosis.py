@@ -7,7 +7,7 @@ import numpy as np
 from solvers.compiler import Program, Tensor
 
 from ..data.batch import Batch
-from ..data.columns import X, Y
+from ..data.columns import WEIGHTS, Role, X, Y
 from ..data.sparse import Entries
 from ..layers.row_gradient import RowGradient
 from .step import Counters, PlannedStep
@@ -30,11 +30,15 @@ def diagnose(step: PlannedStep, batch: Batch, drawn: int, first_sample: int = 0)
     read = step.backend.read
     if not batch.size:
         return Finding(OVERFLOW)
-    for field, array in zip(batch.shape.fields, batch.arrays, strict=True):
-        if not isinstance(array, Entries) and (bad := ~np.isfinite(read(array))).any():
-            kind, name = field.role
-            name = {X: "input", Y: "target"}.get(kind, kind) + (name and f" {name!r}")
-            return Finding(f"the {name} is not finite", first_sample + int(np.argwhere(bad)[0][0]))
+    arrays = {field.role: x for field, x in zip(batch.shape.fields, batch.arrays, strict=True)}
+    rows = {role: read(x).reshape(batch.size, -1) for role, x in arrays.items() if not isinstance(x, Entries)}
+    for (kind, name), values in rows.items():
+        is_bad = ~np.isfinite(values)
+        if kind == Y and (weights := rows.get(Role(WEIGHTS, name))) is not None:
+            is_bad &= ~np.isnan(values) | weights.all(1, keepdims=True)  # else it may only be missing
+        if is_bad.any():
+            what = {X: "input", Y: "target"}.get(kind, kind) + (name and f" {name!r}")
+            return Finding(f"the {what} is not finite", first_sample + int(np.argwhere(is_bad)[0][0]))
     program, probes = step.plans.get_or_make(("watched", batch), lambda: _watched(step, batch))
     step.set_counters(Counters(drawn=drawn, first_sample=first_sample))
     program(1)

@@ -117,3 +117,11 @@ def test_the_order_of_equal_rows_with_unequal_weights_makes_no_difference():
 def test_the_estimators_own_names_are_explained(name):
     with pytest.raises(ValueError, match=f"its own layer called '{name}'"):
         Regressor([nt.Dense(3, name=name)]).fit(WINE, KINDS)
+
+
+def test_a_search_can_vary_the_solvers_options():
+    given = solvers.Adam(0.5, eps=1e-6)
+    search = GridSearchCV(Classifier(solver=given), {"solver__lr": [1e-9, 1e-2]}, cv=3).fit(WINE, KINDS)
+    assert search.best_estimator_.solver == solvers.Adam(1e-2, eps=1e-6) and given.lr == 0.5
+    with pytest.raises(TypeError, match="the solver, to be given lr, must be a Solver, not None"):
+        Classifier().set_params(solver__lr=0.1)
