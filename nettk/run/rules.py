@@ -413,7 +413,8 @@ class Rules(Situation):
         if not outlook.epoch_steps or (self.is_fine_tuning and not outlook.repetition):
             return 0.01
         if self.has_labels:
-            misfit = min((self.misfit + self._hidden_misfit) / self._balance, 1)
+            misfit = self.misfit + self._hidden_misfit
+            misfit = min(misfit / self._balance, max(misfit, 1))
         else:
             misfit = max(self.misfit, LEAST_WITHOUT_LABELS * min(self.misfit / self.misfits[0], 1))
         decay = outlook.repetition * misfit ** (2 / 3) * min(self._most_decay, 4 / sqrt(outlook.epoch_steps))

@@ -59,6 +59,11 @@ def rare():
     return nt.Net(layers, 40, nt.SoftmaxCrossEntropy(), device="numpy"), X, (X[:, 0] > 0.99).astype(int), 12
 
 
+def long_with_tanh():
+    layers = [nt.Dense(4), nt.Tanh(), nt.Dense(2)]
+    return nt.Net(layers, 40, nt.SoftmaxCrossEntropy()), X[:80], np.arange(80) % 2, 150
+
+
 def staged():
     return *pretrained(), "again"
 
@@ -111,6 +116,7 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.8
     (4, linear): [(1300.0, 0.00011, 0.875)],
     (5, wide): [(0.68, 0.37, 0.875), (0.68, 0.37, 0.875)],
     (5, rare): [(0.68, 0.048, 0.875), (1.4, 0.048, 0.875)],
+    (5, long_with_tanh): [(0.35, 0.081, 0.875), (0.7, 0.081, 0.875)],
     (5, table): [(0.47, 0.13, 0.875), (0.47, 0.13, 0.875)],
 }
 
