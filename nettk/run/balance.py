@@ -13,23 +13,19 @@ LEAST_BALANCE = 1 / 32  # that of about one label in 300
 
 
 def label_balance(model: Model, columns: Sequence[Column]) -> float:
-    """The entropy in bits of whether a label is the commonest, or 1 if none has a majority.
+    """The entropy in bits of whether a label is the commonest, among those that count.
 
-    It is 1 too for all but a net with one label to a sample, whose loss treats its classes alike.
+    It is 1 if no label has a majority, and for any net but a classifier with one label to a sample.
     """
     by_kind = {column.role.kind: column for column in columns}
     head, *others = model.heads.values()
     if others or not head.class_count or Y not in by_kind or prod(by_kind[Y].shape) > 1:
         return 1
-    options = (getattr(head.loss, name, None) for name in ("class_weights", "ignore_label"))
-    if any(x is not None for x in options) or np.any(getattr(head.loss, "pos_weight", 1) != 1):
-        return 1
-    counts = np.zeros(head.class_count)
+    counts, ignored = np.zeros(head.class_count), getattr(head.loss, "ignore_label", None)
     all_weights = by_kind[WEIGHTS].pieces() if WEIGHTS in by_kind else repeat(np.ones(1))
     for labels, weights in zip(by_kind[Y].pieces(), all_weights, strict=False):
-        labels, weights = np.broadcast_arrays(labels.ravel(), weights.ravel())
-        counts += np.bincount(np.rint(labels).astype(int).clip(0), weights, len(counts))
-    share = counts.max() / (counts.sum() or 1)
-    if share <= 0.5:
+        counted = labels.ravel()[(labels.ravel() != ignored) & (weights.ravel() > 0)]
+        counts += np.bincount(np.rint(counted).astype(int), minlength=len(counts))
+    if (share := float(counts.max() / (counts.sum() or 1))) <= 0.5:
         return 1
-    return max(-sum(x * log2(x) for x in (float(share), float(1 - share)) if x > 0), LEAST_BALANCE)
+    return max(-sum(x * log2(x) for x in (share, 1 - share) if x), LEAST_BALANCE)

@@ -21,7 +21,7 @@ class FifthEdition(Rules):
 
     follows_epochs, trusts_loaded_sizes = False, True
     _crowding = _for_extension = _balance = 1
-    _bearable_decay = inf
+    _bearable_decay = _bearable_rate = inf
 
 
 class FourthEdition(FifthEdition):

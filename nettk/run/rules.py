@@ -135,7 +135,7 @@ class Rules(Situation):
         self, shares: Mapping[str, float], reaches: Mapping[str, Reach], pretrained: set[str]
     ) -> dict[str, Solver]:
         """A solver for each layer that has a share."""
-        usual_rate, decay = self._rate(), self._decay()
+        usual_rate, decay = min(self._rate(), self._bearable_rate), self._decay()
         full_sizes = {} if self.labels_a_weight() < 1 or self.is_fine_tuning else self._full_sizes()
         lone = traits.lone_layer(self.model.wiring)
         boosts, whitenings = self._boosts(full_sizes, lone), self._whitenings(full_sizes, lone, reaches)
@@ -330,6 +330,15 @@ class Rules(Situation):
         return rate * clipped(300 / outlook.epoch_steps, 1, 10) ** power
 
     @property
+    def _bearable_rate(self) -> float:
+        """Beyond it the layers' steps compound until the units die, and a brief run has no time to recover."""
+        if self.is_fine_tuning or traits.lone_layer(self.model.wiring):
+            return inf
+        wiring, steps = self.model.wiring, self.outlook.steps or TAPERED_STEPS
+        chain, norms = max(traits.longest_chain(wiring), 2), max(traits.unavoidable_norms(wiring), 1)
+        return 0.45 * (steps / 100) ** 0.3 * (3 / chain) ** (2 / 3) / norms ** (1 / 3)
+
+    @property
     def _for_extension(self) -> float:
         """A factor on the rate of a later fit. A brief one has no time to rebuild what a high rate knocks down."""
         return clipped((3 * self.outlook.share_of_stage) ** 0.6, 0.1, 1)
@@ -402,7 +411,7 @@ class Rules(Situation):
     @property
     def _balance(self) -> float:
         """A rare class costs little even if it is never found, so a low loss is then no sign of clean data."""
-        return 1 if self.is_fine_tuning else self.outlook.balance
+        return self.outlook.balance
 
     def _decay(self) -> float:
         """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data.

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from math import prod, sqrt
 
 import numpy as np
 
 from solvers.compiler.backend import to_host
 
-from ..layers import ConvTranspose, Embedding, Layer, Positions
+from ..layers import ConvTranspose, Embedding, GroupNorm, Layer, LayerNorm, Positions, RMSNorm
 from ..layers.axes import Several, members
 from ..layers.dense import Affine
 from ..layers.initializers import initial_values
@@ -64,6 +64,24 @@ def depth(wiring: Wiring) -> int:
         else:
             depths.append(min(depths[k] for k in members(node.sources)) + has_matrix(node.layer))
     return max(depths)
+
+
+def longest_chain(wiring: Wiring) -> int:
+    """The most matrices on any way through the net."""
+    return _count_on_the_way(wiring, has_matrix, max)
+
+
+def unavoidable_norms(wiring: Wiring) -> int:
+    """How many normalisations of single samples no shortcut passes by."""
+    return _count_on_the_way(wiring, lambda layer: isinstance(layer, GroupNorm | LayerNorm | RMSNorm), min)
+
+
+def _count_on_the_way(wiring: Wiring, counts: Callable[[Layer], bool], pick: Callable[..., int]) -> int:
+    """The most such layers before any node. Where ways join, `pick` chooses among their counts."""
+    totals: list[int] = []
+    for node in wiring.nodes:
+        totals.append(pick(totals[k] for k in members(node.sources)) + counts(node.layer) if node.layer else 0)
+    return max(totals)
 
 
 def first_matrices(wiring: Wiring) -> list[str]:

@@ -141,7 +141,7 @@ class Fit:
         epoch_steps = ceil(length / self.run.choice.copies / self._stride) if length else None
         epochs = self.total / epoch_steps if self.total and epoch_steps else None
         target = self.request.epochs, self.request.steps
-        balance = 1 if self.request.per_class else label_balance(self.run.model, self.feed.columns)
+        balance = label_balance(self.run.model, self.feed.columns)
         return Outlook(target, steps or None, epochs, epoch_steps, options.update_size, balance=balance)
 
     def _warn_of_spent_schedule(self) -> None:
