@@ -163,7 +163,9 @@ class Choice:
         self.outlook, self._factors = Outlook(*outlook), dict(factors)
         self.census = Census.restored(record)
         reaches = checked(
-            "reaches", Mapping[str, tuple[Positive, Positive, Positive]], record.settings.get("reaches", {})
+            "reaches",
+            Mapping[str, tuple[Positive, Positive, Positive, bool]],
+            record.settings.get("reaches", {}),
         )
         self.reaches = {path: Reach(*factors) for path, factors in reaches.items()}
         pretrained, self.novelty = checked(

@@ -24,6 +24,7 @@ from ..model.wiring import Wiring
 USUAL_TARGETS, USUAL_INPUTS = 3, 0.125  # root mean squares: the most and the least that need no help
 LARGEST_INPUTS = 2  # the most that a bias can keep up with
 FEWEST_SAMPLES, MOST_FOR_INPUTS = 8, 32  # since a first batch may be quiet, as at the start of an episode
+OFFSET = 1 / 3  # the share of their squares that inputs' mean must make up, for them to count as offset
 MARGIN = 4  # on the ratio of targets to inputs, as a new net's outputs are smaller than its inputs
 RESHAPING = kinds.Flatten, kinds.Reshape, kinds.Transpose, kinds.Concat, kinds.Upsample, kinds.Resize
 SIZE_KEEPING = *RESHAPING, kinds.Dropout, kinds.PReLU, kinds.Residual, kinds.AvgPool, kinds.GlobalAvgPool
@@ -38,6 +39,7 @@ class Reach(NamedTuple):
     inputs: float = 1
     targets: float = 1
     bias: float = 1  # for large inputs
+    is_offset: bool = False  # whether the inputs are mostly their mean, as raw pixels are
 
 
 class EndLayer(NamedTuple):
@@ -108,6 +110,8 @@ def reaches(
     found = dict.fromkeys((end.path for end in waiting), Reach())
     for path, role in waiting:
         size = sizes.get(role, 0)
+        if role.kind == X:
+            found[path] = found[path]._replace(is_offset=_is_offset(batch, role, gathered))
         if role.kind == X and size > LARGEST_INPUTS:
             found[path] = found[path]._replace(bias=_power_of_two(size / LARGEST_INPUTS))
         elif role.kind == X and size and len(samples[role]) >= FEWEST_SAMPLES:
@@ -119,6 +123,16 @@ def reaches(
                 targets=_power_of_two(MARGIN * size / _fed(model, role.name, sizes))
             )
     return found
+
+
+def _is_offset(batch: Batch, role: Role, gathered: Callable[[Any], list[Any]]) -> bool:
+    """Whether the mean product of two different samples is much of a sample's with itself."""
+    field, array = next(x for x in zip(batch.shape.fields, batch.arrays, strict=True) if x[0].role == role)
+    if field.capacity:
+        return False
+    x = batch.backend.read(array).astype(float).clip(-1e100, 1e100)
+    count, total, squares = map(sum, zip(*gathered((len(x), x.sum(0), np.sum(x * x))), strict=True))
+    return bool(np.sum(total * total) - squares > OFFSET * (count - 1) * squares)
 
 
 def _must_reach(model: Model, head: str, size: float) -> bool:

@@ -46,6 +46,8 @@ LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some o
 CLEANEST = 0.015  # the misfit of data that has shown no noise, for which that bound falls in proportion
 FEW_INPUTS = 4  # a function of no more is more easily flattened than overfitted
 NARROW = 16  # inputs, beyond which a regressor bears ever less decay
+FEW_CLASSES = 3
+CROWDED_DECAY = 2  # on that of a classifier with crowded layers, unless their inputs are offset
 AMPLE_FOR_AN_INPUT = 200  # targets
 TANH_HIDING = 3  # on the hidden misfit of a net with a Tanh, whose low decay would not hold it back
 MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
@@ -136,6 +138,8 @@ class Rules(Situation):
     ) -> dict[str, Solver]:
         """A solver for each layer that has a share."""
         usual_rate, decay = min(self._rate(), self._bearable_rate), self._decay()
+        if self.has_labels and not all(reaches.get(x, Reach()).is_offset for x in self._crowded_layers):
+            decay *= CROWDED_DECAY
         full_sizes = {} if self.labels_a_weight() < 1 or self.is_fine_tuning else self._full_sizes()
         lone = traits.lone_layer(self.model.wiring)
         boosts, whitenings = self._boosts(full_sizes, lone), self._whitenings(full_sizes, lone, reaches)
@@ -191,26 +195,31 @@ class Rules(Situation):
         found, tracked, crowded = {}, self._tracked, self._crowded_layers
         for path, layer in layers.items():
             betas, rank, full_size, _ = usual if is_lazy(layer) else special.get(path, usual)
-            # A layer with large inputs would be thrown far off if it lost its whitening at the full rate.
-            has_large_inputs = reaches.get(path, Reach()).bias > 1
-            if is_lazy(layer) or path == lone or (path in crowded and not has_large_inputs):
+            reach = reaches.get(path, Reach())
+            if is_lazy(layer) or path == lone:
                 rank = 0
-            elif not (self.is_counted and has_large_inputs):
+            elif path in crowded and reach.bias == 1:
+                rank = int(reach.is_offset)  # for the inputs' mean
+            elif not (
+                self.is_counted and reach.bias > 1
+            ):  # which, losing it at the full rate, would be thrown off
                 rank = ceil(min(4 * labels, rank))
             found[path] = Whitening(betas, rank, full_size, path in tracked and rank >= RANK)
         return found
 
     @property
     def _crowding(self) -> float:
-        """How many times wider than a narrow one a new regressor is, if it has few targets for each input; or 1."""
+        """How many times wider than a narrow one a new net is, if it has few targets for each input; or else 1."""
         is_scarce = 0 < self.targets < AMPLE_FOR_AN_INPUT * self.input_count
-        is_new_regressor = not (self.has_labels or self.is_fine_tuning)
-        return max(self.input_count / NARROW, 1) if is_scarce and is_new_regressor else 1
+        return max(self.input_count / NARROW, 1) if is_scarce and not self.is_fine_tuning else 1
 
     @property
     def _crowded_layers(self) -> set[str]:
-        """Those that take a wide regressor's inputs. Whitening would turn them to the weak ones, and so to noise."""
-        if self._crowding <= 2 or self.outlook.repetition < 0.4:
+        """Those that take many inputs to few outputs, and will meet the samples again.
+
+        Their gradient's strongest directions are the very signal, so whitening would turn them to the noise.
+        """
+        if self._crowding <= 2 or self.outlook.repetition < 0.4 or self.class_count > FEW_CLASSES:
             return set()
         firsts = traits.first_matrices(self.model.wiring)
         return {path for path in firsts if traits.fan_in(self.model.layers[path]) > 2 * NARROW}
@@ -323,7 +332,8 @@ class Rules(Situation):
         steps = max(steps, (200 if self.is_fine_tuning else 25) if self.is_first else 1000)
         rate = max(RATE * (1000 / steps) ** 0.4, LEAST_RATE)
         rate = min(rate * self._for_batches, max(rate, HIGHEST_FOR_BATCHES))
-        rate *= max(self._crowding**-0.4, 0.35) ** outlook.repetition * self._for_extension
+        rate *= self._for_extension
+        rate *= 1 if self.has_labels else max(self._crowding**-0.4, 0.35) ** outlook.repetition
         if self.is_fine_tuning or not outlook.epoch_steps:
             return rate * FINE_TUNING_BOOST**outlook.repetition
         power = 0.62 * outlook.repetition * self.shallowness * (1 if outlook.steps else self.open_ended_hurry)
@@ -398,8 +408,7 @@ class Rules(Situation):
         That comes later among many classes, and with batches that are most of the data. Only a run whose rate
         decays over all that length bears such a decay; in a loop it would unlearn a hard rule.
         """
-        classes = max(head.class_count for head in self.model.heads.values())
-        enough = 2 * (self.targets or inf) ** 0.4 * sqrt(max(classes / 3, 1))  # epochs
+        enough = 2 * (self.targets or inf) ** 0.4 * sqrt(max(self.class_count / 3, 1))  # epochs
         enough *= 2.7 if self.input_count <= FEW_INPUTS else 1
         epoch_steps = self.outlook.epoch_steps or 1
         passes = (self.outlook.steps or 0) / epoch_steps * min((epoch_steps - 1) / 4, 1)

@@ -61,8 +61,13 @@ class Situation:
     is_counted: bool  # whether the epochs' length was found only on the way
 
     @property
+    def class_count(self) -> int:
+        """The most classes that any head tells apart; 0 if none is a classifier's."""
+        return max((head.class_count for head in self.model.heads.values()), default=0)
+
+    @property
     def has_labels(self) -> bool:
-        return any(head.class_count for head in self.model.heads.values())
+        return self.class_count > 0
 
     @property
     def has_matrices(self) -> bool:

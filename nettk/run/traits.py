@@ -80,7 +80,9 @@ def _count_on_the_way(wiring: Wiring, counts: Callable[[Layer], bool], pick: Cal
     """The most such layers before any node. Where ways join, `pick` chooses among their counts."""
     totals: list[int] = []
     for node in wiring.nodes:
-        totals.append(pick(totals[k] for k in members(node.sources)) + counts(node.layer) if node.layer else 0)
+        totals.append(
+            pick(totals[k] for k in members(node.sources)) + counts(node.layer) if node.layer else 0
+        )
     return max(totals)
 
 

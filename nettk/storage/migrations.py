@@ -28,10 +28,12 @@ def _lengthen_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
             reach.append(1)
 
 
-def _add_balance(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """An outlook has gained the balance of its labels."""
+def _lengthen_choice_again(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """An outlook has gained the balance of its labels, and a reach whether the inputs are offset."""
     if isinstance(trainer := settings.get("trainer"), dict) and "choice" in trainer:
         trainer["choice"][0].append(1)
+        for reach in trainer.get("reaches", {}).values():
+            reach.append(False)
 
 
 # version -> step(settings, arrays)
@@ -41,7 +43,7 @@ FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     3: _keep_old_choice,
     4: lambda settings, arrays: None,  # version 5 only added options of WhitenedAdam
     5: _lengthen_choice,
-    6: _add_balance,
+    6: _lengthen_choice_again,
 }
 
 # (class name, version) -> step(object), for objects such as {"class": "Adam", "version": 1, "lr": 0.1}

@@ -1,7 +1,8 @@
-"""The trainer's choice on wide tables and rare classes, against scikit-learn's linear models."""
+"""The trainer's choice on wide tables, rare classes and deep nets, against scikit-learn's linear models."""
 
 import numpy as np
 import pytest
+from sklearn.datasets import load_digits
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss, mean_squared_error
 
@@ -79,13 +80,61 @@ def test_the_decay_goes_by_the_labels_entropy(y):
     assert first_decay(y) / first_decay(EVEN) == pytest.approx(bits ** (-2 / 3), rel=0.05)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"sample_weight": 1 + 30 * RARE},
-        {"loss": nt.SoftmaxCrossEntropy([1, 31])},
-        {"loss": nt.SoftmaxCrossEntropy(ignore_label=0)},
-    ],
-)
-def test_labels_that_are_weighed_up_are_not_rare(options):
-    assert first_decay(RARE, **options) == first_decay(EVEN)
+def test_a_rare_class_stays_rare_if_it_is_weighed_up():
+    assert first_decay(RARE, sample_weight=1 + 30 * RARE) == first_decay(RARE)
+    assert first_decay(RARE, nt.SoftmaxCrossEntropy([1, 31])) == first_decay(RARE)
+
+
+def test_labels_that_do_not_count_make_no_class_rare():
+    is_labelled = np.arange(320) < 20
+    assert first_decay(EVEN * is_labelled, sample_weight=is_labelled) == first_decay(EVEN)
+    ignoring = nt.SoftmaxCrossEntropy(ignore_label=-1)
+    assert first_decay(np.where(is_labelled, EVEN, -1), ignoring) == first_decay(EVEN)
+
+
+def test_a_wide_classifier_finds_its_few_telling_inputs():
+    y = (rng := np.random.default_rng(0)).integers(2, size=4000)
+    x = rng.normal(size=(4000, 400)) + 0.8 * (np.arange(400) < 30) * (y[:, None] - 0.5)
+    net = mlp(400, 2, nt.SoftmaxCrossEntropy())
+    nt.Trainer(net, batch_size=128).fit(x[:1000], y[:1000], epochs=20, progress=False)
+    logistic = LogisticRegression().fit(x[:1000], y[:1000]).score(x[1000:], y[1000:])
+    assert net.evaluate(x[1000:], y[1000:])["accuracy"] > 1 - 2 * (1 - logistic)
+
+
+@pytest.mark.parametrize(("mean", "rank"), [(0, 0), (0.3, 0), (1.2, 1), (100, 8)])
+def test_a_wide_regressor_whitens_only_what_its_inputs_need(mean, rank):
+    x = np.random.default_rng(0).normal(mean, size=(128, 100))
+    trainer = nt.Trainer(mlp(100, 1, nt.MeanSquaredError()), batch_size=32)
+    trainer.fit(x, x[:, 0] - mean, epochs=12, progress=False)
+    assert [solver.rank for solver in trainer.solvers.values()] == [rank, 8, 8]
+
+
+def with_shortcuts():
+    blocks = (nt.Residual([nt.ReLU(), nt.Dense(48), nt.ReLU(), nt.Dense(48)]) for _ in range(12))
+    return [nt.Dense(48), *blocks, nt.ReLU()]
+
+
+def with_norms():
+    return [layer for _ in range(6) for layer in (nt.Dense(48), nt.LayerNorm(), nt.ReLU())]
+
+
+def with_attention():
+    blocks = (x for _ in range(3) for x in (nt.Residual([nt.Attention(4)]), nt.LayerNorm()))
+    return [nt.Reshape((8, 8)), nt.Dense(32), nt.Positions(8), *blocks, nt.Flatten()]
+
+
+@pytest.mark.parametrize("body", [with_shortcuts, with_norms, with_attention])
+def test_a_deep_net_learns_from_a_few_large_batches(body):
+    x, y = load_digits(return_X_y=True)
+    net = nt.Net([*body(), nt.Dense(10)], 64, nt.SoftmaxCrossEntropy())
+    nt.Trainer(net, batch_size=128).fit(x[::3] / 16, y[::3], epochs=20, progress=False)
+    assert net.evaluate(x[1::3] / 16, y[1::3])["accuracy"] > 0.85
+
+
+def test_a_few_dozen_full_batches_beat_a_linear_model():
+    x = (rng := np.random.default_rng(0)).normal(size=(3000, 12))
+    y = np.tanh(x @ rng.normal(size=(12, 8)) / 2.5) @ rng.normal(size=8) / 2
+    net = mlp(12, 1, nt.MeanSquaredError())
+    nt.Trainer(net, batch_size=2000).fit(x[:2000], y[:2000], epochs=30, progress=False)
+    ridge = mean_squared_error(y[2000:], Ridge().fit(x[:2000], y[:2000]).predict(x[2000:]))
+    assert net.evaluate(x[2000:], y[2000:])["loss"] < ridge

@@ -77,7 +77,7 @@ def put(name, value):
         (lambda file: file["b"].attrs.create("large", np.zeros(10_000)), "'b'.*attribute"),
         (lambda file: file.attrs.create("note", 1), "attribute"),
         (lambda file: file.attrs.create("format_version", "1"), "not a nettk file"),
-        (lambda file: file.attrs.create("format_version", 7), f"version 7.*version {NOW}"),
+        (lambda file: file.attrs.create("format_version", NOW + 1), f"version {NOW + 1}.*version {NOW}"),
         (lambda file: file.pop("settings"), "no settings"),
         (put("settings", np.ones(2)), "no settings"),
         (put("settings", "{"), "not JSON"),
