@@ -22,9 +22,10 @@ def label_balance(model: Model, columns: Sequence[Column]) -> float:
     if others or not head.class_count or Y not in by_kind or prod(by_kind[Y].shape) > 1:
         return 1
     counts, ignored = np.zeros(head.class_count), getattr(head.loss, "ignore_label", None)
+    ignored = -1 if ignored is None else ignored  # which no other label is
     all_weights = by_kind[WEIGHTS].pieces() if WEIGHTS in by_kind else repeat(np.ones(1))
     for labels, weights in zip(by_kind[Y].pieces(), all_weights, strict=False):
-        counted = labels.ravel()[(labels.ravel() != ignored) & (weights.ravel() > 0)]
+        counted = labels.ravel()[(weights.ravel() > 0) & (labels.ravel() != ignored)]
         counts += np.bincount(np.rint(counted).astype(int), minlength=len(counts))
     if (share := float(counts.max() / (counts.sum() or 1))) <= 0.5:
         return 1

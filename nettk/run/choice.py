@@ -73,13 +73,9 @@ class Choice:
         """Whether its rates are those for a run of unknown length under its own schedule."""
         return self._rules.completes_outlook and not (self.outlook.steps or self.outlook.has_own_schedule)
 
-    def follow_end(self, step: int, steps_left: int) -> bool:
-        """Take it that the fit has so many steps left after this one. False if that is no news."""
-        taken, foreseen = step - (self.made_at or 0), self.outlook.steps or 0
-        if not self._rules.follows_epochs or abs(taken + steps_left - foreseen) <= LEEWAY * steps_left:
-            return False
-        self.outlook = self.outlook._replace(steps=taken + steps_left)
-        return True
+    def has_misjudged(self, steps: int, steps_left: int) -> bool:
+        """Whether it must choose again for a fit of so many steps, of which so many are left."""
+        return abs(steps - (self.outlook.steps or 0)) > LEEWAY * steps_left and self._rules.follows_epochs
 
     def schedule_for_guess(self, steps: int) -> Schedule:
         """For a length that is only estimated. It stays above 0, in case the last epoch is longer than the others."""

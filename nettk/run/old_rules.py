@@ -11,16 +11,17 @@ from solvers.whitened_adam import POWER, gain
 
 from ..layers import Embedding, Layer
 from .reach import BOUNDING, Reach
-from .rules import BETAS, HEAD_BOOST, Boost, Rules, rounded
+from .rules import HEAD_BOOST, Boost, Rules, rounded
 from .situation import clipped
 from .traits import has_matrix, matrices, weight_count
+from .whitening import BETAS
 
 
 class FifthEdition(Rules):
     """That of release 0.3.8."""
 
     follows_epochs, trusts_loaded_sizes = False, True
-    _crowding = _for_extension = _balance = 1
+    crowding = _for_extension = _balance = 1
     _bearable_decay = _bearable_rate = inf
 
 

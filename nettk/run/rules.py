@@ -1,11 +1,9 @@
-"""The rates, decays and whitening that `Trainer(net)` gives. docs/tuning.md has the rules and their evidence."""
+"""The solvers, rates and schedule that `Trainer(net)` gives. docs/tuning.md has the rules and their evidence."""
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
-from math import ceil, inf, prod, sqrt
+from collections.abc import Mapping
+from math import inf, sqrt
 from typing import ClassVar, NamedTuple
 
 import numpy as np
@@ -16,11 +14,13 @@ from solvers.whitened_adam import POWER
 from .. import layers as kinds
 from ..layers import Embedding, Layer
 from . import traits
+from .decay import DecayRules
 from .plateau import Plateau
 from .reach import Reach, fed_by, last_layers
 from .schedules import Linear, Schedule
-from .situation import USUAL_TARGETS, Situation, clipped
+from .situation import USUAL_TARGETS, clipped
 from .traits import has_matrix, is_lazy, matrices, weight_count
+from .whitening import WhiteningRules
 
 RATE, LEAST_RATE = 0.075, 0.04  # for 1,000 steps, and for any number
 TAPERED_STEPS = 485  # so a run of unknown length has a rate of 0.1, from which its schedule tapers
@@ -36,27 +36,9 @@ LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained befo
 AMPLE_TARGETS = 50  # for each weight of a trained table, which with fewer gets less of the rate
 SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
 OTHER_TASK = 1.4, 2  # on trained layers' rate and decay if a layer is new, for they must unlearn things
-RANK = 8  # of the whitening, given labels enough
-FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
-BETAS = 0.875, 0.99
 BIAS_BOOST = 2.5  # on the rate of a new net's biases, for whitening slows what else could move a layer's mean
-FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging
-FINE_TUNING_BETAS = 0.7, 0.99  # a trained classifier ends lower with less momentum
-LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
-CLEANEST = 0.015  # the misfit of data that has shown no noise, for which that bound falls in proportion
-FEW_INPUTS = 4  # a function of no more is more easily flattened than overfitted
-NARROW = 16  # inputs, beyond which a regressor bears ever less decay
-FEW_CLASSES = 3
 CROWDED_DECAY = 2  # on that of a classifier with crowded layers, unless their inputs are offset
-AMPLE_FOR_AN_INPUT = 200  # targets
-TANH_HIDING = 3  # on the hidden misfit of a net with a Tanh, whose low decay would not hold it back
 MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
-DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
-    (kinds.Tanh, kinds.Sigmoid): 0.35,  # which are linear if their weights are small
-    (kinds.Conv, kinds.GRU, kinds.LSTM, kinds.Attention): 0.5,  # whose weights meet each sample many times
-    (kinds.BatchNorm,): 2,  # which makes up for smaller weights
-    (kinds.Embedding,): 2.3,  # which makes many inputs out of one
-}
 
 
 class Boost(NamedTuple):
@@ -69,23 +51,9 @@ class Boost(NamedTuple):
         return Boost(self.rate * other.rate, self.bias * other.bias)
 
 
-class Whitening(NamedTuple):
-    """The options of WhitenedAdam that go by how much of it a layer can afford."""
-
-    betas: tuple[float, float]
-    rank: int
-    full_size: int = 0
-    tracked: bool = False
-
-
-SMALL_HEAD = Whitening((0.7, 0.95), rank=32, full_size=16)
-
-
-@dataclass(frozen=True)
-class Rules(Situation):
+class Rules(DecayRules, WhiteningRules):
     """The solvers that suit a situation."""
 
-    misfits: ClassVar[tuple[float, float]] = 0.04, 0.3  # beyond that, decay would itself keep the loss high
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
     vector_share: ClassVar[float] = 0.15
     positions_share: ClassVar[float] = 0.5  # for they start small, and must grow to be noticed
@@ -93,15 +61,10 @@ class Rules(Situation):
     recalls_new_layers: ClassVar[bool] = True  # whether a new layer still counts as new in later stages
     completes_outlook: ClassVar[bool] = True  # whether the user's own batches and schedule may add to it
     follows_epochs: ClassVar[bool] = True  # whether a fit's end is foreseen anew from each of its epochs
-    trusts_loaded_sizes: ClassVar[bool] = (
-        False  # whether any loaded weights are taken to suit the data's units
-    )
+    trusts_loaded_sizes: ClassVar[bool] = False  # whether even untrained ones are taken to suit the data
     least_warmup: ClassVar[int] = 4  # steps, in which the whitening finds its first directions
     tapers: ClassVar[bool] = True  # whether the schedule of a run of unknown length does
-    open_ended_hurry: ClassVar[float] = (
-        0.5  # on such a run's power for many passes, as it may stop at any step
-    )
-    open_ended_decay: ClassVar[float] = 1.6  # on its decay, as it may also go on and on
+    open_ended_hurry: ClassVar[float] = 0.5  # on such a run's power for many passes, as it may stop at once
 
     def schedule(self, steps: int | None) -> Schedule:
         """For so many steps, if that is known."""
@@ -119,19 +82,6 @@ class Rules(Situation):
         if isinstance(layer, kinds.Positions) and not is_pretrained:
             return self.positions_share
         return 1 if has_matrix(layer) else self.vector_share
-
-    def telling_loss(self, losses: Sequence[float]) -> float:
-        """Of a fit's epochs, the best. Or else a stumble would raise the decay, which would keep the net down."""
-        return min(losses)
-
-    def least_misfit(self, share: float, reaches: Mapping[str, Reach]) -> float:
-        """A regressor that comes to so small a share of its first loss, in spite of the decay, has clean data.
-
-        That cannot be told if the targets are large, for most of the first loss may then be their mean.
-        """
-        usual, has_large_targets = self.misfits[0], any(x.targets > 1 for x in reaches.values())
-        is_telling = not (self.has_labels or self.is_fine_tuning or has_large_targets)
-        return clipped(share / 2, CLEANEST, usual) if is_telling else usual
 
     def solvers(
         self, shares: Mapping[str, float], reaches: Mapping[str, Reach], pretrained: set[str]
@@ -185,78 +135,6 @@ class Rules(Situation):
         slowing = min(2 * reach.bias, 8) if inputs == 1 and not traits.lone_layer(self.model.wiring) else 1
         return Boost(1 / slowing, slowing * max(reach.bias / (2 * inputs) / vector_scale, 1))
 
-    def _whitenings(
-        self, full_sizes: Mapping[str, int], lone: str | None, reaches: Mapping[str, Reach]
-    ) -> dict[str, Whitening]:
-        """For each layer. Beside layers that are whitened in full, a small head's costs next to nothing."""
-        layers, usual, labels = self.model.layers, Whitening(self._betas, RANK), self.labels_a_weight()
-        special = dict.fromkeys(self._small_heads if full_sizes else (), SMALL_HEAD)
-        special |= {path: Whitening(FULL_BETAS, RANK, size) for path, size in full_sizes.items() if size}
-        found, tracked, crowded = {}, self._tracked, self._crowded_layers
-        for path, layer in layers.items():
-            betas, rank, full_size, _ = usual if is_lazy(layer) else special.get(path, usual)
-            reach = reaches.get(path, Reach())
-            if is_lazy(layer) or path == lone:
-                rank = 0
-            elif path in crowded and reach.bias == 1:
-                rank = int(reach.is_offset)  # for the inputs' mean
-            elif not (
-                self.is_counted and reach.bias > 1
-            ):  # which, losing it at the full rate, would be thrown off
-                rank = ceil(min(4 * labels, rank))
-            found[path] = Whitening(betas, rank, full_size, path in tracked and rank >= RANK)
-        return found
-
-    @property
-    def _crowding(self) -> float:
-        """How many times wider than a narrow one a new net is, if it has few targets for each input; or else 1."""
-        is_scarce = 0 < self.targets < AMPLE_FOR_AN_INPUT * self.input_count
-        return max(self.input_count / NARROW, 1) if is_scarce and not self.is_fine_tuning else 1
-
-    @property
-    def _crowded_layers(self) -> set[str]:
-        """Those that take many inputs to few outputs, and will meet the samples again.
-
-        Their gradient's strongest directions are the very signal, so whitening would turn them to the noise.
-        """
-        if self._crowding <= 2 or self.outlook.repetition < 0.4 or self.class_count > FEW_CLASSES:
-            return set()
-        firsts = traits.first_matrices(self.model.wiring)
-        return {path for path in firsts if traits.fan_in(self.model.layers[path]) > 2 * NARROW}
-
-    @property
-    def _tracked(self) -> Collection[str]:
-        """The layers whose whitening may be tracked. That helps a net to learn anew, but also to learn by heart.
-
-        So among many passes it is left to the first layers, whose inputs may be of very unlike sizes.
-        """
-        if self.is_fine_tuning:
-            return ()
-        return self.model.layers if self.outlook.repetition < 1 else self.first_layers
-
-    @property
-    def _small_heads(self) -> Sequence[str]:
-        """The last layers of classifiers that have few classes."""
-        heads = (x for x in self.model.heads.values() if 0 < (x.class_count or 0) <= SMALL_HEAD.full_size)
-        return [path for head in heads for path in last_layers(self.model.wiring, head.node)]
-
-    @property
-    def _freshness(self) -> float:
-        """From 1 for a new net that meets each sample at most twice, to 0 if they recur, or may."""
-        return 1 - self.outlook.repetition if self.outlook.steps and not self.is_fine_tuning else 0
-
-    @property
-    def _betas(self) -> tuple[float, float]:
-        """For any layer that is not whitened in full."""
-        is_retrained = self.is_fine_tuning and self.has_labels and not traits.lone_layer(self.model.wiring)
-        return FINE_TUNING_BETAS if is_retrained else (BETAS[0], self._beta2)
-
-    @property
-    def _beta2(self) -> float:
-        """A brief run's gradients change quickly. But on samples that recur, a short memory helps to overfit."""
-        haste = clipped(20 / (self.outlook.steps or inf) - 0.01, 0, 0.03)
-        return round(BETAS[1] - haste * self._freshness, 3)
-
     @property
     def _for_other_task(self) -> tuple[float, float]:
         """The factors on trained layers' rate and decay under a new layer. Most regressors do worse with them."""
@@ -305,23 +183,6 @@ class Rules(Situation):
             share = max(share, self.novelty)  # such a regressor's loss shows how far its rows have drifted
         return self._table_solver(table, rate * min(share, 1), 0)
 
-    def _full_sizes(self) -> dict[str, int]:
-        """For each layer, the longest side that can be whitened in full for a small share of the layer's own work.
-
-        Such a side of d costs 3d multiply-adds a weight, against 3 for each row that the weight multiplies,
-        and then an eigenproblem of d³ on the host, for which a GPU would stand idle.
-        """
-        rows = Counter[str]()
-        for place in () if self.model.backend.name.startswith("cuda") else self.model.wiring.places:
-            if has_matrix(place.layer) and not is_lazy(place.layer):
-                rows[place.path] += (self.outlook.update_size or 0) * traits.positions(place)
-        sizes = {path: max(p.value.size for p in self.model.layers[path].params.values()) for path in rows}
-        return {
-            path: int(min(count / 4, (count * sizes[path]) ** (1 / 3), 256))
-            for path, count in rows.items()
-            if count >= FEWEST_ROWS
-        }
-
     def _rate(self) -> float:
         """The fewer the steps, the larger they must be; but a net that has been trained has less far to go.
 
@@ -333,7 +194,7 @@ class Rules(Situation):
         rate = max(RATE * (1000 / steps) ** 0.4, LEAST_RATE)
         rate = min(rate * self._for_batches, max(rate, HIGHEST_FOR_BATCHES))
         rate *= self._for_extension
-        rate *= 1 if self.has_labels else max(self._crowding**-0.4, 0.35) ** outlook.repetition
+        rate *= 1 if self.has_labels else max(self.crowding**-0.4, 0.35) ** outlook.repetition
         if self.is_fine_tuning or not outlook.epoch_steps:
             return rate * FINE_TUNING_BOOST**outlook.repetition
         power = 0.62 * outlook.repetition * self.shallowness * (1 if outlook.steps else self.open_ended_hurry)
@@ -368,86 +229,7 @@ class Rules(Situation):
     def _pretrained_share(self) -> float:
         """The share of the rate for trained weights. The fewer targets there are for each, the more they can lose."""
         care = clipped(sqrt(5 * self.targets_a_weight), LEAST_FINE_TUNING, 1)
-        return care if self.novelty is None else care * SAME_TASK * self._left_to_learn
-
-    @property
-    def _left_to_learn(self) -> float:
-        """Below 1 if a net already suits its data, and has too little of it to learn again what it forgets."""
-        return (
-            1 if self.novelty is None else clipped(max(self.novelty, min(self.targets_a_weight, 1)), 0.1, 2)
-        )
-
-    @property
-    def _evidence(self) -> int:
-        """How much there is to learn each input's weights from. Every number that a regressor must give counts."""
-        return self.outlook.samples if self.has_labels else self.targets or self.outlook.samples
-
-    @property
-    def _most_decay(self) -> float:
-        """A small batch's steps are mostly noise, so the same decay would outweigh what they have in common.
-
-        A batch that is much of the data has none of the noise that helps against overfitting.
-        """
-        size, epoch_steps = self.outlook.update_size, self.outlook.epoch_steps
-        if self.is_fine_tuning or not (size and epoch_steps):
-            return 0.3
-        if size < 32:
-            return 0.3 * sqrt(size / 32)
-        largeness = max(min(size / 32, 32 / epoch_steps), 1) if self.input_count > FEW_INPUTS else 1
-        return 0.3 * largeness**0.25
-
-    @property
-    def _for_dropout(self) -> float:
-        """A factor on the decay. In a regressor dropout acts as a decay itself; a classifier still needs both."""
-        return 1 if self.has_labels or self.is_fine_tuning else self.kept_by_dropout
-
-    @property
-    def _hidden_misfit(self) -> float:
-        """What a classifier's loss fails to show, as a long run learns its labels by heart and grows too sure.
-
-        That comes later among many classes, and with batches that are most of the data. Only a run whose rate
-        decays over all that length bears such a decay; in a loop it would unlearn a hard rule.
-        """
-        enough = 2 * (self.targets or inf) ** 0.4 * sqrt(max(self.class_count / 3, 1))  # epochs
-        enough *= 2.7 if self.input_count <= FEW_INPUTS else 1
-        epoch_steps = self.outlook.epoch_steps or 1
-        passes = (self.outlook.steps or 0) / epoch_steps * min((epoch_steps - 1) / 4, 1)
-        least, most = self.misfits
-        hidden = clipped(least * (passes / enough) ** (1.1 * self.kept_by_dropout), least, most) - least
-        has_tanh = any(isinstance(x, kinds.Tanh) for x in self.model.layers.values())
-        return hidden * (TANH_HIDING if has_tanh and self.input_count > FEW_INPUTS else 1)
-
-    @property
-    def _balance(self) -> float:
-        """A rare class costs little even if it is never found, so a low loss is then no sign of clean data."""
-        return self.outlook.balance
-
-    def _decay(self) -> float:
-        """Data that leaves much of the loss unexplained is noisy, and so needs more decay than clean data.
-
-        With many samples for each input, a high loss more likely means a hard function, which decay would flatten.
-        """
-        outlook, model = self.outlook, self.model
-        if not outlook.epoch_steps or (self.is_fine_tuning and not outlook.repetition):
-            return 0.01
-        if self.has_labels:
-            misfit = self.misfit + self._hidden_misfit
-            misfit = min(misfit / self._balance, max(misfit, 1))
-        else:
-            misfit = max(self.misfit, LEAST_WITHOUT_LABELS * min(self.misfit / self.misfits[0], 1))
-        decay = outlook.repetition * misfit ** (2 / 3) * min(self._most_decay, 4 / sqrt(outlook.epoch_steps))
-        if outlook.samples:
-            scarcity = clipped(self.input_count / self._evidence, 1 / 2000, 1 / 16)
-            decay *= (30 * scarcity) ** (1 / 3) if self.has_labels else (100 * scarcity) ** (3 / 4)
-        decay *= (1 if outlook.steps else self.open_ended_decay) * self._for_dropout
-        decay, layers = decay * min(self._left_to_learn, 1), model.layers.values()
-        decay *= prod(x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers))
-        return min(decay, self._bearable_decay)
-
-    @property
-    def _bearable_decay(self) -> float:
-        """Among many inputs each weight's gradient is mostly noise, so more would shrink a regressor to a constant."""
-        return inf if self.has_labels else max(0.5 * NARROW / self.input_count, 0.015)
+        return care if self.novelty is None else care * SAME_TASK * self.left_to_learn
 
 
 def rounded(number: float) -> float:

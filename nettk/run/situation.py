@@ -15,6 +15,8 @@ from .reach import end_layers
 from .traits import has_matrix, weight_count
 
 USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
+NARROW = 16  # inputs, beyond which a regressor bears ever less decay
+AMPLE_FOR_AN_INPUT = 200  # targets
 
 Target = tuple[int | None, int | None]  # a fit's `epochs` and `steps`
 
@@ -102,6 +104,19 @@ class Situation:
     def targets_a_weight(self) -> float:
         """How many targets there are for each weight."""
         return (self.targets or USUAL_TARGETS) / weight_count(self.model.layers.values())
+
+    @property
+    def left_to_learn(self) -> float:
+        """Below 1 if a net already suits its data, and has too little of it to learn again what it forgets."""
+        if self.novelty is None:
+            return 1
+        return clipped(max(self.novelty, min(self.targets_a_weight, 1)), 0.1, 2)
+
+    @property
+    def crowding(self) -> float:
+        """How many times wider than a narrow one a new net is, if it has few targets for each input; or else 1."""
+        is_scarce = 0 < self.targets < AMPLE_FOR_AN_INPUT * self.input_count
+        return max(self.input_count / NARROW, 1) if is_scarce and not self.is_fine_tuning else 1
 
     def labels_a_weight(self) -> float:
         """How many labels there are for each trained weight, if the run will meet them many times over; else inf.

@@ -168,11 +168,14 @@ class Run:
     def follow_end(self, steps_left: int) -> None:
         """An epoch has shown where the fit will end. If that was not known at all, its decay begins here."""
         choice, scheduler, step = self.choice, self.scheduler, self.progress.steps_in_stage
-        origin = scheduler.main.origin if choice.outlook.steps else step
+        steps = self.progress.steps - (choice.made_at or 0) + steps_left
+        if not (scheduler.is_chosen and choice.has_misjudged(steps, steps_left)):
+            return
         with self.operation():
-            if scheduler.is_chosen and choice.follow_end(self.progress.steps, steps_left):
-                scheduler.choose(choice.schedule_for_guess(step + steps_left - origin), origin)
-                self.solvers.follow_choice()
+            origin = scheduler.main.origin if choice.outlook.steps else step
+            choice.outlook = choice.outlook._replace(steps=steps)
+            scheduler.choose(choice.schedule_for_guess(step + steps_left - origin), origin)
+            self.solvers.follow_choice()
 
     @property
     def census_wait(self) -> int:

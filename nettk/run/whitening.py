@@ -1,0 +1,120 @@
+"""The part of the trainer's rules that sets each layer's whitening and betas. docs/tuning.md has them in full."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from math import ceil, inf
+from typing import NamedTuple
+
+from . import traits
+from .reach import Reach, last_layers
+from .situation import NARROW, Situation, clipped
+from .traits import has_matrix, is_lazy
+
+RANK = 8  # of the whitening, given labels enough
+FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
+FEW_CLASSES = 3  # with more, a gradient has too many strong directions for the whitening to hide them
+BETAS = 0.875, 0.99
+FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging
+FINE_TUNING_BETAS = 0.7, 0.99  # a trained classifier ends lower with less momentum
+
+
+class Whitening(NamedTuple):
+    """The options of WhitenedAdam that go by how much of it a layer can afford."""
+
+    betas: tuple[float, float]
+    rank: int
+    full_size: int = 0
+    tracked: bool = False
+
+
+SMALL_HEAD = Whitening((0.7, 0.95), rank=32, full_size=16)
+
+
+class WhiteningRules(Situation):
+    """A layer gets as much whitening as it can afford, and as will not help it to learn noise."""
+
+    def _whitenings(
+        self, full_sizes: Mapping[str, int], lone: str | None, reaches: Mapping[str, Reach]
+    ) -> dict[str, Whitening]:
+        """For each layer. Beside layers that are whitened in full, a small head's costs next to nothing."""
+        layers, usual, labels = self.model.layers, Whitening(self._betas, RANK), self.labels_a_weight()
+        special = dict.fromkeys(self._small_heads if full_sizes else (), SMALL_HEAD)
+        special |= {path: Whitening(FULL_BETAS, RANK, size) for path, size in full_sizes.items() if size}
+        found, tracked, crowded = {}, self._tracked, self._crowded_layers
+        for path, layer in layers.items():
+            betas, rank, full_size, _ = usual if is_lazy(layer) else special.get(path, usual)
+            reach = reaches.get(path, Reach())
+            # A layer with large inputs would be thrown far off if it lost its whitening at the full rate.
+            is_kept = self.is_counted and reach.bias > 1
+            if is_lazy(layer) or path == lone:
+                rank = 0
+            elif path in crowded and reach.bias == 1:
+                rank = int(reach.is_offset)  # for the inputs' mean
+            elif not is_kept:
+                rank = ceil(min(4 * labels, rank))
+            found[path] = Whitening(betas, rank, full_size, path in tracked and rank >= RANK)
+        return found
+
+    @cached_property
+    def _crowded_layers(self) -> set[str]:
+        """Those that take many inputs to few outputs, and will meet the samples again.
+
+        Their gradient's strongest directions are the very signal, so whitening would turn them to the noise.
+        """
+        if self.crowding <= 2 or self.outlook.repetition < 0.4 or self.class_count > FEW_CLASSES:
+            return set()
+        firsts = traits.first_matrices(self.model.wiring)
+        return {path for path in firsts if traits.fan_in(self.model.layers[path]) > 2 * NARROW}
+
+    @property
+    def _tracked(self) -> Collection[str]:
+        """The layers whose whitening may be tracked. That helps a net to learn anew, but also to learn by heart.
+
+        So among many passes it is left to the first layers, whose inputs may be of very unlike sizes.
+        """
+        if self.is_fine_tuning:
+            return ()
+        return self.model.layers if self.outlook.repetition < 1 else self.first_layers
+
+    @property
+    def _small_heads(self) -> Sequence[str]:
+        """The last layers of classifiers that have few classes."""
+        heads = (x for x in self.model.heads.values() if 0 < (x.class_count or 0) <= SMALL_HEAD.full_size)
+        return [path for head in heads for path in last_layers(self.model.wiring, head.node)]
+
+    def _full_sizes(self) -> dict[str, int]:
+        """For each layer, the longest side that can be whitened in full for a small share of the layer's own work.
+
+        Such a side of d costs 3d multiply-adds a weight, against 3 for each row that the weight multiplies,
+        and then an eigenproblem of d³ on the host, for which a GPU would stand idle.
+        """
+        rows = Counter[str]()
+        for place in () if self.model.backend.name.startswith("cuda") else self.model.wiring.places:
+            if has_matrix(place.layer) and not is_lazy(place.layer):
+                rows[place.path] += (self.outlook.update_size or 0) * traits.positions(place)
+        sizes = {path: max(p.value.size for p in self.model.layers[path].params.values()) for path in rows}
+        return {
+            path: int(min(count / 4, (count * sizes[path]) ** (1 / 3), 256))
+            for path, count in rows.items()
+            if count >= FEWEST_ROWS
+        }
+
+    @property
+    def _freshness(self) -> float:
+        """From 1 for a new net that meets each sample at most twice, to 0 if they recur, or may."""
+        return 1 - self.outlook.repetition if self.outlook.steps and not self.is_fine_tuning else 0
+
+    @property
+    def _betas(self) -> tuple[float, float]:
+        """For any layer that is not whitened in full."""
+        is_retrained = self.is_fine_tuning and self.has_labels and not traits.lone_layer(self.model.wiring)
+        return FINE_TUNING_BETAS if is_retrained else (BETAS[0], self._beta2)
+
+    @property
+    def _beta2(self) -> float:
+        """A brief run's gradients change quickly. But on samples that recur, a short memory helps to overfit."""
+        haste = clipped(20 / (self.outlook.steps or inf) - 0.01, 0, 0.03)
+        return round(BETAS[1] - haste * self._freshness, 3)
