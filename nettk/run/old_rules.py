@@ -21,7 +21,7 @@ class FifthEdition(Rules):
     """That of release 0.3.8."""
 
     follows_epochs, trusts_loaded_sizes = False, True
-    crowding = _for_extension = _balance = 1
+    crowding = _for_extension = _for_reached_targets = _balance = 1
     _bearable_decay = _bearable_rate = inf
 
 

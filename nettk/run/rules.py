@@ -106,6 +106,7 @@ class Rules(DecayRules, WhiteningRules):
             growth = reach.inputs * reach.targets * (self._linear_boost(reach) if path == lone else 1)
             rate = usual_rate * share * growth * boost.rate
             rate *= trained_rate_factor if path in pretrained else 1
+            rate *= self._for_reached_targets if reach.targets > 1 else 1
             own_decay = decay * trained_decay_factor if path in pretrained else decay
             if isinstance(layer, Embedding) and path in pretrained:
                 chosen[path] = self._trained_table_solver(layer, rate)
@@ -213,6 +214,11 @@ class Rules(DecayRules, WhiteningRules):
     def _for_extension(self) -> float:
         """A factor on the rate of a later fit. A brief one has no time to rebuild what a high rate knocks down."""
         return clipped((3 * self.outlook.share_of_stage) ** 0.6, 0.1, 1)
+
+    @property
+    def _for_reached_targets(self) -> float:
+        """A further one for a layer that has grown to large targets in the earlier fits, and need not do so again."""
+        return max(self.outlook.share_of_stage, 0.05)
 
     @property
     def _for_batches(self) -> float:

@@ -93,3 +93,13 @@ def test_one_more_epoch_keeps_what_a_finished_fit_has_learnt(unit):
         trainer.fit(x[:2000], y[:2000], epochs=epochs, progress=False)
         losses.append(net.evaluate(x[2000:], y[2000:])["loss"])
     assert losses[1] < 1.15 * losses[0]
+
+
+def test_a_last_layer_that_has_reached_large_targets_slows_in_a_later_fit():
+    net = nt.Net([nt.Flatten(), nt.Dense(4), nt.ReLU(), nt.Dense(1)], (1, 6), nt.MeanSquaredError())
+    trainer, ratios = nt.Trainer(net, batch_size=20), []
+    for epochs in (8, 10):
+        trainer.fit(X, 1000.0 + Y, epochs=epochs, progress=False)
+        first, last = trainer.solvers.values()
+        ratios.append(last.lr / first.lr)
+    assert ratios[1] / ratios[0] == pytest.approx(2 / 10, rel=0.1)
