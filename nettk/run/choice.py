@@ -24,7 +24,7 @@ from .traits import is_as_drawn, is_structured, matrices
 EDITIONS = {1: FirstEdition, 2: SecondEdition, 3: ThirdEdition, 4: FourthEdition, 5: FifthEdition, 6: Rules}
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
 LEEWAY = 0.03  # the share of its remaining steps by which a fit's end may move before it is followed
-GUESSED_FLOOR = 0.02
+GUESSED_FLOOR = 0.02  # the factor at which a schedule of estimated length ends
 USUAL_NOVELTY = 0.75  # until the first step has shown it, or if that cannot
 SHAPING = "rank", "tracked", "full_size"  # the options that the shapes of a solver's state depend on
 REVISED = "lr", "weight_decay", "betas", *SHAPING, "vector_scale"  # by the outlook and the loss

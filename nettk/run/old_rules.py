@@ -18,7 +18,7 @@ from .whitening import BETAS
 
 
 class FifthEdition(Rules):
-    """That of release 0.3.8."""
+    """That of release 0.3.8, with no rules for deep nets' highest rate, wide data, rare classes or later fits."""
 
     follows_epochs, trusts_loaded_sizes = False, True
     crowding = _for_extension = _for_reached_targets = _balance = 1

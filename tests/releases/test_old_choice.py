@@ -148,19 +148,6 @@ def chosen_for_large_inputs(train):
     return solver.lr, solver.weight_decay, solver.vector_scale, trainer.schedule.warmup, trainer.lr_factor
 
 
-FOURTH = {  # from running release 0.3.7
-    in_a_loop: (0.16, 0.0025, 0.1, 50, 1.0),
-    from_a_loader: (1.6, 0.0012, 0.23, 1, 0.0),
-    in_small_batches: (6.4, 0.0054, 0.1, 4, 0.0),
-}
-
-
-@pytest.mark.parametrize("train", FOURTH)
-def test_they_take_no_notice_of_the_batches(train, monkeypatch):
-    monkeypatch.setattr(choice, "EDITIONS", {4: choice.EDITIONS[4]})
-    assert chosen_for_large_inputs(train) == FOURTH[train]
-
-
 def extended(trainer, x, y):
     for epochs in (10, 11):
         trainer.fit(x, y, epochs=epochs, progress=False)
@@ -179,14 +166,17 @@ def with_loaded_weights(trainer, x, y):
     trainer.fit(x, y, epochs=1, progress=False)
 
 
-FIFTH = {  # from running release 0.3.8
-    extended: (0.067, 0.097, 8.0, 0, 0.0),
-    from_a_stream: (0.013, 0.08, 8.0, 50, 0.5),
-    with_loaded_weights: (1.3, 0.0, 0.25, 0, 0.0),
+FOR_LARGE_INPUTS = {  # by edition and way of training, from running releases 0.3.7 and 0.3.8
+    (4, in_a_loop): (0.16, 0.0025, 0.1, 50, 1.0),
+    (4, from_a_loader): (1.6, 0.0012, 0.23, 1, 0.0),
+    (4, in_small_batches): (6.4, 0.0054, 0.1, 4, 0.0),
+    (5, extended): (0.067, 0.097, 8.0, 0, 0.0),
+    (5, from_a_stream): (0.013, 0.08, 8.0, 50, 0.5),
+    (5, with_loaded_weights): (1.3, 0.0, 0.25, 0, 0.0),
 }
 
 
-@pytest.mark.parametrize("train", FIFTH)
-def test_they_take_no_notice_of_what_came_before(train, monkeypatch):
-    monkeypatch.setattr(choice, "EDITIONS", {5: choice.EDITIONS[5]})
-    assert chosen_for_large_inputs(train) == FIFTH[train]
+@pytest.mark.parametrize(("edition", "train"), FOR_LARGE_INPUTS)
+def test_they_take_no_notice_of_what_only_later_rules_go_by(edition, train, monkeypatch):
+    monkeypatch.setattr(choice, "EDITIONS", {edition: choice.EDITIONS[edition]})
+    assert chosen_for_large_inputs(train) == FOR_LARGE_INPUTS[edition, train]
