@@ -153,7 +153,7 @@ class Engine:
 
     @property
     def can_replay(self) -> bool:
-        waits = self.run.progress.pending or self._unsized or self.run.awaits_novelty
+        waits = self.run.progress.pending or self._unsized or self.run.steering.awaits_novelty
         return self.step.update is not None and not waits
 
     def horizon(self) -> int:
@@ -240,7 +240,8 @@ class Engine:
             if number:
                 cue.advance(0, 1)
             elif self._unsized and not pending:
-                self.run.follow_reaches(reaches(model, self._unsized, batch, self.processes.gathered))
+                found = reaches(model, self._unsized, batch, self.processes.gathered)
+                self.run.steering.follow_reaches(found)
                 self.refresh()
             cue.give(step, 1, pending, drawn, share.start)
             if commit and number + 1 == len(sources):
@@ -251,7 +252,7 @@ class Engine:
                 is_taken, totals = True, self.processes.total(*step.get_totals())
             if not (is_taken and isfinite(sum(totals))):
                 # A bad batch changes nothing, not even a rate.
-                self.run.follow_reaches({end.path: Reach() for end in self._unsized})
+                self.run.steering.follow_reaches({end.path: Reach() for end in self._unsized})
                 recover(self.run, step, self.processes, diagnose(step, batch, drawn, share.start), source)
                 return self._outcome(0, len(sources), 0, nan)._replace(is_skipped=True)
         loss = None if is_given else step.loss_of(totals, is_latest=True)
@@ -260,13 +261,13 @@ class Engine:
         self._unsized = [] if commit else self._unsized
         if step.update and step.batches == 1 and not (is_given or self._summing or step.store.capacity):
             self._single_for(source.shape)
-        if commit and loss is not None and self.run.awaits_novelty:
-            self.run.follow_novelty(novelty(model, batch, loss, self.processes.gathered))
+        if commit and loss is not None and self.run.steering.awaits_novelty:
+            self.run.steering.follow_novelty(novelty(model, batch, loss, self.processes.gathered))
         return outcome
 
     def with_census(self, take: Callable[[], Outcome], sources: Sequence[Source]) -> Outcome:
         """An update from the user's own batches, with the marks of any that the census must see."""
-        wait, outcome = self.run.census_wait, take()
+        wait, outcome = self.run.steering.census_wait, take()
         if wait >= len(sources) or outcome.is_skipped:
             return outcome
         marks = self.processes.gathered(marks_of(sources[wait]))[0]  # the first rank's, so that all agree
@@ -316,7 +317,7 @@ class Engine:
                 spare := cue.spare(step, 0, run.progress.drawn, 0)
             ):
                 to_an_end = run.scheduler.steps_to_an_end(run.progress.steps_in_stage)
-                horizon = min(due, self.horizon(), self.to_log_point, run.census_wait + 1, to_an_end)
+                horizon = min(due, self.horizon(), self.to_log_point, run.steering.census_wait + 1, to_an_end)
                 limits = cue.row, cue.row + min(spare, horizon - 1), monotonic() + ATTENTION
                 settings = run.model.loss_weights.data, self.rates, run.options.lr_scale
                 run.tab = Tab(step, *settings, stride, show, *limits)

@@ -168,7 +168,7 @@ class Loop:
                 lambda: {"the size of the batches": [x.shape.size for x in sources]}
             )
         if streamed := sources if self.is_streamed else []:
-            self.run.follow_loader(streamed[0].shape.size)
+            self.run.steering.follow_loader(streamed[0].shape.size)
             self.engine.refresh()
         if self.augment:
             sources = [

@@ -114,7 +114,7 @@ class Fit:
         self._update_size = self.run.options.update_size
         is_over = self.progress.reached(self.request.epochs, self.request.steps) or self._has_stopped_early
         if self.run.chooses and not is_over:
-            self.run.choose_for(self._outlook(), self._is_streamed)
+            self.run.steering.choose_for(self._outlook(), self._is_streamed)
 
     @property
     def _stride(self) -> int:
@@ -302,7 +302,7 @@ class Fit:
         updates = min(updates, progress.epoch_steps) if progress.skipped else updates
         left = (request.epochs - progress.epochs_in_stage - 1) * updates
         if (left := min(left, (request.steps or sys.maxsize) - progress.steps_in_stage)) > 0:
-            self.run.follow_end(left)
+            self.run.steering.follow_end(left)
 
     def _end_epoch(self) -> None:
         self._foresee_end()

@@ -313,7 +313,8 @@ class Trainer:
         )
         self._stages.script.enter_step()
         if run.chooses and not run.turn.is_calling_back:  # a step in a callback belongs to that fit
-            run.choose_for(Outlook(update_size=source.shape.size * run.options.accumulate), is_streamed=True)
+            outlook = Outlook(update_size=source.shape.size * run.options.accumulate)
+            run.steering.choose_for(outlook, is_streamed=True)
         engine.refresh()
 
         def take() -> Outcome:

@@ -100,10 +100,11 @@ class Trials:
         twin, feed, is_loader = self.twin, self._feed, isinstance(self._feed, IterableFeed)
         size = twin.options.update_size
         epoch_steps = -(-(feed.length or 1) // (twin.options.accumulate if is_loader else size))
-        twin.choose_for(Outlook((None, steps), steps, steps / epoch_steps, epoch_steps, size), is_loader)
+        outlook = Outlook((None, steps), steps, steps / epoch_steps, epoch_steps, size)
+        twin.steering.choose_for(outlook, is_loader)
         if is_loader:
             (first,), _ = feed.sources(twin.model.backend, 0, 0, size, 1)
-            twin.follow_loader(first.shape.size)
+            twin.steering.follow_loader(first.shape.size)
         self._loop.engine.refresh()
         self._note_start()  # since the solvers' state may now have other shapes
 
