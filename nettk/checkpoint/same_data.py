@@ -3,6 +3,7 @@
 from functools import partial
 
 from ..data.feed import ArrayFeed, fingerprint
+from ..data.loaders import has_random_sampler
 from ..run.loop import Feed
 from . import resuming
 from .saver import Saver
@@ -20,7 +21,9 @@ class SameData:
         """One checkpoint for all the folds of a cross-validation would give each the first one's net."""
         progress = self.run.progress
         if not (isinstance(feed, ArrayFeed) or feed.columns):
-            feed.watch = partial(self._check_order, feed.has_random_sampler) if self.saver.path else None
+            feed.watch = (
+                partial(self._check_order, has_random_sampler(feed.batches)) if self.saver.path else None
+            )
             return
         data = fingerprint(feed.columns) if self.saver.path else None
         if self.is_expected and data and progress.data not in (None, data):

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 from math import prod
 from numbers import Real
 from typing import Any, NamedTuple, TypeGuard
@@ -179,6 +180,17 @@ def check_columns(names: Names, known: Names) -> None:
         f"columns are taken by position, and x has {names[place]!r} where the net was trained on "
         f"{known[place]!r}; {advice}: {list(known)!r:.200}"
     )
+
+
+def check_row_order(given: Mapping[Role, Any]) -> None:
+    """Warn if pandas objects have the same row labels in different orders, as after one of them was sorted."""
+    indexes = [(role, x.index) for role, x in given.items() if hasattr(type(x), "iloc")]
+    for (first, index), (second, other) in product(indexes[:1], indexes[1:]):
+        if not index.equals(other) and index.isin(other).all() and other.isin(index).all():
+            warn(
+                f"rows are paired by position, but {first} and {second} have the same index in different orders; "
+                "align them with .loc, or if the positions are right, pass one as .to_numpy()"
+            )
 
 
 def refuse_rows(bad: np.ndarray, rows: np.ndarray, start: int, what: str, advice: str) -> None:

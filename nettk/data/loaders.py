@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from solvers.checks import warn
+from solvers.checks import NonFiniteError, warn
 from solvers.compiler import Backend
 
 from .batch import Source
@@ -38,10 +38,6 @@ class IterableFeed:
         self.watch: Callable[[str], object] | None = (
             None  # is given the fingerprint of each epoch's first batch
         )
-
-    @property
-    def has_random_sampler(self) -> bool:
-        return "Random" in type(getattr(self.batches, "sampler", None)).__name__
 
     def sources(
         self, backend: Backend, epoch: int, position: int, size: int, count: int
@@ -88,6 +84,34 @@ class IterableFeed:
         return Source.of(columns)
 
 
+def has_random_sampler(batches: Any) -> bool:
+    """Whether it is a DataLoader that shuffles."""
+    return "Random" in type(getattr(batches, "sampler", None)).__name__
+
+
+def is_stream(x: Any) -> bool:
+    """Whether it is an iterable that cannot be read as an array, and so must give batches."""
+    is_array = hasattr(x, "shape") or (hasattr(x, "__getitem__") and _length(x) is not None)
+    return isinstance(x, Iterable) and not is_array
+
+
+def answers(ask: Callable[[Any], Any], batches: Iterable[Any]) -> Any:
+    """ask(x) of each batch, joined. Any targets in the batches are passed over."""
+    if has_random_sampler(batches):
+        warn("this loader shuffles, so the results are in no known order; make it with shuffle=False")
+    found = [read(ask, False, (_inputs_of(batch),), number) for number, batch in enumerate(batches)]
+    if not found:
+        raise ValueError("there are no batches; an iterator can be gone through only once")
+    return concatenated(found)
+
+
+def _inputs_of(batch: Any) -> Any:
+    """A tuple is (x, y). So is a list of PyTorch's, whereas any other holds samples."""
+    parts = _parts(batch, needs_y=False)
+    is_split = parts and (isinstance(batch, tuple) or hasattr(parts[0], "detach") or is_named(parts[0]))
+    return parts[0] if is_split else batch
+
+
 def require_batches(who: str, x: Any, sample_weight: Any) -> None:
     """Raise unless x, given without y, can be an iterable of batches."""
     if (
@@ -109,6 +133,8 @@ def read(function: Callable[..., T], needs_y: bool, batch: Any, number: int) -> 
         return function(*parts)
     except ValueError as error:
         raise ValueError(f"batch {number}: {error}") from None
+    except NonFiniteError as error:
+        raise NonFiniteError(f"batch {number}: {error}") from None
 
 
 def first_batches(batches: Iterable[Any], count: int) -> list[Any]:

@@ -81,9 +81,11 @@ class _Reader:
         self._tracks: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # lengths and rooms, if any are unequal
         self._ragged: dict[int, np.ndarray] = {}  # the lengths of each input that is such a list
         self._is_resized = False
+        self._given: dict[Role, Any] = {}  # as the user holds them
         for number, (name, values) in enumerate(by_name(X, x, model.inputs).items()):
             with _about(role := Role(X, name)):
                 self._add(role, self._input(number, name, values, is_any_size))
+            self._given[role] = values
         if self._ragged:
             self._pad()
         elif len(self.columns) > 1:
@@ -169,6 +171,7 @@ class _Reader:
 
     def _samples(self) -> Samples:
         columns.same_lengths(self.columns)
+        columns.check_row_order(self._given)
         return Samples(self.columns, self.classes, self.features)
 
     def _targets(self, path: str, y: Any, output: Shape) -> Column:
@@ -191,6 +194,7 @@ class _Reader:
 
     def _add_for(self, role: Role, node: int, values: Any, read: Callable[[Any, Shape], Column]) -> None:
         """Add what goes with a node's outputs. read(values, shape) checks it against outputs of that shape."""
+        self._given[role] = values
         with _about(role):
             shape = self._wiring.nodes[node].shape
             if not (self._tracks and node in self.model.padding.tracks and np.ndim(next(iter(values), 0))):

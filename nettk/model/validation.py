@@ -29,7 +29,10 @@ def held_out(model: Model, validation: Any, after: Samples | None = None) -> tup
     else:
         batches = [tuple(validation)] if isinstance(validation, tuple | list) else []
     if not (batches and 1 + needs_y <= len(batches[0]) <= 3):
-        raise TypeError("validation must be (x, y) or (x, y, sample_weight), or a loader of such batches")
+        raise TypeError(
+            "validation must be (x, y) or (x, y, sample_weight), or a loader of such batches"
+            + "; hold the samples out yourself, as train_test_split does" * isinstance(validation, float)
+        )
     checked = []
     try:
         for x, y, weights in ([*batch, None, None][:3] for batch in batches):

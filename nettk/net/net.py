@@ -235,11 +235,14 @@ class Net:
                 return [checked(path, sequence[None], row)[0] for row, sequence in enumerate(outputs)]
             return checked(path, outputs)
 
-        outputs = self(x)
-        return as_given({path: each(path, outputs[path] if path else outputs) for path in paths})
+        def for_batch(x: Any) -> Any:
+            outputs = self(x)
+            return as_given({path: each(path, outputs[path] if path else outputs) for path in paths})
+
+        return loaders.answers(for_batch, x) if loaders.is_stream(x) else for_batch(x)
 
     def predict(self, x: Any) -> Array:
-        """A classifier's labels, or else the outputs."""
+        """A classifier's labels, or else the outputs. x may be a loader or a generator of batches."""
         losses, classes = self._model.losses, self._model.classes
 
         def labels(path: str, outputs: Array) -> Array:

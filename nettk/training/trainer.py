@@ -43,6 +43,7 @@ from ..tuning.report import Report, report
 from ..tuning.trials import Trials
 from .callbacks import Callbacks
 from .fit import Fit
+from .habits import with_advice
 from .request import Feeds, Request
 from .scoring import Metric
 
@@ -92,6 +93,7 @@ class Trainer:
     seed = _Option[int]()
     lr_scale = _Option[float]()
 
+    @with_advice
     def __init__(
         self,
         net: Net,
@@ -335,6 +337,7 @@ class Trainer:
             engine.open_tab(saver.horizon)
         return run.loss
 
+    @with_advice
     def fit(
         self,
         x: Any,

@@ -179,3 +179,64 @@ def test_a_streaming_dataloader_trains_and_validates(held_as):
 def test_a_rate_may_be_a_tensor(lr):
     (result := trainer(lr)).fit(X, Y, epochs=2, progress=False)
     assert snapshot(result) == snapshot(trained(X, Y))
+
+
+# Rows
+
+
+@pytest.mark.parametrize("part", ["y", "sample_weight"])
+def test_an_index_in_another_order_is_pointed_out(part):
+    given = {"x": pd.DataFrame(X), "y": pd.Series(Y), "sample_weight": pd.Series(X[:, 1] ** 2)}
+    given[part] = given[part].sort_values()
+    with pytest.warns(UserWarning, match=f"and {part} have the same index in different orders"):
+        result = trained(given["x"], given["y"], sample_weight=given["sample_weight"])
+    by_position = trained(X, given["y"].to_numpy(), sample_weight=given["sample_weight"].to_numpy())
+    np.testing.assert_array_equal(result.net(X), by_position.net(X))
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    "index", [np.arange(16), np.arange(16)[::-1] * 2, np.zeros(16), list("abcdefghijklmnop")]
+)
+def test_an_equal_or_unrelated_index_is_not(index):
+    trained(pd.DataFrame(X), pd.Series(Y, index))
+    trained(pd.DataFrame(X, index), pd.Series(Y, index))
+
+
+# Predicting from batches
+
+STREAMS = {
+    "DataLoader": lambda: DataLoader(list(zip(X, Y, strict=True)), 5),
+    "DataLoader of x": lambda: DataLoader(X, 3),
+    "pairs": lambda: zip(np.split(X, 2), np.split(Y, 2), strict=True),
+    "arrays": lambda: iter(np.split(X, [1, 9])),
+    "short lists": lambda: (rows.tolist() for rows in np.split(X, 8)),
+    "frames": lambda: (pd.DataFrame(rows) for rows in np.split(X, 4)),
+}
+
+
+@pytest.mark.parametrize("stream", STREAMS.values(), ids=STREAMS)
+def test_batches_get_the_answers_of_their_samples(stream):
+    net = trained(X, LABELS).net
+    np.testing.assert_array_equal(net.predict(stream()), net.predict(X))
+    np.testing.assert_allclose(net.predict_proba(stream()), net.predict_proba(X), rtol=1e-6)
+
+
+def test_batches_of_unequal_sequences_get_a_list():
+    net = nt.Net([nt.GRU(2)], (None, 3), device="numpy")
+    sequences = np.split(X, [2, 5, 10])
+    found = net.predict(iter([sequences[:2], sequences[2:]]))
+    for own, expected in zip(found, net.predict(sequences), strict=True):
+        np.testing.assert_allclose(own, expected, atol=1e-6)
+
+
+def test_batches_that_cannot_be_answered_in_order_say_so():
+    net = trainer().net
+    with pytest.warns(UserWarning, match="shuffle=False"):
+        net.predict(DataLoader(X, 4, shuffle=True))
+    with pytest.raises(ValueError, match="only once"):
+        net.predict(iter([]))
+    with pytest.raises(ValueError, match="batch 1: x has shape"):
+        net.predict(iter([X, X[:, :2]]))
+    with pytest.raises(nt.NonFiniteError, match="batch 1: the output for row 0"):
+        net.predict(iter([X, X * np.nan]))

@@ -1,6 +1,7 @@
 """Habits from other toolkits either work, or are pointed out. None gives a wrong result in silence."""
 
 import copy
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -124,3 +125,28 @@ def test_a_new_bound_keeps_the_accumulated_batches():
         trainer.clip_norm = 0.01
         trainer.step(X[9:], Y[9:])
     assert late.steps == 1 and snapshot(late) == snapshot(early)
+
+
+@pytest.mark.parametrize(
+    "where, name, advice",
+    [
+        ("Trainer", "lr", "lr_scale"),
+        ("Trainer", "epochs", "give it to fit"),
+        ("Trainer", "batchsize", "did you mean 'batch_size'"),
+        ("Trainer.fit", "batch_size", r"give it to Trainer\("),
+        ("Trainer.fit", "validation_split", r"validation=\(x, y\)"),
+        ("Trainer.fit", "class_weight", "to the loss"),
+    ],
+)
+def test_a_misplaced_argument_is_shown_its_place(where, name, advice):
+    calls = {
+        "Trainer": partial(nt.Trainer, dense_net()),
+        "Trainer.fit": partial(nt.Trainer(dense_net()).fit, X, Y),
+    }
+    with pytest.raises(TypeError, match=f"^{where} takes no '{name}'; .*{advice}"):
+        calls[where](**{name: 1})
+
+
+def test_validation_is_no_share():
+    with pytest.raises(TypeError, match="hold the samples out yourself"):
+        nt.Trainer(dense_net()).fit(X, Y, epochs=1, validation=0.2)
