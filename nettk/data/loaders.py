@@ -149,9 +149,14 @@ def _length(batches: Any) -> int | None:
         return None
 
 
-def joined(batches: Iterable[Any], look: Callable[[Any], object], needs_y: bool) -> list[Any]:
-    """One batch for all those whose samples have one shape. `look` is shown each x while a frame has its names."""
-    groups: dict[str, list[Any]] = {}
+def gathered(
+    batches: Iterable[Any], look: Callable[[Any], object], needs_y: bool, may_join: bool
+) -> list[Any]:
+    """Copies of the batches. If it `may_join` them, there is one for all whose samples have the same shape.
+
+    `look` is shown each x while a frame has its names.
+    """
+    groups: dict[object, list[Any]] = {}
     for number, batch in enumerate(batches):
         if not (parts := _parts(batch, needs_y)):
             raise TypeError(
@@ -160,7 +165,7 @@ def joined(batches: Iterable[Any], look: Callable[[Any], object], needs_y: bool)
         look(parts[0])
         copies = [_each(_copied, part) for part in parts]
         shapes = [_each(lambda x: getattr(x, "shape", [0, None])[1:], part) for part in copies]
-        groups.setdefault(repr(shapes), []).append(copies)
+        groups.setdefault(repr(shapes) if may_join else number, []).append(copies)
     return [tuple(map(concatenated, zip(*group, strict=True))) for group in groups.values()]
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from solvers.checks import Count, NonNegative, Positive
+from solvers.checks import Count, NonNegative, Positive, warn
 
 from .layer import Layer, Plain, Shape
 from .normalization import Eps
@@ -48,6 +48,11 @@ class L2Normalize(Plain):
     """y = x/√(Σx² + eps), where the sum is over the whole sample, as in dlib's `l2normalize`."""
 
     eps: Positive = 1e-5
+
+    def build(self, shape: Shape) -> Shape:
+        if self.eps in (1, 2):
+            warn(f"L2Normalize takes no axis or order, so this one has an eps of {self.eps:g}; leave it out")
+        return super().build(shape)
 
     def function(self, x: Any) -> Any:
         return x / np.sqrt((x * x).sum(tuple(range(1, x.ndim)), keepdims=True) + self.eps)

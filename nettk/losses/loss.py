@@ -7,8 +7,9 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
+from solvers.checks import warn
 from solvers.compiler import Array, Tensor
-from solvers.compiler.autodiff import Variable, gradients
+from solvers.compiler.autodiff import Variable, ancestors, gradients
 from solvers.compiler.backend import to_host
 from solvers.options import Configurable
 from solvers.registry import is_built_in, overrides
@@ -110,6 +111,12 @@ class Loss(AlongAxis, Traceable, Configurable):
                 f"{type(self).__name__}.function gives shape {found.shape} for outputs of shape {outputs.shape}; "
                 f"return each sample's loss, of shape {batch}, by a sum or mean over the other axes"
             )
+        if len(inputs) > 1 and _crosses(found, *inputs):
+            warn(
+                f"{type(self).__name__}.function sets every output against every target, by broadcasting shapes "
+                f"{batch} and {(*batch, 1)}; the outputs have shape {outputs.shape}, and the targets "
+                f"{inputs[1].shape}. Index both alike, or if that is meant, give the first a [None]"
+            )
 
         def gradient(factors: Tensor) -> Tensor:
             seed = factors.broadcast_to(batch) if found.ndim else factors * batch[0]
@@ -146,6 +153,18 @@ class Loss(AlongAxis, Traceable, Configurable):
     def _class_count(self, shape: Shape) -> int:
         """How many class names such outputs can take."""
         return 0
+
+
+def _crosses(result: Variable, outputs: Variable, targets: Variable) -> bool:
+    """Whether a row made from only one of these is broadcast against a column made from only the other."""
+    count, sources = len(outputs), {outputs.serial: {"outputs"}, targets.serial: {"targets"}}
+    for x in ancestors([result]):
+        origins = {each.shape: sources[each.serial] for each in x.operands}
+        sources.setdefault(x.serial, set().union(*(sources[each.serial] for each in x.operands)))
+        row, column = origins.get((count,)), origins.get((count, 1))
+        if count > 1 and x.shape == (count, count) and row and column and row.isdisjoint(column):
+            return True
+    return False
 
 
 def _whole_numbers(rows: Array, start: int) -> np.ndarray:

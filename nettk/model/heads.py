@@ -2,6 +2,7 @@
 
 from collections import UserDict
 from collections.abc import Mapping
+from types import FunctionType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,11 @@ class Head(NamedTuple):
 def checked_losses(loss: Any) -> dict[str, Loss]:
     """Each loss by the path of its layer. A net's one loss on its output has the path ""."""
     if not isinstance(loss, Mapping):
+        if isinstance(loss, str | FunctionType):
+            raise TypeError(
+                f"loss must be a Loss or None, not {loss!r:.80}; give one like nt.MeanSquaredError(), "
+                "or subclass nt.Loss and define function(self, outputs, targets)"
+            )
         return {} if checked("loss", Loss | None, loss) is None else {"": loss}
     if not loss or "" in loss:
         raise ValueError("loss must be a Loss, or {path: loss} with at least one layer's path")
@@ -50,7 +56,8 @@ def heads_of(wiring: Wiring, losses: Mapping[str, Loss]) -> dict[str, Head]:
         try:
             counts = set()
             for shape in (each.nodes[node].shape for each in (wiring, wiring.twin or wiring)):
-                loss.target_shape(shape)
+                if isinstance(size := loss.target_shape(shape), int) and loss.takes_targets():
+                    raise ValueError(f"its target_shape must return a tuple, like ({size},)")
                 counts.add(loss._class_count(shape))
             if len(counts) > 1:
                 raise ValueError("its classes would lie along the free axis; give it axis=-1")

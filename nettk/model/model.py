@@ -23,6 +23,7 @@ from ..layers.initializers import initial_values
 from ..layers.layer import Shape, arrays_of, inside, move, path_of
 from ..layers.parameters import Declaration, LayerParameter, is_bias
 from ..losses.loss import Classes, Loss
+from ..losses.trials import compares_samples
 from .heads import Head, LossWeights, checked_losses, heads_of, warn_of_mistakes
 from .padding import Padding
 from .placement import backend_of_net
@@ -70,6 +71,7 @@ class Model:
         self._edits, self._structure = -1, object()
         self._sized: dict[tuple[Any, ...], Wiring] = {}
         self._padding: Padding | None = None
+        self._compares: dict[tuple[str, Shape], bool] = {}  # by a loss's repr and the shape of its outputs
         self.set_loss(loss)
 
     # What it is
@@ -187,6 +189,16 @@ class Model:
             self.loss_weights.assign({path: weight for path, weight in before.items() if path in heads})
         self.heads = heads
         Edits.count += 1
+
+    @property
+    def comparing_loss(self) -> str | None:
+        """The name of any loss that compares a batch's samples, and so changes if the batch is cut or joined."""
+        for loss, node, _ in self.heads.values():
+            if (key := (repr(loss), self.wiring.shape_of(node))) not in self._compares:
+                self._compares[key] = compares_samples(loss, key[1], self.backend)
+            if self._compares[key]:
+                return type(loss).__name__
+        return None
 
     def require_loss(self) -> dict[str, Head]:
         if not self.heads:

@@ -6,14 +6,14 @@ import numpy as np
 
 from ..data import columns
 from ..data.columns import Column
-from ..data.loaders import is_loader, joined
+from ..data.loaders import gathered, is_loader
 from ..data.sparse import SparseColumn
 from .model import Model
 from .samples import Samples, is_data, labelled, takes_targets
 
 
 def held_out(model: Model, validation: Any, after: Samples | None = None) -> tuple[list[Any], list[Samples]]:
-    """Its batches as a loader would give them, and as checked samples. Those of one shape are joined into one."""
+    """Its batches as a loader would give them, and as checked samples. They are joined if that changes no score."""
     known = after or Samples([], model.classes, model.features)
     features, needs_y = dict(known.features), takes_targets(model)
 
@@ -25,7 +25,7 @@ def held_out(model: Model, validation: Any, after: Samples | None = None) -> tup
     if is_data(model, validation, None):
         batches = [(validation,)]
     elif is_loader(validation, needs_y):
-        batches = joined(validation, look, needs_y)
+        batches = gathered(validation, look, needs_y, may_join=not model.comparing_loss)
     else:
         batches = [tuple(validation)] if isinstance(validation, tuple | list) else []
     if not (batches and 1 + needs_y <= len(batches[0]) <= 3):

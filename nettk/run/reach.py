@@ -17,7 +17,7 @@ from ..data.batch import Batch
 from ..data.columns import WEIGHTS, Role, X, Y
 from ..layers.axes import members
 from ..layers.dense import Affine
-from ..losses.units import is_in_units_of_targets
+from ..losses.trials import is_in_units_of_targets
 from ..model.model import Model
 from ..model.wiring import Wiring
 

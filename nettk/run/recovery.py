@@ -54,6 +54,8 @@ def _advice(run: Run, where: str, is_in_data: bool) -> str:
         advice = 'Mend the data, or use on_nonfinite="skip"'
     elif where.startswith(OVERFLOW):  # the norm itself is too large to clip by
         advice = "Scale the inputs and targets to about 1, lower the rate, or use float64"
+    elif where.startswith("the loss") and any(x.integer_targets for x in run.model.losses.values()):
+        advice = "Look at the loss's arithmetic, and for a label that indexes past the last output"
     elif not run.progress.steps:  # no rate is to blame yet
         advice = "Look at that arithmetic, and at the scale of the data and of the starting weights"
     else:

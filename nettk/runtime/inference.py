@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from solvers.checks import warn
 from solvers.compiler import Plan
 from solvers.compiler.backend import is_on_gpu
 from solvers.registry import is_built_in
@@ -23,6 +24,7 @@ from .tape import Tape, kept
 COUNTED = Role("counted")  # 1 for a sample, and 0 for what fills up its batch
 
 LARGEST_BATCH = 256
+MOST_COMPARED = 2048  # samples that a loss may see at once, as its work can grow with their square
 SIZE_BITS = 3  # the significant bits of a plan's size on the CPU, so that padding adds less than a quarter
 LARGEST_OUTPUT = 2**23  # numbers from any one layer; it bounds a plan's memory
 PLAN_BYTES = 2**20  # about what a plan takes besides its arrays, with its code
@@ -92,7 +94,7 @@ class Inference:
     def sums(self, columns: Sequence[Column]) -> np.ndarray:
         """For each head, the summed loss and weight; and for a classifier, the hits and the labels counted."""
         sums, extra = np.zeros(()), (Field((), self.model.dtype, COUNTED),) * self._is_padded
-        for start, stop, size in self._spans(columns):
+        for start, stop, size in self._scored_spans(columns):
             planned = self._planned(
                 BatchShape(size, BatchShape.of(columns, start, stop).fields + extra), None
             )
@@ -113,11 +115,28 @@ class Inference:
         are_ours = all(is_built_in(type(x)) or isinstance(x, Activation) for x in self.model.parts)
         return are_ours and not any(hasattr(loss, "function") for loss in self.model.losses.values())
 
+    def _widest(self, columns: Sequence[Column]) -> int:
+        """The most numbers that any layer gives for one sample."""
+        wiring = self.model.sized(column.shape for column in columns)
+        return max((prod(node.shape) for node in wiring.nodes if node.layer), default=1)
+
+    def _scored_spans(self, columns: Sequence[Column]) -> list[tuple[int, int, int]]:
+        """Like `_spans`, but a loss that compares samples is shown as many at once as memory allows."""
+        spans, count = list(self._spans(columns)), len(columns[0])
+        if len(spans) == 1 or not (name := self.model.comparing_loss):
+            return spans
+        size = min(MOST_COMPARED, 1 << (4 * LARGEST_OUTPUT // self._widest(columns) or 1).bit_length() - 1)
+        if count > size:
+            warn(
+                f"{name} compares a batch's samples, and these {count:,} are scored {size:,} at a time, in their "
+                "order; to choose which belong together, give a list of batches that are no larger"
+            )
+        return [(start, stop := min(start + size, count), stop - start) for start in range(0, count, size)]
+
     def _spans(self, columns: Sequence[Column]) -> Iterator[tuple[int, int, int]]:
         """Each batch's first and last rows, and the size of its plan, rounded up so that few are needed."""
         model, count, is_padded = self.model, len(columns[0]), self._is_padded
-        wiring = model.sized(column.shape for column in columns)
-        widest = max((prod(node.shape) for node in wiring.nodes if node.layer), default=1)
+        widest = self._widest(columns)
         numbers = max(CACHED_OUTPUT, 32 * widest) if model.backend.name == "cpu" else LARGEST_OUTPUT
         size = min(LARGEST_BATCH, 1 << max(0, (min(numbers, LARGEST_OUTPUT) // widest).bit_length() - 1))
         bits = SIZE_BITS if model.backend.name == "cpu" else 1  # a GPU has cores to spare

@@ -12,6 +12,7 @@ from ..data.feed import ArrayFeed
 from ..data.loaders import IterableFeed, require_batches
 from ..data.per_class import PerClassFeed
 from ..data.ragged import feed_type
+from ..losses import BarlowTwins
 from ..model.forms import Forms
 from ..model.samples import Samples, is_data, labelled, takes_targets, unaugmented
 from ..run.loop import Feed
@@ -67,6 +68,15 @@ class Feeds:
                 return PerClassFeed(
                     samples.columns, request.per_class, options.batch_size, options.seed
                 ), samples
+            if (
+                request.shuffle
+                and not request.augment
+                and any(isinstance(x, BarlowTwins) for x in model.losses.values())
+            ):
+                self._processes.warn(
+                    "BarlowTwins pairs the halves of a batch, and shuffling parts those views; "
+                    "give fit a list of batches, or an augment that makes both views"
+                )
             order = checked("shuffle", bool, request.shuffle), options.seed, options.update_size
             feed = feed_type(samples.columns)(
                 model.backend, samples.columns, *order, progress.signature, self._spare

@@ -158,6 +158,11 @@ class Trainer:
     def _start(self, net: Net, processes: SingleProcess) -> None:
         """Make the parts of a trainer that has no solvers and no checkpoint yet."""
         processes.place(model := model_of(net))
+        if processes.size > 1 and (name := model.comparing_loss):
+            processes.warn(
+                f"{name} compares a batch's samples, but each rank sees only its own run of rows; "
+                "keep those that belong together side by side, or train without comm"
+            )
         self._net, self._forms = net, Forms(model)
         self._engine = Engine(Run(model, self._run_options), processes)
         self._stages, self._feeds = Stages(Saver(self._engine, None)), Feeds(self._run_state, processes)

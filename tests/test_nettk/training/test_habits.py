@@ -150,3 +150,35 @@ def test_a_misplaced_argument_is_shown_its_place(where, name, advice):
 def test_validation_is_no_share():
     with pytest.raises(TypeError, match="hold the samples out yourself"):
         nt.Trainer(dense_net()).fit(X, Y, epochs=1, validation=0.2)
+
+
+def test_a_length_is_normalised_along_no_axis():
+    with pytest.warns(UserWarning, match="no axis or order"):
+        nt.Net([nt.L2Normalize(1)], 3)
+
+
+@pytest.mark.parametrize("loss", ["mse", lambda outputs, targets: outputs - targets])
+def test_a_loss_is_no_name_or_function(loss):
+    with pytest.raises(TypeError, match="subclass nt.Loss"):
+        nt.Net([nt.Dense(1)], 3, loss)
+
+
+class Picked(nt.Loss):
+    integer_targets = True
+
+    def function(self, outputs, targets):
+        return -np.take_along_axis(outputs, targets[:, None], 1)[:, 0]
+
+
+def test_a_label_past_the_outputs_is_suspected():
+    with pytest.raises(nt.NonFiniteError, match="label that indexes past"):
+        nt.Trainer(nt.Net([nt.Dense(2)], 1, Picked())).step([[1], [2]], [0, 2])
+
+
+def test_a_target_shape_is_a_tuple():
+    class Sized(Picked):
+        def target_shape(self, shape):
+            return 1
+
+    with pytest.raises(ValueError, match=r"a tuple, like \(1,\)"):
+        nt.Net([nt.Dense(2)], 1, Sized())

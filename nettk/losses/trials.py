@@ -1,0 +1,62 @@
+"""Finds out, by trying it, what a loss makes of its outputs and targets."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from math import prod
+
+import numpy as np
+
+from solvers.compiler import Backend, Plan, backend_for
+from solvers.registry import overrides
+
+from ..layers.layer import Shape
+from ..layers.traceable import is_function
+from .loss import Loss, trace_loss
+
+TRIAL_ROWS = 12  # so that each half can still be pairs or triplets
+LARGEST_TRIED = 2**18  # outputs of one sample
+
+
+def is_in_units_of_targets(loss: Loss, shape: Shape, size: float, backend: Backend) -> bool:
+    """Whether, for targets that all have this size, outputs of that size lose less than much smaller or larger ones.
+
+    That is so for any distance or quantile loss, and not where the outputs are logarithms or only directions.
+    `shape` is that of one sample's outputs, and `backend` the one whose arrays a `forward` expects.
+    """
+    matched, *others = losses_at(loss, shape, (size, size / 4, size * 4), size, backend)
+    return all(matched < other for other in others)
+
+
+def losses_at(
+    loss: Loss, shape: Shape, outputs: Sequence[float], target: float, backend: Backend
+) -> list[float]:
+    """The loss if all outputs are each of these numbers in turn, and all targets that one; or 0 if it is refused."""
+    targets = np.full((2, *loss.target_shape(shape)), float(target))
+    return _losses(loss, [(np.full((2, *shape), float(x)), targets) for x in outputs], backend)
+
+
+def compares_samples(loss: Loss, shape: Shape, backend: Backend) -> bool:
+    """Whether a batch's loss is not just the mean of its halves', as when it sets samples against each other."""
+    if not (is_function(loss) or overrides(type(loss), "forward")) or prod(shape) > LARGEST_TRIED:
+        return False
+    rng, dtype = np.random.default_rng(0), np.int64 if loss.integer_targets else float
+    outputs, found = rng.uniform(0.1, 0.9, (TRIAL_ROWS, *shape)), []
+    wanted = (TRIAL_ROWS, *(loss.target_shape(shape) if loss.takes_targets() else ()))
+    for targets in rng.integers(2, size=wanted), rng.uniform(1, 2, wanted):  # either may be all that it takes
+        batch = outputs, targets.astype(dtype)
+        batches = [batch, *zip(*(np.split(x, 2) for x in batch), strict=True)]
+        whole, *halves = _losses(loss.clone(), batches, backend)
+        found.append(abs(whole - np.mean(halves)) > 1e-4 * abs(whole))
+    return any(found)
+
+
+def _losses(loss: Loss, batches: Sequence[Sequence[np.ndarray]], backend: Backend) -> list[float]:
+    """For each pair of outputs and targets; or zeros, if any is refused."""
+    backend = backend if overrides(type(loss), "forward") else backend_for("numpy")
+    plan, losses = Plan(backend, np.float64), backend.zeros((len(batches),), np.float64)
+    with suppress(Exception), np.errstate(all="ignore"):  # a user's loss may refuse such numbers
+        for k, (outputs, targets) in enumerate(batches):
+            terms = trace_loss(loss, plan.constant(outputs), plan.constant(targets))
+            plan.assign((plan.array(losses)[k], terms.losses.sum() / terms.weights.sum()))
+        backend.program(plan.compile())(1)
+    return backend.read(losses).tolist()
