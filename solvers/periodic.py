@@ -19,6 +19,10 @@ Method = TypeVar("Method", bound=Callable[..., None])
 _thread_pools = cache(ThreadpoolController)
 
 
+class PeriodicFailure(NonFiniteError):
+    """A solver's periodic work gave a value that is not finite."""
+
+
 def periodic(every: int | str, first: int = 0, doubling: bool = False) -> Callable[[Method], Method]:
     """Have a solver's method(self, w, g, state) called after each of the `first` steps and then `every` so many.
 
@@ -92,15 +96,15 @@ class _HostState(SimpleNamespace):
         return values
 
 
-def run_jobs(due: Iterable[tuple[Job, Trainee, Buffers, int, float]]) -> None:
-    """Do each job for its parameter, given its buffers, its step and the factor on its gradient."""
+def run_jobs(due: Iterable[tuple[Job, Trainee, Buffers, int, np.ndarray]]) -> None:
+    """Do each job for its parameter, given its buffers, its step and its gradient."""
     # BLAS's threads would spin on the cores that the kernels need, and their number could change the results.
     with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
         for each in due:
             _run(*each)
 
 
-def _run(job: Job, trainee: Trainee, buffers: Buffers, step: int, grad_scale: float) -> None:
+def _run(job: Job, trainee: Trainee, buffers: Buffers, step: int, gradient: np.ndarray) -> None:
     """The buffers change only if all the results are sound."""
     parameter, where = trainee.parameter, f"{type(trainee.solver).__name__}.{job.method}"
     backend, dtype = backend_for(parameter.device), parameter.value.dtype
@@ -115,13 +119,13 @@ def _run(job: Job, trainee: Trainee, buffers: Buffers, step: int, grad_scale: fl
     state, w = _HostState(fetch, step), backend.read(parameter.value).view()
     w.flags.writeable = False
     try:
-        getattr(trainee.solver, job.method)(w, backend.read(parameter.grad) * grad_scale, state)
+        getattr(trainee.solver, job.method)(w, gradient, state)
         results = {name: np.asarray(x, dtype) for name, x in vars(state).items() if name != "step"}
         faults = [f"state.{name} is not finite" for name, x in results.items() if not np.isfinite(x).all()]
     except np.linalg.LinAlgError as error:
         faults = [str(error)]
     if faults:
-        raise NonFiniteError(
+        raise PeriodicFailure(
             f"{where} failed for {trainee.title!r} after its step {step}: {faults[0]}. "
             "The weights and buffers are as that step left them; mend the method"
         )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
@@ -203,7 +203,10 @@ class Rule(Configurable):
                 f'{type(self).__name__}.buffers must be a tuple of names other than "step", like ("m",)'
             )
         for name in self.state_dtype if isinstance(self.state_dtype, Mapping) else ():
-            if name not in (names := self._buffer_shapes((256,)) | self._buffer_shapes((256, 256))):
+            names = {
+                key: None for shape in ((256,), (256, 256), (2, 2)) for key in self._buffer_shapes(shape)
+            }
+            if name not in names:
                 raise ValueError(
                     f"state_dtype names {name!r}, which is no buffer here; {nearest(name, names)}"
                 )
@@ -216,7 +219,13 @@ class Rule(Configurable):
         state = {
             name: {key: to_host(array) for key, array in held.items()} for name, held in self._state.items()
         }
-        return vars(self) | {"_state": state, "_shapes": dict(self._shapes), "_devices": {}, "_stepper": None}
+        nowhere = dict.fromkeys(self._devices, "")  # they are still its own, and so follow edited options
+        return vars(self) | {
+            "_state": state,
+            "_shapes": dict(self._shapes),
+            "_devices": nowhere,
+            "_stepper": None,
+        }
 
 
 class Trainee(NamedTuple):
@@ -251,6 +260,16 @@ class Trainee(NamedTuple):
         """The buffers as they are stored now: none before the first update."""
         return self.solver._state.get(self.name, {})
 
+    @property
+    def has_started(self) -> bool:
+        """Whether it has been updated, or its buffers hold anything but their starting values."""
+        if not self.held:
+            return False
+        if to_host(self.held["step"]):
+            return True
+        pairs = ((to_host(x), np.broadcast_to(start, x.shape)) for x, start in self._starts())
+        return not all(np.array_equal(x, start, equal_nan=True) for x, start in pairs)
+
     def check_shapes(self) -> None:
         self.solver._check_state(self.name, self.parameter.value.shape)
 
@@ -275,10 +294,19 @@ class Trainee(NamedTuple):
 
     def restart(self) -> None:
         """Give the buffers their starting values again, in place, so that plans that use them still serve."""
-        backend = backend_for(self.parameter.device)
-        starts = self.solver._starts(backend.read(self.parameter.value))
+        for buffer, start in self._starts():
+            backend_for(self.parameter.device).write(buffer, start)
+
+    def forget(self) -> None:
+        """Drop the buffers, so that the next update starts them from the weights as they are by then."""
+        if self.solver._state.pop(self.name, None):
+            Edits.count += 1
+
+    def _starts(self) -> Iterator[tuple[Array, np.ndarray]]:
+        """Each buffer, with its starting value as it would be stored."""
+        starts = self.solver._starts(backend_for(self.parameter.device).read(self.parameter.value))
         for key, buffer in self.buffers().items():
-            backend.write(buffer, np.asarray(narrowed(starts.get(key, np.zeros(())), buffer.dtype)))
+            yield buffer, np.asarray(narrowed(starts.get(key, np.zeros(())), buffer.dtype), buffer.dtype)
 
     def stepped(self, priors: Sequence[Regularizer], w: Tensor, g: Tensor, state: State) -> Tensor:
         """The new weights, by the stages that all rules share: penalties, decay, direction, momentum, moves."""

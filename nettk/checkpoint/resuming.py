@@ -66,7 +66,8 @@ def _refuse_edits(given: Run, saved: Run, path: Path) -> None:
         and (what.endswith(("'", '"')) or (what in new and what in began))
     ]
     function, fit = saved.scheduler.function_name, saved.provenance.latest_fit
-    if function and A_FUNCTION not in (new[SCHEDULE], fit and fit.settings.get(SCHEDULE)):
+    may_come = saved.provenance.stages or A_FUNCTION in (new[SCHEDULE], fit and fit.settings.get(SCHEDULE))
+    if function and not may_come:
         changes.append(f"the schedule has become the function {function!r}, which must be given again")
     if changes:
         raise ValueError(f"{path} holds a run that began with other settings:{listed(changes)}\n{WAYS_ON}")

@@ -116,6 +116,12 @@ class Assignment:
         if self.whole_net:
             self.whole_net.state = {}
 
+    def forget_starts(self) -> None:
+        """After a failed update, buffers that were only started from the weights must not outlast those weights."""
+        for trainee in self.trainees().values():
+            if callable(trainee.solver.buffers) and not trainee.has_started:
+                trainee.forget()
+
     def leave_to_choice(self) -> None:
         self._rules = [("*", None)]
 
@@ -264,8 +270,13 @@ class Assignment:
 class Solvers(Mapping[str, Solver]):
     """{path: that layer's own solver}, which may be edited at any time."""
 
+    _assignment: Assignment
+
     def __init__(self, assignment: Assignment) -> None:
-        self._assignment = assignment
+        vars(self).update(_assignment=assignment)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        raise AttributeError(f"each layer has a solver of its own; set trainer.solvers[path].{name}")
 
     def __getitem__(self, path: str) -> Solver:
         return self._assignment.of(path)

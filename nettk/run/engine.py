@@ -253,7 +253,10 @@ class Engine:
             if not (is_taken and isfinite(sum(totals))):
                 # A bad batch changes nothing, not even a rate.
                 self.run.steering.follow_reaches({end.path: Reach() for end in self._unsized})
-                recover(self.run, step, self.processes, diagnose(step, batch, drawn, share.start), source)
+                try:
+                    recover(self.run, step, self.processes, diagnose(step, batch, drawn, share.start), source)
+                finally:
+                    self.run.solvers.forget_starts()
                 return self._outcome(0, len(sources), 0, nan)._replace(is_skipped=True)
         loss = None if is_given else step.loss_of(totals, is_latest=True)
         outcome = self._outcome(int(commit), len(sources), 0 if commit else pending + 1, loss)

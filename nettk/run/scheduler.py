@@ -99,6 +99,15 @@ class Track:
             )
         return factors
 
+    def peak(self, step: int, count: int) -> float:
+        """Its highest factor from this step to its end, or else in `count` steps.
+
+        It is 1 if the schedule has yet to get its length, or has come down to 0.
+        """
+        if getattr(self.schedule, "steps", 0) is None:
+            return 1
+        return float(self.factors(step, max(1, self.end - step) if self.end else count).max()) or 1
+
     def save(self, record: Record, array: str = "plateau") -> None:
         schedule = None if self.function_name else encoded(self.schedule, record.arrays)
         record.settings.update(schedule=schedule, schedule_function=self.function_name, plateau=None)
@@ -128,7 +137,7 @@ class Scheduler:
         self.rules: list[tuple[Any, Track]] = []  # by encoded selector
         self.is_chosen = False  # whether the main track is the trainer's own, and made anew for each fit
         self.resets = 0  # how often it has been given a schedule
-        self._edits, self._by_path = -1, dict[str, Track]()
+        self._edits, self._by_path, self._tracks = -1, dict[str, Track](), list[Track]()
 
     @property
     def given(self) -> AnySchedule:
@@ -148,6 +157,19 @@ class Scheduler:
         self.resets += 1
         Edits.count += 1
 
+    def amend(self, schedule: AnySchedule) -> None:
+        """Like `set`, but a selector that keeps its `Plateau` also keeps what the losses have shown it."""
+        earlier = {repr((selector, x.plateau)): x for selector, x in self.rules if x.plateau}
+        self.set(schedule)
+        self.rules = [(selector, earlier.get(repr((selector, x.plateau)), x)) for selector, x in self.rules]
+
+    def set_each(self, schedules: Sequence[Schedule]) -> None:
+        """Put these in the places of `all`, for the same layers."""
+        self.main, *tracks = map(Track, schedules)
+        self.rules = [(selector, track) for (selector, _), track in zip(self.rules, tracks, strict=True)]
+        self.is_chosen = False
+        Edits.count += 1
+
     def choose(self, schedule: Schedule, origin: int) -> None:
         """Make this the main schedule from that step on, as the trainer's own choice."""
         self.main, self.is_chosen = Track(schedule, origin), True
@@ -160,17 +182,25 @@ class Scheduler:
     @property
     def by_path(self) -> dict[str, Track]:
         """The track of each layer that has parameters."""
-        if self._edits != Edits.count:
-            layers = self._model.layers
-            own = {path: track for selector, track in self.rules for path in matching(layers, selector)}
-            self._by_path = {path: own.get(path, self.main) for path, x in layers.items() if x.params}
-            self._edits = Edits.count
+        self._follow_edits()
         return self._by_path
 
     @property
     def tracks(self) -> list[Track]:
-        """Those that any layer follows."""
-        return list(dict.fromkeys(self.by_path.values())) if self.rules else [self.main]
+        """Those that are followed by any layer that is being trained."""
+        if not self.rules:
+            return [self.main]
+        self._follow_edits()
+        return self._tracks
+
+    def _follow_edits(self) -> None:
+        if self._edits != Edits.count:
+            layers = self._model.layers
+            own = {path: track for selector, track in self.rules for path in matching(layers, selector)}
+            self._by_path = {path: own.get(path, self.main) for path, x in layers.items() if x.params}
+            trained = [path for path, x in layers.items() if any(p.is_trained for p in x.params.values())]
+            self._tracks = list(dict.fromkeys(self._by_path[path] for path in trained or self._by_path))
+            self._edits = Edits.count
 
     @property
     def is_all_given(self) -> bool:
@@ -268,5 +298,6 @@ class _Missing:
 
     def __call__(self, step: int) -> float:
         raise ValueError(
-            f"the run's schedule is the function {self.__name__!r}, which cannot be saved; set trainer.schedule"
+            f"the run's schedule is the function {self.__name__!r}, which cannot be saved; set trainer.schedule "
+            "to it again, in the stage that is under way if the script has stages"
         )

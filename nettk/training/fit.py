@@ -145,11 +145,14 @@ class Fit:
         return Outlook(target, steps or None, epochs, epoch_steps, options.update_size, balance=balance)
 
     def _warn_of_spent_schedule(self) -> None:
-        ends = [track.end for track in self.run.scheduler.tracks]
-        length = all(ends) and max(filter(None, ends))
-        if length and (self.total or 0) > length and (factor := self.run.scheduler.factor_at(length)) < SPENT:
+        """Some layers' may be meant to end early, unless it took its length from an earlier fit."""
+        tracks = self.run.scheduler.tracks
+        spent = [x for x in tracks if x.end and x.end < (self.total or 0) and x.factor_at(x.end) < SPENT]
+        is_all = len(spent) == len(tracks)
+        if ends := {x.end: x.factor_at(x.end) for x in spent if x.end and (is_all or x.is_fitted)}:
             self.processes.warn(
-                f"the schedule is {factor:.1g} from step {length} on, so nothing is learnt there; "
+                f"the schedule{'' if is_all else ' of some layers'} is {ends[max(ends)]:.1g} from step {max(ends)} on, "
+                "so nothing is learnt there; "
                 "set trainer.schedule, whose steps count from the start of the run or its stage"
             )
 

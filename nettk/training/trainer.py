@@ -6,7 +6,7 @@ import copy
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from solvers import Solver
 from solvers.checks import checked, nearest, warn
@@ -41,38 +41,14 @@ from ..tuning.multipliers import Tuning
 from ..tuning.range_test import RangeTest, TrialSteps
 from ..tuning.report import Report, report
 from ..tuning.trials import Trials
+from .attributes import Option, Reading, editable
 from .callbacks import Callbacks
 from .fit import Fit
 from .habits import with_advice
 from .request import Feeds, Request
 from .scoring import Metric
 
-T = TypeVar("T")
-
 OVERRIDES = (*OPTIONS, "schedule", "clip_norm", "checkpoint", "comm")  # what `load` may change
-
-
-class _Option(Generic[T]):
-    """An attribute of a trainer that is the field of that name in its run's `Options`."""
-
-    def __set_name__(self, owner: type, name: str) -> None:
-        self.name = name
-
-    def __get__(self, trainer: Trainer | None, owner: type) -> T:
-        return self if trainer is None else getattr(trainer._run_options, self.name)  # type: ignore[return-value]
-
-    def __set__(self, trainer: Trainer, value: T) -> None:
-        setattr(trainer._run_options, self.name, value)
-
-
-class _Reading(Generic[T]):
-    """A read-only property of a trainer, whose name a subclass may still use for an attribute of its own."""
-
-    def __init__(self, read: Callable[[Any], T]) -> None:
-        self._read, self.__doc__ = read, read.__doc__
-
-    def __get__(self, trainer: Trainer | None, owner: type) -> T:
-        return self if trainer is None else self._read(trainer)  # type: ignore[return-value]
 
 
 class Trainer:
@@ -85,13 +61,13 @@ class Trainer:
     With `comm`, an mpi4py communicator, its ranks share each batch; docs/scaling.md has the rules.
     """
 
-    batch_size = _Option[int]()
-    accumulate = _Option[int]()
-    loss_scale = _Option[float | None]()
-    on_nonfinite = _Option[OnNonFinite]()
-    checkpoint_every = _Option[int | None]()
-    seed = _Option[int]()
-    lr_scale = _Option[float]()
+    batch_size = Option[int]()
+    accumulate = Option[int]()
+    loss_scale = Option[float | None]()
+    on_nonfinite = Option[OnNonFinite]()
+    checkpoint_every = Option[int | None]()
+    seed = Option[int]()
+    lr_scale = Option[float]()
 
     @with_advice
     def __init__(
@@ -172,7 +148,7 @@ class Trainer:
             raise UnknownOptionError(f"a Trainer has no option {name!r}; {nearest(name, OVERRIDES)}")
         if name == "average" and (type(self) is Trainer or self._run_options.average is not None):
             return setattr(self._run_options, name, value)  # else it is a subclass's own attribute
-        if type(self) is Trainer and isinstance(vars(Trainer).get(name), _Reading):
+        if type(self) is Trainer and isinstance(vars(Trainer).get(name), Reading):
             raise UnknownOptionError(f"a Trainer's {name} can only be read")
         super().__setattr__(name, value)
 
@@ -202,30 +178,30 @@ class Trainer:
         """The updates lost to non-finite values."""
         return self._run_state.progress.skipped
 
-    @_Reading
+    @Reading
     def loss(self) -> float:
         """The latest batch's loss: NaN before the first, and if it was skipped."""
         return self._engine.run.latest_loss
 
-    @_Reading
+    @Reading
     def lr_factor(self) -> float:
         """The factor on the rates at the next update: the schedule's, or the highest of several, times `lr_scale`."""
         run = self._engine.run
         return run.scheduler.factor_at(run.steps - run.progress.stage_steps) * self.lr_scale
 
-    @_Reading
+    @Reading
     def finished(self) -> bool:
         """Whether the schedule has run out: a `Plateau` has reached its floor, or another its length."""
         self._stages.end_edits()
         self._stages.note_look()
         return self._engine.run.has_finished  # no tab runs past a schedule's end
 
-    @_Reading
+    @Reading
     def average(self) -> float | None:
         """The decay of the weights' running average, if one is kept. It may be set at any time."""
         return self._run_options.average
 
-    @_Reading
+    @Reading
     def averaged(self) -> Net:
         """A new net with the running average of the weights, and of batch norm's statistics."""
         if self._run_options.average is None:
@@ -262,7 +238,7 @@ class Trainer:
 
     @property
     def schedule(self) -> AnySchedule:
-        return self._run_state.scheduler.given
+        return editable(self._run_state.scheduler.given, self._run_state.scheduler.amend)
 
     @schedule.setter
     def schedule(self, schedule: AnySchedule) -> None:
@@ -270,7 +246,7 @@ class Trainer:
 
     @property
     def clip_norm(self) -> ClipNorm:
-        return self._run_state.clipping.bounds
+        return editable(self._run_state.clipping.bounds, partial(setattr, self, "clip_norm"))
 
     @clip_norm.setter
     def clip_norm(self, bounds: ClipNorm) -> None:
@@ -502,6 +478,8 @@ class Trainer:
             )
         trainer._stages = Stages(Saver(trainer._engine, checkpoint, loaded_from=path))
         trainer._stages.script.note_loaded()
+        if function:
+            trainer._run_state.scheduler.amend(overrides.pop("schedule"))
         for name, value in overrides.items():
             setattr(trainer._run_options if name == "average" else trainer, name, value)
         processes.require_same(lambda: outline.state_of(trainer._run_state))

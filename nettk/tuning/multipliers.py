@@ -94,7 +94,8 @@ def tune_multipliers(
     trials.net.evaluate(batches)  # from here on, only a rate can be to blame for a loss that is not finite
     if run.solvers.chooses and not run.progress.steps_in_stage:
         trials.choose_for(steps)
-    factors = _peak_factor(run, steps) * Cosine(steps, warmup=steps // 10).at(np.arange(steps))
+    trials.peaks = _peaks(run, steps)
+    factors = Cosine(steps, warmup=steps // 10).at(np.arange(steps))
     with tqdm(desc="trials", unit=" steps", leave=False, disable=None if progress else True) as bar:
         search = _Search(trials, factors, batches, bar.update)
         best = _best_change(search.to_free_multipliers(), search.loss)
@@ -164,13 +165,12 @@ def _set(net: Net, multipliers: dict[str, float], bias_multipliers: dict[str, fl
             setattr(net[path], name, value)
 
 
-def _peak_factor(run: Run, steps: int) -> float:
-    """The schedule's highest factor from here on; or 1, if it has yet to get its length or has run out."""
-    scheduler, done = run.scheduler.main, run.progress.steps
-    if getattr(scheduler.schedule, "steps", 0) is None:
-        return 1
-    ahead = steps if scheduler.function_name else max(1, (scheduler.end or steps) - done)
-    return float(scheduler.factors(done, ahead).max()) or 1
+def _peaks(run: Run, steps: int) -> list[float]:
+    """Each schedule's highest factor from here on. Once a fit is over, the next will get a new chosen one."""
+    scheduler = run.scheduler
+    main, *others = (track.peak(run.progress.steps_in_stage, steps) for track in scheduler.all)
+    is_renewed = scheduler.is_chosen and run.progress.reached(*run.choice.outlook.target)
+    return [1 if is_renewed else main, *others]
 
 
 @dataclass

@@ -131,7 +131,7 @@ def _choices(run: Run) -> list[str]:
         rates = sorted({run.solvers.of(path).lr for path in paths})
         listed = " to ".join(dict.fromkeys(map(_short, (rates[0], rates[-1]))))
         notes.append(f"Chosen: trainer.solvers, with rates of {listed} before the schedule.")
-    if run.scheduler.is_chosen:
+    if not run.scheduler.is_all_given:
         notes.append(f"Chosen: trainer.schedule, {run.scheduler.main.schedule!r}.")
     return notes
 

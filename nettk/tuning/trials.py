@@ -10,6 +10,7 @@ import numpy as np
 
 from solvers import NonFiniteError
 from solvers.checks import checked
+from solvers.periodic import PeriodicFailure
 from solvers.registry import preferring
 
 from ..data import loaders
@@ -49,6 +50,7 @@ class Trials:
         self._loop = Loop(engine, checked("augment", Callable[..., Any] | None, augment or None))
         self.twin = twin = self._loop.run
         twin.options.on_nonfinite = "raise"  # a trial that overflows has lost
+        self.peaks = [1.0] * len(twin.scheduler.all)  # a further factor on the rates under each schedule
         self._may_skip = run.options.on_nonfinite != "raise"
         self._loop.engine.refresh()
         self.held_out: list[Any] = []  # batches
@@ -69,6 +71,18 @@ class Trials:
     def _note_start(self) -> None:
         read = self.twin.model.backend.read
         self._start = {name: np.array(read(array)) for name, array in self.twin.moving_arrays().items()}
+        self._unstarted = [name for name, x in self.twin.solvers.trainees().items() if not x.has_started]
+
+    def _go_back(self) -> None:
+        """The first batch may have changed the shapes of a new solver's buffers, so those are made afresh."""
+        twin, trainees = self.twin, self.twin.solvers.trainees()
+        for name, array in twin.moving_arrays().items():
+            if name in self._start and self._start[name].shape == array.shape:
+                twin.model.backend.write(array, self._start[name])
+        for name in self._unstarted:
+            trainees[name].restart()
+        twin.progress, twin.is_stopping = Progress(), False
+        twin.log.clear()
 
     def _samples(self, data: Sequence[Any], holds_out: bool) -> ArrayFeed:
         model, options = self.twin.model, self.twin.options
@@ -114,17 +128,14 @@ class Trials:
         `watch` is given each update's summed loss and weight, and returns whether to go on.
         """
         twin = self.twin
-        for name, array in twin.moving_arrays().items():
-            twin.model.backend.write(array, self._start[name])
-        twin.progress, twin.is_stopping = Progress(), False
-        twin.log.clear()
-        twin.scheduler.set(Table(factors))
+        self._go_back()
+        twin.scheduler.set_each([Table(peak * factors) for peak in self.peaks])
         try:
             with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
                 self._train(len(factors), watch)
             return twin.progress.steps == len(factors)
         except NonFiniteError as error:
-            is_in_data = not isinstance(error, Divergence)
+            is_in_data = not isinstance(error, Divergence | PeriodicFailure)
             if not (is_in_data and self._may_skip):
                 if is_in_data or not twin.progress.steps:  # no rate is to blame
                     raise

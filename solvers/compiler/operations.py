@@ -88,6 +88,27 @@ def matmul(a: Tensor, b: Tensor, like: Tensor | None = None) -> Tensor:
     return (a.stored()[:, :, None] * b.stored()).sum(1, like=like)
 
 
+def _product(*factors: Any) -> Tensor:
+    """a @ b, where either may be a vector, or a NumPy array."""
+    plan = next(x.plan for x in factors if isinstance(x, Tensor))
+    a, b = (x if isinstance(x, Tensor) else plan.constant(np.asarray(x, float)) for x in factors)
+    if {a.ndim, b.ndim} - {1, 2}:
+        raise untraceable("a matrix product of anything but matrices and vectors")
+    if a.shape[-1] != len(b):
+        raise ValueError(f"the shapes {a.shape} and {b.shape} do not fit a matrix product")
+    if b.ndim == 1:
+        return (a * b).sum(-1)
+    return matmul(a, b) if a.ndim == 2 else (a[:, None] * b).sum(0)
+
+
+def _floor_divide(a: Any, b: Any) -> Any:
+    return np.floor(_apply("divide", a, b))
+
+
+def _variance(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
+    return ((x - x.mean(axis, keepdims=True)) ** 2).mean(axis, keepdims)
+
+
 def erf(x: Any) -> Any:
     """The error function, which NumPy lacks."""
     return _apply("erf", x) if isinstance(x, Tensor) else np.vectorize(math.erf, otypes=[x.dtype])(x)
@@ -126,7 +147,14 @@ OPERATIONS |= {
     "logical_not": lambda x: ~x.astype(BOOL),
     "logical_and": lambda a, b: a.astype(BOOL) & b.astype(BOOL),
     "logical_or": lambda a, b: a.astype(BOOL) | b.astype(BOOL),
-    "matmul": matmul,
+    "matmul": _product,
+    "dot": _product,
+    "outer": lambda a, b: a.reshape(-1, 1) * b.reshape(1, -1),
+    "ravel": lambda x: x.reshape(-1),
+    "floor_divide": _floor_divide,
+    "remainder": lambda a, b: a - b * _floor_divide(a, b),
+    "var": _variance,
+    "std": lambda *args, **options: np.sqrt(_variance(*args, **options)),
     "where": lambda condition, a, b: _apply("where", condition, a, b),
     "norm": _norm,
     "zeros_like": lambda x: x.plan.full(x.shape, 0, x.dtype),

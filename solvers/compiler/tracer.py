@@ -229,6 +229,11 @@ class Tensor(NDArrayOperatorsMixin):
         raised = self if min is None else np.maximum(self, min)
         return raised if max is None else np.minimum(raised, max)
 
+    ravel, dot, var, std = np.ravel, np.dot, np.var, np.std  # which bind as methods
+
+    def flatten(self) -> Tensor:
+        return self.reshape(-1).copy()
+
     # NumPy's protocols
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:

@@ -1,5 +1,6 @@
 """Buffers of any shape, matrix products and periodic work: in the built-in rules and in a user's own."""
 
+import contextlib
 import copy
 import functools
 import statistics
@@ -427,3 +428,55 @@ def test_state_that_does_not_fit_is_refused_whole():
 def test_a_trainer_says_that_it_never_calls_step():
     with pytest.warns(UserWarning, match="never calls Own.step"):
         trainer_of(type("Own", (solvers.SGD,), {"step": lambda *args: None})())
+
+
+class Peek(solvers.Solver):
+    def buffers(self, w):
+        return {"seen": w.shape, "start": w}
+
+    def direction(self, w, g, state):
+        return g
+
+    @solvers.periodic(1)
+    def look(self, w, g, state):
+        state.seen = g
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_periodic_work_sees_a_lazy_layers_gradient(device, accumulate):
+    def seen(lazy):
+        net = nt.Net([nt.Embedding(9, 3, lazy=lazy, name="table")], 2, nt.MeanSquaredError(), device=device)
+        trainer = nt.Trainer(net, Peek(0.1), accumulate=accumulate, clip_norm=0.1)
+        for x in [[0, 1]], [[1, 2]], [[3, 3], [4, 8]], [[8, 5], [3, 8], [8, 8]]:
+            trainer.step(x, np.ones((len(x), 2, 3)))
+        return host(trainer.solvers["table"].state["weight"]["seen"])
+
+    assert seen(False).any(1).sum() == 2 + accumulate
+    np.testing.assert_allclose(seen(True), seen(False), rtol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:.*It was skipped")
+@pytest.mark.parametrize("policy", ["raise", "skip"])
+def test_a_failed_first_step_fixes_no_starting_value(policy):
+    net = nt.Net([nt.Dense(1, name="a")], 3, nt.MeanSquaredError())
+    trainer = nt.Trainer(net, Peek(), on_nonfinite=policy)
+    net["a"].params["weight"].value[0, 0] = np.nan
+    with contextlib.suppress(NonFiniteError):
+        trainer.step([[1, 1, 1]], [1])
+    net["a"].params["weight"].value = [[1, 2, 3]]
+    trainer.step([[1, 1, 1]], [1])
+    assert host(trainer.solvers["a"].state["weight"]["start"]).tolist() == [[1, 2, 3]]
+
+
+def test_a_copy_follows_an_edit_that_reshapes_its_buffers():
+    solver, parameter = WhitenedAdam(rank=3), Parameter(np.ones((4, 6)))
+    solver.step({"w": parameter})
+    solver.rank = 2
+    (twin := copy.deepcopy(solver)).step({"w": parameter})
+    assert twin.state["w"]["basis"].shape == (6, 2)
+
+
+def test_a_buffer_of_only_small_weights_may_have_its_own_type():
+    solver = WhitenedAdam(full_size=8, state_dtype={"left_moments": "float64"})
+    solver.step({"w": Parameter(np.ones((4, 6), np.float32))})
+    assert solver.state["w"]["left_moments"].dtype == np.float64

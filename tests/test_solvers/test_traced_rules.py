@@ -25,10 +25,15 @@ ANY_SHAPE = [
     "w *= 0.5; return g",
     "h = g.astype(g.dtype); h *= 2; k = +g; k += 1; p = g**1; p -= 3; return g * h * k * p",
     "return g * ((g > 0) + (w > 0))",
+    "return np.where(state.step % 3 == 0, g, w) * (state.step // 2) + g % 0.3 + w // -0.7",
+    "return (g.ravel() * w.flatten().std() + np.var(g)).reshape(g.shape)",
 ]
 MATRICES = [
     "s = g.sum(0); s += 1; return g * s",
     "s = g[:1].sum(0, keepdims=True); s += 1; return g * s",
+    "return np.tri(12) @ g @ np.tri(3)",
+    "v = g[0] @ g.T; return np.outer(v, np.dot(g.T, v)) * (v @ v) / g.dot(w[0]).var()",
+    "return g / g.std(0) * np.var(w, axis=1, keepdims=True)",
     "n = (g @ g.T).sum(); g /= n; return g",
     "return g / np.linalg.norm(g, 2, 1, True) / np.linalg.norm(g, 'fro')",
 ]

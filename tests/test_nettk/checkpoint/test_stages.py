@@ -204,3 +204,22 @@ def test_a_stage_that_comes_before_the_runs_own_is_refused(tmp_path):
         trainer.stage("prune")
     assert (tmp_path / "run.h5").read_bytes() == before
     assert trainer.stage("fine-tune") and trainer.stage("prune")
+
+
+@pytest.mark.parametrize(
+    "schedule", [lambda step: 1 / (1 + step), {"head": lambda step: 0.5}], ids=["all", "head"]
+)
+def test_a_function_that_each_stage_assigns_resumes(tmp_path, schedule):
+    def run(name, stop=None, assigning=("first", "second")):
+        trainer = dropout_run(checkpoint=tmp_path / name)
+        for stage in filter(trainer.stage, ("first", "second")):
+            if stage in assigning:
+                trainer.schedule = schedule
+            fit(trainer, steps=10, callbacks=[crash_at(stop)])
+        return trainer.net.state_dict()
+
+    with pytest.raises(Crash):
+        run("cut.h5", 15, ["first"])
+    with pytest.raises(ValueError, match="set trainer.schedule to it again, in the stage"):
+        run("cut.h5", None, ["first"])
+    np.testing.assert_equal(run("cut.h5"), run("whole.h5"))

@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import warnings
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -180,6 +181,8 @@ def job_refusals(comm):
         nt.Trainer(trainer.net, solvers.LBFGS(), comm=comm)
     with pytest.raises(ValueError, match="lazy, which does not combine with comm"):
         nt.Trainer(nt.Net([nt.Dense(1, lazy=True)], 6, nt.Huber()), solvers.SGD(), comm=comm)
+    with pytest.warns(UserWarning, match="each rank sees only its own") if rank == 0 else nullcontext():
+        nt.Trainer(nt.Net([nt.Dense(2)], 6, nt.BarlowTwins()), solvers.SGD(), comm=comm)
     with pytest.raises(FileNotFoundError):
         trainer.save("nowhere/run.h5")
     trainer.step(x, y)

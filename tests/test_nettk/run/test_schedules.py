@@ -82,3 +82,44 @@ def test_each_layer_follows_the_last_schedule_that_matches_it(device, tmp_path):
         by_hand.step(X, Y)
     np.testing.assert_allclose(trainer.net(X).tolist(), by_hand.net(X).tolist(), atol=1e-5)
     assert trainer.report()["head"]["lr"] == pytest.approx(0.1 * own["head"](9))
+
+
+def scheduled(schedule, **options):
+    return nt.Trainer(conv_net(), solvers.SGD(0.1), batch_size=16, schedule=schedule, **options)
+
+
+def test_a_frozen_layers_schedule_has_no_say():
+    alone, beside = scheduled(Plateau(5)), scheduled({"*": Plateau(5), "conv": Cosine(10_000)})
+    for trainer in alone, beside:
+        trainer.net.freeze("conv")
+        fit(trainer, epochs=50)
+    assert beside.finished and (beside.steps, beside.lr_factor) == (alone.steps, alone.lr_factor)
+    beside.net.unfreeze("conv")
+    assert not beside.finished
+
+
+def test_a_plateau_beside_a_function_is_loaded_whole(tmp_path):
+    schedule = {"head": lambda step: 0.5, "conv": Plateau(4)}
+    saving = nt.Callback(lambda trainer: trainer.steps == 14 and trainer.save(tmp_path / "run.h5"), every=1)
+    whole = fit(scheduled(schedule), steps=60, callbacks=[saving])
+    resumed = fit(nt.Trainer.load(tmp_path / "run.h5", "cpu", schedule=schedule), steps=60)
+    np.testing.assert_equal(resumed.net.state_dict(), whole.net.state_dict())
+
+
+def test_an_entry_may_be_edited_in_place():
+    trainer = scheduled({"head": Cosine(5), "conv": Cosine(5)}, clip_norm={"head": 1, "conv": 2})
+    trainer.schedule["head"], trainer.clip_norm["head"] = Linear(7), 5
+    del trainer.clip_norm["conv"]
+    with pytest.raises(ValueError, match="above 0"):
+        trainer.clip_norm["head"] = -1
+    assert (repr(trainer.schedule["head"]), trainer.clip_norm) == ("Linear(steps=7)", {"head": 5})
+    with pytest.raises(AttributeError, match=r"trainer.solvers\[path\].lr"):
+        trainer.solvers.lr = 1
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_layers_schedule_that_was_fitted_to_a_shorter_fit_is_pointed_out():
+    fit(scheduled({"head": Cosine(5)}), steps=10)  # which is meant to end early
+    trainer = fit(scheduled({"head": Cosine()}), steps=5)
+    with pytest.warns(UserWarning, match="the schedule of some layers is 0 from step 5 on"):
+        fit(trainer, steps=10)

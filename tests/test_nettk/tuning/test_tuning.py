@@ -246,3 +246,54 @@ def test_the_example_finds_the_fault_and_mends_it(tmp_path, capsys, monkeypatch)
     assert re.search(r"^large .* stalled$", before, re.M) and "stalled" not in after
     first, second = (float(re.search(r"accuracy: (.*)%", text)[1]) for text in (before, after))
     assert second > max(first, 94) and len(list(tmp_path.glob("*.png"))) == 4
+
+
+def tuned(trainer, y=Y):
+    return trainer.tune_multipliers(X[:500], y[:500], steps=40, progress=False)
+
+
+def test_trials_take_the_schedule_from_the_start_of_the_stage():
+    schedule = nt.schedules.Cosine(20, floor=0.01)
+    staged = trainer_of(solvers.SGD(0.1), schedule=schedule)
+    staged.fit(X, Y, steps=20, progress=False)
+    staged.stage("second")
+    fresh = nt.Trainer(copy.copy(staged.net), solvers.SGD(0.1), batch_size=32, schedule=schedule)
+    assert tuned(staged).previous_loss == pytest.approx(tuned(fresh).previous_loss)
+
+
+def test_trials_give_each_layer_its_own_schedules_factor():
+    scheduled = trainer_of(
+        solvers.SGD(0.2), schedule={"a": lambda step: 0.125, "c": nt.schedules.Table([2.0])}
+    )
+    by_rates = trainer_of(solvers.SGD(0.2), per_layer={"a": solvers.SGD(0.025), "c": solvers.SGD(0.4)})
+    assert tuned(scheduled).previous_loss == pytest.approx(tuned(by_rates).previous_loss)
+
+
+def test_trials_do_not_keep_the_end_of_a_chosen_schedule():
+    class Loader:
+        def __iter__(self):
+            return zip(np.split(X[:64], 2), np.split(Y[:64], 2), strict=True)
+
+    trainer = nt.Trainer(trainer_of().net, batch_size=32)
+    trainer.fit(Loader(), epochs=3, progress=False)
+    assert trainer.lr_factor == pytest.approx(0.02)
+    given = copy.copy(trainer)
+    given.schedule = None
+    assert tuned(trainer).previous_loss == pytest.approx(tuned(given).previous_loss)
+
+
+def test_a_first_batch_may_change_the_chosen_whitening():
+    net = nt.Net([nt.Dense(16), nt.ReLU(), nt.Dense(2)], 64, nt.SoftmaxCrossEntropy())
+    found = nt.Trainer(net, batch_size=64).tune_multipliers(X[:500], Y[:500] % 2, steps=100, progress=False)
+    assert found.loss <= found.previous_loss < 0.3
+
+
+def test_a_trial_whose_periodic_work_fails_has_only_lost():
+    class Brittle(solvers.SGD):
+        @solvers.periodic(5)
+        def look(self, w, g, state):
+            if abs(w).max() > 1:
+                raise np.linalg.LinAlgError("too large")
+
+    found = tuned(trainer_of(Brittle(0.01)))
+    assert found.loss < found.previous_loss
