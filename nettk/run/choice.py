@@ -14,14 +14,14 @@ from ..layers import Layer
 from ..model.model import Model
 from ..storage import Record
 from .census import Census
-from .old_rules import FifthEdition, FirstEdition, FourthEdition, SecondEdition, ThirdEdition
+from .old_rules import OLD_EDITIONS
 from .reach import EndLayer, Reach, end_layers
 from .rules import Rules, rounded
 from .schedules import Schedule
 from .situation import Outlook, clipped
 from .traits import is_as_drawn, is_structured, matrices
 
-EDITIONS = {1: FirstEdition, 2: SecondEdition, 3: ThirdEdition, 4: FourthEdition, 5: FifthEdition, 6: Rules}
+EDITIONS = dict(enumerate([*OLD_EDITIONS, Rules], 1))
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
 LEEWAY = 0.03  # the share of its remaining steps by which a fit's end may move before it is followed
 GUESSED_FLOOR = 0.02  # the factor at which a schedule of estimated length ends

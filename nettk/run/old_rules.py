@@ -17,7 +17,13 @@ from .traits import has_matrix, matrices, weight_count
 from .whitening import BETAS
 
 
-class FifthEdition(Rules):
+class SixthEdition(Rules):
+    """That of release 0.3.9, with no rules for small tables or a loss that rises."""
+
+    restarts = _is_small_table = False
+
+
+class FifthEdition(SixthEdition):
     """That of release 0.3.8, with no rules for deep nets' highest rate, wide data, rare classes or later fits."""
 
     follows_epochs, trusts_loaded_sizes = False, True
@@ -113,3 +119,6 @@ class FirstEdition(SecondEdition):
         misfit = max(self.misfit, 0.05) if self.has_labels else self.misfit
         decay = outlook.repetition * misfit**0.75 * min(0.3, 4 / sqrt(outlook.epoch_steps))
         return decay * (2.5 if self.is_fine_tuning else 1)
+
+
+OLD_EDITIONS = FirstEdition, SecondEdition, ThirdEdition, FourthEdition, FifthEdition, SixthEdition

@@ -15,6 +15,8 @@ from .schedules import Schedule
 
 SURE = NormalDist().inv_cdf(0.51)  # standard errors of descent beyond which the loss counts as falling
 LEAST_TAPER = 0.25  # so that a run of any length can still follow data that changes
+RISE = 0.25  # of the losses' standard deviation, by which their mean must pass its best for a restart
+ROUNDS = 3  # times the stalls that lead to the floor, after which it has finished in spite of restarts
 
 
 def descents(losses: np.ndarray) -> np.ndarray:
@@ -47,7 +49,8 @@ class Plateau(Schedule):
     When that would take it below `floor`, `fit` ends instead. With `monitor="val_loss"` it looks at the
     validation losses of the epochs within its patience, and at least 3 of them. Over any `warmup` steps it
     first rises in a line. With `taper` it then also falls as √(warmup/step), to a quarter, which suits a run that may
-    be stopped at any step.
+    be stopped at any step. With `restarts` a loss that rises well above its best takes back all the cuts, since
+    the task must have moved, as in a stream that drifts or in Q-learning.
     """
 
     patience: Annotated[int, MustBe("3 or more", lambda n: n >= 3)] = 2000
@@ -57,9 +60,12 @@ class Plateau(Schedule):
     monitor: Literal["loss", "val_loss"] = "loss"
     warmup: Whole = 0
     taper: bool = False
+    restarts: bool = False
 
     def _begin(self, args: Sequence[Any]) -> None:
         self._losses, self._cuts, self._finished = list[float](), 0, False
+        self._stalls = 0  # in all, whether or not their cuts were taken back
+        self._best: float | None = None  # of the windows' means, since the latest restart
 
     def at(self, steps: np.ndarray) -> np.ndarray:
         rising = (steps + 1) / max(self.warmup, 1)
@@ -86,9 +92,14 @@ class Plateau(Schedule):
             [self._cuts, self._finished],
             np.array(self._losses),
         )
+        if self.restarts:
+            record.settings["plateau_restarts"] = [self._stalls, self._best]
 
     def _restore(self, record: Record, array: str) -> None:
         self._cuts, self._finished = checked("plateau", tuple[Whole, bool], record.settings["plateau"])
+        self._stalls, self._best = checked(
+            "plateau_restarts", tuple[Whole, float | None], record.settings.get("plateau_restarts", (0, None))
+        )
         self._losses = record.array(array).astype(float).ravel().tolist()
 
     def _observe(self, losses: Iterable[float], window: int, forgotten: int, is_due: bool) -> None:
@@ -97,8 +108,26 @@ class Plateau(Schedule):
         if not is_due or len(self._losses) < window:
             return
         recent = np.array(self._losses)
-        if all(steps_without_decrease(recent, robust) >= window for robust in (False, True)):
-            Edits.count += 1
-            self._losses = self._losses[forgotten + window // 10 :]
-            self._finished = self.factor ** (self._cuts + 1) < self.floor * (1 - 1e-9)
-            self._cuts += not self._finished
+        if self.restarts and self._has_risen(recent):
+            self._cuts, self._best = 0, None
+        elif all(steps_without_decrease(recent, robust) >= window for robust in (False, True)):
+            self._cut()
+        else:
+            return
+        Edits.count += 1
+        self._losses = self._losses[forgotten + window // 10 :]
+
+    def _has_risen(self, losses: np.ndarray) -> bool:
+        """It goes by their mean, since a slope would take data in a sorted order for a rise in every epoch."""
+        level = float(losses.mean())
+        self._best = level if self._best is None else min(self._best, level)
+        return bool(level > self._best + RISE * losses.std())
+
+    def _cut(self) -> None:
+        """Restarts can put off the end only so long, or a run whose loss swings would never finish."""
+        self._stalls += self.restarts
+        is_at_floor, is_weary = (
+            self.factor**cuts < self.floor * (1 - 1e-9) for cuts in (self._cuts + 1, self._stalls // ROUNDS)
+        )
+        self._finished = is_at_floor or is_weary or (self._finished and self.restarts)
+        self._cuts += not is_at_floor

@@ -64,6 +64,7 @@ class Rules(DecayRules, WhiteningRules):
     trusts_loaded_sizes: ClassVar[bool] = False  # whether even untrained ones are taken to suit the data
     least_warmup: ClassVar[int] = 4  # steps, in which the whitening finds its first directions
     tapers: ClassVar[bool] = True  # whether the schedule of a run of unknown length does
+    restarts: ClassVar[bool] = True  # whether that schedule does, if the loss rises
     open_ended_hurry: ClassVar[float] = 0.5  # on such a run's power for many passes, as it may stop at once
 
     def schedule(self, steps: int | None) -> Schedule:
@@ -72,7 +73,7 @@ class Rules(DecayRules, WhiteningRules):
             warmup = max(steps // 50, min(steps // 20, 10), min(steps // 3, self.least_warmup))
             return Linear(steps, warmup=warmup)
         patience = min(1000, 100 * (self.outlook.epoch_steps or 10))
-        return Plateau(patience, 0.3, 0.02, warmup=50, taper=self.tapers)
+        return Plateau(patience, 0.3, 0.02, warmup=50, taper=self.tapers, restarts=self.restarts)
 
     def share(self, layer: Layer, is_pretrained: bool) -> float:
         """Of the rate. WhitenedAdam scales its steps to the weights itself. AdamW, for tables and vectors, does not."""
@@ -88,7 +89,8 @@ class Rules(DecayRules, WhiteningRules):
     ) -> dict[str, Solver]:
         """A solver for each layer that has a share."""
         usual_rate, decay = min(self._rate(), self._bearable_rate), self._decay()
-        if self.has_labels and not all(reaches.get(x, Reach()).is_offset for x in self._crowded_layers):
+        crowded = self._crowded_layers(reaches)
+        if self.has_labels and not all(reaches.get(path, Reach()).is_offset for path in crowded):
             decay *= CROWDED_DECAY
         full_sizes = {} if self.labels_a_weight() < 1 or self.is_fine_tuning else self._full_sizes()
         lone = traits.lone_layer(self.model.wiring)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
 from math import ceil, inf
 from typing import NamedTuple
 
@@ -16,6 +15,7 @@ from .traits import has_matrix, is_lazy
 RANK = 8  # of the whitening, given labels enough
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
 FEW_CLASSES = 3  # with more, a gradient has too many strong directions for the whitening to hide them
+SCARCE_LABELS = 64  # for each input of a narrow table
 BETAS = 0.875, 0.99
 FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging
 FINE_TUNING_BETAS = 0.7, 0.99  # a trained classifier ends lower with less momentum
@@ -43,7 +43,7 @@ class WhiteningRules(Situation):
         layers, usual, labels = self.model.layers, Whitening(self._betas, RANK), self.labels_a_weight()
         special = dict.fromkeys(self._small_heads if full_sizes else (), SMALL_HEAD)
         special |= {path: Whitening(FULL_BETAS, RANK, size) for path, size in full_sizes.items() if size}
-        found, tracked, crowded = {}, self._tracked, self._crowded_layers
+        found, tracked, crowded = {}, self._tracked, self._crowded_layers(reaches)
         for path, layer in layers.items():
             betas, rank, full_size, _ = usual if is_lazy(layer) else special.get(path, usual)
             reach = reaches.get(path, Reach())
@@ -58,16 +58,26 @@ class WhiteningRules(Situation):
             found[path] = Whitening(betas, rank, full_size, path in tracked and rank >= RANK)
         return found
 
-    @cached_property
-    def _crowded_layers(self) -> set[str]:
+    def _crowded_layers(self, reaches: Mapping[str, Reach]) -> set[str]:
         """Those that take many inputs to few outputs, and will meet the samples again.
 
         Their gradient's strongest directions are the very signal, so whitening would turn them to the noise.
         """
-        if self.crowding <= 2 or self.outlook.repetition < 0.4 or self.class_count > FEW_CLASSES:
+        if self.outlook.repetition < 0.4 or self.class_count > FEW_CLASSES:
+            return set()
+        if self._is_small_table:  # but it needs its whitening if the inputs are far from standardised
+            found = {path: reaches.get(path, Reach()) for path in self.first_layers}
+            return {path for path, reach in found.items() if reach.bias == 1 and not reach.is_offset}
+        if self.crowding <= 2:
             return set()
         firsts = traits.first_matrices(self.model.wiring)
         return {path for path in firsts if traits.fan_in(self.model.layers[path]) > 2 * NARROW}
+
+    @property
+    def _is_small_table(self) -> bool:
+        """Whether a new classifier has so few labels that even a handful of inputs are many."""
+        is_narrow = self.has_labels and not self.is_fine_tuning and 4 <= self.input_count <= 2 * NARROW
+        return is_narrow and 0 < self.targets < SCARCE_LABELS * self.input_count
 
     @property
     def _tracked(self) -> Collection[str]:
