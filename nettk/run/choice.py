@@ -160,7 +160,7 @@ class Choice:
         self.census = Census.restored(record)
         reaches = checked(
             "reaches",
-            Mapping[str, tuple[Positive, Positive, Positive, bool]],
+            Mapping[str, tuple[Positive, Positive, Positive, bool, Positive]],
             record.settings.get("reaches", {}),
         )
         self.reaches = {path: Reach(*factors) for path, factors in reaches.items()}

@@ -64,6 +64,15 @@ class DecayRules(Situation):
         decay *= prod(x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers))
         return min(decay, self._bearable_decay)
 
+    def _for_spread(self, reaches: Mapping[str, Reach]) -> float:
+        """A factor on the decay. Inputs that vary little, as when scaled from 0 to 1, call for large weights.
+
+        Many such inputs together vary enough.
+        """
+        if self.is_fine_tuning or not self.is_narrow:
+            return 1
+        return min((x.spread for x in reaches.values()), default=1) ** 0.75
+
     @property
     def _evidence(self) -> int:
         """How much there is to learn each input's weights from. Every number that a regressor must give counts."""

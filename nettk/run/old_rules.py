@@ -18,9 +18,12 @@ from .whitening import BETAS
 
 
 class SixthEdition(Rules):
-    """That of release 0.3.9, with no rules for small tables or a loss that rises."""
+    """That of release 0.3.9, with no rules for small tables, inputs that vary little, or a loss that rises."""
 
     restarts = _is_small_table = False
+
+    def _for_spread(self, reaches: Mapping[str, Reach]) -> float:
+        return 1
 
 
 class FifthEdition(SixthEdition):

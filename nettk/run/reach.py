@@ -7,7 +7,7 @@ in proportion, as if the data had been standardised. So does a bias that must of
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import suppress
-from math import prod
+from math import inf, prod, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,6 +25,7 @@ USUAL_TARGETS, USUAL_INPUTS = 3, 0.125  # root mean squares: the most and the le
 LARGEST_INPUTS = 2  # the most that a bias can keep up with
 FEWEST_SAMPLES, MOST_FOR_INPUTS = 8, 32  # since a first batch may be quiet, as at the start of an episode
 OFFSET = 1 / 3  # the share of their squares that inputs' mean must make up, for them to count as offset
+LEAST_SPREAD = 1 / 8
 MARGIN = 4  # on the ratio of targets to inputs, as a new net's outputs are smaller than its inputs
 RESHAPING = kinds.Flatten, kinds.Reshape, kinds.Transpose, kinds.Concat, kinds.Upsample, kinds.Resize
 SIZE_KEEPING = *RESHAPING, kinds.Dropout, kinds.PReLU, kinds.Residual, kinds.AvgPool, kinds.GlobalAvgPool
@@ -40,6 +41,7 @@ class Reach(NamedTuple):
     targets: float = 1
     bias: float = 1  # for large inputs
     is_offset: bool = False  # whether the inputs are mostly their mean, as raw pixels are
+    spread: float = 1  # how much a regressor's inputs vary beside its targets, if that is less
 
 
 class EndLayer(NamedTuple):
@@ -108,10 +110,10 @@ def reaches(
     samples = {role: np.concatenate([share[role] for share in shares]) for role in shares[0]}
     sizes = {role: _typical(each) for role, each in samples.items()}
     found = dict.fromkeys((end.path for end in waiting), Reach())
+    is_plain = len(model.inputs) == 1 and "" in model.heads and not model.heads[""].class_count
+    targets = _Moments.of(batch, Role(Y), gathered) if is_plain else _Moments()
     for path, role in waiting:
         size = sizes.get(role, 0)
-        if role.kind == X:
-            found[path] = found[path]._replace(is_offset=_is_offset(batch, role, gathered))
         if role.kind == X and size > LARGEST_INPUTS:
             found[path] = found[path]._replace(bias=_power_of_two(size / LARGEST_INPUTS))
         elif role.kind == X and size and len(samples[role]) >= FEWEST_SAMPLES:
@@ -122,17 +124,48 @@ def reaches(
             found[path] = found[path]._replace(
                 targets=_power_of_two(MARGIN * size / _fed(model, role.name, sizes))
             )
+        if role.kind == X:
+            moments = _Moments.of(batch, role, gathered)
+            spread = _spread(moments.deviation * found[path].inputs, targets.deviation)
+            found[path] = found[path]._replace(is_offset=moments.is_offset, spread=spread)
     return found
 
 
-def _is_offset(batch: Batch, role: Role, gathered: Callable[[Any], list[Any]]) -> bool:
-    """Whether the mean product of two different samples is much of a sample's with itself."""
-    field, array = next(x for x in zip(batch.shape.fields, batch.arrays, strict=True) if x[0].role == role)
-    if field.capacity:
-        return False
-    x = batch.backend.read(array).astype(float).clip(-1e100, 1e100)
-    count, total, squares = map(sum, zip(*gathered((len(x), x.sum(0), np.sum(x * x))), strict=True))
-    return bool(np.sum(total * total) - squares > OFFSET * (count - 1) * squares)
+class _Moments(NamedTuple):
+    """Of one input or target, over the samples of all replicas."""
+
+    samples: int = 0
+    total: Any = 0.0  # of the samples, in the shape of one
+    squares: float = 0.0  # of all their numbers
+
+    @staticmethod
+    def of(batch: Batch, role: Role, gathered: Callable[[Any], list[Any]]) -> "_Moments":
+        """Sparse inputs have none. A sample is left out if any of its targets has no weight."""
+        arrays = {x.role: y for x, y in zip(batch.shape.fields, batch.arrays, strict=True) if not x.capacity}
+        if role not in arrays:
+            return _Moments()
+        x = batch.backend.read(arrays[role]).astype(float).clip(-1e100, 1e100)
+        if role.kind == Y and (weights := arrays.get(Role(WEIGHTS, role.name))) is not None:
+            x = x[_by_row(batch.backend.read(weights) == 0) == 0]
+        return _Moments(*map(sum, zip(*gathered((len(x), x.sum(0), np.sum(x * x))), strict=True)))
+
+    @property
+    def is_offset(self) -> bool:
+        """Whether the mean product of two different samples is much of a sample's with itself."""
+        return bool(np.sum(self.total**2) - self.squares > OFFSET * (self.samples - 1) * self.squares)
+
+    @property
+    def deviation(self) -> float:
+        """The root of the numbers' mean variance from sample to sample; or 0 if there are too few to tell."""
+        if self.samples < FEWEST_SAMPLES:
+            return 0
+        centred = self.squares - np.sum(self.total**2) / self.samples
+        return sqrt(centred / (self.samples - 1) / np.size(self.total)) if 0 < centred < inf else 0
+
+
+def _spread(inputs: float, targets: float) -> float:
+    """From their deviations. That of large targets counts as 1, since the last layer's factor sees to the rest."""
+    return 1 / _power_of_two(min(min(targets, 1) / inputs, 1 / LEAST_SPREAD)) if inputs else 1
 
 
 def _must_reach(model: Model, head: str, size: float) -> bool:

@@ -88,7 +88,7 @@ class Rules(DecayRules, WhiteningRules):
         self, shares: Mapping[str, float], reaches: Mapping[str, Reach], pretrained: set[str]
     ) -> dict[str, Solver]:
         """A solver for each layer that has a share."""
-        usual_rate, decay = min(self._rate(), self._bearable_rate), self._decay()
+        usual_rate, decay = min(self._rate(), self._bearable_rate), self._decay() * self._for_spread(reaches)
         crowded = self._crowded_layers(reaches)
         if self.has_labels and not all(reaches.get(path, Reach()).is_offset for path in crowded):
             decay *= CROWDED_DECAY

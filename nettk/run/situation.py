@@ -84,6 +84,11 @@ class Situation:
         return sum(prod(node.shape) for node in self.model.wiring.nodes if not node.layer)
 
     @property
+    def is_narrow(self) -> bool:
+        """Whether it has no more inputs than an ordinary table has columns."""
+        return self.input_count <= 2 * NARROW
+
+    @property
     def kept_by_dropout(self) -> float:
         """The share of its inputs that the net's strongest dropout lets through."""
         rates = [x.rate for x in self.model.layers.values() if isinstance(x, kinds.Dropout)]

@@ -15,6 +15,7 @@ from .traits import has_matrix, is_lazy
 RANK = 8  # of the whitening, given labels enough
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
 FEW_CLASSES = 3  # with more, a gradient has too many strong directions for the whitening to hide them
+FEWEST_COLUMNS = 4  # of a small table; a function of fewer is more often hard than overfitted
 SCARCE_LABELS = 64  # for each input of a narrow table
 BETAS = 0.875, 0.99
 FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging
@@ -76,8 +77,8 @@ class WhiteningRules(Situation):
     @property
     def _is_small_table(self) -> bool:
         """Whether a new classifier has so few labels that even a handful of inputs are many."""
-        is_narrow = self.has_labels and not self.is_fine_tuning and 4 <= self.input_count <= 2 * NARROW
-        return is_narrow and 0 < self.targets < SCARCE_LABELS * self.input_count
+        is_table = self.has_labels and self.is_narrow and self.input_count >= FEWEST_COLUMNS
+        return is_table and not self.is_fine_tuning and 0 < self.targets < SCARCE_LABELS * self.input_count
 
     @property
     def _tracked(self) -> Collection[str]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from .errors import FileFormatError
 
-FORMAT_VERSION = 7
+FORMAT_VERSION = 8
 
 
 def _keep_old_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
@@ -36,6 +36,13 @@ def _lengthen_choice_again(settings: dict[str, Any], arrays: dict[str, Any]) -> 
             reach.append(False)
 
 
+def _add_spreads(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """A reach has gained the spread of the inputs."""
+    if isinstance(trainer := settings.get("trainer"), dict):
+        for reach in trainer.get("reaches", {}).values():
+            reach.append(1)
+
+
 # version -> step(settings, arrays)
 FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     1: lambda settings, arrays: None,  # version 2 only added keys and options, which all have defaults
@@ -44,6 +51,7 @@ FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     4: lambda settings, arrays: None,  # version 5 only added options of WhitenedAdam
     5: _lengthen_choice,
     6: _lengthen_choice_again,
+    7: _add_spreads,
 }
 
 # (class name, version) -> step(object), for objects such as {"class": "Adam", "version": 1, "lr": 0.1}

@@ -64,6 +64,16 @@ def long_with_tanh():
     return nt.Net(layers, 40, nt.SoftmaxCrossEntropy()), X[:80], np.arange(80) % 2, 150
 
 
+def small_table():
+    layers = [nt.Dense(8), nt.ReLU(), nt.Dense(2)]
+    return nt.Net(layers, 6, nt.SoftmaxCrossEntropy(), device="numpy"), X[:, :6], LABELS, 12
+
+
+def little_spread():
+    layers = [nt.Dense(8), nt.ReLU(), nt.Dense(1)]
+    return nt.Net(layers, 6, SQUARES(), device="numpy"), X[:, :6] / 4 + 0.5, X[:, :1] + X[:, 1:2], 12
+
+
 def staged():
     return *pretrained(), "again"
 
@@ -77,7 +87,7 @@ def chosen(task):
     return [(solver.lr, solver.weight_decay, solver.betas[0]) for solver in trainer.solvers.values()]
 
 
-EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.8
+EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.9
     (1, table): [(0.48, 0.11, 0.9), (0.48, 0.11, 0.9)],
     (1, tokens): [(0.14, 0.0, 0.9), (0.024, 0.0, 0.9), (0.24, 0.045, 0.9)],
     (1, signals): [(0.16, 0.0, 0.8), (0.16, 0.0, 0.9)],
@@ -118,6 +128,8 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.8
     (5, rare): [(0.68, 0.048, 0.875), (1.4, 0.048, 0.875)],
     (5, long_with_tanh): [(0.35, 0.081, 0.875), (0.7, 0.081, 0.875)],
     (5, table): [(0.47, 0.13, 0.875), (0.47, 0.13, 0.875)],
+    (6, small_table): [(0.66, 0.069, 0.875), (1.3, 0.069, 0.875)],
+    (6, little_spread): [(0.66, 0.22, 0.875), (0.66, 0.22, 0.875)],
 }
 
 
@@ -145,6 +157,7 @@ def chosen_for_large_inputs(train):
     trainer = nt.Trainer(nt.Net([nt.Dense(2)], 2, nt.SoftmaxCrossEntropy(), device="numpy"))
     train(trainer, 100 * X[:, :2], LABELS)
     (solver,) = trainer.solvers.values()
+    assert not getattr(trainer.schedule, "restarts", False)
     return solver.lr, solver.weight_decay, solver.vector_scale, trainer.schedule.warmup, trainer.lr_factor
 
 

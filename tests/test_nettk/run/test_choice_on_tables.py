@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_breast_cancer, load_digits
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss, mean_squared_error
 
@@ -138,3 +138,49 @@ def test_a_few_dozen_full_batches_beat_a_linear_model():
     nt.Trainer(net, batch_size=2000).fit(x[:2000], y[:2000], epochs=30, progress=False)
     ridge = mean_squared_error(y[2000:], Ridge().fit(x[:2000], y[:2000]).predict(x[2000:]))
     assert net.evaluate(x[2000:], y[2000:])["loss"] < ridge
+
+
+def test_a_small_table_comes_near_logistic_regression():
+    x, y = load_breast_cancer(return_X_y=True)
+    x, ours, theirs = (x - x.mean(0)) / x.std(0), 0, 0
+    for seed in range(4):
+        seen, unseen = np.split(np.random.default_rng(seed).permutation(len(x)), [300])
+        net = mlp(30, 2, nt.SoftmaxCrossEntropy(), seed)
+        nt.Trainer(net, batch_size=32).fit(x[seen], y[seen], epochs=50, progress=False)
+        ours += net.evaluate(x[unseen], y[unseen])["loss"]
+        theirs += log_loss(y[unseen], LogisticRegression().fit(x[seen], y[seen]).predict_proba(x[unseen]))
+    assert ours < 1.3 * theirs
+
+
+@pytest.mark.parametrize(("offset", "size", "has_rank"), [(0, 1, False), (1, 0.5, True), (0, 30, True)])
+def test_a_small_table_keeps_its_whitening_unless_it_is_standardised(offset, size, has_rank):
+    x = np.random.default_rng(0).normal(size=(200, 6))
+    trainer = nt.Trainer(mlp(6, 2, nt.SoftmaxCrossEntropy()), batch_size=32)
+    trainer.fit(offset + size * x, x[:, 0] > 0, epochs=12, progress=False)
+    assert bool(trainer.solvers["dense1"].rank) == has_rank
+
+
+def test_columns_scaled_from_0_to_1_train_like_standardised_ones():
+    x = (rng := np.random.default_rng(0)).normal(size=(3000, 12))
+    y = x @ rng.normal(size=12)
+    y = y / y.std() + 0.1 * rng.normal(size=3000)
+
+    def loss(x):
+        net = nt.Net([nt.Dense(32), nt.ReLU(), nt.Dense(1)], 12, nt.MeanSquaredError())
+        nt.Trainer(net, batch_size=32).fit(x[:300], y[:300], epochs=60, progress=False)
+        return net.evaluate(x[300:], y[300:])["loss"]
+
+    assert loss((x - x.min(0)) / np.ptp(x, axis=0)) < 1.4 * loss(x)
+
+
+def test_targets_that_do_not_count_have_no_say_in_the_spread():
+    x, weights = np.random.default_rng(0).random((64, 3)), np.arange(64) % 2
+
+    def decay(filler):
+        trainer = nt.Trainer(mlp(3, 1, nt.MeanSquaredError()), batch_size=32)
+        trainer.fit(
+            x, np.where(weights, 2 * x[:, 0], filler), sample_weight=weights, epochs=12, progress=False
+        )
+        return trainer.solvers["dense1"].weight_decay
+
+    assert decay(np.nan) == decay(50) == decay(0)

@@ -123,3 +123,47 @@ def test_a_layers_schedule_that_was_fitted_to_a_shorter_fit_is_pointed_out():
     trainer = fit(scheduled({"head": Cosine()}), steps=5)
     with pytest.warns(UserWarning, match="the schedule of some layers is 0 from step 5 on"):
         fit(trainer, steps=10)
+
+
+def shown(schedule, losses):
+    """Its factor after each of these losses."""
+    factors = []
+    for step, loss in enumerate(losses, 1):
+        schedule._observe_steps([loss], step)
+        factors.append(schedule(step))
+    return factors
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_plateau_restarts_only_if_it_is_asked_to_and_the_loss_rises(restarts):
+    noise = np.random.default_rng(0).normal(0, 0.1, 9000)
+    factors = shown(schedule := Plateau(1000, 0.3, 0.02, restarts=restarts), noise + (np.arange(9000) > 6000))
+    assert np.all(np.diff(factors[:6000]) <= 0) and factors[6000] == pytest.approx(0.027)
+    assert max(factors[6000:]) == pytest.approx(1 if restarts else 0.027)
+    assert schedule._finished
+
+
+def test_sorted_data_is_no_rise():
+    losses = np.arange(6000) % 130 / 130
+    assert shown(Plateau(1000, restarts=True), losses) == shown(Plateau(1000), losses)
+
+
+def test_a_loss_that_rises_for_ever_still_finishes():
+    factors = shown(schedule := Plateau(50, 0.3, 0.02, restarts=True), np.arange(3000.0))
+    assert schedule._finished and min(factors) > 0.027
+
+
+def test_a_chosen_schedule_follows_a_stream_that_changes_and_resumes(tmp_path):
+    rng = np.random.default_rng(0)
+    x, noise, slopes = rng.normal(size=(6500, 16, 4)), rng.normal(0, 0.3, (6500, 16)), rng.normal(size=(2, 4))
+
+    def carry_on(trainer, end):
+        return [trainer.step(x[k], x[k] @ slopes[k // 5000] + noise[k]) for k in range(trainer.steps, end)]
+
+    trainer = nt.Trainer(nt.Net([nt.Dense(16), nt.ReLU(), nt.Dense(1)], 4, nt.MeanSquaredError()))
+    carry_on(trainer, 5000)
+    assert trainer.lr_factor < 0.01
+    trainer.save(tmp_path / "run.h5")
+    losses = carry_on(trainer, 6500)
+    assert np.mean(losses[600:900]) < 1.3 * 0.3**2
+    assert carry_on(nt.Trainer.load(tmp_path / "run.h5"), 6500) == losses
