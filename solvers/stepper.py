@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import combinations
+from operator import attrgetter
 
 import numpy as np
 
@@ -79,7 +80,7 @@ class Stepper:
             raise NonFiniteError(
                 f"{fault}, so nothing was changed from then on; check the rule and the gradient"
             )
-        update.advance(1, trainees)
+        update.advance(1, trainees, attrgetter("grad"))
 
     def set_scales(self, lr_scale: float, grad_scale: float) -> None:
         self.scales = checked("lr_scale", NonNegative, lr_scale), checked("grad_scale", float, grad_scale)

@@ -16,9 +16,7 @@ import numpy as np
 
 from .compiler import Array, Plan, Tensor, TraceError, backend_for
 from .compiler.kernel import Kernel
-from .compiler.view import View
 from .options import Configurable, values_of
-from .parameter import Parameter
 from .periodic import jobs_of, run_jobs
 from .registry import is_built_in, overrides
 from .regularizers import Regularizer
@@ -85,9 +83,6 @@ class Update:
         }
         self._wait: int | None = None  # steps until a job is due, so that no step need ask the device
         self._grad_scales = self.backend.zeros((len(trainees),), np.float64)  # at the latest update, for jobs
-        self._rows: dict[
-            int, tuple[View, View, int]
-        ] = {}  # where the gradients that are `Rows` lie, for jobs
         self.doubted = [k for k, trainee in enumerate(trainees) if _is_doubted(trainee.solver)]
         self._probes = self.backend.zeros((len(trainees),), np.float64)  # NaN where a doubted rule has failed
         self._structure, numbers = self._describe(trainees)
@@ -129,34 +124,25 @@ class Update:
         self._wait = min((job.wait(steps[k]) for k, jobs in self._jobs.items() for job in jobs), default=0)
         return steps
 
-    def advance(self, count: int, trainees: Sequence[Trainee]) -> None:
-        """So many updates have been taken. Do any periodic work that is due."""
+    def advance(self, count: int, trainees: Sequence[Trainee], gradient_of: Callable[[Any], Array]) -> None:
+        """So many updates have been taken. Do any periodic work that is due, with each parameter's latest gradient."""
         if self._wait and self._wait > count:
             self._wait -= count
         elif self._jobs and count:
-            steps, scales = self._look(), self.backend.read(self._grad_scales).tolist()
+            read = self.backend.read
+            steps, scales = self._look(), read(self._grad_scales).tolist()
             run_jobs(
                 (
                     job,
                     trainees[k],
                     self._buffers[k],
                     step,
-                    self._gradient(k, trainees[k].parameter) * scales[k],
+                    read(gradient_of(trainees[k].parameter)) * scales[k],
                 )
                 for k, step in steps.items()
                 for job in self._jobs[k]
                 if step and job.wait(step - 1) == 1
             )
-
-    def _gradient(self, k: int, parameter: Parameter) -> np.ndarray:
-        """That trainee's at the latest update, in full, even if it was given for only some rows."""
-        if k not in self._rows:
-            return self.backend.read(parameter.grad)
-        *views, axis = self._rows[k]
-        slots, rows = (self.backend.read(self.backend.window(view)) for view in views)
-        whole = np.zeros(parameter.value.shape, rows.dtype)
-        (whole.T if axis else whole)[slots[slots >= 0]] = rows[slots >= 0]
-        return whole
 
     def fault(self, trainees: Sequence[Trainee]) -> str | None:
         """If a rule's result has stopped an update, whose it was. This is told only once."""
@@ -185,11 +171,6 @@ class Update:
         """
         numbers, places = plan.array(self._numbers), count()
         values = [g.gradient if isinstance(g, Rows) else g for g in gradients]
-        self._rows = {
-            k: (g.slots.layout, g.gradient.layout, g.axis)
-            for k, g in enumerate(gradients)
-            if isinstance(g, Rows)
-        }
         scales = self._with_shared_norm(plan, values, grad_scales)
         all_options = [
             _options(x, lambda value: _Number(numbers[next(places)], value)) for x in self.trainees

@@ -186,7 +186,8 @@ def check_row_order(given: Mapping[Role, Any]) -> None:
     """Warn if pandas objects have the same row labels in different orders, as after one of them was sorted."""
     indexes = [(role, x.index) for role, x in given.items() if hasattr(type(x), "iloc")]
     for (first, index), (second, other) in product(indexes[:1], indexes[1:]):
-        if not index.equals(other) and index.isin(other).all() and other.isin(index).all():
+        is_comparable = (index.dtype, index.nlevels) == (other.dtype, other.nlevels)
+        if is_comparable and not index.equals(other) and index.isin(other).all() and other.isin(index).all():
             warn(
                 f"rows are paired by position, but {first} and {second} have the same index in different orders; "
                 "align them with .loc, or if the positions are right, pass one as .to_numpy()"

@@ -89,27 +89,30 @@ def has_random_sampler(batches: Any) -> bool:
     return "Random" in type(getattr(batches, "sampler", None)).__name__
 
 
-def is_stream(x: Any) -> bool:
-    """Whether it is an iterable that cannot be read as an array, and so must give batches."""
-    is_array = hasattr(x, "shape") or (hasattr(x, "__getitem__") and _length(x) is not None)
-    return isinstance(x, Iterable) and not is_array
+def is_stream(x: Any, axes: int) -> bool:
+    """Whether x is batches, and not the samples of a net whose batches have so many axes."""
+    if hasattr(x, "shape") or hasattr(x, "__array__") or isinstance(x, Mapping):
+        return False
+    if hasattr(x, "__getitem__") and (length := _length(x)) is not None:
+        return length > 0 and _has_batch_first(x[0], axes)
+    return isinstance(x, Iterable)
 
 
-def answers(ask: Callable[[Any], Any], batches: Iterable[Any]) -> Any:
+def answers(ask: Callable[[Any], Any], batches: Iterable[Any], axes: int) -> Any:
     """ask(x) of each batch, joined. Any targets in the batches are passed over."""
     if has_random_sampler(batches):
         warn("this loader shuffles, so the results are in no known order; make it with shuffle=False")
-    found = [read(ask, False, (_inputs_of(batch),), number) for number, batch in enumerate(batches)]
-    if not found:
+    split = (x[:1] if isinstance(x, tuple) or _has_batch_first(x, axes) else (x,) for x in batches)
+    if not (found := [read(ask, False, parts, number) for number, parts in enumerate(split)]):
         raise ValueError("there are no batches; an iterator can be gone through only once")
     return concatenated(found)
 
 
-def _inputs_of(batch: Any) -> Any:
-    """A tuple is (x, y). So is a list of PyTorch's, whereas any other holds samples."""
-    parts = _parts(batch, needs_y=False)
-    is_split = parts and (isinstance(batch, tuple) or hasattr(parts[0], "detach") or is_named(parts[0]))
-    return parts[0] if is_split else batch
+def _has_batch_first(parts: Any, axes: int) -> bool:
+    """Whether it is like (x, y), and not a list of samples."""
+    if not (isinstance(parts, tuple | list) and parts):
+        return False
+    return is_named(parts[0]) or len(getattr(parts[0], "shape", ())) == axes
 
 
 def require_batches(who: str, x: Any, sample_weight: Any) -> None:

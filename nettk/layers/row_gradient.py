@@ -28,6 +28,13 @@ class RowGradient:
     def rows(self, plan: Plan) -> Rows:
         return Rows(plan.array(self.index), plan.array(self.gradient), self.axis)
 
+    def in_full(self, backend: Backend, shape: tuple[int, ...]) -> Array:
+        """The gradient in the weight's shape, with zeros for the rows that were not touched."""
+        index, rows = backend.read(self.index), backend.read(self.gradient)
+        whole = np.zeros(shape, rows.dtype)
+        (whole.T if self.axis else whole)[index[index >= 0]] = rows[index >= 0]
+        return backend.upload(whole)
+
     def add(self, uses: Sequence[tuple[Tensor, Tensor]], earlier: Tensor | None) -> None:
         """Take a batch's rows and their gradients, given how many batches came before it in this update."""
         plan, ends = uses[0][0].plan, np.cumsum([0, *(rows.size for rows, _ in uses)]).tolist()

@@ -1,5 +1,6 @@
 """Finds out, by trying it, what a loss makes of its outputs and targets."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from math import prod
@@ -54,7 +55,8 @@ def _losses(loss: Loss, batches: Sequence[Sequence[np.ndarray]], backend: Backen
     """For each pair of outputs and targets; or zeros, if any is refused."""
     backend = backend if overrides(type(loss), "forward") else backend_for("numpy")
     plan, losses = Plan(backend, np.float64), backend.zeros((len(batches),), np.float64)
-    with suppress(Exception), np.errstate(all="ignore"):  # a user's loss may refuse such numbers
+    # A user's loss may refuse such numbers, and any warning would speak of a batch that the user never gave.
+    with suppress(Exception), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
         for k, (outputs, targets) in enumerate(batches):
             terms = trace_loss(loss, plan.constant(outputs), plan.constant(targets))
             plan.assign((plan.array(losses)[k], terms.losses.sum() / terms.weights.sum()))

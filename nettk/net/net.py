@@ -239,7 +239,8 @@ class Net:
             outputs = self(x)
             return as_given({path: each(path, outputs[path] if path else outputs) for path in paths})
 
-        return loaders.answers(for_batch, x) if loaders.is_stream(x) else for_batch(x)
+        axes = 1 + len(next(iter(self._model.inputs.values())))
+        return loaders.answers(for_batch, x, axes) if loaders.is_stream(x, axes) else for_batch(x)
 
     def predict(self, x: Any) -> Array:
         """A classifier's labels, or else the outputs. x may be a loader or a generator of batches."""

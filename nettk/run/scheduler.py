@@ -137,7 +137,7 @@ class Scheduler:
         self.rules: list[tuple[Any, Track]] = []  # by encoded selector
         self.is_chosen = False  # whether the main track is the trainer's own, and made anew for each fit
         self.resets = 0  # how often it has been given a schedule
-        self._edits, self._by_path, self._tracks = -1, dict[str, Track](), list[Track]()
+        self._edits, self._by_path = -1, dict[str, Track]()
 
     @property
     def given(self) -> AnySchedule:
@@ -182,25 +182,26 @@ class Scheduler:
     @property
     def by_path(self) -> dict[str, Track]:
         """The track of each layer that has parameters."""
-        self._follow_edits()
-        return self._by_path
-
-    @property
-    def tracks(self) -> list[Track]:
-        """Those that are followed by any layer that is being trained."""
-        if not self.rules:
-            return [self.main]
-        self._follow_edits()
-        return self._tracks
-
-    def _follow_edits(self) -> None:
         if self._edits != Edits.count:
             layers = self._model.layers
             own = {path: track for selector, track in self.rules for path in matching(layers, selector)}
             self._by_path = {path: own.get(path, self.main) for path, x in layers.items() if x.params}
-            trained = [path for path, x in layers.items() if any(p.is_trained for p in x.params.values())]
-            self._tracks = list(dict.fromkeys(self._by_path[path] for path in trained or self._by_path))
             self._edits = Edits.count
+        return self._by_path
+
+    @property
+    def tracks(self) -> list[Track]:
+        """Those that any layer follows."""
+        return list(dict.fromkeys(self.by_path.values())) if self.rules else [self.main]
+
+    @property
+    def _in_effect(self) -> list[Track]:
+        """Those of the layers that are being trained, if any are."""
+        if not self.rules:
+            return [self.main]
+        layers, tracks = self._model.layers, self.by_path.items()
+        found = [x for path, x in tracks if any(p.is_trained for p in layers[path].params.values())]
+        return list(dict.fromkeys(found)) or self.tracks
 
     @property
     def is_all_given(self) -> bool:
@@ -234,8 +235,8 @@ class Scheduler:
             track.restart()
 
     def factor_at(self, step: int) -> float:
-        """The highest factor of any layer."""
-        return max(track.factor_at(step) for track in self.tracks)
+        """The highest factor of any layer that is being trained."""
+        return max(track.factor_at(step) for track in self._in_effect)
 
     @property
     def is_foreseeable(self) -> bool:
@@ -248,8 +249,12 @@ class Scheduler:
         return np.array([track.factors(first, count) for track in self.tracks], float).T
 
     def has_run_out(self, step: int) -> bool:
-        """Whether some schedule has an end, and all of those have come to it."""
-        return {track.has_run_out(step) for track in self.tracks} - {None} == {True}
+        """Whether some schedule has an end, and all of those have come to it.
+
+        Those of frozen layers count only if no other has an end.
+        """
+        verdicts = {track.has_run_out(step) for track in self._in_effect} - {None}
+        return (verdicts or {track.has_run_out(step) for track in self.tracks} - {None}) == {True}
 
     def steps_to_an_end(self, step: int) -> int:
         """How many steps from here the next schedule of a set length runs out."""

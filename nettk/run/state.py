@@ -218,7 +218,7 @@ class Run:
             if loss is not None:
                 self.scheduler.observe_steps(losses, weights, progress.steps)
             if update := outcome.step.update:
-                update.advance(count, update.trainees)
+                update.advance(count, update.trainees, outcome.step.gradient_of)
             if self.options.on_nonfinite == "rollback" and progress.steps % rollback.INTERVAL == 0:
                 self.snapshots.take(self.moving_arrays(), self.model.backend)
         if outcome.marks is not None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from solvers import Parameter
-from solvers.compiler import Plan, Program, Segment, Tensor
+from solvers.compiler import Array, Plan, Program, Segment, Tensor
 from solvers.compiler.tracer import planning
 from solvers.update import Rows, Update, is_elementwise, scaled
 
@@ -151,6 +151,15 @@ class PlannedStep:
         if "" in self.heads:
             return mean(*totals[first : first + 2])
         return overall(self.model.loss_weights, self.by_head(np.array(totals))[:, first:])[0].item()
+
+    def gradient_of(self, parameter: LayerParameter) -> Array:
+        """That of the latest update, in full even for a lazy weight."""
+        target = self.store.targets[parameter]
+        return (
+            target.in_full(self.backend, parameter.value.shape)
+            if isinstance(target, RowGradient)
+            else parameter.grad
+        )
 
     def program(self, *segments: Segment) -> Program:
         return self.plans.program(self.backend, segments)

@@ -27,30 +27,3 @@ class Reading(Generic[T]):
 
     def __get__(self, trainer: Any, owner: type) -> T:
         return self if trainer is None else self._read(trainer)  # type: ignore[return-value]
-
-
-class _Entries(dict[Any, Any]):
-    """A setting's entries. Writing one assigns them all, since an edit of a mere copy would be lost in silence."""
-
-    def __init__(self, entries: dict[Any, Any], assign: Callable[[Any], object]) -> None:
-        super().__init__(entries)
-        self._assign = assign
-
-    def update(self, *args: Any, **entries: Any) -> None:
-        self._assign(self | (given := dict(*args, **entries)))
-        super().update(given)
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.update({key: value})
-
-    def __delitem__(self, key: Any) -> None:
-        self._assign({k: x for k, x in self.items() if k != key})
-        super().__delitem__(key)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return dict, (dict(self),)
-
-
-def editable(setting: Any, assign: Callable[[Any], object]) -> Any:
-    """The setting; but if it is a dict, one whose edits are passed on."""
-    return _Entries(setting, assign) if isinstance(setting, dict) else setting

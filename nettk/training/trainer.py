@@ -41,7 +41,7 @@ from ..tuning.multipliers import Tuning
 from ..tuning.range_test import RangeTest, TrialSteps
 from ..tuning.report import Report, report
 from ..tuning.trials import Trials
-from .attributes import Option, Reading, editable
+from .attributes import Option, Reading
 from .callbacks import Callbacks
 from .fit import Fit
 from .habits import with_advice
@@ -238,7 +238,8 @@ class Trainer:
 
     @property
     def schedule(self) -> AnySchedule:
-        return editable(self._run_state.scheduler.given, self._run_state.scheduler.amend)
+        """A dict is a copy, so assign it back after changing an entry."""
+        return self._run_state.scheduler.given
 
     @schedule.setter
     def schedule(self, schedule: AnySchedule) -> None:
@@ -246,7 +247,8 @@ class Trainer:
 
     @property
     def clip_norm(self) -> ClipNorm:
-        return editable(self._run_state.clipping.bounds, partial(setattr, self, "clip_norm"))
+        """A dict is a copy, so assign it back after changing an entry."""
+        return self._run_state.clipping.bounds
 
     @clip_norm.setter
     def clip_norm(self, bounds: ClipNorm) -> None:

@@ -88,10 +88,20 @@ def matmul(a: Tensor, b: Tensor, like: Tensor | None = None) -> Tensor:
     return (a.stored()[:, :, None] * b.stored()).sum(1, like=like)
 
 
+def _traced(arrays: Sequence[Any]) -> list[Any]:
+    """With constants in the place of any that are plain arrays."""
+    plan = next(x.plan for x in arrays if isinstance(x, Tensor))
+    return [x if isinstance(x, Tensor) else plan.constant(np.asarray(x, float)) for x in arrays]
+
+
+def _outer(*factors: Any) -> Any:
+    a, b = _traced(factors)
+    return a.reshape(-1, 1) * b.reshape(1, -1)
+
+
 def _product(*factors: Any) -> Tensor:
     """a @ b, where either may be a vector, or a NumPy array."""
-    plan = next(x.plan for x in factors if isinstance(x, Tensor))
-    a, b = (x if isinstance(x, Tensor) else plan.constant(np.asarray(x, float)) for x in factors)
+    a, b = _traced(factors)
     if {a.ndim, b.ndim} - {1, 2}:
         raise untraceable("a matrix product of anything but matrices and vectors")
     if a.shape[-1] != len(b):
@@ -105,8 +115,9 @@ def _floor_divide(a: Any, b: Any) -> Any:
     return np.floor(_apply("divide", a, b))
 
 
-def _variance(x: Any, axis: Axes = None, keepdims: bool = False) -> Any:
-    return ((x - x.mean(axis, keepdims=True)) ** 2).mean(axis, keepdims)
+def _variance(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
+    total = ((x - x.mean(axis, keepdims=True)) ** 2).sum(axis, keepdims)
+    return total / (x.size // total.size - ddof)
 
 
 def erf(x: Any) -> Any:
@@ -149,7 +160,7 @@ OPERATIONS |= {
     "logical_or": lambda a, b: a.astype(BOOL) | b.astype(BOOL),
     "matmul": _product,
     "dot": _product,
-    "outer": lambda a, b: a.reshape(-1, 1) * b.reshape(1, -1),
+    "outer": _outer,
     "ravel": lambda x: x.reshape(-1),
     "floor_divide": _floor_divide,
     "remainder": lambda a, b: a - b * _floor_divide(a, b),

@@ -447,7 +447,7 @@ def test_periodic_work_sees_a_lazy_layers_gradient(device, accumulate):
     def seen(lazy):
         net = nt.Net([nt.Embedding(9, 3, lazy=lazy, name="table")], 2, nt.MeanSquaredError(), device=device)
         trainer = nt.Trainer(net, Peek(0.1), accumulate=accumulate, clip_norm=0.1)
-        for x in [[0, 1]], [[1, 2]], [[3, 3], [4, 8]], [[8, 5], [3, 8], [8, 8]]:
+        for x in [[[0, 1]], [[1, 2]] * 40, [[3, 3], [4, 8]], [[8, 5], [3, 8], [8, 8]]] * 2:
             trainer.step(x, np.ones((len(x), 2, 3)))
         return host(trainer.solvers["table"].state["weight"]["seen"])
 

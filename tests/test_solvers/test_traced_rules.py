@@ -33,7 +33,7 @@ MATRICES = [
     "s = g[:1].sum(0, keepdims=True); s += 1; return g * s",
     "return np.tri(12) @ g @ np.tri(3)",
     "v = g[0] @ g.T; return np.outer(v, np.dot(g.T, v)) * (v @ v) / g.dot(w[0]).var()",
-    "return g / g.std(0) * np.var(w, axis=1, keepdims=True)",
+    "return np.outer(g[:, 0], [1, 2, 3]) / g.std(0, ddof=1) * np.var(w, axis=1, keepdims=True)",
     "n = (g @ g.T).sum(); g /= n; return g",
     "return g / np.linalg.norm(g, 2, 1, True) / np.linalg.norm(g, 'fro')",
 ]

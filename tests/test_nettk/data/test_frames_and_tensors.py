@@ -196,7 +196,14 @@ def test_an_index_in_another_order_is_pointed_out(part):
 
 @pytest.mark.filterwarnings("error::UserWarning")
 @pytest.mark.parametrize(
-    "index", [np.arange(16), np.arange(16)[::-1] * 2, np.zeros(16), list("abcdefghijklmnop")]
+    "index",
+    [
+        np.arange(16),
+        np.arange(16)[::-1] * 2,
+        np.zeros(16),
+        list("abcdefghijklmnop"),
+        pd.MultiIndex.from_product([range(4)] * 2),
+    ],
 )
 def test_an_equal_or_unrelated_index_is_not(index):
     trained(pd.DataFrame(X), pd.Series(Y, index))
@@ -209,6 +216,8 @@ STREAMS = {
     "DataLoader": lambda: DataLoader(list(zip(X, Y, strict=True)), 5),
     "DataLoader of x": lambda: DataLoader(X, 3),
     "pairs": lambda: zip(np.split(X, 2), np.split(Y, 2), strict=True),
+    "lists of arrays": lambda: map(list, zip(np.split(X, 2), np.split(X, 2), strict=True)),
+    "a list of pairs": lambda: [(X[:5], Y[:5]), (X[5:], Y[5:])],
     "arrays": lambda: iter(np.split(X, [1, 9])),
     "short lists": lambda: (rows.tolist() for rows in np.split(X, 8)),
     "frames": lambda: (pd.DataFrame(rows) for rows in np.split(X, 4)),

@@ -98,6 +98,11 @@ def test_a_frozen_layers_schedule_has_no_say():
     assert not beside.finished
 
 
+def test_but_it_ends_a_run_that_has_no_other_end():
+    (trainer := scheduled({"conv": Cosine(5)})).net.freeze("conv")
+    assert fit(trainer, steps=5).finished
+
+
 def test_a_plateau_beside_a_function_is_loaded_whole(tmp_path):
     schedule = {"head": lambda step: 0.5, "conv": Plateau(4)}
     saving = nt.Callback(lambda trainer: trainer.steps == 14 and trainer.save(tmp_path / "run.h5"), every=1)
@@ -106,15 +111,9 @@ def test_a_plateau_beside_a_function_is_loaded_whole(tmp_path):
     np.testing.assert_equal(resumed.net.state_dict(), whole.net.state_dict())
 
 
-def test_an_entry_may_be_edited_in_place():
-    trainer = scheduled({"head": Cosine(5), "conv": Cosine(5)}, clip_norm={"head": 1, "conv": 2})
-    trainer.schedule["head"], trainer.clip_norm["head"] = Linear(7), 5
-    del trainer.clip_norm["conv"]
-    with pytest.raises(ValueError, match="above 0"):
-        trainer.clip_norm["head"] = -1
-    assert (repr(trainer.schedule["head"]), trainer.clip_norm) == ("Linear(steps=7)", {"head": 5})
+def test_the_solvers_have_no_one_rate():
     with pytest.raises(AttributeError, match=r"trainer.solvers\[path\].lr"):
-        trainer.solvers.lr = 1
+        scheduled(None).solvers.lr = 1
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
