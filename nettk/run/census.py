@@ -24,6 +24,7 @@ SPACING = (3 - sqrt(5)) / 2  # irrational, so that the looks keep in step with n
 OVERSHOOT = 1.4  # of the estimate, as a sample recurs only in other epochs, and may not be marked again
 MOST_DOUBT = 10_000  # the factor on the estimate if no input keeps its target
 FEWEST_BATCHES = 50  # before an estimate is believed, since a loop may take a few steps on each batch
+AGREEMENT = 4  # the factor within which the estimate bears out the length of a loader's epoch
 LEEWAY = 1.5  # by which a figure must move before all is chosen again
 
 
@@ -61,8 +62,11 @@ class Census:
         self.first, self.epoch_steps = None, outlook.epoch_steps
         self.update_size = None if is_streamed else outlook.update_size
 
-    def look_at(self, marks: np.ndarray, accumulate: int) -> bool:
-        """Take in a batch's marks, and tell whether more is known. An epoch's length is believed after two epochs."""
+    def look_at(self, marks: np.ndarray, accumulate: int, latest_epoch: int) -> bool:
+        """Take in a batch's marks, and tell whether more is known. An epoch's length is believed after two epochs.
+
+        The steps of a loader's `latest_epoch` are exact, but count only if its samples recur about that often.
+        """
         lowest = np.unique(marks)[:MARKS]  # which are much the same part of the data in any order
         row = np.pad(lowest, (0, MARKS - len(lowest)), constant_values=-1)
         self.marks, self.looks = np.vstack([self.marks[1 - WINDOW :], row]), self.looks + 1
@@ -71,9 +75,16 @@ class Census:
             self.update_size = size
         steps = max(1, round((batches := self._batches_in_an_epoch()) / accumulate))
         is_believed = self.epoch_steps or self._span >= max(2 * batches, FEWEST_BATCHES)
-        if is_believed and not 1 / LEEWAY < (self.epoch_steps or 0) / steps < LEEWAY:
+        if self._has_recurred and 1 / AGREEMENT < latest_epoch / steps < AGREEMENT:
+            self.epoch_steps = latest_epoch
+        elif is_believed and not 1 / LEEWAY < (self.epoch_steps or 0) / steps < LEEWAY:
             self.epoch_steps = steps
         return (self.update_size, self.epoch_steps) != before
+
+    @property
+    def _has_recurred(self) -> bool:
+        marks = self.marks[self.marks >= 0]
+        return len(np.unique(marks)) < len(marks)
 
     def _batches_in_an_epoch(self) -> float:
         """By Chao's estimate, f₁(f₁ − 1)/(2f₂ + 2) samples have not been met, where fₙ have been met n times."""

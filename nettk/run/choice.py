@@ -73,6 +73,10 @@ class Choice:
         """Whether its rates are those for a run of unknown length under its own schedule."""
         return self._rules.completes_outlook and not (self.outlook.steps or self.outlook.has_own_schedule)
 
+    @property
+    def measures_data(self) -> bool:
+        return EDITIONS[self._edition].measures_data
+
     def has_misjudged(self, steps: int, steps_left: int) -> bool:
         """Whether it must choose again for a fit of so many steps, of which so many are left."""
         return abs(steps - (self.outlook.steps or 0)) > LEEWAY * steps_left and self._rules.follows_epochs

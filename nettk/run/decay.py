@@ -71,7 +71,7 @@ class DecayRules(Situation):
         """
         if self.is_fine_tuning or not self.is_narrow:
             return 1
-        return min((x.spread for x in reaches.values()), default=1) ** 0.75
+        return max((reaches.get(path, Reach()).spread for path in self.first_layers), default=1) ** 0.75
 
     @property
     def _evidence(self) -> int:

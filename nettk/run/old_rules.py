@@ -1,6 +1,7 @@
 """The choice as earlier releases made it. A run that began under one of these editions ends as it would have."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from math import inf, sqrt
 from statistics import median
 
@@ -9,8 +10,9 @@ import numpy as np
 from solvers import Solver
 from solvers.whitened_adam import POWER, gain
 
+from ..data.columns import X
 from ..layers import Embedding, Layer
-from .reach import BOUNDING, Reach
+from .reach import BOUNDING, Reach, end_layers
 from .rules import HEAD_BOOST, Boost, Rules, rounded
 from .situation import clipped
 from .traits import has_matrix, matrices, weight_count
@@ -20,7 +22,12 @@ from .whitening import BETAS
 class SixthEdition(Rules):
     """That of release 0.3.9, with no rules for small tables, inputs that vary little, or a loss that rises."""
 
-    restarts = _is_small_table = False
+    restarts = measures_data = _is_small_table = False
+
+    @cached_property
+    def first_layers(self) -> set[str]:
+        paths = [end.path for end in end_layers(self.model) if end.role.kind == X]
+        return {path for path in paths if paths.count(path) == 1}
 
     def _for_spread(self, reaches: Mapping[str, Reach]) -> float:
         return 1

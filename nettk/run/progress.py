@@ -87,6 +87,11 @@ class History:
         for name, values in self.columns.items():
             values.append(row.get(name, nan))
 
+    def latest_epoch_steps(self, start: int) -> int:
+        """How many steps the latest epoch had; or 0, unless all of them came after that step."""
+        *_, before, end = 0, 0, *self.columns.get("steps", [])[-2:]
+        return int(end - before) if before >= start else 0
+
     def losses_after(self, step: int) -> list[float]:
         """Of the epochs that ended after this step."""
         epochs = zip(self.columns["loss"], self.columns.get("steps", ()), strict=False)

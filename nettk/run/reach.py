@@ -33,6 +33,8 @@ NORMS = kinds.BatchNorm, kinds.GroupNorm, kinds.LayerNorm, kinds.RMSNorm
 BOUNDING = *NORMS, kinds.GRU, kinds.LSTM  # whose outputs do not grow with the weights
 LEVELLING = *BOUNDING, kinds.Normalize, kinds.L2Normalize, kinds.Tanh, kinds.Sigmoid  # nor with the inputs
 
+Kinds = tuple[type[kinds.Layer], ...]
+
 
 class Reach(NamedTuple):
     """Factors on a layer's rate: on its weight for small inputs, on all of it for large targets, and on its bias."""
@@ -57,22 +59,24 @@ def end_layers(model: Model) -> Iterator[EndLayer]:
     normalised = {node.sources for node in nodes if isinstance(node.layer, NORMS)}
     for number, node in enumerate(nodes):
         if isinstance(node.layer, Affine) and number not in normalised:
-            source, *others = (nodes[k] for k in _origins(wiring, node.sources))
-            if not (source.layer or others):
-                yield EndLayer(node.path, Role(X, source.path))
+            sources = [nodes[k] for k in _origins(wiring, node.sources)]
+            if not any(source.layer for source in sources):
+                yield from (EndLayer(node.path, Role(X, source.path)) for source in sources)
     for name, head in model.heads.items():
         if not head.class_count:
-            yield from (EndLayer(path, Role(Y, name)) for path in last_layers(wiring, head.node))
+            yield from (
+                EndLayer(path, Role(Y, name)) for path in last_layers(wiring, head.node, (kinds.Take,))
+            )
 
 
-def last_layers(wiring: Wiring, end: int) -> list[str]:
+def last_layers(wiring: Wiring, end: int, through: Kinds = ()) -> list[str]:
     """The Dense layers and convolutions that set the size of this node's values, and do not feed one another."""
-    found = [k for k in _origins(wiring, end) if isinstance(wiring.nodes[k].layer, Affine)]
+    found = [k for k in _origins(wiring, end, through) if isinstance(wiring.nodes[k].layer, Affine)]
     earlier = wiring.ancestors(wiring.nodes[k].sources for k in found)
     return [wiring.nodes[k].path for k in found if k not in earlier]
 
 
-def fed_by(wiring: Wiring, feeders: tuple[type[kinds.Layer], ...]) -> set[str]:
+def fed_by(wiring: Wiring, feeders: Kinds) -> set[str]:
     """The Dense layers and convolutions whose inputs have the size that layers of these kinds give them."""
     return {
         node.path
@@ -82,12 +86,12 @@ def fed_by(wiring: Wiring, feeders: tuple[type[kinds.Layer], ...]) -> set[str]:
     }
 
 
-def _origins(wiring: Wiring, end: int) -> list[int]:
-    """The nodes whose large values come to this one at about the same size."""
+def _origins(wiring: Wiring, end: int, through: Kinds = ()) -> list[int]:
+    """The nodes whose large values come to this one at about the same size, or `through` layers of those kinds."""
     found, waiting = set(), {end}
     while waiting:
         waiting.remove(number := max(waiting))
-        if _keeps_size((node := wiring.nodes[number]).layer):
+        if _keeps_size((node := wiring.nodes[number]).layer) or isinstance(node.layer, through):
             waiting.update(members(node.sources))
         else:
             found.add(number)
@@ -110,9 +114,11 @@ def reaches(
     samples = {role: np.concatenate([share[role] for share in shares]) for role in shares[0]}
     sizes = {role: _typical(each) for role, each in samples.items()}
     found = dict.fromkeys((end.path for end in waiting), Reach())
-    is_plain = len(model.inputs) == 1 and "" in model.heads and not model.heads[""].class_count
-    targets = _Moments.of(batch, Role(Y), gathered) if is_plain else _Moments()
-    for path, role in waiting:
+    regressed = [name for name, head in model.heads.items() if len(model.heads) == 1 and not head.class_count]
+    targets = _Moments.of(batch, Role(Y, *regressed), gathered) if regressed else _Moments()
+    # Of several inputs or targets that meet one layer, the largest decides.
+    largest = {(end.path, end.role.kind): end for end in sorted(waiting, key=lambda x: sizes.get(x.role, 0))}
+    for path, role in largest.values():
         size = sizes.get(role, 0)
         if role.kind == X and size > LARGEST_INPUTS:
             found[path] = found[path]._replace(bias=_power_of_two(size / LARGEST_INPUTS))

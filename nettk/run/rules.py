@@ -61,6 +61,7 @@ class Rules(DecayRules, WhiteningRules):
     recalls_new_layers: ClassVar[bool] = True  # whether a new layer still counts as new in later stages
     completes_outlook: ClassVar[bool] = True  # whether the user's own batches and schedule may add to it
     follows_epochs: ClassVar[bool] = True  # whether a fit's end is foreseen anew from each of its epochs
+    measures_data: ClassVar[bool] = True  # whether its real length bounds a batch, and corrects a census
     trusts_loaded_sizes: ClassVar[bool] = False  # whether even untrained ones are taken to suit the data
     least_warmup: ClassVar[int] = 4  # steps, in which the whitening finds its first directions
     tapers: ClassVar[bool] = True  # whether the schedule of a run of unknown length does

@@ -119,7 +119,8 @@ class Steering(NamedTuple):
     def take_census(self, marks: np.ndarray) -> None:
         """Show the census the checksums of a batch that has just been booked."""
         assert self.choice.census
-        if self.choice.census.look_at(marks, self.options.accumulate):
+        latest = self.history.latest_epoch_steps(self.choice.made_at or 0) if self.choice.measures_data else 0
+        if self.choice.census.look_at(marks, self.options.accumulate, latest):
             self.solvers.follow_choice()
         self.follow_loss()
 

@@ -119,6 +119,8 @@ def is_as_drawn(model: Model, path: str) -> bool:
     init = layer.init if layer.init and not is_bias(name) else model.wiring.declared[path][name].init
     drawn = initial_values(init, w.shape, model.seed, f"{path}.{name}")
     size, drawn_size = np.linalg.norm(w), np.linalg.norm(drawn)
+    if not drawn_size:
+        return not size
     parts = (slice(1), ...) if w.ndim else (...,)  # one row tells most loaded weights, and far sooner
     pairs = ((w[part] * drawn_size, drawn[part] * size) for part in parts)
     return all((abs(found - expected) <= 1e-3 * abs(expected)).all() for found, expected in pairs)

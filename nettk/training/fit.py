@@ -142,7 +142,11 @@ class Fit:
         epochs = self.total / epoch_steps if self.total and epoch_steps else None
         target = self.request.epochs, self.request.steps
         balance = label_balance(self.run.model, self.feed.columns)
-        return Outlook(target, steps or None, epochs, epoch_steps, options.update_size, balance=balance)
+        size = options.update_size
+        size = (
+            min(size, length) if length and self.run.choice.measures_data and not self._is_streamed else size
+        )
+        return Outlook(target, steps or None, epochs, epoch_steps, size, balance=balance)
 
     def _warn_of_spent_schedule(self) -> None:
         """Some layers' may be meant to end early, unless it took its length from an earlier fit."""

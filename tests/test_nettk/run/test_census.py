@@ -191,7 +191,7 @@ def test_neither_a_look_nor_a_bad_batch_changes_the_count():
     assert_alike(copy.copy(disturbed), plain)
 
 
-@pytest.mark.parametrize(("size", "rank"), [(1, 2), (100, 8)])
+@pytest.mark.parametrize(("size", "rank"), [(1, 0), (100, 8)])
 def test_only_a_layer_with_large_inputs_keeps_its_whitening_on_few_labels(size, rank):
     trainer = looped(nt.Trainer(classifier()), stream(size * X[:64], Y[:64]), 100)
     assert trainer.solvers["first"].rank == rank
@@ -202,3 +202,16 @@ def test_a_new_stage_counts_anew():
     assert epoch_steps(trainer) <= 2
     trainer.stage("more data")
     assert epoch_steps(looped(trainer, stream(), 10)) is None
+
+
+@pytest.mark.parametrize("order", ["shuffled", "fixed", "fresh"])
+def test_a_loaders_epochs_give_the_length_only_if_its_samples_recur(order):
+    rng, batches = np.random.default_rng(2), stream(order=order)
+
+    class Loader:
+        def __iter__(self):
+            fresh = ((rng.normal(size=(32, 6)), Y[:32]) for _ in range(30))
+            return fresh if order == "fresh" else islice(batches, 30)
+
+    (trainer := nt.Trainer(classifier())).fit(Loader(), epochs=8, progress=False)
+    assert epoch_steps(trainer) == (None if order == "fresh" else 30)

@@ -184,3 +184,44 @@ def test_targets_that_do_not_count_have_no_say_in_the_spread():
         return trainer.solvers["dense1"].weight_decay
 
     assert decay(np.nan) == decay(50) == decay(0)
+
+
+UNIT = np.random.default_rng(0).random((96, 6)).astype(np.float32)
+SUMS = 3 * UNIT.sum(1) - 9
+
+
+def chosen(net, x, y, batch_size=32):
+    (trainer := nt.Trainer(net, batch_size=batch_size)).fit(x, y, epochs=12, progress=False)
+    return [(solver.lr, solver.weight_decay, solver.rank) for solver in trainer.solvers.values()]
+
+
+def regressor(before=(), after=(), inputs=6, head=None, **options):
+    layers = [*before, nt.Dense(8, name="a"), nt.ReLU(), nt.Dense(1, name="b", **options), *after]
+    return nt.Net(layers, inputs, {head: nt.MeanSquaredError()} if head else nt.MeanSquaredError())
+
+
+@pytest.mark.parametrize(("x", "y"), [(UNIT, SUMS), (UNIT / 100, SUMS), (UNIT, 1e4 * SUMS)])
+def test_the_same_net_in_another_form_gets_the_same_solvers(x, y):
+    joined = regressor([nt.Concat([[nt.From("p")], [nt.From("q")]])], inputs={"p": 3, "q": 3})
+    expected = chosen(regressor(), x, y)
+    assert chosen(joined, {"p": x[:, :3], "q": x[:, 3:]}, y) == expected
+    assert chosen(regressor(after=[nt.Take(0)]), x, y) == expected
+    assert chosen(regressor(head="b"), x, {"b": y}) == expected
+
+
+def test_a_batch_is_no_larger_than_the_data():
+    assert chosen(regressor(), UNIT, SUMS, 10_000) == chosen(regressor(), UNIT, SUMS, 96)
+
+
+def test_a_layer_that_began_at_zero_can_count_as_trained():
+    chosen(trained := regressor(), UNIT, SUMS)
+    nets = regressor(), regressor(init="zeros")
+    for net in nets:
+        net.load_state_dict(trained.state_dict())
+    assert chosen(nets[0], UNIT, SUMS) == chosen(nets[1], UNIT, SUMS)
+
+
+def test_soft_labels_can_be_rare_too():
+    x, y = np.random.default_rng(0).normal(size=(len(RARE), 3)), RARE
+    hard, soft = (mlp(3, 2, nt.SoftmaxCrossEntropy(soft_labels=is_soft)) for is_soft in (False, True))
+    assert chosen(soft, x, np.eye(2)[y]) == chosen(hard, x, y)
