@@ -29,6 +29,9 @@ class SixthEdition(Rules):
         paths = [end.path for end in end_layers(self.model) if end.role.kind == X]
         return {path for path in paths if paths.count(path) == 1}
 
+    def _leans_on_whitening(self, reach: Reach) -> bool:
+        return reach.bias > 1
+
     def _for_spread(self, reaches: Mapping[str, Reach]) -> float:
         return 1
 

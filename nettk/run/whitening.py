@@ -48,8 +48,7 @@ class WhiteningRules(Situation):
         for path, layer in layers.items():
             betas, rank, full_size, _ = usual if is_lazy(layer) else special.get(path, usual)
             reach = reaches.get(path, Reach())
-            # A layer with large inputs would be thrown far off if it lost its whitening at the full rate.
-            is_kept = self.is_counted and reach.bias > 1
+            is_kept = self.is_counted and self._leans_on_whitening(reach)
             if is_lazy(layer) or path == lone:
                 rank = 0
             elif path in crowded and reach.bias == 1:
@@ -58,6 +57,10 @@ class WhiteningRules(Situation):
                 rank = ceil(min(4 * labels, rank))
             found[path] = Whitening(betas, rank, full_size, path in tracked and rank >= RANK)
         return found
+
+    def _leans_on_whitening(self, reach: Reach) -> bool:
+        """A layer with large or offset inputs would be thrown far off if it lost its whitening at the full rate."""
+        return reach.bias > 1 or reach.is_offset
 
     def _crowded_layers(self, reaches: Mapping[str, Reach]) -> set[str]:
         """Those that take many inputs to few outputs, and will meet the samples again.
