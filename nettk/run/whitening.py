@@ -59,8 +59,11 @@ class WhiteningRules(Situation):
         return found
 
     def _leans_on_whitening(self, reach: Reach) -> bool:
-        """A layer with large or offset inputs would be thrown far off if it lost its whitening at the full rate."""
-        return reach.bias > 1 or reach.is_offset
+        """A layer with large inputs would be thrown far off if it lost its whitening on the way.
+
+        So would one with offset inputs, at the higher rate of a run whose end is known.
+        """
+        return reach.bias > 1 or (reach.is_offset and bool(self.outlook.steps))
 
     def _crowded_layers(self, reaches: Mapping[str, Reach]) -> set[str]:
         """Those that take many inputs to few outputs, and will meet the samples again.

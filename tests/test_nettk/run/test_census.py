@@ -191,9 +191,15 @@ def test_neither_a_look_nor_a_bad_batch_changes_the_count():
     assert_alike(copy.copy(disturbed), plain)
 
 
-@pytest.mark.parametrize(("size", "offset", "rank"), [(1, 0, 0), (100, 0, 8), (0.3, 1, 8)])
-def test_only_a_layer_with_large_or_offset_inputs_keeps_its_whitening_on_few_labels(size, offset, rank):
-    trainer = looped(nt.Trainer(classifier()), stream(size * X[:64] + offset, Y[:64]), 100)
+@pytest.mark.parametrize(("size", "rank"), [(1, 0), (100, 8)])
+def test_only_a_layer_with_large_inputs_keeps_its_whitening_on_few_labels(size, rank):
+    trainer = looped(nt.Trainer(classifier()), stream(size * X[:64], Y[:64]), 100)
+    assert trainer.solvers["first"].rank == rank
+
+
+@pytest.mark.parametrize(("schedule", "rank"), [(None, 2), (nt.schedules.Linear(200), 8)])
+def test_a_layer_with_offset_inputs_keeps_it_if_the_runs_end_is_known(schedule, rank):
+    trainer = looped(nt.Trainer(classifier(), schedule=schedule), stream(0.3 * X[:64] + 1, Y[:64]), 100)
     assert trainer.solvers["first"].rank == rank
 
 
