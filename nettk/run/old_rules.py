@@ -20,7 +20,7 @@ from .whitening import BETAS
 
 
 class SixthEdition(Rules):
-    """That of release 0.3.9, with no rules for small tables, inputs that vary little or are joined, or a rising loss."""
+    """That of release 0.3.9, with no rules for small tables, joined or faint inputs, or a rising loss."""
 
     restarts = measures_data = _is_small_table = False
 
