@@ -29,9 +29,10 @@ def held_out(model: Model, validation: Any, after: Samples | None = None) -> tup
     else:
         batches = [tuple(validation)] if isinstance(validation, tuple | list) else []
     if not (batches and 1 + needs_y <= len(batches[0]) <= 3):
+        is_share = isinstance(validation, float)
+        advice = "; hold the samples out yourself, as train_test_split does" if is_share else ""
         raise TypeError(
-            "validation must be (x, y) or (x, y, sample_weight), or a loader of such batches"
-            + "; hold the samples out yourself, as train_test_split does" * isinstance(validation, float)
+            f"validation must be (x, y) or (x, y, sample_weight), or a loader of such batches{advice}"
         )
     checked = []
     try:

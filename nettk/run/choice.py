@@ -75,6 +75,7 @@ class Choice:
 
     @property
     def measures_data(self) -> bool:
+        """Whether its rules let the data's real length bound a batch, and correct a census."""
         return EDITIONS[self._edition].measures_data
 
     def has_misjudged(self, steps: int, steps_left: int) -> bool:

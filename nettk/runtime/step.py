@@ -153,13 +153,10 @@ class PlannedStep:
         return overall(self.model.loss_weights, self.by_head(np.array(totals))[:, first:])[0].item()
 
     def gradient_of(self, parameter: LayerParameter) -> Array:
-        """That of the latest update, in full even for a lazy weight."""
-        target = self.store.targets[parameter]
-        return (
-            target.in_full(self.backend, parameter.value.shape)
-            if isinstance(target, RowGradient)
-            else parameter.grad
-        )
+        """The parameter's gradient at the latest update, in its own shape even if it is lazy."""
+        if isinstance(target := self.store.targets[parameter], RowGradient):
+            return target.in_full(self.backend, parameter.value.shape)
+        return parameter.grad
 
     def program(self, *segments: Segment) -> Program:
         return self.plans.program(self.backend, segments)

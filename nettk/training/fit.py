@@ -143,13 +143,12 @@ class Fit:
         target = self.request.epochs, self.request.steps
         balance = label_balance(self.run.model, self.feed.columns)
         size = options.update_size
-        size = (
-            min(size, length) if length and self.run.choice.measures_data and not self._is_streamed else size
-        )
+        if length and self.run.choice.measures_data and not self._is_streamed:
+            size = min(size, length)
         return Outlook(target, steps or None, epochs, epoch_steps, size, balance=balance)
 
     def _warn_of_spent_schedule(self) -> None:
-        """Some layers' may be meant to end early, unless it took its length from an earlier fit."""
+        """A layer's own schedule may be meant to end early, so alone it counts only if a fit set its length."""
         tracks = self.run.scheduler.tracks
         spent = [x for x in tracks if x.end and x.end < (self.total or 0) and x.factor_at(x.end) < SPENT]
         is_all = len(spent) == len(tracks)
