@@ -3,20 +3,18 @@
 from collections.abc import Callable, Iterable
 from functools import cache
 from types import SimpleNamespace
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
 
 from .checks import Count, NonFiniteError, Whole, checked
 from .compiler import backend_for
+from .compiler.backend import one_blas_thread
 from .registry import is_built_in
 from .rule import Rule, Trainee
 from .state import Buffers, narrowed, widened
 
 Method = TypeVar("Method", bound=Callable[..., None])
-
-_thread_pools = cache(ThreadpoolController)
 
 
 class PeriodicFailure(NonFiniteError):
@@ -65,18 +63,23 @@ class Job(NamedTuple):
 
 
 def jobs_of(solver: Rule, buffers: Buffers) -> list[Job]:
-    """Those for a parameter with these buffers. A subclass may override a method without marking it again."""
-    functions = ((name, x) for base in type(solver).__mro__[::-1] for name, x in vars(base).items())
-    timings = {name: x.periodic for name, x in functions if callable(x) and hasattr(x, "periodic")}
+    """Those for a parameter with these buffers."""
     return [
         Job(
             name,
             checked(str(every), Count, getattr(solver, every) if isinstance(every, str) else every),
             *rest,
         )
-        for name, (every, *rest) in timings.items()
+        for name, (every, *rest) in _timings(type(solver)).items()
         if not (is_built_in(type(solver)) and _is_idle(getattr(solver, name), buffers))
     ]
+
+
+@cache
+def _timings(cls: type) -> dict[str, tuple[Any, ...]]:
+    """By each periodic method's name. A subclass may override one without marking it again."""
+    functions = ((name, x) for base in cls.__mro__[::-1] for name, x in vars(base).items())
+    return {name: x.periodic for name, x in functions if callable(x) and hasattr(x, "periodic")}
 
 
 def _is_idle(method: Callable[..., None], buffers: Buffers) -> bool:
@@ -98,8 +101,8 @@ class _HostState(SimpleNamespace):
 
 def run_jobs(due: Iterable[tuple[Job, Trainee, Buffers, int, np.ndarray]]) -> None:
     """Do each job for its parameter, given its buffers, its step and its gradient."""
-    # BLAS's threads would spin on the cores that the kernels need, and their number could change the results.
-    with _thread_pools().limit(limits=1, user_api="blas"), np.errstate(all="ignore"):
+    # The number of BLAS's threads could also change the results.
+    with one_blas_thread(), np.errstate(all="ignore"):
         for each in due:
             _run(*each)
 

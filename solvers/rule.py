@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
@@ -339,6 +340,7 @@ class Trainee(NamedTuple):
         )
 
 
+@lru_cache(256)
 def _zeros(shape: Shape) -> np.ndarray:
     return np.broadcast_to(np.float32(0), shape)
 

@@ -1,4 +1,5 @@
 from dataclasses import KW_ONLY
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -144,9 +145,12 @@ def _gram(a: Any) -> Any:
     return matmul(a.T, a)
 
 
+@lru_cache(16)
 def _first_basis(n: int, rank: int) -> np.ndarray:
     """Orthonormal columns, the same at each call."""
-    return np.linalg.qr(np.random.default_rng(0).standard_normal((n, rank)))[0]
+    basis = np.linalg.qr(np.random.default_rng(0).standard_normal((n, rank)))[0]
+    basis.flags.writeable = False
+    return basis
 
 
 def _or_first_basis(basis: np.ndarray) -> np.ndarray:

@@ -109,7 +109,7 @@ class Pass:
                 self.add_gradient(parameter, self.plan.full(parameter.value.shape, 0))
                 self.plan.scatter(table, rows, gradient, add=True)
             else:  # adding to rows that lie in pieces would cost more than a copy
-                total = self.plan.full(table.shape, 0).moved_to(self.plan.empty(table.shape))
+                total = self.plan.full(table.shape, 0).stored_anew()
                 self.plan.scatter(total, rows, gradient, add=True)
                 self.add_gradient(parameter, total.T if axis else total)
 

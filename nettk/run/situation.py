@@ -62,7 +62,7 @@ class Situation:
     misfit: float  # the training loss, as a share of the first
     is_counted: bool  # whether the epochs' length was found only on the way
 
-    @property
+    @cached_property
     def class_count(self) -> int:
         """The most classes that any head tells apart; 0 if none is a classifier's."""
         return max((head.class_count for head in self.model.heads.values()), default=0)
@@ -79,7 +79,7 @@ class Situation:
     def first_layers(self) -> set[str]:
         return {end.path for end in end_layers(self.model) if end.role.kind == X}
 
-    @property
+    @cached_property
     def input_count(self) -> int:
         return sum(prod(node.shape) for node in self.model.wiring.nodes if not node.layer)
 
@@ -94,12 +94,12 @@ class Situation:
         rates = [x.rate for x in self.model.layers.values() if isinstance(x, kinds.Dropout)]
         return 1 - max(rates, default=0)
 
-    @property
+    @cached_property
     def shallowness(self) -> float:
         """Below 1 for a deep net, which bears less of a high rate, since its layers multiply one another's noise."""
         return 3 / max(traits.depth(self.model.wiring), 3)
 
-    @property
+    @cached_property
     def targets(self) -> int:
         """How many labels or numbers there are to learn from, or 0 if that is not known."""
         wiring, heads = self.model.wiring, self.model.heads.values()

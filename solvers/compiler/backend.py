@@ -5,11 +5,13 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
+from functools import cache
 from math import prod
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
+from threadpoolctl import ThreadpoolController
 
 from .kernel import Instruction
 from .view import Buffer, Shape, View
@@ -43,6 +45,16 @@ def sharing(scratch: Scratch) -> Iterator[None]:
         yield
     finally:
         _scratch.reset(token)
+
+
+def one_blas_thread() -> AbstractContextManager[object]:
+    """For NumPy's work between kernels. Two pools that spin for the same cores make a step many times slower."""
+    return _blas().limit(limits=1)
+
+
+@cache
+def _blas() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="blas")
 
 
 class Backend:

@@ -207,17 +207,13 @@ class Kernel:
         number: dict[object, int] = {
             x: place for xs in (self.nodes, self.views) for place, x in enumerate(xs)
         }
-        lines = tuple(
-            (
-                node.op,
-                node.dtype.char,
-                tuple(map(number.__getitem__, node.args)),
-                number[node.value] if node.has_view else repr(node.value),
-            )
-            for node in self.nodes
-        )
-        stores = tuple((number[target], number[value]) for target, value in self.stores)
-        return lines, stores, len(self.shape), tuple(sorted(self.reduced)), self.ordered
+        place = number.__getitem__
+        lines = [
+            (x.op, x.dtype.char, place(x.value) if x.has_view else repr(x.value), *map(place, x.args))
+            for x in self.nodes
+        ]
+        stores = tuple(map(place, chain(*self.stores)))
+        return tuple(lines), stores, len(self.shape), tuple(sorted(self.reduced)), self.ordered
 
     def rewritten(
         self,

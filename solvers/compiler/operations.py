@@ -85,7 +85,7 @@ def matmul(a: Tensor, b: Tensor, like: Tensor | None = None) -> Tensor:
         raise untraceable("a matrix product of anything but two matrices")
     if like is None:
         like = a.plan.empty((len(a), b.shape[1]), a.dtype)
-    return (a.stored()[:, :, None] * b.stored()).sum(1, like=like)
+    return (a.stored().repeated(b.shape[1:]) * b.stored()).sum(1, like=like)
 
 
 def _traced(arrays: Sequence[Any]) -> list[Any]:

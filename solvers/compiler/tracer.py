@@ -92,10 +92,19 @@ class Tensor(NDArrayOperatorsMixin):
         """This tensor in memory, laid out as `like` if that is given. It is computed only once."""
         if self.node.is_plain_load and (like is None or self.layout.innermost == like.layout.innermost):
             return self
-        return self.moved_to(self.plan.empty(self.shape, self.dtype, like=self if like is None else like))
+        return self.stored_anew(self if like is None else like)
+
+    def stored_anew(self, like: Tensor | None = None) -> Tensor:
+        """This tensor in memory of its own, which is row-major unless it is laid out as `like`."""
+        target = self.plan.empty(self.shape, self.dtype, like)
+        self.plan.add_kernel(self.shape, [Store(target.node, self.node)])
+        return self._now_in(target)
 
     def moved_to(self, target: Tensor) -> Tensor:
         self.plan.assign((target, self))
+        return self._now_in(target)
+
+    def _now_in(self, target: Tensor) -> Tensor:
         if not self.node.is_plain_load:
             self.node = target.node
         return target
@@ -109,7 +118,7 @@ class Tensor(NDArrayOperatorsMixin):
         try:
             node = self.node.viewed(change)
         except Irregular:
-            node = self.moved_to(self.plan.empty(self.shape, self.dtype)).node.viewed(change)
+            node = self.stored_anew().node.viewed(change)
         return Tensor(self.plan, node, shape)
 
     def _aliased(self, shape: Shape, change: Callable[[View], View]) -> Tensor:
@@ -138,7 +147,7 @@ class Tensor(NDArrayOperatorsMixin):
         if grows and self.node.depth and self.node.reads_memory:
             self.stored()  # or its work would be repeated
         elif grows and self.node.is_plain_load and self.layout.stutters:
-            source = self.moved_to(self.plan.empty(self.shape, self.dtype, self))
+            source = self.stored_anew(self)
         return source._viewed(shape, lambda view: view.broadcast(shape))
 
     def repeated(self, sizes: Shape) -> Tensor:
@@ -177,7 +186,7 @@ class Tensor(NDArrayOperatorsMixin):
         """self[index]. An index out of range reads zeros, and assigning to it does nothing."""
         table = self.stored()
         if len(table.layout.axes[0]) > 1:
-            table = table.moved_to(self.plan.empty(self.shape, self.dtype))
+            table = table.stored_anew()
         shape = index.shape + self.shape[1:]
         index = index.astype(INT64, copy=False).reshape(index.shape + (1,) * (self.ndim - 1))
         offset: Any = np.where((index >= 0) & (index < len(self)), index * table.layout.strides[0], -1)
@@ -328,9 +337,9 @@ class Plan:
     def empty(self, shape: Shape, dtype: Any = None, like: Tensor | None = None) -> Tensor:
         """Scratch memory, which costs nothing unless it is used."""
         buffer = Buffer(np.dtype(dtype or self.dtype), math.prod(shape))
-        return self._tensor(
-            View.row_major(buffer, shape) if like is None else like.layout.packed(buffer, shape)
-        )
+        if like is None or not shape:
+            return self._tensor(View.row_major(buffer, shape))
+        return self._tensor(like.layout.packed(buffer, shape))
 
     def several(self, count: int, like: Tensor) -> Tensor:
         """Scratch memory for so many tensors like this one."""
@@ -366,30 +375,30 @@ class Plan:
                 if x.op == "load" and x.value.buffer in written
             ]
             if any(overlap(read, target) and read is not target for read in loads for target in targets):
-                value.node = value.moved_to(self.empty(shape, value.dtype, value)).node
-        self._add(shape, [Store(t, v.node) for t, v in zip(targets, values, strict=True)])
+                value.node = value.stored_anew(value).node
+        self.add_kernel(shape, [Store(t, v.node) for t, v in zip(targets, values, strict=True)])
 
     def scatter(self, table: Tensor, index: Tensor, values: Any, add: bool) -> None:
         """table[index] = values, or +=, one index after another, so that repeats are well defined."""
         target = table.rows(index.stored())
         value = self._fitted(values, target)
         if any(overlap(node, target.node) for node in walk([value.node]) if node.op == "load"):
-            value = value.moved_to(self.empty(value.shape, value.dtype))
+            value = value.stored_anew()
         store = Store(target.node, (target + value if add else value).node)
-        self._add(target.shape, [store], range(index.ndim), ordered=True)
+        self.add_kernel(target.shape, [store], range(index.ndim), ordered=True)
 
     def reduce(self, op: str, x: Tensor, axes: Sequence[int], like: Tensor | None) -> Tensor:
         shape = tuple(1 if axis in axes else size for axis, size in enumerate(x.shape))
         result = self.empty(shape, x.dtype, x if like is None else like.reshape(shape))
         store = Store(result.broadcast_to(x.shape).node, Node(op, x.dtype, (x.node,)))
-        self._add(x.shape, [store], axes)
+        self.add_kernel(x.shape, [store], axes)
         return result
 
     def call(
         self, function: Callable[..., None], inputs: Sequence[Tensor], outputs: Sequence[Shape]
     ) -> list[Tensor]:
         """Run function(*inputs, *outputs) on real arrays at this point of each replay; it fills the outputs."""
-        plain = [x if x.is_row_major else x.moved_to(self.empty(x.shape, x.dtype)) for x in inputs]
+        plain = [x if x.is_row_major else x.stored_anew() for x in inputs]
         results = [self.empty(shape) for shape in outputs]
         self.instructions.append(
             Call(function, tuple(x.layout for x in plain), tuple(y.layout for y in results))
@@ -443,9 +452,10 @@ class Plan:
             return value.astype(target.dtype, copy=False).broadcast_to(target.shape).copy()
         return self.full(target.shape, value, target.dtype)
 
-    def _add(
+    def add_kernel(
         self, shape: Shape, stores: list[Store], reduced: Sequence[int] = (), ordered: bool = False
     ) -> None:
+        """Unlike `assign`, this trusts that no index reads what another one writes."""
         kernel = Kernel(shape, tuple(stores), frozenset(reduced), ordered, self._guard)
         axes = [axis for axis, size in enumerate(kernel.shape) if size > 1]
         if len(axes) < len(kernel.shape):
@@ -455,7 +465,7 @@ class Plan:
                 reduced=frozenset(place for place, axis in enumerate(axes) if axis in kernel.reduced),
             )
         try:
-            if any(len(axis) > 1 for view in kernel.views for axis in view.axes):
+            if axes and any(len(axis) > 1 for view in kernel.views for axis in view.axes):
                 kernel.modes()
         except Irregular:  # one view cuts an axis as 2x3 and another as 3x2
             kernel = kernel.rewritten(
@@ -468,5 +478,4 @@ class Plan:
         if all(len(axis) <= 1 for axis in view.axes):
             return read
         key = tuple(slice(None if view.varies(axis) else 1) for axis in range(len(view.axes)))
-        distinct = self._tensor(view)[key]
-        return distinct.moved_to(self.empty(distinct.shape, read.dtype)).broadcast_to(view.shape).node
+        return self._tensor(view)[key].stored_anew().broadcast_to(view.shape).node

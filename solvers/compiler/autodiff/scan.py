@@ -55,7 +55,7 @@ def _swapped(x: Tensor) -> Tensor:
 def _by_position(x: Tensor) -> Tensor:
     """A copy with its first two axes swapped, so that each turn's part is in one piece."""
     swapped = _swapped(x)
-    return swapped.moved_to(x.plan.empty(swapped.shape, x.dtype))
+    return swapped.stored_anew()
 
 
 def _carried(first: Tensor, turns: range) -> tuple[Tensor, Tensor]:

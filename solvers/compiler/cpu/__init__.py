@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
-from functools import cache, partial
 from itertools import groupby
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..backend import Backend, Program, Segment, Upcoming
+from ..backend import Backend, Program, Segment, Upcoming, one_blas_thread
 from ..fusion import optimized
 from ..kernel import Call, Instruction
 from ..view import Buffer
@@ -86,7 +84,7 @@ class Cpu(Backend):
             return parts[0]
 
         def interleaved(times: int) -> None:
-            with _one_blas_thread()():
+            with one_blas_thread():
                 for part in parts * times:
                     part(1)
 
@@ -125,11 +123,3 @@ class Cpu(Backend):
     def _call(self, call: Call) -> Program:
         arrays = [self.window(view) for view in call.inputs + call.outputs]
         return lambda times: call.function(*arrays)
-
-
-@cache
-def _one_blas_thread() -> Callable[[], AbstractContextManager[Any]]:
-    """Two pools that spin for the same cores make a step many times slower, so users' code gets one thread."""
-    from threadpoolctl import ThreadpoolController
-
-    return partial(ThreadpoolController().limit, limits=1, user_api="blas")
