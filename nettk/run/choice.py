@@ -37,6 +37,7 @@ SavedOutlook = tuple[
     Count | None,
     bool,
     Positive,
+    bool,
 ]
 
 
@@ -60,7 +61,7 @@ class Choice:
         outlook = self.census.completed(self.outlook) if self.census else self.outlook
         known = not self.made_at, self._is_fine_tuning, self.novelty, self.misfit
         is_counted = outlook.epoch_steps != self.outlook.epoch_steps
-        return EDITIONS[self._edition](self._model, outlook, *known, is_counted)
+        return EDITIONS[self._edition](self._model, outlook.likely, *known, is_counted)
 
     def begin(self, outlook: Outlook, step: int, first_batch: int | None) -> None:
         """For a new fit or loop. If its batches are the user's own, `first_batch` is the number of the first."""
@@ -77,6 +78,11 @@ class Choice:
     def measures_data(self) -> bool:
         """Whether its rules let the data's real length bound a batch, and correct a census."""
         return EDITIONS[self._edition].measures_data
+
+    @property
+    def heeds_early_stopping(self) -> bool:
+        """Whether its rules shorten a fit that may stop early, and cut the rate before it does."""
+        return EDITIONS[self._edition].heeds_early_stopping
 
     def has_misjudged(self, steps: int, steps_left: int) -> bool:
         """Whether it must choose again for a fit of so many steps, of which so many are left."""

@@ -19,7 +19,13 @@ from .traits import has_matrix, matrices, weight_count
 from .whitening import BETAS
 
 
-class SixthEdition(Rules):
+class SeventhEdition(Rules):
+    """That of release 0.3.10, which takes no notice of early stopping."""
+
+    heeds_early_stopping = False
+
+
+class SixthEdition(SeventhEdition):
     """That of release 0.3.9, with no rules for small tables, joined or faint inputs, or a rising loss."""
 
     restarts = measures_data = _is_small_table = False
@@ -134,4 +140,12 @@ class FirstEdition(SecondEdition):
         return decay * (2.5 if self.is_fine_tuning else 1)
 
 
-OLD_EDITIONS = FirstEdition, SecondEdition, ThirdEdition, FourthEdition, FifthEdition, SixthEdition
+OLD_EDITIONS = (
+    FirstEdition,
+    SecondEdition,
+    ThirdEdition,
+    FourthEdition,
+    FifthEdition,
+    SixthEdition,
+    SeventhEdition,
+)

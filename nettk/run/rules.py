@@ -62,6 +62,7 @@ class Rules(DecayRules, WhiteningRules):
     completes_outlook: ClassVar[bool] = True  # whether the user's own batches and schedule may add to it
     follows_epochs: ClassVar[bool] = True  # whether a fit's end is foreseen anew from each of its epochs
     measures_data: ClassVar[bool] = True  # whether its real length bounds a batch, and corrects a census
+    heeds_early_stopping: ClassVar[bool] = True
     trusts_loaded_sizes: ClassVar[bool] = False  # whether even untrained ones are taken to suit the data
     least_warmup: ClassVar[int] = 4  # steps, in which the whitening finds its first directions
     tapers: ClassVar[bool] = True  # whether the schedule of a run of unknown length does
@@ -71,7 +72,8 @@ class Rules(DecayRules, WhiteningRules):
     def schedule(self, steps: int | None) -> Schedule:
         """For so many steps, if that is known."""
         if steps:
-            warmup = max(steps // 50, min(steps // 20, 10), min(steps // 3, self.least_warmup))
+            likely = min(steps, self.outlook.steps or steps) if self.outlook.may_stop_early else steps
+            warmup = max(likely // 50, min(likely // 20, 10), min(likely // 3, self.least_warmup))
             return Linear(steps, warmup=warmup)
         patience = min(1000, 100 * (self.outlook.epoch_steps or 10))
         return Plateau(patience, 0.3, 0.02, warmup=50, taper=self.tapers, restarts=self.restarts)

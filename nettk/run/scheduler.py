@@ -137,6 +137,7 @@ class Scheduler:
         self.rules: list[tuple[Any, Track]] = []  # by encoded selector
         self.is_chosen = False  # whether the main track is the trainer's own, and made anew for each fit
         self.resets = 0  # how often it has been given a schedule
+        self._cut = 1.0  # on a chosen schedule. It follows from a fit's history, and so is not saved
         self._edits, self._by_path = -1, dict[str, Track]()
 
     @property
@@ -174,6 +175,15 @@ class Scheduler:
         """Make this the main schedule from that step on, as the trainer's own choice."""
         self.main, self.is_chosen = Track(schedule, origin), True
         Edits.count += 1
+
+    def set_cut(self, cut: float) -> None:
+        """Multiply the chosen schedule by this factor from now on."""
+        if cut != self._cut:
+            self._cut = cut
+            Edits.count += 1
+
+    def _cut_of(self, track: Track) -> float:
+        return self._cut if self.is_chosen and track is self.main else 1.0
 
     @property
     def all(self) -> list[Track]:
@@ -236,7 +246,7 @@ class Scheduler:
 
     def factor_at(self, step: int) -> float:
         """The highest factor of any layer that is being trained."""
-        return max(track.factor_at(step) for track in self._in_effect)
+        return max(track.factor_at(step) * self._cut_of(track) for track in self._in_effect)
 
     @property
     def is_foreseeable(self) -> bool:
@@ -246,7 +256,7 @@ class Scheduler:
 
     def factors(self, first: int, count: int) -> np.ndarray:
         """A row for each of `count` steps from `first`, with the factor of each of `tracks`."""
-        return np.array([track.factors(first, count) for track in self.tracks], float).T
+        return np.array([x.factors(first, count) * self._cut_of(x) for x in self.tracks], float).T
 
     def has_run_out(self, step: int) -> bool:
         """Whether some schedule has an end, and all of those have come to it.

@@ -17,6 +17,9 @@ from .traits import has_matrix, weight_count
 USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
 NARROW = 16  # inputs, beyond which a regressor bears ever less decay
 AMPLE_FOR_AN_INPUT = 200  # targets
+LIKELY_EPOCHS = (
+    60  # the most that a fit is taken to last if it may stop early, since its target is then only a bound
+)
 
 Target = tuple[int | None, int | None]  # a fit's `epochs` and `steps`
 
@@ -31,6 +34,15 @@ class Outlook(NamedTuple):
     update_size: int | None = None  # in samples
     has_own_schedule: bool = False  # one that the user gave
     balance: float = 1  # of a classifier's labels; see balance.py
+    may_stop_early: bool = False
+
+    @property
+    def likely(self) -> Outlook:
+        """The same, with the length that the fit is likely to have."""
+        if not (self.may_stop_early and self.steps and self.epochs and self.epoch_steps):
+            return self
+        spare = max(self.steps - LIKELY_EPOCHS * self.epoch_steps, 0)
+        return self._replace(steps=self.steps - spare, epochs=self.epochs - spare / self.epoch_steps)
 
     @property
     def samples(self) -> int:

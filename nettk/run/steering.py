@@ -16,6 +16,8 @@ from .reach import Reach
 from .scheduler import Scheduler
 from .situation import Outlook
 
+LAST_TRY = 0.1  # the factor on the rate in the last epoch that early stopping allows
+
 
 class Steering(NamedTuple):
     """It has no state of its own. Each method gives the choice some news, and has the solvers and schedule follow."""
@@ -110,6 +112,17 @@ class Steering(NamedTuple):
             choice.outlook = choice.outlook._replace(steps=steps)
             scheduler.choose(choice.schedule_for_guess(step + steps_left - origin), origin)
             self.solvers.follow_choice()
+
+    @property
+    def heeds_early_stopping(self) -> bool:
+        return self.scheduler.is_chosen and self.choice.heeds_early_stopping
+
+    def follow_impatience(self, impatience: float) -> None:
+        """Cut the chosen schedule as an early stop draws near, for a score often stalls only because the rate is high.
+
+        `impatience` is 0 while the score improves, and 1 when only one more epoch is allowed.
+        """
+        self.scheduler.set_cut(LAST_TRY**impatience if self.heeds_early_stopping else 1.0)
 
     @property
     def census_wait(self) -> int:

@@ -10,7 +10,7 @@ from typing import Any
 
 from .errors import FileFormatError
 
-FORMAT_VERSION = 8
+FORMAT_VERSION = 9
 
 
 def _keep_old_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
@@ -43,6 +43,12 @@ def _add_spreads(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
             reach.append(1)
 
 
+def _add_early_stop(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """An outlook has gained whether the fit may stop early."""
+    if isinstance(trainer := settings.get("trainer"), dict) and "choice" in trainer:
+        trainer["choice"][0].append(False)
+
+
 # version -> step(settings, arrays)
 FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     1: lambda settings, arrays: None,  # version 2 only added keys and options, which all have defaults
@@ -52,6 +58,7 @@ FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
     5: _lengthen_choice,
     6: _lengthen_choice_again,
     7: _add_spreads,
+    8: _add_early_stop,
 }
 
 # (class name, version) -> step(object), for objects such as {"class": "Adam", "version": 1, "lr": 0.1}

@@ -48,6 +48,7 @@ class _Scan(NamedTuple):
     end: int = 0
     best: float = np.inf
     since: int = 0  # epochs after the best
+    stalls: float = 0  # epochs that were no better, of which each better one forgives half
 
 
 class _Monitor(Callback):
@@ -86,15 +87,18 @@ class _Monitor(Callback):
     def _latest_score(self, run: Run) -> float:
         return next(iter(self._scores(run, run.progress.epochs - 1)), np.nan)
 
-    def _epochs_since_best(self, run: Run, margin: float = 0.0) -> int:
+    def _scanned(self, run: Run, margin: float = 0.0) -> _Scan:
         """It goes on from where it last stopped in the same history, or a long fit would slow down."""
         column, terms = run.history.columns.get(self.monitor, []), (self.mode, margin, self._first_epoch(run))
         scan = self._scan if self._scan.column is column and self._scan.terms == terms else _Scan()
-        best, since = scan.best, scan.since
+        best, since, stalls = scan.best, scan.since, scan.stalls
         for score in self._scores(run, scan.end):
-            best, since = (score, 0) if score < best - margin else (best, since + 1)
-        self._scan = _Scan(column, terms, len(column), best, since)
-        return since
+            if score < best - margin:
+                best, since, stalls = score, 0, stalls / 2
+            else:
+                since, stalls = since + 1, stalls + 1
+        self._scan = _Scan(column, terms, len(column), best, since, stalls)
+        return self._scan
 
     def _blindness(self, run: Run) -> str | None:
         """If there have been epochs, and none had a score, a sentence that says so."""
@@ -107,7 +111,7 @@ class EarlyStopping(_Monitor):
     """Ends the fit once `monitor` has not improved by more than `min_delta` for `patience` epochs.
 
     It passes over the first `start_epoch` epochs of the run, or of its stage. With `restore_best`, the fit ends
-    with the best epoch's weights, however it ends.
+    with the best epoch's weights, however it ends. A schedule that the trainer chose is cut as patience runs out.
     """
 
     restore_best = False
@@ -134,7 +138,11 @@ class EarlyStopping(_Monitor):
         """Nothing to do: `fit` asks `_is_done` before each epoch."""
 
     def _is_done(self, run: Run) -> bool:
-        return self._epochs_since_best(run, self.min_delta) >= self.patience
+        return self._scanned(run, self.min_delta).since >= self.patience
+
+    def _impatience(self, run: Run) -> float:
+        """Its stalls, over those in a row that leave one more epoch. It is below 2 for as long as the fit goes on."""
+        return min(self._scanned(run, self.min_delta).stalls / max(self.patience - 1, 1), 2)
 
     @property
     def _contest(self) -> str | None:
@@ -156,14 +164,14 @@ class KeepBest(_Monitor):
             raise FileNotFoundError(f"KeepBest's folder {path.parent} does not exist; make it first")
         if run.checkpoint and path == run.checkpoint.resolve():
             raise ValueError(f"KeepBest would overwrite the checkpoint {path}; give it a file of its own")
-        if self._epochs_since_best(run) and not (path.exists() or self._blindness(run)):
+        if self._scanned(run).since and not (path.exists() or self._blindness(run)):
             processes.warn(
                 f"KeepBest writes {path} only when an epoch beats all of trainer.history[{self.monitor!r}]; "
                 "to judge a new phase alone, begin it with trainer.stage(name)",
             )
 
     def __call__(self, trainer: Any) -> None:
-        if np.isfinite(self._latest_score(run := trainer._run_state)) and not self._epochs_since_best(run):
+        if np.isfinite(self._latest_score(run := trainer._run_state)) and not self._scanned(run).since:
             trainer.net.save(self.path)
         elif run.progress.epochs == self._first_epoch(run) + 1 and (why := self._blindness(run)):
             warn(f"KeepBest has not written {self.path}: {why}")
@@ -191,6 +199,11 @@ class Callbacks:
     @property
     def have_stopped(self) -> bool:
         return any(each._is_done(self._run) for each in self._stoppers)
+
+    @property
+    def impatience(self) -> float:
+        """How near the fit has come to an early stop: 0 while its scores improve, and 1 in its last allowed epoch."""
+        return max((each._impatience(self._run) for each in self._stoppers), default=0)
 
     def explain_stop(self) -> None:
         for each in self._stoppers:

@@ -145,7 +145,8 @@ class Fit:
         size = options.update_size
         if length and self.run.choice.measures_data and not self._is_streamed:
             size = min(size, length)
-        return Outlook(target, steps or None, epochs, epoch_steps, size, balance=balance)
+        may_stop = self.callbacks.can_stop and self.run.steering.heeds_early_stopping
+        return Outlook(target, steps or None, epochs, epoch_steps, size, False, balance, may_stop)
 
     def _warn_of_spent_schedule(self) -> None:
         """A layer's own schedule may be meant to end early, so alone it counts only if a fit set its length."""
@@ -173,6 +174,7 @@ class Fit:
         self._warn_of_spent_schedule()
         self.saver.claim()
         self.callbacks.begin()
+        run.steering.follow_impatience(self.callbacks.impatience)
         progress.augmented, run.is_stopping, run.is_resumed = bool(request.augment), False, False
         self.display = Display(
             progress.steps,
@@ -208,6 +210,7 @@ class Fit:
         finally:
             # After any save, since a run that was cut short must resume from its last weights
             self.callbacks.restore_best()
+            self.run.steering.follow_impatience(0)
             self.feeds.close(self.feed)
             self.display.close()
             self.saver.release()
@@ -315,3 +318,4 @@ class Fit:
         scores = self.processes.gathered(self.scorer.scores())[0]  # a metric need not repeat on each rank
         self.display.scored(scores)
         self.run.end_epoch(scores, self.callbacks.after_epoch)
+        self.run.steering.follow_impatience(self.callbacks.impatience)
