@@ -64,13 +64,14 @@ class Job(NamedTuple):
 
 def jobs_of(solver: Rule, buffers: Buffers) -> list[Job]:
     """Those for a parameter with these buffers."""
+    timings = _timings(type(solver))  # type: ignore[arg-type]
     return [
         Job(
             name,
             checked(str(every), Count, getattr(solver, every) if isinstance(every, str) else every),
             *rest,
         )
-        for name, (every, *rest) in _timings(type(solver)).items()
+        for name, (every, *rest) in timings.items()
         if not (is_built_in(type(solver)) and _is_idle(getattr(solver, name), buffers))
     ]
 

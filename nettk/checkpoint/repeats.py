@@ -7,14 +7,16 @@ changes. A change that the run has not seen is never undone in silence: it stand
 with repeated ones, it is refused.
 """
 
+import re
 from dataclasses import replace
 
 from ..run.progress import LatestFit
 from ..run.situation import Target
 from . import resuming
-from .script import NAME_THEM, STATE, Script
+from .script import NAME_THEM, STATE, TRIALS, Script
 
 ENDED_EARLY = "the fit that ended early"  # the targets of all such fits that another has followed
+A_RATE = re.compile(r"lr_scale|.*: (lr|lr_mult|bias_lr_mult)")  # among a script's changes
 
 
 class Repeats:
@@ -41,6 +43,7 @@ class Repeats:
         if not self.saver.path:
             return True
         latest, target, changes = self.run.provenance.latest_fit, (epochs, steps), self.script.changes()
+        trials = {TRIALS: "made"} if self.script.has_made_trials else {}
         if not (latest and self._is_catching_up(latest, target, changes)):
             fit = self._new_fit(latest, target, changes)
         elif self._came_before(latest, target):
@@ -49,7 +52,8 @@ class Repeats:
             return False
         else:
             fit = self._taken_up(latest, target, changes)
-        self.run.provenance.latest_fit, self._ended_early = fit, None
+        self.run.provenance.latest_fit = replace(fit, settings={**fit.settings, **trials})
+        self._ended_early = None
         return True
 
     def _is_catching_up(self, latest: LatestFit, target: Target, changes: dict[str, str]) -> bool:
@@ -92,7 +96,10 @@ class Repeats:
         return latest.settings.get(ENDED_EARLY, "").count(repr(target)) > self._passed.count(repr(target))
 
     def _warn_of_twin(self, latest: LatestFit, has_passed: bool) -> None:
-        """If nothing was passed over, a change to the state between the two is warned of when it is made again."""
+        """Warn if two fits have had this target, and it is unclear which of them is being resumed.
+
+        A script that changes the state between the two is warned later, when it makes that change again.
+        """
         is_twin = self._awaits_early_end(latest, latest.target)
         has_trained = self.run.progress.steps_in_stage > latest.steps
         if is_twin and has_trained and (has_passed or STATE not in latest.settings):
@@ -108,10 +115,11 @@ class Repeats:
         first = self.run.provenance.began | {"lr_scale": "1.0"}
         # A fit's callback may have moved a first value.
         then = {**(first if has_passed else {}), **latest.settings}
+        is_tuned_again = self.script.has_made_trials and TRIALS in latest.settings
         edits = [
             f"{what} was {then.get(what, 'left alone')} and is now {x}"
             for what, x in changes.items()
-            if then.get(what) != x
+            if then.get(what) != x and not (is_tuned_again and A_RATE.fullmatch(what))
         ]
         # Changes that came before the first step also come before a fit whose target has been raised.
         is_there = has_passed or is_same_fit or not (latest.steps or edits)

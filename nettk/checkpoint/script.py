@@ -7,6 +7,7 @@ from . import outline
 from .saver import Saver
 
 STATE = "the state"  # weights, solvers' buffers and the like, which a script either edits or does not
+TRIALS = "the trials"  # of find_lr or the tuner, which give other rates once the run has moved on
 BEFORE_LOOP = "before a loop, {} became {}."  # a label among the settings that the run began with
 NAME_THEM = "Put each fit, with the changes before it, under `if trainer.stage(name):`."
 
@@ -17,6 +18,7 @@ class Script:
         self.resumed_at: int | None = None  # the step, until the script has caught up with the run
         self.loaded_at: int | None = None  # the step, until a trainer from `Trainer.load` first trains
         self._read_at: int | None = None  # the step at which it resumed, even once the script has caught up
+        self.has_made_trials = False  # since the mark
         self._marked: dict[str, str] = {}
         self._is_training = False  # whether a fit or a step has begun since the mark
 
@@ -25,7 +27,7 @@ class Script:
     def mark(self) -> None:
         """Whatever differs from now on is a change between fits."""
         self._marked = self._outline() if self.saver.path or self.run.provenance.stages else {}
-        self._is_training = False
+        self._is_training = self.has_made_trials = False
 
     def _outline(self) -> dict[str, str]:
         run = self.run
@@ -81,8 +83,11 @@ class Script:
         if self._marked and not self._is_training:
             changes, began = self.changes(), self.run.provenance.began
             changes = {} if changes == self.run.provenance.stage_edits else changes
-            labels = dict.fromkeys((BEFORE_LOOP.format(*change) for change in changes.items()), "")
-            is_repeated = self._read_at == self.run.progress.steps and labels.keys() & began.keys()
+            causes = [*changes.items(), *[(TRIALS, "made")] * self.has_made_trials]
+            labels = dict.fromkeys((BEFORE_LOOP.format(*cause) for cause in causes), "")
+            is_repeated = (
+                changes and self._read_at == self.run.progress.steps and labels.keys() & began.keys()
+            )
             if is_repeated or (self.resumed_at is not None and (self.is_repeating or STATE in changes)):
                 self.warn_of_repeat()
             began |= labels

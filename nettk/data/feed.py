@@ -69,8 +69,9 @@ class ArrayFeed:
     def _window(self, group: int) -> int:
         return self.length if self._is_small else max(1, WINDOW // self.row_bytes // group) * group
 
-    def is_outdated(self, seed: int, group: int) -> bool:
-        return (self.seed, self.window) != (seed, self._window(group))
+    def is_outdated(self, seed: int, batch_size: int, accumulate: int) -> bool:
+        """Whether its epochs would be in another order with these options."""
+        return (self.seed, self.window) != (seed, self._window(batch_size * accumulate))
 
     def _can_stay(self, backend: Backend) -> bool:
         """Whether data too large to shuffle whole may yet lie on the device whole."""

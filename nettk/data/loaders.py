@@ -39,6 +39,10 @@ class IterableFeed:
             None  # is given the fingerprint of each epoch's first batch
         )
 
+    def is_outdated(self, seed: int, batch_size: int, accumulate: int) -> bool:
+        """Never, since the batches are the user's own."""
+        return False
+
     def sources(
         self, backend: Backend, epoch: int, position: int, size: int, count: int
     ) -> tuple[list[Source], int]:

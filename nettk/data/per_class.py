@@ -48,6 +48,9 @@ class PerClassFeed(IterableFeed):
         self.columns = [replace(x, source=x.source[:]) if is_small else x for x in columns]
         self.signature = [len(labels), batch_size, self._per_class, True, seed]
 
+    def is_outdated(self, seed: int, batch_size: int, accumulate: int) -> bool:
+        return (self._seed, self._classes * self._per_class) != (seed, batch_size)
+
     def sources(
         self, backend: Backend, epoch: int, position: int, size: int, count: int
     ) -> tuple[list[Source], int]:

@@ -1,11 +1,13 @@
+from collections.abc import Iterable
 from dataclasses import KW_ONLY
 from math import prod
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeGuard
 
 import numpy as np
 
 from solvers.checks import Count, Fraction, MustBe, NonNegative, Positive
-from solvers.compiler import Array, Tensor
+from solvers.compiler import Array, Backend, Tensor
+from solvers.compiler.backend import to_host
 
 from .axes import AlongAxis, Axis
 from .layer import Layer, Plain, Shape, Traced
@@ -93,7 +95,7 @@ class BatchNorm(AlongAxis, _Norm):
     def _trace_channels(self, x: Tensor, run: Pass) -> Traced:
         axes, channel = (0, *range(2, x.ndim)), (1, -1, *[1] * (x.ndim - 2))
         count = x.size // x.shape[1]
-        from_batch = run.training and not (self.frozen or self.fixed_statistics) and count > 1
+        from_batch = run.training and is_tracking(self) and count > 1
         if from_batch:
             mean, variance = _moments(x)
             self._track(run, running_mean=mean, running_var=variance * (count / (count - 1)))
@@ -127,6 +129,23 @@ class BatchNorm(AlongAxis, _Norm):
             staged, old = run.statistic(self._path, name)
             run.plan.assign((staged, (1 - rate) * old + rate * batch[name].reshape(-1) if batch else old))
         run.plan.assign((tracked, seen + int(bool(batch))))
+
+
+def is_tracking(layer: Layer | None) -> TypeGuard[BatchNorm]:
+    """Whether it is a batch norm whose statistics follow the batches that it trains on."""
+    return isinstance(layer, BatchNorm) and not (layer.frozen or layer.fixed_statistics)
+
+
+def measure_statistics(layer: BatchNorm, batches: Iterable[Array], backend: Backend) -> None:
+    """Make its running statistics the mean and the unbiased variance of all these inputs to it."""
+    origin, count, sums = backend.read(layer.running_mean).astype(float), 0, np.zeros(())
+    for x in batches:
+        deviations = np.moveaxis(to_host(x), layer._feature_axis, -1).reshape(-1, len(origin)) - origin
+        count, sums = count + len(deviations), sums + np.stack([deviations, deviations**2]).sum(1)
+    if count < 2 or not np.isfinite(sums).all():
+        raise ValueError(f"layer {layer._path!r} needs two or more samples to measure, and no NaN among them")
+    backend.write(layer.running_mean, origin + sums[0] / count)
+    backend.write(layer.running_var, np.maximum(sums[1] - sums[0] ** 2 / count, 0) / (count - 1))
 
 
 class RMSNorm(_Norm):

@@ -3,19 +3,21 @@
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from math import prod
+from math import isclose, prod
 
 import numpy as np
 
 from solvers.compiler import Backend, Plan, backend_for
-from solvers.registry import overrides
+from solvers.registry import is_built_in, overrides
 
+from ..layers.axes import SequenceShape
 from ..layers.layer import Shape
 from ..layers.traceable import is_function
 from .loss import Loss, trace_loss
 
 TRIAL_ROWS = 12  # so that each half can still be pairs or triplets
 LARGEST_TRIED = 2**18  # outputs of one sample
+SURENESS = 0.25, 0.5, 1.5  # sizes of logits: beyond a target of 1, but short of what smoothed labels allow
 
 
 def is_in_units_of_targets(loss: Loss, shape: Shape, size: float, backend: Backend) -> bool:
@@ -38,7 +40,7 @@ def losses_at(
 
 def compares_samples(loss: Loss, shape: Shape, backend: Backend) -> bool:
     """Whether a batch's loss is not just the mean of its halves', as when it sets samples against each other."""
-    if not (is_function(loss) or overrides(type(loss), "forward")) or prod(shape) > LARGEST_TRIED:
+    if not _can_be_tried(loss, shape):
         return False
     rng, dtype = np.random.default_rng(0), np.int64 if loss.integer_targets else float
     outputs, found = rng.uniform(0.1, 0.9, (TRIAL_ROWS, *shape)), []
@@ -49,6 +51,34 @@ def compares_samples(loss: Loss, shape: Shape, backend: Backend) -> bool:
         whole, *halves = _losses(loss.clone(), batches, backend)
         found.append(abs(whole - np.mean(halves)) > 1e-4 * abs(whole))
     return any(found)
+
+
+def classes_told_apart(loss: Loss, shape: Shape, backend: Backend) -> int:
+    """Of how many classes a user's loss takes these outputs to be the logits; or 0 if it is no classifier's.
+
+    A classifier's loss keeps falling, though not below 0, as the outputs grow surer of the right class.
+    Outputs that each answer a question of their own count as 2 classes.
+    """
+    if not (_can_be_tried(loss, shape) and loss.takes_targets() and shape) or is_built_in(type(loss)):
+        return 0
+    wanted = tuple(loss.target_shape(shape))
+    axis = -1 if isinstance(shape, SequenceShape) or shape[1:] != wanted == shape[:-1] else 1
+    is_right = np.zeros((2, *shape))  # for a sample of class 0, and one of class 1
+    np.moveaxis(is_right, (0, axis), (-2, -1))[...] = np.eye(2, count := is_right.shape[axis])
+    labels = is_right if prod(wanted) == prod(shape) else is_right.argmax(axis)
+    if labels.size != 2 * prod(wanted):
+        return 0
+    targets = labels.reshape(2, *wanted).astype(np.int64 if loss.integer_targets else float)
+    logits = [(2 * is_right - 1) * sureness for sureness in SURENESS]
+    shifted, *losses = _losses(loss.clone(), [(x, targets) for x in (logits[0] + 1, *logits)], backend)
+    is_falling = losses == sorted(losses, reverse=True) and 0 <= losses[-1] < 0.9 * losses[0]
+    if not is_falling or compares_samples(loss, shape, backend):
+        return 0
+    return count if labels is not is_right or isclose(shifted, losses[0]) else 2
+
+
+def _can_be_tried(loss: Loss, shape: Shape) -> bool:
+    return (is_function(loss) or overrides(type(loss), "forward")) and prod(shape) <= LARGEST_TRIED
 
 
 def _losses(loss: Loss, batches: Sequence[Sequence[np.ndarray]], backend: Backend) -> list[float]:

@@ -114,6 +114,9 @@ class LossWeights(UserDict[str, float]):
     def __delitem__(self, path: str) -> None:
         self[path] = 1.0
 
+    def clear(self) -> None:
+        self.assign(None)
+
     def __or__(self, other: Any) -> Any:
         return self.data | dict(other)
 

@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from ..layers.initializers import initial_values
 from ..layers.layer import Shape, arrays_of, inside, move, path_of
 from ..layers.parameters import Declaration, LayerParameter, is_bias
 from ..losses.loss import Classes, Loss
-from ..losses.trials import compares_samples
+from ..losses.trials import classes_told_apart, compares_samples
 from .heads import Head, LossWeights, checked_losses, heads_of, warn_of_mistakes
 from .padding import Padding
 from .placement import backend_of_net
@@ -36,6 +36,7 @@ MOST_SIZES = 128  # of input, whose wirings are kept
 # How `import_dlib` names them; nets that 0.1.0 imported have no other mark.
 DLIB_STAND_IN = re.compile(r"affine_(con|fc)\d+|add_prev\d+_(convtranspose|dense)\d+")
 
+T = TypeVar("T")
 Fill = Callable[[str, str, Declaration, Array], None]  # gives an array its values, by layer path and name
 
 
@@ -71,7 +72,7 @@ class Model:
         self._edits, self._structure = -1, object()
         self._sized: dict[tuple[Any, ...], Wiring] = {}
         self._padding: Padding | None = None
-        self._compares: dict[tuple[str, Shape], bool] = {}  # by a loss's repr and the shape of its outputs
+        self._findings: dict[tuple[object, str, Shape], Any] = {}  # by trial, loss's repr and outputs' shape
         self.set_loss(loss)
 
     # What it is
@@ -193,12 +194,17 @@ class Model:
     @property
     def comparing_loss(self) -> str | None:
         """The name of any loss that compares a batch's samples, and so changes if the batch is cut or joined."""
-        for loss, node, _ in self.heads.values():
-            if (key := (repr(loss), self.wiring.shape_of(node))) not in self._compares:
-                self._compares[key] = compares_samples(loss, key[1], self.backend)
-            if self._compares[key]:
-                return type(loss).__name__
-        return None
+        comparing = (head.loss for head in self.heads.values() if self._tried(compares_samples, head))
+        return next((type(loss).__name__ for loss in comparing), None)
+
+    def classes_of(self, head: Head) -> int:
+        """Like the head's `class_count`, but a user's own loss counts too if it behaves as a classifier's does."""
+        return head.class_count or self._tried(classes_told_apart, head)
+
+    def _tried(self, trial: Callable[[Loss, Shape, Backend], T], head: Head) -> T:
+        if (key := (trial, repr(head.loss), self.wiring.shape_of(head.node))) not in self._findings:
+            self._findings[key] = trial(head.loss, key[-1], self.backend)
+        return self._findings[key]
 
     def require_loss(self) -> dict[str, Head]:
         if not self.heads:

@@ -122,6 +122,16 @@ class Assignment:
             if callable(trainee.solver.buffers) and not trainee.has_started:
                 trainee.forget()
 
+    def renew_chosen(self) -> None:
+        """Drop the chosen solvers' state, since moments from a finished task would throw the net off on the next.
+
+        A rate that the user has assigned keeps its meaning, and so its solver keeps its state.
+        """
+        paths = {path for path, free in self._unedited().items() if "lr" in free}
+        for name, member in self.members().items():
+            if name.rpartition(".")[0] in paths:
+                member.forget()
+
     def leave_to_choice(self) -> None:
         self._rules = [("*", None)]
 

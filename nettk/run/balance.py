@@ -19,18 +19,17 @@ def label_balance(model: Model, columns: Sequence[Column]) -> float:
     """
     by_kind = {column.role.kind: column for column in columns}
     head, *others = model.heads.values()
-    if others or not head.class_count or Y not in by_kind:
+    if others or not (classes := model.classes_of(head)) or Y not in by_kind:
         return 1
     is_soft = getattr(head.loss, "soft_labels", False)
-    if prod(by_kind[Y].shape) > (head.class_count if is_soft else 1):
+    if prod(by_kind[Y].shape) > (classes if is_soft else 1):
         return 1
-    counts, ignored = np.zeros(head.class_count), getattr(head.loss, "ignore_label", None)
-    ignored = -1 if ignored is None else ignored  # which no other label is
+    counts, ignored = np.zeros(classes), getattr(head.loss, "ignore_label", None)
     all_weights = by_kind[WEIGHTS].pieces() if WEIGHTS in by_kind else repeat(np.ones(1))
     for labels, weights in zip(by_kind[Y].pieces(), all_weights, strict=False):
         labels = labels.reshape(len(labels), -1).argmax(1) if is_soft else labels
-        counted = labels.ravel()[(weights.ravel() > 0) & (labels.ravel() != ignored)]
-        counts += np.bincount(np.rint(counted).astype(int), minlength=len(counts))
+        counted = np.rint(labels.ravel()[(weights.ravel() > 0) & (labels.ravel() != ignored)])
+        counts += np.histogram(counted, classes, (-0.5, classes - 0.5))[0]  # a user's loss may take others
     if (share := float(counts.max() / (counts.sum() or 1))) <= 0.5:
         return 1
     return max(-sum(x * log2(x) for x in (share, 1 - share) if x), LEAST_BALANCE)

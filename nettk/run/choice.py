@@ -25,7 +25,6 @@ EDITIONS = dict(enumerate([*OLD_EDITIONS, Rules], 1))
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
 LEEWAY = 0.03  # the share of its remaining steps by which a fit's end may move before it is followed
 GUESSED_FLOOR = 0.02  # the factor at which a schedule of estimated length ends
-USUAL_NOVELTY = 0.75  # until the first step has shown it, or if that cannot
 SHAPING = "rank", "tracked", "full_size"  # the options that the shapes of a solver's state depend on
 REVISED = "lr", "weight_decay", "betas", *SHAPING, "vector_scale"  # by the outlook and the loss
 
@@ -54,12 +53,13 @@ class Choice:
         self.misfit = Rules.misfits[0]  # the training loss, as a share of the first
         self.copies = 1.0  # of each sample in an epoch. Only the estimators set it, and they save no trainer
         self.made_at: int | None = None  # the run's step, once it has been made for a fit or a loop
+        self.renewed_at = 0  # the run's step at which the chosen solvers last started afresh
         self.census: Census | None = None  # if the batches are the user's own
 
     @property
     def _rules(self) -> Rules:
         outlook = self.census.completed(self.outlook) if self.census else self.outlook
-        known = not self.made_at, self._is_fine_tuning, self.novelty, self.misfit
+        known = (self.made_at or 0) == self.renewed_at, self._is_fine_tuning, self.novelty, self.misfit
         is_counted = outlook.epoch_steps != self.outlook.epoch_steps
         return EDITIONS[self._edition](self._model, outlook.likely, *known, is_counted)
 
@@ -68,6 +68,15 @@ class Choice:
         self.outlook, self.made_at, self.census = outlook, step, None
         if self._rules.completes_outlook and first_batch is not None:
             self.census = Census(None if outlook.epoch_steps else first_batch)
+
+    def renew(self, step: int) -> bool:
+        """At a stage's start, whether the chosen solvers are to fine-tune afresh, as a new trainer's would.
+
+        They then read their weights' sizes themselves, and so need no reaches.
+        """
+        if renews := self._is_fine_tuning and EDITIONS[self._edition].renews_at_stages:
+            self.renewed_at, self.reaches = step, {}
+        return renews
 
     @property
     def counts_on_taper(self) -> bool:
@@ -139,7 +148,7 @@ class Choice:
             had_new = is_later_stage and self._is_fine_tuning and self.novelty is None
             has_new = len(loaded) < len(layers) or (had_new and self._rules.recalls_new_layers)
             self._is_fine_tuning, self.misfit = is_trained, self._rules.misfits[0]
-            self.novelty = USUAL_NOVELTY if is_trained and not has_new else None
+            self.novelty = self._rules.first_novelty if is_trained and not has_new else None
 
     def untrained_ends(self, paths: Collection[str]) -> list[EndLayer]:
         """Those of these layers that have been neither trained, nor made large by hand, to suit the data."""
@@ -154,6 +163,8 @@ class Choice:
             judged = self._factors, self._is_fine_tuning, self.misfit
             record.settings["choice"] = [list(self.outlook), *judged, self.made_at]
             record.settings["choice_edition"] = self._edition
+        if self.renewed_at:
+            record.settings["choice_renewed_at"] = self.renewed_at
         if self.reaches:
             record.settings["reaches"] = {path: list(reach) for path, reach in self.reaches.items()}
         if self.census:
@@ -168,6 +179,7 @@ class Choice:
             record.settings.get("choice", (Outlook(), {}, False, Rules.misfits[0], None)),
         )
         self.outlook, self._factors = Outlook(*outlook), dict(factors)
+        self.renewed_at = checked("choice_renewed_at", Whole, record.settings.get("choice_renewed_at", 0))
         self.census = Census.restored(record)
         reaches = checked(
             "reaches",

@@ -69,7 +69,7 @@ class DecayRules(Situation):
 
         Many such inputs together vary enough.
         """
-        if self.is_fine_tuning or not self.is_narrow:
+        if self.is_fine_tuning or self.has_labels or not self.is_narrow:
             return 1
         return max((reaches.get(path, Reach()).spread for path in self.first_layers), default=1) ** 0.75
 

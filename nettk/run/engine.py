@@ -264,7 +264,7 @@ class Engine:
         self._unsized = [] if commit else self._unsized
         if step.update and step.batches == 1 and not (is_given or self._summing or step.store.capacity):
             self._single_for(source.shape)
-        if commit and loss is not None and self.run.steering.awaits_novelty:
+        if commit and self.run.steering.awaits_novelty:
             self.run.steering.follow_novelty(novelty(model, batch, loss, self.processes.gathered))
         return outcome
 

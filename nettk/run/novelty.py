@@ -12,14 +12,17 @@ from ..model.model import Model
 from .reach import FEWEST_SAMPLES
 
 
-def novelty(model: Model, batch: Batch, loss: float, gathered: Callable[[Any], list[Any]]) -> float | None:
+def novelty(
+    model: Model, batch: Batch, loss: float | None, gathered: Callable[[Any], list[Any]]
+) -> float | None:
     """A batch's loss over that of a guess that ignores the inputs, as a power of 2; or None if that cannot be told.
 
     `gathered` collects a value from every replica, so that they agree.
     """
     fields = {field.role.kind: array for field, array in zip(batch.shape.fields, batch.arrays, strict=True)}
     (name, head), *others = model.heads.items()
-    if others or Y not in fields or (LENGTHS in fields and not head.class_count):
+    is_classifier = bool(model.classes_of(head))
+    if loss is None or others or Y not in fields or (LENGTHS in fields and not is_classifier):
         return None
     targets = batch.backend.read(fields[Y])
     if WEIGHTS in fields:  # a target of weight 0 may hold anything
@@ -28,7 +31,7 @@ def novelty(model: Model, batch: Batch, loss: float, gathered: Callable[[Any], l
     if len(targets) < FEWEST_SAMPLES:
         return None
     shape, backend = model.wiring.shape_of(head.node), model.backend
-    if head.class_count:
+    if is_classifier:
         guess = losses_at(head.loss, shape, [0], 0, backend)[0] * _balance(targets)
     else:
         spread = np.sqrt(targets.var(0, dtype=float).mean())

@@ -12,17 +12,23 @@ from solvers.whitened_adam import POWER, gain
 
 from ..data.columns import X
 from ..layers import Embedding, Layer
+from ..model.heads import Head
 from .reach import BOUNDING, Reach, end_layers
 from .rules import HEAD_BOOST, Boost, Rules, rounded
-from .situation import clipped
+from .situation import USUAL_NOVELTY, clipped
 from .traits import has_matrix, matrices, weight_count
 from .whitening import BETAS
 
 
 class SeventhEdition(Rules):
-    """That of release 0.3.10, which takes no notice of early stopping."""
+    """That of release 0.3.10, with no rules for early stopping, for stages, or for a user's classification loss."""
 
-    heeds_early_stopping = False
+    heeds_early_stopping = renews_at_stages = False
+    first_novelty = USUAL_NOVELTY
+    share_seen = _for_unlearning = 1
+
+    def classes_of(self, head: Head) -> int:
+        return head.class_count
 
 
 class SixthEdition(SeventhEdition):

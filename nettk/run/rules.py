@@ -32,6 +32,8 @@ FINE_TUNING_BOOST = 1.4  # in the place of that for many passes, which would wip
 FACTOR_BOOST = 3  # on the rates of tables that no matrix follows, which alone must make the outputs
 LAZY_SHARE = 0.125  # of a lazy table's rate, whose rare rows get few decays and so would be learnt by heart
 SMALLEST_TABLE = 0.2  # the RMS that a new embedding's rate assumes, however small it starts
+BRIEF_FINE_TUNING = 200  # steps, below which the rate rises only if there is something to unlearn
+NEW_HEAD_NOVELTY = 0.8  # what a classifier's is taken to be, since its first loss cannot show it
 LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained before
 AMPLE_TARGETS = 50  # for each weight of a trained table, which with fewer gets less of the rate
 SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
@@ -63,6 +65,7 @@ class Rules(DecayRules, WhiteningRules):
     follows_epochs: ClassVar[bool] = True  # whether a fit's end is foreseen anew from each of its epochs
     measures_data: ClassVar[bool] = True  # whether its real length bounds a batch, and corrects a census
     heeds_early_stopping: ClassVar[bool] = True
+    renews_at_stages: ClassVar[bool] = True  # whether each is chosen for as a new trainer's run would be
     trusts_loaded_sizes: ClassVar[bool] = False  # whether even untrained ones are taken to suit the data
     least_warmup: ClassVar[int] = 4  # steps, in which the whitening finds its first directions
     tapers: ClassVar[bool] = True  # whether the schedule of a run of unknown length does
@@ -99,7 +102,7 @@ class Rules(DecayRules, WhiteningRules):
         lone = traits.lone_layer(self.model.wiring)
         boosts, whitenings = self._boosts(full_sizes, lone), self._whitenings(full_sizes, lone, reaches)
         trained_rate_factor, trained_decay_factor = self._for_other_task
-        trained_rate_factor *= self._pretrained_share()
+        trained_rate_factor *= self._pretrained_share() * self._for_unlearning
         vector_scale = 0.1 * (1 if full_sizes else BIAS_BOOST**self._freshness)
         chosen: dict[str, Solver] = {}
         for path, share in shares.items():
@@ -158,9 +161,9 @@ class Rules(DecayRules, WhiteningRules):
 
     def _boosts(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, Boost]:
         boosts, wiring = dict.fromkeys(full_sizes, Boost(FULL_BOOST)), self.model.wiring
-        for head in (head for head in self.model.heads.values() if head.class_count):
+        for head in filter(self.classes_of, self.model.heads.values()):
             for path in set(last_layers(wiring, head.node)) - {lone}:
-                boosts[path] = self._head_boost(path, head.class_count)
+                boosts[path] = self._head_boost(path, self.classes_of(head))
         return boosts
 
     def _head_boost(self, path: str, classes: int) -> Boost:
@@ -196,7 +199,7 @@ class Rules(DecayRules, WhiteningRules):
         """
         outlook = self.outlook
         steps = outlook.steps or (TAPERED_STEPS if self.tapers and not outlook.has_own_schedule else inf)
-        steps = max(steps, (200 if self.is_fine_tuning else 25) if self.is_first else 1000)
+        steps = max(steps, (BRIEF_FINE_TUNING if self.is_fine_tuning else 25) if self.is_first else 1000)
         rate = max(RATE * (1000 / steps) ** 0.4, LEAST_RATE)
         rate = min(rate * self._for_batches, max(rate, HIGHEST_FOR_BATCHES))
         rate *= self._for_extension
@@ -219,6 +222,18 @@ class Rules(DecayRules, WhiteningRules):
     def _for_extension(self) -> float:
         """A factor on the rate of a later fit. A brief one has no time to rebuild what a high rate knocks down."""
         return clipped((3 * self.outlook.share_of_stage) ** 0.6, 0.1, 1)
+
+    @property
+    def _for_unlearning(self) -> float:
+        """A factor on trained layers' rate in a brief fit. The worse they suit the data, the further they must move.
+
+        A deep net bears little of it.
+        """
+        if not (self.is_fine_tuning and self.is_first and self.outlook.steps):
+            return 1
+        distance = min(self.novelty or NEW_HEAD_NOVELTY * self.has_labels, 1)
+        power = 2 * distance / max(traits.longest_chain(self.model.wiring), 4)
+        return clipped(BRIEF_FINE_TUNING / self.outlook.steps, 1, 20) ** power
 
     @property
     def _for_reached_targets(self) -> float:

@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -137,6 +138,9 @@ class Scheduler:
         self.rules: list[tuple[Any, Track]] = []  # by encoded selector
         self.is_chosen = False  # whether the main track is the trainer's own, and made anew for each fit
         self.resets = 0  # how often it has been given a schedule
+        self._shown = WeakValueDictionary[
+            int, Schedule
+        ]()  # by id, the chosen schedules that `given` has shown
         self._cut = 1.0  # on a chosen schedule. It follows from a fit's history, and so is not saved
         self._edits, self._by_path = -1, dict[str, Track]()
 
@@ -144,13 +148,20 @@ class Scheduler:
     def given(self) -> AnySchedule:
         """The schedules as the user knows them."""
         own = {decode_selector(selector): track.given for selector, track in self.rules}
+        if self.is_chosen and self.main.schedule:
+            self._shown[id(self.main.schedule)] = self.main.schedule
         return ({"*": self.main.given} if self.main.schedule else {}) | own if own else self.main.given
 
     def set(self, schedule: AnySchedule) -> None:
-        """A mapping leaves a chosen schedule to the layers that it does not match."""
+        """A mapping leaves a chosen schedule to the layers that it does not match.
+
+        One that came from `given` may still begin with that schedule, which then stays the trainer's own.
+        """
         if isinstance(schedule, Mapping):
             for selector in schedule:
                 select_with_params(self._model.layers, selector)
+            if self.is_chosen and id(schedule.get("*")) in self._shown:
+                schedule = {selector: x for selector, x in schedule.items() if selector != "*"}
             self.rules = [(encode_selector(selector), Track(x)) for selector, x in schedule.items()]
             self.main = self.main if self.is_chosen else Track()
         else:

@@ -9,12 +9,14 @@ from typing import NamedTuple
 
 from .. import layers as kinds
 from ..data.columns import X
+from ..model.heads import Head
 from ..model.model import Model
 from . import traits
 from .reach import end_layers
 from .traits import has_matrix, weight_count
 
 USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
+LEAST_NOVELTY, USUAL_NOVELTY = 0.1, 0.75  # the second is assumed if the first batch cannot show it
 NARROW = 16  # inputs, beyond which a regressor bears ever less decay
 AMPLE_FOR_AN_INPUT = 200  # targets
 LIKELY_EPOCHS = (
@@ -68,16 +70,19 @@ class Situation:
 
     model: Model
     outlook: Outlook
-    is_first: bool  # whether the run has taken no step before this fit or loop
+    is_first: bool  # whether the solvers have taken no step before this fit or loop
     is_fine_tuning: bool
     novelty: float | None  # if no layer is new, the first loss as a share of a blind guess's
     misfit: float  # the training loss, as a share of the first
     is_counted: bool  # whether the epochs' length was found only on the way
 
+    def classes_of(self, head: Head) -> int:
+        return self.model.classes_of(head)
+
     @cached_property
     def class_count(self) -> int:
         """The most classes that any head tells apart; 0 if none is a classifier's."""
-        return max((head.class_count for head in self.model.heads.values()), default=0)
+        return max(map(self.classes_of, self.model.heads.values()), default=0)
 
     @property
     def has_labels(self) -> bool:
@@ -123,11 +128,21 @@ class Situation:
         return (self.targets or USUAL_TARGETS) / weight_count(self.model.layers.values())
 
     @property
+    def share_seen(self) -> float:
+        """Of the data, by the end of the stage's latest fit."""
+        return min(self.outlook.epochs or 1, 1)
+
+    @property
+    def first_novelty(self) -> float:
+        """What it is taken to be until it is measured. A new solver's first step is large, whatever the gradient."""
+        return LEAST_NOVELTY if self.is_first else USUAL_NOVELTY
+
+    @property
     def left_to_learn(self) -> float:
-        """Below 1 if a net already suits its data, and has too little of it to learn again what it forgets."""
+        """Below 1 if a net already suits its data, and will see too little of it to learn again what it forgets."""
         if self.novelty is None:
             return 1
-        return clipped(max(self.novelty, min(self.targets_a_weight, 1)), 0.1, 2)
+        return clipped(max(self.novelty, min(self.targets_a_weight * self.share_seen, 1)), LEAST_NOVELTY, 2)
 
     @property
     def crowding(self) -> float:

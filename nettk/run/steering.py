@@ -14,7 +14,7 @@ from .options import Options
 from .progress import History, Progress
 from .reach import Reach
 from .scheduler import Scheduler
-from .situation import Outlook
+from .situation import USUAL_NOVELTY, Outlook
 
 LAST_TRY = 0.1  # the factor on the rate in the last epoch that early stopping allows
 
@@ -55,6 +55,9 @@ class Steering(NamedTuple):
         """Until its first fit or step, a stage has a provisional choice."""
         self.choice.made_at = None
         self.choose_for(Outlook())
+        if self.progress.steps and self.choice.renew(self.progress.steps):
+            self.solvers.renew_chosen()
+            self.solvers.follow_choice(is_provisional=True)
 
     def _carry_on(self, outlook: Outlook, is_streamed: bool) -> None:
         """The same fit or loop is taken up again, and may bring news."""
@@ -147,13 +150,13 @@ class Steering(NamedTuple):
     @property
     def awaits_novelty(self) -> bool:
         """Whether the first step is yet to show how well a loaded net suits the data."""
-        return not self.progress.steps and self.solvers.chooses and self.choice.novelty is not None
+        is_first = self.progress.steps == self.choice.renewed_at
+        return is_first and self.solvers.chooses and self.choice.novelty is not None
 
     def follow_novelty(self, novelty: float | None) -> None:
-        """Take up what the first step has shown, unless that is nothing."""
-        if novelty is not None:
-            self.choice.novelty = novelty
-            self.solvers.follow_choice()
+        """Take up what the first step has shown, which may be nothing."""
+        self.choice.novelty = novelty or USUAL_NOVELTY
+        self.solvers.follow_choice()
 
     def follow_loss(self) -> None:
         """Fit the chosen decay to the epochs' losses."""

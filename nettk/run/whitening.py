@@ -99,7 +99,7 @@ class WhiteningRules(Situation):
     @property
     def _small_heads(self) -> Sequence[str]:
         """The last layers of classifiers that have few classes."""
-        heads = (x for x in self.model.heads.values() if 0 < (x.class_count or 0) <= SMALL_HEAD.full_size)
+        heads = (x for x in self.model.heads.values() if 0 < self.classes_of(x) <= SMALL_HEAD.full_size)
         return [path for head in heads for path in last_layers(self.model.wiring, head.node)]
 
     def _full_sizes(self) -> dict[str, int]:

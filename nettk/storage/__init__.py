@@ -6,7 +6,7 @@ This package knows no layer and no solver. `docs/file-format.md` describes the b
 from .atomic import AnyPath, replacing
 from .checkpoint import Checkpoint
 from .errors import DamagedFileError, FileFormatError
-from .migrations import FORMAT_VERSION
+from .migrations import FORMAT_VERSION, migrate
 from .reader import Contents, StoredArray, read, reseal, verify
 from .record import Record
 from .writer import write
@@ -20,6 +20,7 @@ __all__ = [
     "FileFormatError",
     "Record",
     "StoredArray",
+    "migrate",
     "read",
     "replacing",
     "reseal",

@@ -13,53 +13,23 @@ from .errors import FileFormatError
 FORMAT_VERSION = 9
 
 
-def _keep_old_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """A run that has chosen its own solvers goes on under the rules that it began with."""
-    if isinstance(trainer := settings.get("trainer"), dict) and "choice" in trainer:
-        trainer["choice_edition"] = 1
+def _complete_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
+    """A run that has chosen its own solvers keeps its rules, and what it knows gains the entries that came later.
 
-
-def _lengthen_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """An outlook has gained two entries since format 2, and a reach one."""
+    It leaves a complete choice alone, since a pickle from before format 9 does not say which format it has.
+    """
     if isinstance(trainer := settings.get("trainer"), dict) and "choice" in trainer:
+        trainer.setdefault("choice_edition", 1)
         outlook = trainer["choice"][0]
-        outlook += [None, False][len(outlook) - 4 :]
+        outlook += [None, False, 1, False][len(outlook) - 4 :]
         for reach in trainer.get("reaches", {}).values():
-            reach.append(1)
+            reach += [1, False, 1][len(reach) - 2 :]
 
 
-def _lengthen_choice_again(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """An outlook has gained the balance of its labels, and a reach whether the inputs are offset."""
-    if isinstance(trainer := settings.get("trainer"), dict) and "choice" in trainer:
-        trainer["choice"][0].append(1)
-        for reach in trainer.get("reaches", {}).values():
-            reach.append(False)
-
-
-def _add_spreads(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """A reach has gained the spread of the inputs."""
-    if isinstance(trainer := settings.get("trainer"), dict):
-        for reach in trainer.get("reaches", {}).values():
-            reach.append(1)
-
-
-def _add_early_stop(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
-    """An outlook has gained whether the fit may stop early."""
-    if isinstance(trainer := settings.get("trainer"), dict) and "choice" in trainer:
-        trainer["choice"][0].append(False)
-
-
-# version -> step(settings, arrays)
-FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = {
-    1: lambda settings, arrays: None,  # version 2 only added keys and options, which all have defaults
-    2: lambda settings, arrays: None,  # and so did version 3
-    3: _keep_old_choice,
-    4: lambda settings, arrays: None,  # version 5 only added options of WhitenedAdam
-    5: _lengthen_choice,
-    6: _lengthen_choice_again,
-    7: _add_spreads,
-    8: _add_early_stop,
-}
+# version -> step(settings, arrays). Up to 9, each other change only added keys and options that have defaults.
+FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = dict.fromkeys(
+    range(1, 9), _complete_choice
+)
 
 # (class name, version) -> step(object), for objects such as {"class": "Adam", "version": 1, "lr": 0.1}
 CLASS_STEPS: dict[tuple[str, int], Callable[[dict[str, Any]], None]] = {}

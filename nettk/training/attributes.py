@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
 
+from solvers.checks import warn
+
 T = TypeVar("T")
 
 
@@ -27,3 +29,29 @@ class Reading(Generic[T]):
 
     def __get__(self, trainer: Any, owner: type) -> T:
         return self if trainer is None else self._read(trainer)  # type: ignore[return-value]
+
+
+class Copies:
+    """The dicts that a trainer has given out for its settings. An edit of one is lost unless it is assigned back."""
+
+    def __init__(self) -> None:
+        self._given: dict[str, tuple[dict[Any, Any], dict[Any, Any]]] = {}  # each, and what it held then
+
+    def give(self, name: str, value: T) -> T:
+        self._warn_if_edited(name)
+        if isinstance(value, dict):
+            self._given[name] = value, dict(value)
+        return value
+
+    def forget(self, name: str) -> None:
+        self._given.pop(name, None)
+
+    def warn_of_edits(self) -> None:
+        for name in list(self._given):
+            self._warn_if_edited(name)
+
+    def _warn_if_edited(self, name: str) -> None:
+        now, then = self._given.get(name, (None, None))
+        if now != then:
+            self.forget(name)
+            warn(f"trainer.{name} gave a copy, so editing that does nothing; assign the edited dict to it")

@@ -13,8 +13,8 @@ from ..data.feed import ArrayFeed, fingerprint
 from ..interrupts import Abandoned, terminating_late
 from ..net import Net
 from ..parallel.hogwild import Hogwild
-from ..run.balance import label_balance
 from ..run.engine import Engine
+from ..run.foresight import outlook_for, stride_of
 from ..run.log import added
 from ..run.loop import Loop, Watch
 from ..run.outcome import Outcome
@@ -119,7 +119,7 @@ class Fit:
     @property
     def _stride(self) -> int:
         """How far an update moves the epoch on: in samples, or in a loader's batches."""
-        return self.run.options.accumulate if self._is_streamed else self.run.options.update_size
+        return stride_of(self.feed, self.run.options)
 
     def _total(self) -> int | None:
         """The step at which this fit will end, if that can be known."""
@@ -136,17 +136,10 @@ class Fit:
         return max(0, min(ends)) if ends else None
 
     def _outlook(self) -> Outlook:
-        options, length = self.run.options, self.feed.length
-        steps = self.total and self.total - self.progress.steps_in_stage
-        epoch_steps = ceil(length / self.run.choice.copies / self._stride) if length else None
-        epochs = self.total / epoch_steps if self.total and epoch_steps else None
-        target = self.request.epochs, self.request.steps
-        balance = label_balance(self.run.model, self.feed.columns)
-        size = options.update_size
-        if length and self.run.choice.measures_data and not self._is_streamed:
-            size = min(size, length)
-        may_stop = self.callbacks.can_stop and self.run.steering.heeds_early_stopping
-        return Outlook(target, steps or None, epochs, epoch_steps, size, False, balance, may_stop)
+        outlook = outlook_for(self.run, self.feed, (self.request.epochs, self.request.steps), self.total)
+        return outlook._replace(
+            may_stop_early=self.callbacks.can_stop and self.run.steering.heeds_early_stopping
+        )
 
     def _warn_of_spent_schedule(self) -> None:
         """A layer's own schedule may be meant to end early, so alone it counts only if a fit set its length."""
@@ -275,9 +268,7 @@ class Fit:
     def _follow_edits(self) -> None:
         """Take up what callbacks have changed. A new seed or batch size has no say in an epoch under way."""
         model, options = self.run.model, self.run.options
-        is_reordered = isinstance(self.feed, ArrayFeed) and self.feed.is_outdated(
-            options.seed, options.update_size
-        )
+        is_reordered = self.feed.is_outdated(options.seed, options.batch_size, options.accumulate)
         if (is_reordered and not self.progress.position) or self._read_for != (model.wiring, model.losses):
             self._read_data()
             self.scorer.seen.teach(model)

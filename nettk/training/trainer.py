@@ -41,7 +41,8 @@ from ..tuning.multipliers import Tuning
 from ..tuning.range_test import RangeTest, TrialSteps
 from ..tuning.report import Report, report
 from ..tuning.trials import Trials
-from .attributes import Option, Reading
+from . import averaging
+from .attributes import Copies, Option, Reading
 from .callbacks import Callbacks
 from .fit import Fit
 from .habits import with_advice
@@ -139,7 +140,7 @@ class Trainer:
                 f"{name} compares a batch's samples, but each rank sees only its own run of rows; "
                 "keep those that belong together side by side, or train without comm"
             )
-        self._net, self._forms = net, Forms(model)
+        self._net, self._forms, self._copies = net, Forms(model), Copies()
         self._engine = Engine(Run(model, self._run_options), processes)
         self._stages, self._feeds = Stages(Saver(self._engine, None)), Feeds(self._run_state, processes)
 
@@ -204,11 +205,11 @@ class Trainer:
     @Reading
     def averaged(self) -> Net:
         """A new net with the running average of the weights, and of batch norm's statistics."""
-        if self._run_options.average is None:
-            raise AttributeError("this trainer keeps no average of the weights; give it average=0.999, say")
-        with self._run_state.operation():
-            self._run_state.average.write_to(model_of(net := copy.copy(self._net)))
-        return net
+        return averaging.averaged(self._net, self._run_state)
+
+    def averaged_on(self, x: Any) -> Net:
+        """Like `averaged`, but batch norm's statistics are measured anew on x, such as some of the training inputs."""
+        return averaging.averaged_on(self._net, self._run_state, x)
 
     @property
     def history(self) -> dict[str, list[float]]:
@@ -239,20 +240,22 @@ class Trainer:
     @property
     def schedule(self) -> AnySchedule:
         """A dict is a copy, so assign it back after changing an entry."""
-        return self._run_state.scheduler.given
+        return self._copies.give("schedule", self._run_state.scheduler.given)
 
     @schedule.setter
     def schedule(self, schedule: AnySchedule) -> None:
         self._run_state.scheduler.set(schedule)
+        self._copies.forget("schedule")
 
     @property
     def clip_norm(self) -> ClipNorm:
         """A dict is a copy, so assign it back after changing an entry."""
-        return self._run_state.clipping.bounds
+        return self._copies.give("clip_norm", self._run_state.clipping.bounds)
 
     @clip_norm.setter
     def clip_norm(self, bounds: ClipNorm) -> None:
         self._run_state.clipping.set(bounds, self._run_state.model.layers)
+        self._copies.forget("clip_norm")
 
     # Training
 
@@ -296,6 +299,7 @@ class Trainer:
         engine.processes.require_same(
             lambda: {"the size of the batch": source.shape.size, "the step": run.progress.steps}
         )
+        self._copies.warn_of_edits()
         self._stages.script.enter_step()
         if run.chooses and not run.turn.is_calling_back:  # a step in a callback belongs to that fit
             outlook = Outlook(update_size=source.shape.size * run.options.accumulate)
@@ -365,6 +369,7 @@ class Trainer:
             processes.warn(
                 f"fit never calls {type(self).__name__}.step; call it in a loop, or use a Callback"
             )
+        self._copies.warn_of_edits()
         if self._stages.passes_over(request.epochs, request.steps):
             return run.history.copied()
         with self._stages.training():
@@ -420,7 +425,7 @@ class Trainer:
         The rate is the solver's `lr`, before multipliers and without the schedule. Among mixed solvers it is the
         one that most layers have, and the others keep their proportions to it.
         """
-        trials = partial(Trials, self._net, self._run_state, (x, y, sample_weight), augment, steps)
+        trials = partial(self._trials, (x, y, sample_weight), augment, steps)
         return range_test.find_lr(self._run_state, trials, low, high, steps)
 
     def tune_multipliers(
@@ -442,11 +447,15 @@ class Trainer:
         loss on `validation`, or else on a fifth of the data, which they then do not train on.
         """
         steps, apply = checked("steps", TrialSteps, steps), checked("apply", bool, apply)
-        trials = Trials(self._net, self._run_state, (x, y, sample_weight), augment, steps, validation is None)
+        trials = self._trials((x, y, sample_weight), augment, steps, validation is None)
         tuning = multipliers.tune_multipliers(self._net, self._run_state, trials, steps, validation, progress)
         if apply:
             tuning.apply()
         return tuning
+
+    def _trials(self, data: Sequence[Any], augment: Any, steps: int, holds_out: bool = False) -> Trials:
+        self._stages.script.has_made_trials = True
+        return Trials(self._net, self._run_state, data, augment, steps, holds_out)
 
     # Files and copies
 
@@ -484,6 +493,10 @@ class Trainer:
             trainer._run_state.scheduler.amend(overrides.pop("schedule"))
         for name, value in overrides.items():
             setattr(trainer._run_options if name == "average" else trainer, name, value)
+        if overrides.get("checkpoint_every") and checkpoint is None:
+            processes.warn(
+                f"checkpoint_every does nothing, as {path} had no checkpoint; give checkpoint= too"
+            )
         processes.require_same(lambda: outline.state_of(trainer._run_state))
         return trainer
 
@@ -502,7 +515,7 @@ class Trainer:
         functions = {k: x.schedule for k, x in enumerate(scheduler.all) if x.function_name}
         return (
             rebuilt,
-            (type(self), *record, self._net, travelling(self._run_state.configured)),
+            (type(self), *record, self._net, travelling(self._run_state.configured), storage.FORMAT_VERSION),
             functions or None,
         )
 
@@ -512,8 +525,8 @@ class Trainer:
             self._run_state.scheduler.all[0 if key == "_schedule" else key].schedule = function
 
     def __copy__(self) -> Self:
-        _, (cls, settings, arrays, net, classes), function = self.__reduce__()
-        twin: Any = rebuilt(cls, settings, arrays, copy.copy(net), classes)
+        _, (cls, settings, arrays, net, *rest), function = self.__reduce__()
+        twin: Any = rebuilt(cls, settings, arrays, copy.copy(net), *rest)
         if function:
             twin.__setstate__(function)
         return twin
@@ -539,12 +552,14 @@ def note_copies(trainer: Trainer, copies: float) -> None:
 
 def rebuilt(
     cls: type[Trainer],
-    settings: Mapping[str, Any],
-    arrays: Mapping[str, Any],
+    settings: dict[str, Any],
+    arrays: dict[str, Any],
     net: Net,
     classes: Sequence[type] = (),
+    version: int = 1,
 ) -> Trainer:
-    """The trainer in a pickle."""
+    """The trainer in a pickle, whose settings and arrays are those of a file of that format."""
+    storage.migrate(version, settings, arrays)
     for key, array in model_of(net).arrays().items():  # the net may have been pickled some steps later
         if (weights := arrays.get(f"layers/{key}")) is not None:
             model_of(net).backend.write(array, weights)

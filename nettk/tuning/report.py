@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import dropwhile, groupby
-from math import hypot, isnan, nan, sqrt
+from math import hypot, isinf, isnan, nan, sqrt
 from typing import Any
 
 import numpy as np
@@ -239,7 +239,7 @@ def _folded(rows: list[Row]) -> Row:
 def _short(number: float) -> str:
     if isnan(number):
         return "-"
-    if not number or 0.01 <= number < 999:
+    if not number or isinf(number) or 0.01 <= number < 999:
         return f"{number:.{3 if number >= 1 else 2}g}"
     digits, exponent = f"{number:.1e}".split("e")
     return f"{digits}e{int(exponent)}"

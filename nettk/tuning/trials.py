@@ -21,12 +21,12 @@ from ..data.ragged import feed_type
 from ..model.samples import is_data, labelled, takes_targets, unaugmented
 from ..net import Net, model_of
 from ..run import records
+from ..run.foresight import outlook_for
 from ..run.loop import Feed, Loop, Watch
 from ..run.outcome import Outcome
 from ..run.progress import Progress
 from ..run.recovery import Divergence, refuse_overflow
 from ..run.schedules import Table
-from ..run.situation import Outlook
 from ..run.state import Run
 from ..storage import Record
 from .splitting import FOLDS, split_batches, split_samples
@@ -44,7 +44,7 @@ class Trials:
         self.net = copy.copy(net)
         model = model_of(self.net)
         run.save(record := Record({}, {}))
-        record.settings["progress"] = vars(Progress())
+        record.settings.update(progress=vars(Progress()), choice_renewed_at=0)
         with preferring(map(type, run.configured)):
             engine = records.rebuilt(model, record)
         self._loop = Loop(engine, checked("augment", Callable[..., Any] | None, augment or None))
@@ -112,12 +112,9 @@ class Trials:
     def choose_for(self, steps: int) -> None:
         """Give the twin the rates that a trainer with no solver would choose for a fit of this length."""
         twin, feed, is_loader = self.twin, self._feed, isinstance(self._feed, IterableFeed)
-        size = twin.options.update_size
-        epoch_steps = -(-(feed.length or 1) // (twin.options.accumulate if is_loader else size))
-        outlook = Outlook((None, steps), steps, steps / epoch_steps, epoch_steps, size)
-        twin.steering.choose_for(outlook, is_loader)
+        twin.steering.choose_for(outlook_for(twin, feed, (None, steps), steps), is_loader)
         if is_loader:
-            (first,), _ = feed.sources(twin.model.backend, 0, 0, size, 1)
+            (first,), _ = feed.sources(twin.model.backend, 0, 0, twin.options.update_size, 1)
             twin.steering.follow_loader(first.shape.size)
         self._loop.engine.refresh()
         self._note_start()  # since the solvers' state may now have other shapes
