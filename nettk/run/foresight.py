@@ -1,0 +1,28 @@
+"""What a fit's data and target tell of the training to come."""
+
+from math import ceil
+
+from ..data.feed import ArrayFeed
+from .balance import label_balance
+from .loop import Feed
+from .options import Options
+from .situation import Outlook, Target
+from .state import Run
+
+
+def stride_of(feed: Feed, options: Options) -> int:
+    """How far an update moves the epoch on: in samples, or in a loader's batches."""
+    return options.update_size if isinstance(feed, ArrayFeed) else options.accumulate
+
+
+def outlook_for(run: Run, feed: Feed, target: Target, total: int | None) -> Outlook:
+    """For a fit that will end when its stage has taken `total` steps, if that is known."""
+    length, size = feed.length, run.options.update_size
+    steps = total and total - run.progress.steps_in_stage
+    epoch_steps = ceil(length / run.choice.copies / stride_of(feed, run.options)) if length else None
+    epochs = total / epoch_steps if total and epoch_steps else None
+    if length and run.choice.measures_data and isinstance(feed, ArrayFeed):
+        size = min(size, length)
+    return Outlook(
+        target, steps or None, epochs, epoch_steps, size, balance=label_balance(run.model, feed.columns)
+    )
