@@ -78,6 +78,21 @@ def staged():
     return *pretrained(), "again"
 
 
+class Logistic(nt.Loss):
+    def function(self, outputs, targets):
+        return (np.logaddexp(0, outputs) - targets * outputs).sum(1)
+
+
+def own_loss():
+    return nt.Net([nt.Dense(8), nt.ReLU(), nt.Dense(1)], 40, Logistic(), device="numpy"), X, LABELS, 12
+
+
+def loaded():
+    net, x, y, _ = pretrained()
+    net["dense2"].params["weight"].value = np.outer([1, -1], X[2, :16])
+    return net, x, y, 2
+
+
 def chosen(task):
     net, x, y, epochs, *stages = task()
     (trainer := nt.Trainer(net, batch_size=16)).fit(x, y, epochs=epochs, progress=False)
@@ -87,7 +102,7 @@ def chosen(task):
     return [(solver.lr, solver.weight_decay, solver.betas[0]) for solver in trainer.solvers.values()]
 
 
-EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.9
+EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.10
     (1, table): [(0.48, 0.11, 0.9), (0.48, 0.11, 0.9)],
     (1, tokens): [(0.14, 0.0, 0.9), (0.024, 0.0, 0.9), (0.24, 0.045, 0.9)],
     (1, signals): [(0.16, 0.0, 0.8), (0.16, 0.0, 0.9)],
@@ -130,6 +145,10 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.9
     (5, table): [(0.47, 0.13, 0.875), (0.47, 0.13, 0.875)],
     (6, small_table): [(0.66, 0.069, 0.875), (1.3, 0.069, 0.875)],
     (6, little_spread): [(0.66, 0.22, 0.875), (0.66, 0.22, 0.875)],
+    (7, own_loss): [(0.47, 0.2, 0.875), (0.47, 0.2, 0.875)],
+    (7, loaded): [(0.086, 0.01, 0.7), (0.17, 0.01, 0.7)],
+    (7, staged): [(0.1, 0.02, 0.7), (0.21, 0.02, 0.7)],
+    (7, pretrained): [(0.28, 0.33, 0.7), (0.4, 0.17, 0.7)],
 }
 
 
@@ -174,18 +193,24 @@ def from_a_stream(trainer, x, y):
     trainer.fit(Stream(), epochs=3, progress=False)
 
 
+def stopping_early(trainer, x, y):
+    trainer.fit(x, y, epochs=500, callbacks=[nt.EarlyStopping(3, "loss", min_delta=1e9)], progress=False)
+    assert np.all(np.diff(trainer.history["lr_factor"]) > 0)  # still warming up, and never cut
+
+
 def with_loaded_weights(trainer, x, y):
     trainer.net.load_state_dict(nt.Net([nt.Dense(2)], 2, seed=5).state_dict())
     trainer.fit(x, y, epochs=1, progress=False)
 
 
-FOR_LARGE_INPUTS = {  # by edition and way of training, from running releases 0.3.7 and 0.3.8
+FOR_LARGE_INPUTS = {  # by edition and way of training, from running releases 0.3.7, 0.3.8 and 0.3.10
     (4, in_a_loop): (0.16, 0.0025, 0.1, 50, 1.0),
     (4, from_a_loader): (1.6, 0.0012, 0.23, 1, 0.0),
     (4, in_small_batches): (6.4, 0.0054, 0.1, 4, 0.0),
     (5, extended): (0.067, 0.097, 8.0, 0, 0.0),
     (5, from_a_stream): (0.013, 0.08, 8.0, 50, 0.5),
     (5, with_loaded_weights): (1.3, 0.0, 0.25, 0, 0.0),
+    (7, stopping_early): (0.078, 0.17, 8.0, 20, 0.45),
 }
 
 

@@ -214,3 +214,45 @@ def test_only_a_loader_that_shuffles_gets_a_warning_on_resuming(stop, tmp_path):
         dropout_run(checkpoint=path).fit(batches, steps=stop, progress=False)
         with pytest.warns(UserWarning, match="order") if isinstance(batches, Shuffling) else nullcontext():
             dropout_run(checkpoint=path).fit(batches, steps=20, progress=False)
+
+
+TRIALS = {
+    "the tuner": lambda trainer: trainer.tune_multipliers(X, Y, steps=30, apply=True, progress=False),
+    "a range test": lambda trainer: setattr(trainer, "lr_scale", trainer.find_lr(X, Y).losses[:9].mean()),
+}
+
+
+@pytest.mark.parametrize("epochs_before", [0, 1])
+@pytest.mark.parametrize("trials", TRIALS)
+def test_rates_that_trials_found_are_not_found_again_from_later_weights(trials, epochs_before, tmp_path):
+    def run(path, stop=None):
+        trainer = dropout_run(lr=1e-5, checkpoint=path, schedule=None)
+        if epochs_before:
+            fit(trainer, epochs=epochs_before)
+        TRIALS[trials](trainer)
+        return fit(trainer, epochs=4, callbacks=[crash_at(stop)])
+
+    with pytest.raises(Crash):
+        run(tmp_path / "run.h5", 30)
+    assert snapshot(run(tmp_path / "run.h5")) == snapshot(run(None))
+
+
+def test_a_save_of_the_average_between_fits_is_not_repeated(tmp_path):
+    def run():
+        trainer = fit(dropout_run(checkpoint=tmp_path / "run.h5", average=0.5), epochs=1)
+        trainer.averaged.save(tmp_path / "early.h5")
+        return fit(trainer, epochs=3)
+
+    run()
+    early = (tmp_path / "early.h5").read_bytes()
+    with pytest.warns(UserWarning, match="is left as it is"):
+        trainer = run()
+    assert (tmp_path / "early.h5").read_bytes() == early
+    with pytest.raises(ValueError, match="is the checkpoint"):
+        trainer.averaged.save(tmp_path / "run.h5")
+
+
+def test_a_period_with_no_file_to_save_to_is_pointed_out(tmp_path):
+    dropout_run().save(tmp_path / "run.h5")
+    with pytest.warns(UserWarning, match="checkpoint_every does nothing"):
+        nt.Trainer.load(tmp_path / "run.h5", checkpoint_every=5)

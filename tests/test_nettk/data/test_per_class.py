@@ -89,3 +89,11 @@ def test_augment_may_crop_samples_and_their_maps_of_labels(is_map, is_loader):
         trained(x, y, augment=lambda x, y, rng: x)
     with pytest.raises(ValueError, match="metrics need validation"):
         trained(x, y, augment=crop, metrics=[np.array_equal])
+
+
+def test_a_new_batch_size_is_taken_up_at_the_next_epoch():
+    def halve(trainer):
+        trainer.batch_size = 4
+
+    history = trainer().fit(X, Y, epochs=3, per_class=2, callbacks=[halve], progress=False)
+    assert history["steps"] == [4, 10, 16]

@@ -69,6 +69,11 @@ def test_a_trunk_under_two_heads_runs_once():
     assert calls == ["forward", "backward"] and net.state_dict()["norm.num_batches_tracked"] == 1
 
 
+def test_clearing_the_weights_makes_each_of_them_1():
+    (net := two_heads(loss_weights={"a": 3})).loss_weights.clear()
+    assert net.loss_weights == {"a": 1, "b": 1}
+
+
 def test_scores_and_results_are_by_path():
     net = two_heads(loss_weights={"a": 3})
     metrics = {

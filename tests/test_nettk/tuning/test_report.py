@@ -308,3 +308,9 @@ def test_without_matplotlib_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
         trained(mlp(), solvers.SGD(), 1).plot()
+
+
+def test_a_run_that_has_overflowed_can_be_printed():
+    trainer = nt.Trainer(mlp("cpu"), solvers.SGD(1e25))
+    trainer.step(*BATCH)
+    assert "inf" in str(trainer.report())

@@ -12,6 +12,8 @@ from support import ROOT
 
 import nettk as nt
 import solvers
+from nettk.training.trainer import run_of
+from nettk.tuning.trials import Trials
 
 X, Y = load_digits(return_X_y=True)
 X = (X / 16).astype(np.float32)
@@ -297,3 +299,14 @@ def test_a_trial_whose_periodic_work_fails_has_only_lost():
 
     found = tuned(trainer_of(Brittle(0.01)))
     assert found.loss < found.previous_loss
+
+
+@pytest.mark.parametrize(("count", "batch_size"), [(600, 32), (40, 128)])
+def test_the_trials_have_the_solvers_that_a_fit_would(count, batch_size):
+    net = nt.Net([nt.Dense(8), nt.ReLU(), nt.Dense(2)], 64, nt.SoftmaxCrossEntropy())
+    trainer, data = nt.Trainer(net, batch_size=batch_size), (X[:count], (Y[:count] == 0).astype(int))
+    (trials := Trials(net, run_of(trainer), (*data, None), None, 300)).choose_for(300)
+    trials.run(np.ones(1))
+    trainer.fit(*data, steps=300, callbacks=[nt.Callback(nt.Trainer.stop, every=1)], progress=False)
+    decays = [[x.weight_decay for x in run.solvers.all] for run in (trials.twin, run_of(trainer))]
+    assert decays[0] == decays[1]

@@ -1,0 +1,258 @@
+"""What a trainer with no solver does under early stopping, in stages, and with a loss of the user's own."""
+
+import copy
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits
+from support import snapshot
+from support.runs import Crash, crash_at, fit
+
+import nettk as nt
+from nettk.net.net import model_of
+from nettk.schedules import Cosine, Exponential
+from nettk.training.trainer import run_of
+from solvers import AdamW
+
+PIXELS, DIGITS = load_digits(return_X_y=True)
+ORDER = np.random.default_rng(0).permutation(len(DIGITS))
+PIXELS, DIGITS = np.float32(PIXELS[ORDER] / 16), DIGITS[ORDER]
+TRAINING, HELD_OUT = (PIXELS[:1280], DIGITS[:1280]), (PIXELS[1280:], DIGITS[1280:])
+FEW = PIXELS[:96], DIGITS[:96]
+
+
+def classifier(depth=2, classes=10, has_norms=False, loss=None, seed=0):
+    blocks = ([nt.Dense(32), *[nt.BatchNorm()] * has_norms, nt.ReLU()] for _ in range(depth))
+    layers = [*(layer for block in blocks for layer in block), nt.Dense(classes, name="head")]
+    return nt.Net(layers, 64, loss or nt.SoftmaxCrossEntropy(), seed=seed, device="cpu")
+
+
+def options(trainer):
+    return {path: solver.config() for path, solver in trainer.solvers.items()}
+
+
+# Early stopping
+
+
+@pytest.mark.parametrize("epochs", [100, 2000, None])
+def test_a_fit_that_stops_early_beats_adamw_whatever_its_bound(epochs):
+    def loss(solver, seed):
+        trainer = nt.Trainer(classifier(has_norms=True, seed=seed), solver, batch_size=32)
+        stopping = nt.EarlyStopping(restore_best=True)
+        fit(trainer, *TRAINING, epochs=epochs, validation=HELD_OUT, callbacks=[stopping])
+        return trainer.net.evaluate(*HELD_OUT)["loss"]
+
+    ours, theirs = (sum(loss(solver, seed) for seed in range(4)) for solver in (None, AdamW(0.003)))
+    assert ours < 1.1 * theirs  # with no cuts, and a bound of 100, it is about seven times as high
+
+
+def scripted(trainer, scores, stops=True, callbacks=()):
+    """A fit whose monitor has these scores."""
+    stopping = [nt.EarlyStopping(3, "score", mode="min")] * stops
+    metrics = {"score": lambda y, predicted: scores[trainer.epochs]}
+    return fit(trainer, *FEW, epochs=20, metrics=metrics, callbacks=[*stopping, *callbacks])
+
+
+SCORES = [9, 8, 8, 8, 7, 6, 6, 6, 6, *[0] * 11]
+
+
+def test_each_stall_cuts_the_chosen_schedule_and_each_gain_takes_half_back():
+    cut, whole = (scripted(nt.Trainer(classifier(), batch_size=32), SCORES, stops) for stops in (True, False))
+    assert cut.epochs == 9
+    stalls = np.array([0, 0, 0, 1, 2, 1, 0.5, 1.5, 2.5])
+    ratios = np.divide(cut.history["lr_factor"], whole.history["lr_factor"][:9])
+    np.testing.assert_allclose(ratios, 0.1 ** (stalls / 2))
+    assert cut.lr_factor == cut.schedule(cut.steps)  # the cut ends with the fit
+
+
+@pytest.mark.parametrize("given", [{"schedule": Cosine()}, {"solver": AdamW()}])
+def test_a_schedule_that_it_did_not_choose_is_not_cut(given):
+    cut, whole = (
+        scripted(nt.Trainer(classifier(), batch_size=32, **given), SCORES, x) for x in (True, False)
+    )
+    assert cut.history["lr_factor"] == whole.history["lr_factor"][:9]
+
+
+@pytest.mark.parametrize("step", [10, 12, 23])
+def test_a_cut_fit_resumes(step, tmp_path):
+    def run(path, stop=None):
+        return scripted(
+            nt.Trainer(classifier(), batch_size=32, checkpoint=path), SCORES, True, [crash_at(stop)]
+        )
+
+    with pytest.raises(Crash):
+        run(tmp_path / "run.h5", step)
+    assert snapshot(run(tmp_path / "run.h5")) == snapshot(run(None))
+
+
+def test_a_distant_bound_changes_neither_the_solvers_nor_the_warm_up():
+    def begun(epochs):
+        callbacks = [nt.EarlyStopping(monitor="loss"), nt.Trainer.stop]
+        trainer = fit(nt.Trainer(classifier(), batch_size=32), *FEW, epochs=epochs, callbacks=callbacks)
+        assert trainer.schedule.steps == 3 * epochs
+        return [(x.lr, x.weight_decay) for x in trainer.solvers.values()], trainer.schedule.warmup
+
+    assert begun(60) == begun(10_000) != begun(30)
+
+
+# Stages and brief fits
+
+
+@pytest.fixture(scope="module")
+def pretrained():
+    x, y = TRAINING
+    return fit(nt.Trainer(classifier(5, 5), batch_size=32), x[y < 5], y[y < 5], epochs=100)
+
+
+@pytest.mark.parametrize("classes", [5, 10])
+def test_a_stage_fine_tunes_as_a_new_trainer_would(classes, pretrained):
+    (staged := copy.copy(pretrained)).stage("next")
+    if classes == 10:
+        staged.net.replace("head", nt.Dense(10))
+    trainers, batch = (nt.Trainer(copy.copy(staged.net), batch_size=32), staged), (PIXELS, DIGITS % classes)
+    new, staged = (fit(trainer, *batch, epochs=2, shuffle=False) for trainer in trainers)
+    assert options(staged) == options(new)
+    np.testing.assert_array_equal(staged.net(PIXELS), new.net(PIXELS))
+    assert staged.net.evaluate(*batch)["accuracy"] > 0.85
+
+
+def test_a_solver_whose_rate_was_assigned_keeps_its_state_in_a_stage(pretrained):
+    (trainer := copy.copy(pretrained)).solvers["head"].lr = 0.01
+    trainer.stage("next")
+    assert trainer.solvers["head"].state["weight"]["step"] == trainer.steps
+    assert not trainer.solvers["dense1"].state
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+def test_a_few_steps_do_not_undo_a_net_that_suits_its_data(steps, pretrained):
+    x, y = (part[TRAINING[1] < 5] for part in TRAINING)
+    net = fit(nt.Trainer(copy.copy(pretrained.net), batch_size=32), x, y, steps=steps).net
+    assert net.evaluate(x, y)["loss"] < pretrained.net.evaluate(x, y)["loss"] + 0.01
+
+
+@pytest.mark.parametrize("way", ["fit", "hogwild", "output_grad", "a small batch"])
+def test_only_the_first_step_is_so_careful(way, pretrained):
+    trainer = nt.Trainer(copy.copy(pretrained.net), batch_size=4 if way == "a small batch" else 32)
+    choice, (x, y) = run_of(trainer).choice, FEW
+    assert choice.novelty == 0.1
+    if way == "output_grad":
+        trainer.step(x, output_grad=np.ones((len(x), 5)))
+    else:
+        fit(trainer, x, (y + 1) % 5, steps=4, hogwild=2 if way == "hogwild" else None)
+    assert choice.novelty >= 0.75
+
+
+def test_a_brief_fit_on_another_task_moves_further(pretrained):
+    def loss(lr_scale):
+        (trainer := nt.Trainer(copy.copy(pretrained.net), batch_size=32)).lr_scale = lr_scale
+        x, y = (part[TRAINING[1] < 5] for part in TRAINING)
+        return fit(trainer, x, (y + 1) % 5, steps=10).net.evaluate(x, (y + 1) % 5)["loss"]
+
+    assert loss(1) < 0.8 * loss(0.37)  # which is the rate of a fit of 200 steps
+
+
+# A loss of one's own
+
+
+class CrossEntropy(nt.Loss):
+    integer_targets = True
+
+    def function(self, outputs, targets):
+        return -np.take_along_axis(nt.ops.log_softmax(outputs, 1), targets[:, None], 1)[:, 0]
+
+
+class EagerCrossEntropy(nt.Loss):
+    def target_shape(self, shape):
+        return ()
+
+    def forward(self, outputs, targets):
+        hot, log_p = np.eye(outputs.shape[1])[targets.astype(int)], nt.ops.log_softmax(outputs, 1)
+        return -(hot * log_p).sum(1), np.exp(log_p) - hot
+
+
+def loss_of(term, is_scalar=False):
+    """A loss that is the mean of term(outputs, targets)."""
+
+    class Own(nt.Loss):
+        def target_shape(self, shape):
+            return () if is_scalar else shape
+
+        def function(self, outputs, targets):
+            return term(outputs, targets).reshape(len(outputs), -1).mean(1)
+
+    return Own()
+
+
+def logistic(outputs, targets):
+    return np.logaddexp(0, outputs) - targets * outputs
+
+
+LOSSES = {  # each with the outputs that it takes, and the classes that they then tell apart
+    "labels": (CrossEntropy(), 7, 7),
+    "untraced labels": (EagerCrossEntropy(), 7, 7),
+    "distributions": (loss_of(lambda o, t: -t * nt.ops.log_softmax(o, 1)), 7, 7),
+    "smoothed": (loss_of(lambda o, t: -(0.9 * t + 0.05) * nt.ops.log_softmax(o, 1)), 2, 2),
+    "one question": (loss_of(logistic), 1, 2),
+    "tags": (loss_of(logistic), 7, 2),
+    "margin": (loss_of(lambda o, t: np.maximum(1 - (2 * t - 1) * o, 0) ** 2), 1, 2),
+    "squares": (loss_of(lambda o, t: (o - t) ** 2), 1, 0),
+    "low quantile": (loss_of(lambda o, t: np.maximum(0.1 * (t - o), 0.9 * (o - t))), 1, 0),
+    "high quantile": (loss_of(lambda o, t: np.maximum(0.9 * (t - o), 0.1 * (o - t))), 3, 0),
+    "counts": (loss_of(lambda o, t: np.exp(o) - t * o), 1, 0),
+    "gaussian": (loss_of(lambda o, t: (o[:, 0] - t) ** 2 * np.exp(-o[:, 1]) + o[:, 1], True), 2, 0),
+    "direction": (loss_of(lambda o, t: 1 - o * t / np.linalg.norm(o, axis=1, keepdims=True)), 7, 0),
+    "critic": (loss_of(lambda o, t: (1 - 2 * t) * o), 1, 0),
+    "metric": (nt.MetricLoss(), 7, 0),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_classifiers_loss_is_known_by_how_it_behaves(name):
+    loss, outputs, classes = LOSSES[name]
+    model = model_of(classifier(1, outputs, loss=loss))
+    assert model.classes_of(model.heads[""]) == classes
+
+
+@pytest.mark.parametrize(
+    ("own", "built_in", "outputs", "labels"),
+    [
+        (CrossEntropy(), nt.SoftmaxCrossEntropy(), 10, DIGITS),
+        (CrossEntropy(), nt.SoftmaxCrossEntropy(), 2, (DIGITS == 0).astype(int)),
+        (loss_of(logistic), nt.BinaryCrossEntropy(), 1, np.float32(DIGITS == 0)[:, None]),
+    ],
+)
+def test_it_gets_the_choice_of_the_built_in_one(own, built_in, outputs, labels):
+    def chosen(loss):
+        trainer = nt.Trainer(classifier(2, outputs, loss=loss), batch_size=32)
+        return options(fit(trainer, PIXELS[:320], labels[:320], epochs=15, callbacks=[nt.Trainer.stop]))
+
+    assert chosen(own) == chosen(built_in)
+
+
+# Dicts of settings
+
+
+@pytest.mark.parametrize("epochs_before", [0, 1])
+def test_a_chosen_schedule_that_is_handed_back_stays_chosen(epochs_before):
+    def trained(hands_back):
+        trainer = nt.Trainer(classifier(), batch_size=32, schedule={"head": Exponential(50)})
+        if epochs_before:
+            fit(trainer, *FEW, epochs=epochs_before)
+        trainer.schedule = (trainer.schedule if hands_back else {}) | {"head": Exponential(40)}
+        return snapshot(fit(trainer, *FEW, epochs=5))
+
+    assert trained(True) == trained(False)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("name", "old", "new"), [("schedule", Cosine(9), Cosine(20)), ("clip_norm", 1, 2)])
+@pytest.mark.parametrize("then", [lambda x: fit(x, *FEW, epochs=2), lambda x: x.step(*FEW)])
+def test_an_edit_of_a_dict_that_is_not_assigned_back_is_pointed_out(name, old, new, then):
+    trainer = nt.Trainer(classifier(), AdamW(), **{name: {"head": old}})
+    getattr(trainer, name)["head"] = new
+    with pytest.warns(UserWarning, match=f"trainer.{name} gave a copy"):
+        then(trainer)
+    (edited := getattr(trainer, name))["head"] = new
+    setattr(trainer, name, edited)
+    trainer.step(*FEW)
+    assert getattr(trainer, name)["head"] == new
