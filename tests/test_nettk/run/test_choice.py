@@ -266,7 +266,8 @@ def test_a_loaded_net_moves_as_far_as_its_first_loss_shows_that_it_must(device):
         trainer.fit(x, sign * y, epochs=1, progress=False)
         return trainer.solvers["first"].lr
 
-    assert rate(-1, 32) == pytest.approx(20 * rate(1, 32), rel=0.1)
+    for_novelty, for_brevity = 2 / 0.1, 20 ** ((1 - 0.1) / 2)
+    assert rate(-1, 32) == pytest.approx(for_novelty * for_brevity * rate(1, 32), rel=0.1)
     assert rate(-1, 4) == rate(1, 4)  # too few to tell
 
 
@@ -296,7 +297,8 @@ def test_weights_on_the_loss_and_the_samples_do_not_pass_for_a_good_fit(weight):
 
     x, losses = table(0, 320)[0], {"head": nt.SoftmaxCrossEntropy()}
     y = x[:, :3].argmax(1)
-    assert rate(weight) == rate(1) == pytest.approx(2 / 0.75 * rate(1, np.arange(320) >= 32), rel=0.05)
+    over_unmeasured = 2 / 0.75 * 20 ** ((1 - 0.75) / 2)  # for the novelty, and for so brief a fit
+    assert rate(weight) == rate(1) == pytest.approx(over_unmeasured * rate(1, np.arange(320) >= 32), rel=0.05)
 
 
 @pytest.mark.parametrize("moment", [1, 15])
