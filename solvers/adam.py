@@ -4,7 +4,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .checks import BelowOne, NonNegative
-from .parts import average, denominator
+from .parts import denominator, follow_moments
 from .rule import State
 from .solver import Solver
 
@@ -24,13 +24,12 @@ class Adam(Solver):
     buffers = property(lambda self: ("m", "v", "v_max") if self.amsgrad else ("m", "v"))
 
     def direction(self, w: Any, g: Any, state: State) -> Any:
-        beta1, beta2 = self.betas
-        state.m = average(state.m, g, beta1)
-        state.v = v = average(state.v, g * g, beta2)
+        c1, c2 = follow_moments(state, g, self.betas)
         if self.amsgrad:
-            state.v_max = v = np.maximum(state.v_max, v)
-        c1, c2 = 1 - beta1**state.step, 1 - beta2**state.step
-        return state.m / c1, denominator(v, self.eps, self.eps_mode, c2)
+            state.v_max = np.maximum(state.v_max, state.v)
+        return state.m / c1, denominator(
+            state.v_max if self.amsgrad else state.v, self.eps, self.eps_mode, c2
+        )
 
 
 class AdamW(Adam):

@@ -4,7 +4,8 @@ import difflib
 import inspect
 import typing
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from numbers import Integral, Real
 from types import NoneType, UnionType
@@ -92,10 +93,8 @@ def _converted(hint: Any, value: Any) -> Any:
 
 
 def _first_that_fits(hints: Sequence[Any], value: Any) -> Any:
-    wrong_values, wrong_types = (
-        list[str](),
-        list[str](),
-    )  # an error itself would keep every caller's arrays alive
+    # Only the messages are kept, since an error itself would keep every caller's arrays alive.
+    wrong_values, wrong_types = list[str](), list[str]()
     for hint in hints:
         try:
             return _converted(hint, value)
@@ -132,6 +131,15 @@ def _frozen_array(value: Any) -> np.ndarray:
     array = array.astype(np.float32 if array.dtype == np.float32 else np.float64)
     array.flags.writeable = False
     return array
+
+
+@contextmanager
+def prefixing(words: str) -> Iterator[None]:
+    """A ValueError from inside has these words put before its message, to say where it arose."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{words}: {error}") from None
 
 
 def nearest(name: object, names: Iterable[str]) -> str:

@@ -4,7 +4,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .checks import BelowOne, NonNegative
-from .parts import average, denominator
+from .parts import denominator, follow_moments
 from .rule import State
 from .solver import Solver
 
@@ -32,9 +32,8 @@ class Lamb(Solver):
     _shares_norm = property(lambda self: self.global_norm)
 
     def direction(self, w: Any, g: Any, state: State) -> Any:
-        state.m = average(state.m, g, self.betas[0])
-        state.v = average(state.v, g * g, self.betas[1])
-        c1, c2 = (1 - beta**state.step if self.unbiased else 1 for beta in self.betas)
+        corrections = follow_moments(state, g, self.betas)
+        c1, c2 = corrections if self.unbiased else (1, 1)
         scale = denominator(state.v, self.eps, "outside", c2)
         u = state.m / c1 / scale + self.weight_decay * w
         w_norm, u_norm = np.linalg.norm(w), np.linalg.norm(u)

@@ -4,7 +4,7 @@ from typing import Any, Literal
 import numpy as np
 
 from .checks import BelowOne, Count, NonNegative
-from .parts import average, denominator
+from .parts import average, denominator, follow_moments
 from .rule import State
 from .solver import Solver
 
@@ -35,10 +35,8 @@ class Muon(Solver):
 
     def direction(self, w: Any, g: Any, state: State) -> Any:
         if w.ndim < 2:
-            beta1, beta2 = self.vector_betas
-            state.m, state.v = average(state.m, g, beta1), average(state.v, g * g, beta2)
-            spread = denominator(state.v, self.vector_eps, "outside", 1 - beta2**state.step)
-            return state.m / (1 - beta1**state.step), spread
+            c1, c2 = follow_moments(state, g, self.vector_betas)
+            return state.m / c1, denominator(state.v, self.vector_eps, "outside", c2)
         state.m = average(state.m, g, self.momentum)
         x = (average(state.m, g, self.momentum) if self.nesterov else state.m).reshape(len(w), -1)
         outputs, n = x.shape

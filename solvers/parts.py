@@ -25,6 +25,12 @@ def denominator(v: Any, eps: Any, mode: str, correction: Any = 1) -> Any:
     return (np.sqrt(v) + eps) / np.sqrt(correction)
 
 
+def follow_moments(state: State, g: Any, betas: tuple[Any, Any]) -> tuple[Any, Any]:
+    """m ← β₁m + (1 − β₁)g and v ← β₂v + (1 − β₂)g². Returns each 1 − βᵗ, by which they are too small at first."""
+    state.m, state.v = average(state.m, g, betas[0]), average(state.v, g * g, betas[1])
+    return 1 - betas[0] ** state.step, 1 - betas[1] ** state.step
+
+
 class WithMomentum(Solver):
     """b ← momentum·b + (1 − dampening)·d, with b = d at the first step; then w ← w − lr·b.
 

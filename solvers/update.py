@@ -83,7 +83,7 @@ class Update:
         }
         self._wait: int | None = None  # steps until a job is due, so that no step need ask the device
         self._grad_scales = self.backend.zeros((len(trainees),), np.float64)  # at the latest update, for jobs
-        self.doubted = [k for k, trainee in enumerate(trainees) if _is_doubted(trainee.solver)]
+        self.doubted = [k for k, trainee in enumerate(trainees) if _may_give_nan(trainee.solver)]
         self._probes = self.backend.zeros((len(trainees),), np.float64)  # NaN where a doubted rule has failed
         self._structure, numbers = self._describe(trainees)
         self._numbers = self.backend.copy_of(numbers)
@@ -255,7 +255,7 @@ def scaled(gradient: Tensor, scale: Tensor | float) -> Tensor:
     return gradient * scale if isinstance(scale, Tensor) or scale != 1 else gradient.copy()
 
 
-def _is_doubted(solver: Rule) -> bool:
+def _may_give_nan(solver: Rule) -> bool:
     """Whether its rule might give NaN from finite gradients. Built-in ones can only by dividing by an eps of 0."""
     epsilons = (x for name, x in values_of(solver).items() if name.endswith("eps"))
     return overrides(type(solver), "direction") or not all(epsilons)

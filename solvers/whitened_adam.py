@@ -7,7 +7,7 @@ import numpy as np
 
 from .checks import BelowOne, Count, NonNegative, Whole
 from .compiler import matmul
-from .parts import average, denominator
+from .parts import average, denominator, follow_moments
 from .periodic import only_with, periodic
 from .rule import Divided, State
 from .solver import Solver
@@ -65,11 +65,9 @@ class WhitenedAdam(Solver):
         return buffers
 
     def direction(self, w: Any, g: Any, state: State) -> Any:
-        (beta1, beta2), h = self.betas, self._whitened(g, state, tracks=self.tracked)
-        state.m = average(state.m, h, beta1)
-        state.v = average(state.v, h * h, beta2)
-        ahead = average(state.m, h, beta1) / (1 - beta1**state.step)
-        spread = denominator(state.v, self.eps, "outside", 1 - beta2**state.step)
+        h = self._whitened(g, state, tracks=self.tracked)
+        c1, c2 = follow_moments(state, h, self.betas)
+        ahead, spread = average(state.m, h, self.betas[0]) / c1, denominator(state.v, self.eps, "outside", c2)
         scale = state.scale if w.ndim > 1 else self.vector_scale
         whitened = self._whitened(ahead / spread, state)
         if self._is_full(prod(w.shape[1:])):

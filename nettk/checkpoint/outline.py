@@ -107,9 +107,8 @@ def _digest(data: bytes) -> str:
 
 
 def _text(value: Any) -> str:
-    if isinstance(
-        value, Configurable
-    ):  # a keyword-only option at its default may have come with a later release
+    if isinstance(value, Configurable):
+        # A keyword-only option at its default may have come with a later release.
         defaults = {
             name: _text(x.default) for name, x in options_of(type(value)).items() if x.kind is x.KEYWORD_ONLY
         }

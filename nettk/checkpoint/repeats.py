@@ -10,7 +10,7 @@ with repeated ones, it is refused.
 import re
 from dataclasses import replace
 
-from ..run.progress import LatestFit
+from ..run.provenance import LatestFit
 from ..run.situation import Target
 from . import resuming
 from .script import NAME_THEM, STATE, TRIALS, Script

@@ -1,91 +1,20 @@
 """Data that comes as an iterable of batches, such as a list, a generator or PyTorch's DataLoader."""
 
 import sys
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
-from itertools import chain, islice
+from itertools import islice
 from typing import Any, TypeVar
 
 import numpy as np
 
 from solvers.checks import NonFiniteError, warn
-from solvers.compiler import Backend
 
-from .batch import Source
-from .columns import Column, as_array, is_named
-from .feed import fingerprint
+from .arrays import as_array, is_named
 from .ragged import is_ragged
 from .sparse import is_sparse
 
 T = TypeVar("T")
-
-SHORTFALL = 0.5  # of a loader's length, below which that cannot be a mere estimate
-
-
-class IterableFeed:
-    """Batches (x, y) or (x, y, sample_weight). A place in an epoch is found again by passing over batches."""
-
-    columns: Sequence[Column] = ()  # all the samples, if they are known beforehand
-
-    def __init__(self, batches: Iterable[Any], read: Callable[[Any, int], list[Column]]) -> None:
-        """read(batch, number) checks a batch, and gives its columns."""
-        self.shortcut: Callable[..., Source | None] = lambda *parts: None  # for a batch like an earlier one
-        self.batches, self.read = batches, read
-        self.length = _length(batches)
-        self.signature = [self.length]
-        self._iterator: Iterator[Any] = iter(())
-        self._place: tuple[int, int] | None = None
-        self.watch: Callable[[str], object] | None = (
-            None  # is given the fingerprint of each epoch's first batch
-        )
-
-    def is_outdated(self, seed: int, batch_size: int, accumulate: int) -> bool:
-        """Never, since the batches are the user's own."""
-        return False
-
-    def sources(
-        self, backend: Backend, epoch: int, position: int, size: int, count: int
-    ) -> tuple[list[Source], int]:
-        """Up to `count` batches from this place in the epoch, and how far they take it."""
-        if self._place != (epoch, position):
-            is_spent = self._place is not None and isinstance(self.batches, Iterator)
-            self._iterator = iter(self.batches)
-            if self.watch and not is_spent and (first := list(islice(self._iterator, 1))):
-                self.watch(fingerprint(self.read(first[0], 0)))
-                self._iterator = chain(first, self._iterator)
-            if not is_spent and sum(1 for _ in islice(self._iterator, position)) < position:
-                raise ValueError(
-                    f"the run stopped after {position} batches of an epoch, but these are fewer; "
-                    "if they are new data, call trainer.end_epoch() first"
-                )
-        self._place = -1, -1
-        sources: list[Source] = []
-        is_used_at_once = count == 1 and position + 1 != self.length  # before the loader runs again
-        for batch in islice(self._iterator, count):
-            is_plain = is_used_at_once and type(batch) in (tuple, list) and 0 < len(batch) <= 3
-            sources.append(
-                (is_plain and self.shortcut(*batch)) or self._source(batch, position + len(sources))
-            )
-        if position + len(sources) == self.length and next(self._iterator, None) is not None:
-            raise ValueError(
-                f"len() of the batches is {self.length}, but there are more; mend or remove __len__"
-            )
-        self._place = epoch, position + len(sources)
-        if not (sources or position):
-            raise ValueError(
-                "the batches ran out; for several epochs give a list, or an object whose __iter__ starts anew"
-            )
-        if not sources and position < SHORTFALL * (self.length or 0):
-            warn(
-                f"len() of the batches is {self.length}, but there were only {position}; mend or remove __len__"
-            )
-        return sources, len(sources)
-
-    def _source(self, batch: Any, number: int) -> Source:
-        columns = self.read(batch, number)
-        for column in columns:  # a loader may use its buffers again for the next batch
-            column.source = column.source[:].copy()
-        return Source.of(columns)
 
 
 def has_random_sampler(batches: Any) -> bool:
@@ -97,7 +26,7 @@ def is_stream(x: Any, axes: int) -> bool:
     """Whether x is batches, and not the samples of a net whose batches have so many axes."""
     if hasattr(x, "shape") or hasattr(x, "__array__") or isinstance(x, Mapping):
         return False
-    if hasattr(x, "__getitem__") and (length := _length(x)) is not None:
+    if hasattr(x, "__getitem__") and (length := length_of(x)) is not None:
         return length > 0 and _has_batch_first(x[0], axes)
     return isinstance(x, Iterable)
 
@@ -149,7 +78,7 @@ def first_batches(batches: Iterable[Any], count: int) -> list[Any]:
     return [deepcopy(batch) for batch in islice(batches, count)]
 
 
-def _length(batches: Any) -> int | None:
+def length_of(batches: Any) -> int | None:
     try:
         return len(batches)
     except (TypeError, NotImplementedError):  # a DataLoader over a stream has a __len__ that raises

@@ -13,7 +13,7 @@ from solvers.compiler.backend import to_host
 from .batch import Source
 from .columns import Column, Y
 from .feed import WHOLE
-from .loaders import IterableFeed
+from .iterable_feed import IterableFeed
 from .order import permutation
 
 

@@ -9,9 +9,11 @@ import numpy as np
 from solvers.compiler import Array, Backend
 from solvers.compiler.backend import to_host
 
+from .arrays import as_array
 from .batch import BatchShape, Source
-from .columns import Column, Field, Shape, as_array
+from .columns import Column, Field, Shape
 from .feed import ArrayFeed
+from .recent import size_to_plan
 
 
 @dataclass
@@ -50,8 +52,7 @@ def with_length(shape: Shape, axis: int, length: int) -> Shape:
 
 def room_for(length: int) -> int:
     """The next of 8, 16, 24, 32, 48, 64, 96 and so on. Each needs a plan of its own, so there are few."""
-    unit = 1 << max(3, length.bit_length() - 2)
-    return -(-length // unit) * unit
+    return size_to_plan(length, bits=2, multiple=8)
 
 
 def is_ragged(values: Any) -> bool:

@@ -86,11 +86,8 @@ def _synchronized(stream: Stream) -> Contents:
     rate, least_rate, patience, _, shrink, _, _, steps, _ = stream.fields("ffiifiiii")
     schedule, done = stream.vector(stream.real, stream.integer() * stream.integer()), stream.integer()
     rest = [*schedule[done:], 0.99 * schedule[-1]] if schedule else None
-    for kinds in (
-        "ii",
-        "ii",
-    ):  # the state of test_one_step and of reloading, read to see that the file is whole
-        stream.fields(kinds)
+    for _ in range(2):  # the state of test_one_step and of reloading, read to see that the file is whole
+        stream.fields("ii")
         stream.vector(stream.real)
     return Contents(
         records, DlibRun(losses, batch_size, solvers, rate, least_rate, patience, shrink, steps, rest)

@@ -114,9 +114,8 @@ class Layer(Traceable, Configurable):
         shape = checked(
             f"the shape of {name}", tuple[int, ...], (shape,) if isinstance(shape, int) else shape
         )
-        is_traced = isinstance(
-            init, Variable
-        )  # a float option, in a stand-in whose values are long since set
+        # A traced `init` is a float option, in a stand-in whose values are long since set.
+        is_traced = isinstance(init, Variable)
         self._declared[name] = Declaration(shape, init if is_traced else checked("init", float | Init, init))
 
     def forward(self, x: Array, **params: Any) -> tuple[Array, Callable[[Array], Any]]:

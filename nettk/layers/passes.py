@@ -17,9 +17,7 @@ from solvers.compiler.autodiff import Unknown, Variable
 
 from .row_gradient import RowGradient
 
-Watch = Callable[
-    [str, str, Tensor], None
-]  # given a layer's path, "output" or "backward pass", and the values
+Watch = Callable[[str, str, Tensor], None]  # given a path, "output" or "backward pass", and the values
 
 
 FEWEST_FACTORED = 4096  # weights; a smaller gradient stays in the first cache, so writing it costs little

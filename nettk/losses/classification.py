@@ -11,7 +11,8 @@ from solvers.compiler.autodiff import log_softmax, sigmoid
 from solvers.compiler.backend import to_host
 from solvers.compiler.view import LINE, fills_vectors_better
 
-from ..data.columns import Column, Shape, as_array, indices, numbers, refuse_rows
+from ..data.arrays import as_array, numbers
+from ..data.columns import Column, Shape, indices, refuse_rows
 from ..layers.axes import Axis
 from .loss import Classes, Loss, Terms
 
@@ -135,9 +136,8 @@ class SoftmaxCrossEntropy(_Classifier):
             outputs = outputs.stored(plan.empty(outputs.shape[::-1]).T)  # so that vectors run along the batch
         log_p = log_softmax(outputs, 1)
         hits = counted * (likeliest(outputs) == label)
-        losses: Any = np.where(
-            (q == 0) & (log_p == -np.inf), 0, -q * log_p
-        )  # a class that is ruled out costs nothing
+        # A class that is ruled out costs nothing.
+        losses: Any = np.where((q == 0) & (log_p == -np.inf), 0, -q * log_p)
         return Terms(losses, weight, self._from_first(np.exp(log_p) * mass - q), hits, counted)
 
 

@@ -8,7 +8,8 @@ from solvers.checks import NonNegative, Positive
 from solvers.compiler.autodiff import stop_gradient
 from solvers.compiler.backend import to_host
 
-from ..data.columns import Column, Shape, as_array, refuse_rows
+from ..data.arrays import as_array
+from ..data.columns import Column, Shape, refuse_rows
 from .loss import Classes, Loss
 
 _BRACKETS, _ROUNDS = 8, 10  # which narrow a range by 2³⁰, past the resolution of float32

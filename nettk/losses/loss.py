@@ -14,7 +14,8 @@ from solvers.compiler.backend import to_host
 from solvers.options import Configurable
 from solvers.registry import is_built_in, overrides
 
-from ..data.columns import Column, Shape, numbers, refuse_rows
+from ..data.arrays import numbers
+from ..data.columns import Column, Shape, refuse_rows
 from ..layers.axes import AlongAxis
 from ..layers.eager import fill
 from ..layers.traceable import Traceable, arguments_of

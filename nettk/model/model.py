@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from solvers.checks import Whole, checked, warn
+from solvers.checks import Whole, checked, prefixing, warn
 from solvers.compiler import Array, Backend
 from solvers.options import Edits, attributes_of, is_alike, with_attributes
 
-from ..data.columns import Names, is_named
+from ..data.arrays import Names, is_named
 from ..interrupts import Uninterrupted, new_lock
 from ..layers import Layer
 from ..layers.axes import marked_like
@@ -81,6 +81,10 @@ class Model:
     def layers(self) -> dict[str, Layer]:
         """Every layer by its path, with a container before what it holds."""
         return self.wiring.layers
+
+    @property
+    def layers_with_params(self) -> dict[str, Layer]:
+        return {path: layer for path, layer in self.layers.items() if layer.params}
 
     @property
     def parts(self) -> list[Layer | Loss]:
@@ -250,10 +254,8 @@ class Model:
         with self.changing(), ExitStack() as undo:
             for path, (name, value) in product(paths, settings.items()):
                 undo.callback(setattr, layer := self.layers[path], name, getattr(layer, name))
-                try:
+                with prefixing(f"layer {path!r}"):
                     setattr(layer, name, value)
-                except ValueError as error:
-                    raise ValueError(f"layer {path!r}: {error}") from None
             undo.pop_all()
 
     def freeze(self, paths: Sequence[str], frozen: bool = True) -> None:

@@ -1,6 +1,6 @@
 """A model made of copies of some of another's layers."""
 
-from solvers.checks import checked, nearest
+from solvers.checks import checked, nearest, prefixing
 
 from ..layers import From, Sequential
 from ..layers.axes import members
@@ -18,12 +18,10 @@ def part(model: Model, first: str, last: str) -> Model:
         raise ValueError(f"layer {last!r} comes before {first!r}; give the earlier one first")
     layers = model.chain[start : paths.index(last, start) + 1]
     copies = Sequential(layers).clone().layers
-    try:
+    with prefixing(f"the part from {first!r} to {last!r} cuts away what it needs"):
         found = Model(
             copies, _input_shape(model, start, len(layers)), None, model.seed, model.backend.name, model.dtype
         )
-    except ValueError as error:
-        raise ValueError(f"the part from {first!r} to {last!r} cuts away what it needs: {error}") from None
     originals = dict(zip(inside(*copies), inside(*layers), strict=True))
     found.allocate(
         lambda path, name, _, array: found.backend.write(

@@ -11,8 +11,9 @@ import numpy as np
 
 from solvers.compiler import Array
 
-from ..data import columns, sparse
-from ..data.columns import LENGTHS, OUTPUT_GRAD, WEIGHTS, Column, Names, Role, Shape, X, Y
+from ..data import arrays, columns, sparse
+from ..data.arrays import Names
+from ..data.columns import LENGTHS, OUTPUT_GRAD, WEIGHTS, Column, Role, Shape, X, Y
 from ..data.ragged import RaggedColumn, end_to_end, is_ragged, with_length
 from ..layers.axes import FeaturesLast, marked_like
 from ..losses.loss import Classes
@@ -27,7 +28,8 @@ class Samples(NamedTuple):
     classes: dict[str, Classes]
     features: dict[str, Names]
 
-    def teach(self, model: Model) -> list[Column]:
+    def give_names_to(self, model: Model) -> list[Column]:
+        """Have the model remember these classes and features. Returns the columns."""
         model.classes, model.features = self.classes, self.features
         return self.columns
 
@@ -41,8 +43,8 @@ def is_data(model: Model, x: Any, y: Any) -> bool:
     return y is not None or (not takes_targets(model) and (isinstance(x, Mapping) or hasattr(x, "shape")))
 
 
-def inputs(model: Model, x: Any, after: Samples | None = None) -> list[Column]:
-    return _Reader(model, x, after).columns
+def inputs(model: Model, x: Any) -> list[Column]:
+    return _Reader(model, x, None).columns
 
 
 def labelled(
@@ -101,8 +103,8 @@ class _Reader:
         if sparse.is_sparse(x):
             model.wiring.require_sparse_readers(number, model.ends.values())
             return sparse.samples(x, shape, model.dtype)
-        if names := columns.column_names(x):
-            columns.check_columns(names, self.features.get(name))
+        if names := arrays.column_names(x):
+            arrays.check_columns(names, self.features.get(name))
             self.features[name] = names
         limits, free = model.wiring.index_limits[number], [k for k, size in enumerate(shape) if size is None]
         limits = limits.min(tuple(free), keepdims=True) if limits.ndim and free else limits
@@ -117,7 +119,7 @@ class _Reader:
                 raise ValueError(f"x has sequences of shape {np.shape(x[0])}, but the net takes {shape}")
             with _by_position(self._ragged[number]):
                 return columns.samples(positions, wanted, model.dtype, limits)
-        array = columns.numbers(x, X)
+        array = arrays.numbers(x, X)
         if is_any_size and prod(given := array.shape[1:]) != 1 and not columns.fits(given, shape):
             shape, self._is_resized = given, True
         return columns.samples(array, shape, model.dtype, limits)
@@ -146,7 +148,7 @@ class _Reader:
         wanted = [path for path, head in heads.items() if head.loss.takes_targets()]
         if wanted and y is None:
             raise TypeError("this net's loss needs y")
-        targets = by_name(Y, y, wanted) if wanted or columns.is_named(y) else {}
+        targets = by_name(Y, y, wanted) if wanted or arrays.is_named(y) else {}
         weights = dict.fromkeys(heads, sample_weight)
         if isinstance(sample_weight, Mapping):
             weights = by_name(WEIGHTS, sample_weight, heads, is_partial=True)
@@ -159,7 +161,7 @@ class _Reader:
 
     def with_output_grad(self, output_grad: Any) -> Samples:
         def read(values: Any, shape: Shape) -> Column:
-            if (array := columns.numbers(values, OUTPUT_GRAD)).shape[1:] != shape:
+            if (array := arrays.numbers(values, OUTPUT_GRAD)).shape[1:] != shape:
                 raise ValueError(
                     f"output_grad has shape {array.shape}, but the outputs have {(len(array), *shape)}"
                 )
@@ -171,13 +173,13 @@ class _Reader:
 
     def _samples(self) -> Samples:
         columns.same_lengths(self.columns)
-        columns.check_row_order(self._given)
+        arrays.check_row_order(self._given)
         return Samples(self.columns, self.classes, self.features)
 
     def _targets(self, path: str, y: Any, output: Shape) -> Column:
         loss, given = (
             self.model.heads[path].loss,
-            columns.as_array(y, Y).shape[1:] if self._is_resized else (),
+            arrays.as_array(y, Y).shape[1:] if self._is_resized else (),
         )
         if 0 < (axes := len(output) - 1) <= len(given):  # a map of targets, which augment will resize too
             first, last = (output[0], *given[-axes:]), (*given[:axes], output[-1])
@@ -188,7 +190,7 @@ class _Reader:
         return column
 
     def _weights(self, path: str, weights: Any, output: Shape) -> Column:
-        array = columns.numbers(weights, WEIGHTS)
+        array = arrays.numbers(weights, WEIGHTS)
         shape = weight_shape(self.model.heads[path].loss, array.shape[1:], output)
         return columns.sample_weights(array, shape, self.model.dtype)
 

@@ -4,7 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from ..data import columns
+from solvers.checks import prefixing
+
+from ..data import arrays
 from ..data.columns import Column
 from ..data.loaders import gathered, is_loader
 from ..data.sparse import SparseColumn
@@ -18,9 +20,9 @@ def held_out(model: Model, validation: Any, after: Samples | None = None) -> tup
     features, needs_y = dict(known.features), takes_targets(model)
 
     def look(x: Any) -> None:
-        for name, values in x.items() if columns.is_named(x) else [("", x)]:
-            if names := columns.column_names(values):
-                columns.check_columns(names, features.setdefault(name, names))
+        for name, values in x.items() if arrays.is_named(x) else [("", x)]:
+            if names := arrays.column_names(values):
+                arrays.check_columns(names, features.setdefault(name, names))
 
     if is_data(model, validation, None):
         batches = [(validation,)]
@@ -35,13 +37,11 @@ def held_out(model: Model, validation: Any, after: Samples | None = None) -> tup
             f"validation must be (x, y) or (x, y, sample_weight), or a loader of such batches{advice}"
         )
     checked = []
-    try:
+    with prefixing("validation"):
         for x, y, weights in ([*batch, None, None][:3] for batch in batches):
             known = labelled(model, x, y, weights, known)
             _refuse_non_finite(known.columns)
             checked.append(known._replace(features=known.features | features))
-    except ValueError as error:
-        raise ValueError(f"validation: {error}") from None
     return batches, checked
 
 

@@ -25,9 +25,8 @@ MOST_TEXT = 2**24  # characters in all the paths
 MOST_AXES = 8
 LARGEST_SAMPLE = 2**28  # numbers in one sample's output from any layer
 
-Link = (
-    Any  # the number of a node, or a tuple of them; None before the first `From` of a net with several inputs
-)
+# The number of a node, or a tuple of them; or None before the first `From` of a net with several inputs
+Link = Any
 
 
 class Node(NamedTuple):
@@ -64,8 +63,7 @@ class Wiring:
 
     twin: Wiring | None = None  # if some sizes are free, the same net with others in their place
 
-    def __init__(self, layers: Sequence[Layer], input_shape: Shape | Mapping[str, Shape]) -> None:
-        inputs = input_shape if isinstance(input_shape, Mapping) else {"": input_shape}
+    def __init__(self, layers: Sequence[Layer], inputs: Mapping[str, Shape]) -> None:
         self.nodes = [Node(None, name, (), _bounded(shape)) for name, shape in inputs.items()]
         self.places: list[Place] = []  # a container comes before what is in it
         self.layers: dict[str, Layer] = {}

@@ -281,7 +281,7 @@ class Net:
         data = samples.labelled(self._model, x, y, sample_weight)
         with self._model.in_use:
             loss = self._current_plans().training.of_loss(data.columns)
-            data.teach(self._model)
+            data.give_names_to(self._model)
         return loss
 
     def backward(self, x: Any, output_grad: Any) -> Array:

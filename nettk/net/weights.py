@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from solvers.checks import checked, nearest
+from solvers.checks import checked, nearest, prefixing
 from solvers.compiler.backend import to_host
 from solvers.state import widened
 
@@ -109,10 +109,8 @@ def load(model: Model, path: AnyPath, rename: Rename, strict: bool) -> Loaded:
         raise FileFormatError(f"{path}: {unread[0]!r} has the type {stored[unread[0]]}; save it as float32")
     # A tied tensor has several names, and a net need not have them all.
     arrays = {new: stored[origin] for new, origin in origins.items() if new in own or origin not in used}
-    try:
+    with prefixing(str(path)):
         return load_state_dict(model, arrays, strict)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from None
 
 
 def _renamed(name: str, rename: Rename) -> str | None:

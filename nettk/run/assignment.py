@@ -60,7 +60,7 @@ class Assignment:
         return [path for path in self.by_path() if not any(path in paths for paths in given)]
 
     def by_path(self) -> dict[str, Solver]:
-        layers = {path: layer for path, layer in self._model.layers.items() if layer.params}
+        layers = self._model.layers_with_params
         if fresh := {path for path, layer in layers.items() if layer not in self._owned}:
             if self.chooses:
                 self._choice.look_at_weights(fresh)
@@ -253,7 +253,7 @@ class Assignment:
             states.setdefault(path, {}).setdefault(name, {})[buffer] = array
         if self.whole_net:
             return self._restore_shared(self.whole_net, states)
-        for path in {path for path, layer in self._model.layers.items() if layer.params} | set(states):
+        for path in {*self._model.layers_with_params, *states}:
             solver = _solver(record.settings["solvers"][path])
             if isinstance(solver, LBFGS):
                 raise ValueError(f"layer {path!r} has an LBFGS of its own")

@@ -115,8 +115,9 @@ class Choice:
         )
 
     def misfit_at(self, step: int, losses: Callable[[int], Sequence[float]], first_loss: float) -> float:
-        """It is eased in, since early on the loss is high for want of training.
+        """The training loss as a share of the first, by which the decay goes.
 
+        It is eased in, since early on the loss is high for want of training.
         `losses` gives those of the epochs after a step.
         """
         rules, start = self._rules, self.made_at or 0
@@ -133,7 +134,7 @@ class Choice:
 
     def look_at_weights(self, paths: Collection[str] | None = None, is_later_stage: bool = False) -> None:
         """Judge from the weights as they are now which layers have been trained, and how large their steps may be."""
-        layers = {path: layer for path, layer in self._model.layers.items() if layer.params}
+        layers = self._model.layers_with_params
         loaded = {path for path in layers if not is_as_drawn(self._model, path)}
         is_trained = any(is_structured(w) for path in loaded for w in matrices(layers[path]))
         for path in (path for path in layers if paths is None or path in paths):

@@ -384,9 +384,8 @@ class Engine:
         for name, target in self._pending_arrays().items():
             if (shape := record.arrays[name].shape) != target.shape:
                 raise ValueError(f"{name!r} has shape {shape}, not {target.shape}")
-            is_summed = self.processes.rank and not name.startswith(
-                "pending/statistics/"
-            )  # so rank 0 has it all
+            # The file has the replicas' sum, which rank 0 alone takes.
+            is_summed = self.processes.rank and not name.startswith("pending/statistics/")
             self.step.backend.write(target, np.zeros(shape) if is_summed else record.array(name))
 
     def _pending_arrays(self) -> dict[str, Array]:

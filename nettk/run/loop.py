@@ -9,10 +9,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from solvers.checks import prefixing
+
 from ..data.batch import Batch, BatchShape, Source
 from ..data.columns import LENGTHS, WEIGHTS, X, Y
 from ..data.feed import ArrayFeed
-from ..data.loaders import IterableFeed
+from ..data.iterable_feed import IterableFeed
 from ..interrupts import Uninterrupted
 from ..model.model import as_given
 from ..model.samples import labelled
@@ -204,7 +206,5 @@ class Loop:
         if result is None:
             raise TypeError("augment(x, y, rng) must return x, or (x, y)")
         x, y, weights = [*(result if isinstance(result, tuple) else (result, y)), weights][:3]
-        try:
+        with prefixing("the result of augment"):
             return Source.of(labelled(self.run.model, x, y, weights).columns)
-        except ValueError as error:
-            raise ValueError(f"the result of augment: {error}") from None

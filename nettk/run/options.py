@@ -53,9 +53,7 @@ class Clipping:
     """Bounds on the norms of groups of gradients."""
 
     def __init__(self) -> None:
-        self.rules: list[
-            tuple[Any, float]
-        ] = []  # an encoded selector, and the bound on its layers' gradients
+        self.rules: list[tuple[Any, float]] = []  # an encoded selector, and its layers' bound
 
     @property
     def bounds(self) -> float | dict[Any, float] | None:

@@ -64,7 +64,7 @@ class Progress:
 
     def restore(self, record: Record) -> None:
         vars(self).update(
-            _fields(
+            saved_fields(
                 Progress,
                 {"stage_steps": 0, "stage_epochs": 0, "epoch_heads": {}} | record.settings["progress"],
             )
@@ -113,52 +113,7 @@ class History:
         )
 
 
-@dataclass
-class LatestFit:
-    epochs: int  # done in its stage when it began
-    steps: int
-    target: tuple[int | None, int | None]  # its `epochs` and `steps`
-    settings: Mapping[str, str]  # those changed between fits, then or earlier, as they were last set
-
-    def is_after(self, epochs: int | None, steps: int | None) -> bool:
-        return (epochs is not None and epochs <= self.epochs) or (steps is not None and steps <= self.steps)
-
-
-class Provenance:
-    """What a run remembers of the script that made it, to be held against that script when it is run again."""
-
-    def __init__(self) -> None:
-        self.began: dict[str, str] = {}  # its settings at the start
-        self.latest_fit: LatestFit | None = None
-        self.stages: tuple[str, ...] = ()  # the names of those that it has entered, in order
-        self.stage_edits: Mapping[str, str] | None = None  # made in the last of them, once it has trained
-        self.unnamed_fit: LatestFit | None = None  # the latest before the first of them
-
-    def begin_stage(self, name: str) -> None:
-        if not self.stages:
-            self.unnamed_fit = self.latest_fit
-        self.stages, self.stage_edits, self.latest_fit = (*self.stages, name), None, None
-
-    def save(self, record: Record) -> None:
-        record.settings.update(began=self.began, stage=self.latest_fit and asdict(self.latest_fit))
-        if self.stages:
-            record.settings.update(stages=list(self.stages), stage_edits=self.stage_edits)
-        if self.unnamed_fit:
-            record.settings["unnamed_fit"] = asdict(self.unnamed_fit)
-
-    def restore(self, record: Record) -> None:
-        self.began = checked("began", Mapping[str, str], record.settings["began"])
-        self.latest_fit, self.unnamed_fit = (
-            None if fit is None else LatestFit(**_fields(LatestFit, fit))
-            for fit in (record.settings["stage"], record.settings.get("unnamed_fit"))
-        )
-        self.stages = checked("stages", Sequence[str], record.settings.get("stages", ()))
-        self.stage_edits = checked(
-            "stage_edits", Mapping[str, str] | None, record.settings.get("stage_edits")
-        )
-
-
-def _fields(kind: type, saved: Mapping[str, Any]) -> dict[str, Any]:
+def saved_fields(kind: type, saved: Mapping[str, Any]) -> dict[str, Any]:
     """A dataclass's fields from a file, each checked against its annotation."""
     hints = get_type_hints(kind)
     return {name: checked(name, Whole if hint is int else hint, saved[name]) for name, hint in hints.items()}

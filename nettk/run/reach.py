@@ -21,7 +21,7 @@ from ..losses.trials import is_in_units_of_targets
 from ..model.model import Model
 from ..model.wiring import Wiring
 
-USUAL_TARGETS, USUAL_INPUTS = 3, 0.125  # root mean squares: the most and the least that need no help
+LARGEST_TARGETS, SMALLEST_INPUTS = 3, 0.125  # the root mean squares that need no help
 LARGEST_INPUTS = 2  # the most that a bias can keep up with
 FEWEST_SAMPLES, MOST_FOR_INPUTS = 8, 32  # since a first batch may be quiet, as at the start of an episode
 OFFSET = 1 / 3  # the share of their squares that inputs' mean must make up, for them to count as offset
@@ -124,9 +124,9 @@ def reaches(
             found[path] = found[path]._replace(bias=_power_of_two(size / LARGEST_INPUTS))
         elif role.kind == X and size and len(samples[role]) >= FEWEST_SAMPLES:
             found[path] = found[path]._replace(
-                inputs=_power_of_two(min(USUAL_INPUTS / size, MOST_FOR_INPUTS))
+                inputs=_power_of_two(min(SMALLEST_INPUTS / size, MOST_FOR_INPUTS))
             )
-        elif role.kind == Y and size > USUAL_TARGETS and _must_reach(model, role.name, size):
+        elif role.kind == Y and size > LARGEST_TARGETS and _must_reach(model, role.name, size):
             found[path] = found[path]._replace(
                 targets=_power_of_two(MARGIN * size / _fed(model, role.name, sizes))
             )

@@ -98,7 +98,7 @@ class Rules(DecayRules, WhiteningRules):
         crowded = self._crowded_layers(reaches)
         if self.has_labels and not all(reaches.get(path, Reach()).is_offset for path in crowded):
             decay *= CROWDED_DECAY
-        full_sizes = {} if self.labels_a_weight() < 1 or self.is_fine_tuning else self._full_sizes()
+        full_sizes = {} if self.labels_per_weight() < 1 or self.is_fine_tuning else self._full_sizes()
         lone = traits.lone_layer(self.model.wiring)
         boosts, whitenings = self._boosts(full_sizes, lone), self._whitenings(full_sizes, lone, reaches)
         trained_rate_factor, trained_decay_factor = self._for_other_task
@@ -254,7 +254,7 @@ class Rules(DecayRules, WhiteningRules):
 
     def _pretrained_share(self) -> float:
         """The share of the rate for trained weights. The fewer targets there are for each, the more they can lose."""
-        care = clipped(sqrt(5 * self.targets_a_weight), LEAST_FINE_TUNING, 1)
+        care = clipped(sqrt(5 * self.targets_per_weight), LEAST_FINE_TUNING, 1)
         return care if self.novelty is None else care * SAME_TASK * self.left_to_learn
 
 

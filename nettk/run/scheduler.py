@@ -206,7 +206,7 @@ class Scheduler:
         if self._edits != Edits.count:
             layers = self._model.layers
             own = {path: track for selector, track in self.rules for path in matching(layers, selector)}
-            self._by_path = {path: own.get(path, self.main) for path, x in layers.items() if x.params}
+            self._by_path = {path: own.get(path, self.main) for path in self._model.layers_with_params}
             self._edits = Edits.count
         return self._by_path
 

@@ -19,9 +19,7 @@ USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
 LEAST_NOVELTY, USUAL_NOVELTY = 0.1, 0.75  # the second is assumed if the first batch cannot show it
 NARROW = 16  # inputs, beyond which a regressor bears ever less decay
 AMPLE_FOR_AN_INPUT = 200  # targets
-LIKELY_EPOCHS = (
-    60  # the most that a fit is taken to last if it may stop early, since its target is then only a bound
-)
+LIKELY_EPOCHS = 60  # the most that a fit is taken to last if it may stop early, as its target is only a bound
 
 Target = tuple[int | None, int | None]  # a fit's `epochs` and `steps`
 
@@ -123,7 +121,7 @@ class Situation:
         return self.outlook.samples * sum(prod(x.loss.target_shape(wiring.shape_of(x.node))) for x in heads)
 
     @property
-    def targets_a_weight(self) -> float:
+    def targets_per_weight(self) -> float:
         """How many targets there are for each weight."""
         return (self.targets or USUAL_TARGETS) / weight_count(self.model.layers.values())
 
@@ -142,7 +140,7 @@ class Situation:
         """Below 1 if a net already suits its data, and will see too little of it to learn again what it forgets."""
         if self.novelty is None:
             return 1
-        return clipped(max(self.novelty, min(self.targets_a_weight * self.share_seen, 1)), LEAST_NOVELTY, 2)
+        return clipped(max(self.novelty, min(self.targets_per_weight * self.share_seen, 1)), LEAST_NOVELTY, 2)
 
     @property
     def crowding(self) -> float:
@@ -150,7 +148,7 @@ class Situation:
         is_scarce = 0 < self.targets < AMPLE_FOR_AN_INPUT * self.input_count
         return max(self.input_count / NARROW, 1) if is_scarce and not self.is_fine_tuning else 1
 
-    def labels_a_weight(self) -> float:
+    def labels_per_weight(self) -> float:
         """How many labels there are for each trained weight, if the run will meet them many times over; else inf.
 
         A net that has few can learn them by heart, wrong ones too, and whitening would help it to.

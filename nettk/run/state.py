@@ -25,7 +25,8 @@ from .choice import Choice
 from .log import Log, added
 from .options import Clipping, Options
 from .outcome import Outcome, Stride, Tab
-from .progress import History, Progress, Provenance
+from .progress import History, Progress
+from .provenance import Provenance
 from .scheduler import Scheduler
 from .steering import Steering
 

@@ -41,7 +41,7 @@ class WhiteningRules(Situation):
         self, full_sizes: Mapping[str, int], lone: str | None, reaches: Mapping[str, Reach]
     ) -> dict[str, Whitening]:
         """For each layer. Beside layers that are whitened in full, a small head's costs next to nothing."""
-        layers, usual, labels = self.model.layers, Whitening(self._betas, RANK), self.labels_a_weight()
+        layers, usual, labels = self.model.layers, Whitening(self._betas, RANK), self.labels_per_weight()
         special = dict.fromkeys(self._small_heads if full_sizes else (), SMALL_HEAD)
         special |= {path: Whitening(FULL_BETAS, RANK, size) for path, size in full_sizes.items() if size}
         found, tracked, crowded = {}, self._tracked, self._crowded_layers(reaches)

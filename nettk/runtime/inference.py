@@ -81,10 +81,8 @@ class Inference:
             planned.batch.load([column.read(start, stop) for column in columns])
             planned.run(1)
             for result, part in zip(results, planned.results, strict=True):
-                place = (
-                    slice(start, stop),
-                    *map(slice, part.shape[1:]),
-                )  # other batches' sequences may be longer
+                # Other batches' sequences may be longer.
+                place = slice(start, stop), *map(slice, part.shape[1:])
                 if stays:
                     backend.write(result[place], part[: stop - start])
                 else:

@@ -255,9 +255,8 @@ class Callbacks:
                 raise KeyboardInterrupt from None
             except (Exception, KeyboardInterrupt) as error:
                 errors.append(error)
-                if (
-                    self._processes.size > 1
-                ):  # the job ends unsaved, and a later one might wait for the others
+                # A job of replicas ends unsaved, and a later callback might wait for the others.
+                if self._processes.size > 1:
                     break
         if errors:
             raise errors[0]

@@ -50,7 +50,7 @@ class Fit:
             else Loop(engine, augment, self._is_streamed)
         )
         self.run.scheduler.fit_to(self.total)
-        self.scorer.seen.teach(self.run.model)
+        self.scorer.seen.give_names_to(self.run.model)
 
     # Before the first step
 
@@ -271,7 +271,7 @@ class Fit:
         is_reordered = self.feed.is_outdated(options.seed, options.batch_size, options.accumulate)
         if (is_reordered and not self.progress.position) or self._read_for != (model.wiring, model.losses):
             self._read_data()
-            self.scorer.seen.teach(model)
+            self.scorer.seen.give_names_to(model)
         self._follow_length()
         self.run.scheduler.fit_to(self.total)
 

@@ -9,7 +9,8 @@ from solvers.checks import Count, Whole, checked
 from ..data import loaders
 from ..data.columns import Column
 from ..data.feed import ArrayFeed
-from ..data.loaders import IterableFeed, require_batches
+from ..data.iterable_feed import IterableFeed
+from ..data.loaders import require_batches
 from ..data.per_class import PerClassFeed
 from ..data.ragged import feed_type
 from ..losses import BarlowTwins
@@ -87,7 +88,7 @@ class Feeds:
         forms = Forms(model, read)
 
         def read_batch(batch: Any, number: int) -> list[Column]:
-            return loaders.read(forms.read, takes_targets(model), batch, number).teach(model)
+            return loaders.read(forms.read, takes_targets(model), batch, number).give_names_to(model)
 
         if self._iterable and self._iterable.batches is x:  # it carries on where it stands
             self._iterable.read = read_batch

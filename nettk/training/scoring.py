@@ -11,7 +11,8 @@ import numpy as np
 from solvers.checks import nearest, warn
 from solvers.compiler.backend import to_host
 
-from ..data.columns import Column, as_array, fits
+from ..data.arrays import as_array
+from ..data.columns import Column, fits
 from ..data.loaders import concatenated
 from ..model.samples import Samples
 from ..model.validation import held_out

@@ -310,7 +310,7 @@ class Trainer:
             commits = run.progress.pending + 1 >= run.options.accumulate
             outcome = engine.with_census(lambda: engine.update([source], commits), [source])
             if samples and not outcome.is_skipped:
-                samples.teach(run.model)
+                samples.give_names_to(run.model)
             return outcome
 
         if saver.path:
@@ -476,9 +476,8 @@ class Trainer:
             if name not in OVERRIDES:
                 raise UnknownOptionError(f"load cannot change {name!r}; {nearest(name, OVERRIDES)}")
         processes = joined(overrides.pop("comm", None))
-        processes.require_same(
-            lambda: {"the set of options changed": sorted(overrides)}
-        )  # and rank 0 has saved
+        # This also waits until rank 0 has saved.
+        processes.require_same(lambda: {"the set of options changed": sorted(overrides)})
         with storage.read(path) as file, as_file_errors(path):
             net, record = records.halves(file.settings, file.arrays)
             trainer = cls._restored(restored(*net, device), record, processes)

@@ -119,9 +119,8 @@ def _best_change(free: np.ndarray, loss: Loss) -> np.ndarray:
     # A deep net without normalisation starts soonest with fast ends, and lasts with a slow middle and biases.
     starts = same, free, free + log(30) * ends - log(3)
     best = min((_descend(loss, start, log(3) * overall) for start in starts), key=loss)
-    if best.any() and loss(best + log(3) * overall) >= loss(
-        same
-    ):  # at the brink, which another run may cross
+    # Step back from a brink, which another run may cross.
+    if best.any() and loss(best + log(3) * overall) >= loss(same):
         best = best - log(2) * overall
     return best if _is_below(loss(best), loss(same), GAIN) else same
 
@@ -151,9 +150,7 @@ def _descend(loss: Loss, start: np.ndarray, stride: np.ndarray) -> np.ndarray:
 def _free_rate(layer: Layer, solver: Solver) -> float:
     """The logarithm of a factor that suits the rate to the size of the layer's weights. NaN if it needs none."""
     w = next((to_host(p.value) for p in weights_of(layer).values() if p.value.ndim > 1), None)
-    if w is None or isinstance(
-        solver, Lamb | WhitenedAdam
-    ):  # which suit their steps to the weights themselves
+    if w is None or isinstance(solver, Lamb | WhitenedAdam):  # which already suit their steps to the weights
         return nan
     # Under SGD, weights that are too large also have a gradient that is as much too small.
     return 2 * log(gain(w)) if isinstance(solver, SGD) else log(gain(w) / sqrt(w[0].size))

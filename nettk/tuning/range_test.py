@@ -19,9 +19,7 @@ from .trials import Trials
 
 TrialSteps = Annotated[int, MustBe("10 or more", lambda steps: steps >= 10)]
 
-BLOWN_UP = (
-    4  # times the fall so far, or the noise's full range, by which the loss has risen when the test ends
-)
+BLOWN_UP = 4  # times its fall so far, or the noise's range, by which the loss has risen when the test ends
 MARGIN = 5  # between the rate with the lowest loss, which is already at the brink, and the one suggested
 FALL = 5  # standard errors of the smoothed loss, below which a fall may be no more than noise
 
@@ -34,9 +32,7 @@ class RangeTest:
     losses: np.ndarray
     smoothed: np.ndarray
     lr: float | None
-    lr_scale: (
-        float | None
-    )  # the value of `trainer.lr_scale` that gives that rate, unless a fit will choose its own
+    lr_scale: float | None  # the trainer's that gives that rate, unless a fit will choose its own
 
     def plot(self, path: AnyPath | None = None) -> Any:
         """Draw the loss against the rate. Returns the matplotlib figure, and saves it if given a path."""
@@ -79,9 +75,8 @@ def find_lr(run: Run, make_trials: Callable[[], Trials], low: float, high: float
         weights.append(sums[1])
         if len(losses) <= 2 * window:
             return True
-        start = np.mean(
-            first := losses[: 2 * window]
-        )  # only differences count, as a loss may have any offset
+        # Only differences count, as a loss may have any offset.
+        start = np.mean(first := losses[: 2 * window])
         return bool(min(losses[-3:]) <= start + BLOWN_UP * max(start - min(losses), np.ptp(first)))
 
     trials.twin.options.lr_scale = 1

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..data.columns import Column, as_array, is_named
+from ..data.arrays import as_array, is_named
+from ..data.columns import Column
 from ..data.order import permutation
 from ..data.ragged import is_ragged
 from ..data.sparse import SparseColumn, is_sparse

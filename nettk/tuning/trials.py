@@ -16,7 +16,7 @@ from solvers.registry import preferring
 from ..data import loaders
 from ..data.columns import Column
 from ..data.feed import ArrayFeed
-from ..data.loaders import IterableFeed
+from ..data.iterable_feed import IterableFeed
 from ..data.ragged import feed_type
 from ..model.samples import is_data, labelled, takes_targets, unaugmented
 from ..net import Net, model_of
@@ -86,7 +86,7 @@ class Trials:
 
     def _samples(self, data: Sequence[Any], holds_out: bool) -> ArrayFeed:
         model, options = self.twin.model, self.twin.options
-        columns = self._read(*data).teach(model)
+        columns = self._read(*data).give_names_to(model)
         if holds_out:
             if not self._may_skip:
                 self.net.evaluate(*data)  # so that a bad row is named by its number in the user's data
@@ -99,7 +99,7 @@ class Trials:
         model, count = self.twin.model, steps * self.twin.options.accumulate
 
         def read(batch: Any, number: int) -> list[Column]:
-            return loaders.read(self._read, takes_targets(model), batch, number).teach(model)
+            return loaders.read(self._read, takes_targets(model), batch, number).give_names_to(model)
 
         loaders.require_batches("a trial", data[0], data[2])
         batches = loaders.first_batches(data[0], count + holds_out * (count // (FOLDS - 1) + 2))

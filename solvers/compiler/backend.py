@@ -144,9 +144,8 @@ class Backend:
             if (
                 array := shared.get(key := (kind(buffer), taken[kind(buffer)]))
             ) is None or array.size < buffer.size:
-                size = (
-                    buffer.size if array is None else 2 ** buffer.size.bit_length()
-                )  # so that it grows only once
+                # One that has to grow is rounded up, so that it grows only once.
+                size = buffer.size if array is None else 2 ** buffer.size.bit_length()
                 array = shared[key] = self.zeros((size,), buffer.dtype)
             return array
 

@@ -13,7 +13,7 @@ import numpy as np
 import nettk as nt
 import solvers
 from nettk import schedules
-from nettk.run.progress import LatestFit
+from nettk.run.provenance import LatestFit
 from support.graphs import rows
 
 RELEASED = Path(__file__).parents[1] / "data" / "released"

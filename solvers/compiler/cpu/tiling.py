@@ -36,9 +36,7 @@ class Tiling(NamedTuple):
     order: tuple[int, ...]  # the loops, outermost first
     nesting: tuple[int, ...]  # the order in which a tile's elements are written out
     across: int | None = None  # loads that are adjacent along this loop are transposed in registers
-    overreads: bool = (
-        False  # whether the factors may be loaded in whole vectors, past the end of a ragged row
-    )
+    overreads: bool = False  # whether the factors may be loaded in whole vectors, past a ragged row's end
 
     def crosses(self, load: Node) -> bool:
         if self.vector is None or self.across is None or load.args:
@@ -215,9 +213,8 @@ def _best_product(
         ]
         repacked = tuple(k for k in copies if views[k].strides[vector] != 1 or (is_ragged and k in reused))
         overreads = is_ragged and all(k in repacked or homes[k].is_scratch for k in copies)
-        spare = 1 + bool(
-            shape[vector] % lanes and not overreads
-        )  # for the longer side's load, and for a mask
+        # One register is for the longer side's load, and another for any mask.
+        spare = 1 + bool(shape[vector] % lanes and not overreads)
         fitting = [
             ((max(m.mean * n.mean * FMA, LATENCY) + loads_m + loads_n + 1) / (m.mean * n.mean) * p * q, m, n)
             for (m, loads_m, p), (n, loads_n, q) in product(*sides)

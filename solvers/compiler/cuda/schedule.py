@@ -152,9 +152,8 @@ class _Queue:
         """Add small jobs for as long as that saves a launch. `beside` are the jobs of the level's other launches."""
         while sum(map(blocks_of, bundle.head)) <= CROWD:
             urgent = list(filter(_is_small, self._urgent()))
-            scalars = [
-                x for x in self.ready if x.function.threads == 1 and x not in urgent
-            ]  # they cost little
+            # Scalars may come along, since they cost little.
+            scalars = [x for x in self.ready if x.function.threads == 1 and x not in urgent]
             choices = (x for x in (urgent + scalars, urgent) if urgent and self._fits(bundle, x, beside))
             if not (jobs := next(choices, None)):
                 return

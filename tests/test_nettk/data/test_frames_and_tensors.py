@@ -147,7 +147,7 @@ def test_tensors_take_the_short_ways_of_arrays_and_have_their_values_checked(for
     assert found.step(x, y) == losses[0] and found.net(x).shape == outputs.shape
     with pytest.raises(ValueError, match="the label 7 in row 0"):
         found.step(x, y * 0 + 7)
-    monkeypatch.setattr("nettk.data.columns.as_array", None)  # which a full check would call
+    monkeypatch.setattr("nettk.data.arrays.as_array", None)  # which a full check would call
     assert [found.step(x, y) for _ in range(3)] == losses[1:]
     np.testing.assert_array_equal(found.net(x), outputs)
 

@@ -266,7 +266,7 @@ def test_a_loaded_net_moves_as_far_as_its_first_loss_shows_that_it_must(device):
         trainer.fit(x, sign * y, epochs=1, progress=False)
         return trainer.solvers["first"].lr
 
-    for_novelty, for_brevity = 2 / 0.1, 20 ** ((1 - 0.1) / 2)
+    for_novelty, for_brevity = 2 / 0.1, 20**0.5
     assert rate(-1, 32) == pytest.approx(for_novelty * for_brevity * rate(1, 32), rel=0.1)
     assert rate(-1, 4) == rate(1, 4)  # too few to tell
 
