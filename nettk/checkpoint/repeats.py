@@ -116,11 +116,11 @@ class Repeats:
         # A fit's callback may have moved a first value.
         then = {**(first if has_passed else {}), **latest.settings}
         is_tuned_again = self.script.has_made_trials and TRIALS in latest.settings
-        edits = [
-            f"{what} was {then.get(what, 'left alone')} and is now {x}"
-            for what, x in changes.items()
-            if then.get(what) != x and not (is_tuned_again and A_RATE.fullmatch(what))
-        ]
+        edits, unused = list[str](), list[str]()
+        for what, x in changes.items():
+            if then.get(what) != x:
+                kind = unused if is_tuned_again and A_RATE.fullmatch(what) else edits
+                kind.append(f"{what} was {then.get(what, 'left alone')} and is now {x}")
         # Changes that came before the first step also come before a fit whose target has been raised.
         is_there = has_passed or is_same_fit or not (latest.steps or edits)
         if not is_there or (edits and not changes.keys() & latest.settings.keys()):
@@ -130,6 +130,11 @@ class Repeats:
         self.saver.resume(is_again=True)
         self.saver.say(
             f"{self.saver.path} was changed before this fit the first time, so that is not done twice"
+            + (
+                f"; it keeps the rates that followed its first trials:{resuming.listed(unused)}"
+                if unused
+                else ""
+            )
         )
         self.script.mark()
         if edits:

@@ -83,8 +83,8 @@ class Script:
         if self._marked and not self._is_training:
             changes, began = self.changes(), self.run.provenance.began
             changes = {} if changes == self.run.provenance.stage_edits else changes
-            causes = [*changes.items(), *[(TRIALS, "made")] * self.has_made_trials]
-            labels = dict.fromkeys((BEFORE_LOOP.format(*cause) for cause in causes), "")
+            causes = changes | {TRIALS: "made"} if self.has_made_trials else changes
+            labels = dict.fromkeys((BEFORE_LOOP.format(*cause) for cause in causes.items()), "")
             is_repeated = (
                 changes and self._read_at == self.run.progress.steps and labels.keys() & began.keys()
             )

@@ -1,8 +1,10 @@
 """Finds out, by trying it, what a loss makes of its outputs and targets."""
 
+import random
 import warnings
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from copy import deepcopy
 from math import isclose, prod
 
 import numpy as np
@@ -17,7 +19,8 @@ from .loss import Loss, trace_loss
 
 TRIAL_ROWS = 12  # so that each half can still be pairs or triplets
 LARGEST_TRIED = 2**18  # outputs of one sample
-SURENESS = 0.25, 0.5, 1.5  # sizes of logits: beyond a target of 1, but short of what smoothed labels allow
+# The right class's logit and the others'. It ends beyond a target of 1, but short of what smoothed labels allow.
+RISING_SURENESS = (0.25, -0.25), (0.5, -0.5), (1, -0.5), (1.75, -0.5)
 
 
 def is_in_units_of_targets(loss: Loss, shape: Shape, size: float, backend: Backend) -> bool:
@@ -26,15 +29,16 @@ def is_in_units_of_targets(loss: Loss, shape: Shape, size: float, backend: Backe
     That is so for any distance or quantile loss, and not where the outputs are logarithms or only directions.
     `shape` is that of one sample's outputs, and `backend` the one whose arrays a `forward` expects.
     """
-    matched, *others = losses_at(loss, shape, (size, size / 4, size * 4), size, backend)
+    target = np.full(loss.target_shape(shape), float(size))
+    matched, *others = losses_at(loss, shape, (size, size / 4, size * 4), target, backend)
     return all(matched < other for other in others)
 
 
 def losses_at(
-    loss: Loss, shape: Shape, outputs: Sequence[float], target: float, backend: Backend
+    loss: Loss, shape: Shape, outputs: Sequence[float], target: np.ndarray, backend: Backend
 ) -> list[float]:
-    """The loss if all outputs are each of these numbers in turn, and all targets that one; or 0 if it is refused."""
-    targets = np.full((2, *loss.target_shape(shape)), float(target))
+    """A sample's loss if it has this target and all its outputs are each of these numbers; or 0 if it is refused."""
+    targets = np.stack([target, target])
     return _losses(loss, [(np.full((2, *shape), float(x)), targets) for x in outputs], backend)
 
 
@@ -48,7 +52,7 @@ def compares_samples(loss: Loss, shape: Shape, backend: Backend) -> bool:
     for targets in rng.integers(2, size=wanted), rng.uniform(1, 2, wanted):  # either may be all that it takes
         batch = outputs, targets.astype(dtype)
         batches = [batch, *zip(*(np.split(x, 2) for x in batch), strict=True)]
-        whole, *halves = _losses(loss.clone(), batches, backend)
+        whole, *halves = _losses(loss, batches, backend)
         found.append(abs(whole - np.mean(halves)) > 1e-4 * abs(whole))
     return any(found)
 
@@ -62,19 +66,21 @@ def classes_told_apart(loss: Loss, shape: Shape, backend: Backend) -> int:
     if not (_can_be_tried(loss, shape) and loss.takes_targets() and shape) or is_built_in(type(loss)):
         return 0
     wanted = tuple(loss.target_shape(shape))
-    axis = -1 if isinstance(shape, SequenceShape) or shape[1:] != wanted == shape[:-1] else 1
-    is_right = np.zeros((2, *shape))  # for a sample of class 0, and one of class 1
-    np.moveaxis(is_right, (0, axis), (-2, -1))[...] = np.eye(2, count := is_right.shape[axis])
-    labels = is_right if prod(wanted) == prod(shape) else is_right.argmax(axis)
+    has_classes_last = isinstance(shape, SequenceShape) or (wanted == shape[:-1] and wanted != shape[1:])
+    axis = len(shape) if has_classes_last else 1  # of a batch
+    count, is_right = shape[axis - 1], np.zeros((2, *shape))
+    np.moveaxis(is_right, (0, axis), (-2, -1))[...] = np.eye(2, count)  # a sample of class 0, and one of 1
+    takes_indices = prod(wanted) != prod(shape)
+    labels = is_right.argmax(axis) if takes_indices else is_right
     if labels.size != 2 * prod(wanted):
         return 0
     targets = labels.reshape(2, *wanted).astype(np.int64 if loss.integer_targets else float)
-    logits = [(2 * is_right - 1) * sureness for sureness in SURENESS]
-    shifted, *losses = _losses(loss.clone(), [(x, targets) for x in (logits[0] + 1, *logits)], backend)
+    logits = [np.where(is_right, right, wrong) for right, wrong in RISING_SURENESS]
+    shifted, *losses = _losses(loss, [(x, targets) for x in (logits[0] + 1, *logits)], backend)
     is_falling = losses == sorted(losses, reverse=True) and 0 <= losses[-1] < 0.9 * losses[0]
     if not is_falling or compares_samples(loss, shape, backend):
         return 0
-    return count if labels is not is_right or isclose(shifted, losses[0]) else 2
+    return max(count, 2) if takes_indices or isclose(shifted, losses[0]) else 2
 
 
 def _can_be_tried(loss: Loss, shape: Shape) -> bool:
@@ -85,10 +91,20 @@ def _losses(loss: Loss, batches: Sequence[Sequence[np.ndarray]], backend: Backen
     """For each pair of outputs and targets; or zeros, if any is refused."""
     backend = backend if overrides(type(loss), "forward") else backend_for("numpy")
     plan, losses = Plan(backend, np.float64), backend.zeros((len(batches),), np.float64)
-    # A user's loss may refuse such numbers, and any warning would speak of a batch that the user never gave.
-    with suppress(Exception), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+    with _leaving_no_trace():
+        loss = deepcopy(loss.clone())  # for it may keep counts of what it meets
         for k, (outputs, targets) in enumerate(batches):
             terms = trace_loss(loss, plan.constant(outputs), plan.constant(targets))
             plan.assign((plan.array(losses)[k], terms.losses.sum() / terms.weights.sum()))
         backend.program(plan.compile())(1)
     return backend.read(losses).tolist()
+
+
+@contextmanager
+def _leaving_no_trace() -> Iterator[None]:
+    """A user's loss may draw random numbers, or refuse or warn of a batch that the user never gave."""
+    numpy_state, python_state = np.random.get_state(), random.getstate()
+    with suppress(Exception), np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        yield
+    np.random.set_state(numpy_state)
+    random.setstate(python_state)

@@ -1,5 +1,6 @@
 """How evenly a classifier's labels are spread, judged from all of them."""
 
+from collections import Counter
 from collections.abc import Sequence
 from itertools import repeat
 from math import log2, prod
@@ -24,12 +25,12 @@ def label_balance(model: Model, columns: Sequence[Column]) -> float:
     is_soft = getattr(head.loss, "soft_labels", False)
     if prod(by_kind[Y].shape) > (classes if is_soft else 1):
         return 1
-    counts, ignored = np.zeros(classes), getattr(head.loss, "ignore_label", None)
+    counts, ignored = Counter[float](), getattr(head.loss, "ignore_label", None)
     all_weights = by_kind[WEIGHTS].pieces() if WEIGHTS in by_kind else repeat(np.ones(1))
     for labels, weights in zip(by_kind[Y].pieces(), all_weights, strict=False):
         labels = labels.reshape(len(labels), -1).argmax(1) if is_soft else labels
         counted = np.rint(labels.ravel()[(weights.ravel() > 0) & (labels.ravel() != ignored)])
-        counts += np.histogram(counted, classes, (-0.5, classes - 0.5))[0]  # a user's loss may take others
-    if (share := float(counts.max() / (counts.sum() or 1))) <= 0.5:
+        counts.update(dict(zip(*np.unique(counted, return_counts=True), strict=True)))
+    if (share := float(max(counts.values(), default=0) / (counts.total() or 1))) <= 0.5:
         return 1
     return max(-sum(x * log2(x) for x in (share, 1 - share) if x), LEAST_BALANCE)

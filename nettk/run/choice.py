@@ -59,9 +59,20 @@ class Choice:
     @property
     def _rules(self) -> Rules:
         outlook = self.census.completed(self.outlook) if self.census else self.outlook
-        known = (self.made_at or 0) == self.renewed_at, self._is_fine_tuning, self.novelty, self.misfit
-        is_counted = outlook.epoch_steps != self.outlook.epoch_steps
-        return EDITIONS[self._edition](self._model, outlook.likely, *known, is_counted)
+        return EDITIONS[self._edition](
+            self._model,
+            outlook.likely,
+            is_first=(self.made_at or 0) == self.renewed_at,
+            is_fine_tuning=self._is_fine_tuning,
+            novelty=self.novelty,
+            misfit=self.misfit,
+            is_counted=outlook.epoch_steps != self.outlook.epoch_steps,
+        )
+
+    @property
+    def class_count(self) -> int:
+        """The most classes that any head tells apart, as its rules see it."""
+        return self._rules.class_count
 
     def begin(self, outlook: Outlook, step: int, first_batch: int | None) -> None:
         """For a new fit or loop. If its batches are the user's own, `first_batch` is the number of the first."""

@@ -265,7 +265,8 @@ class Engine:
         if step.update and step.batches == 1 and not (is_given or self._summing or step.store.capacity):
             self._single_for(source.shape)
         if commit and self.run.steering.awaits_novelty:
-            self.run.steering.follow_novelty(novelty(model, batch, loss, self.processes.gathered))
+            classes = self.run.choice.class_count
+            self.run.steering.follow_novelty(novelty(model, batch, loss, classes, self.processes.gathered))
         return outcome
 
     def with_census(self, take: Callable[[], Outcome], sources: Sequence[Source]) -> Outcome:

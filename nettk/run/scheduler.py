@@ -138,9 +138,7 @@ class Scheduler:
         self.rules: list[tuple[Any, Track]] = []  # by encoded selector
         self.is_chosen = False  # whether the main track is the trainer's own, and made anew for each fit
         self.resets = 0  # how often it has been given a schedule
-        self._shown = WeakValueDictionary[
-            int, Schedule
-        ]()  # by id, the chosen schedules that `given` has shown
+        self._shown = WeakValueDictionary[int, Schedule]()  # by id, the chosen ones that `given` has shown
         self._cut = 1.0  # on a chosen schedule. It follows from a fit's history, and so is not saved
         self._edits, self._by_path = -1, dict[str, Track]()
 

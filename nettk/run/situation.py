@@ -117,8 +117,13 @@ class Situation:
     @cached_property
     def targets(self) -> int:
         """How many labels or numbers there are to learn from, or 0 if that is not known."""
-        wiring, heads = self.model.wiring, self.model.heads.values()
-        return self.outlook.samples * sum(prod(x.loss.target_shape(wiring.shape_of(x.node))) for x in heads)
+        return self.outlook.samples * sum(map(self._targets_of, self.model.heads.values()))
+
+    def _targets_of(self, head: Head) -> int:
+        """For one sample. A user's loss may take each label as a distribution over the classes."""
+        shape, classes = self.model.wiring.shape_of(head.node), self.classes_of(head)
+        count = prod(head.loss.target_shape(shape))
+        return count // classes if classes > 2 and count == prod(shape) and not head.class_count else count
 
     @property
     def targets_per_weight(self) -> float:

@@ -237,6 +237,18 @@ def test_rates_that_trials_found_are_not_found_again_from_later_weights(trials, 
     assert snapshot(run(tmp_path / "run.h5")) == snapshot(run(None))
 
 
+def test_a_rate_that_is_passed_over_after_trials_is_named(tmp_path, capsys):
+    def run(lr_scale, stop=None):
+        (trainer := dropout_run(checkpoint=tmp_path / "run.h5", schedule=None)).find_lr(X, Y, steps=30)
+        trainer.lr_scale = lr_scale
+        return fit(trainer, epochs=4, callbacks=[crash_at(stop)])
+
+    with pytest.raises(Crash):
+        run(2, 30)
+    assert run(0.1).lr_scale == 2
+    assert "lr_scale was 2.0 and is now 0.1" in capsys.readouterr().err
+
+
 def test_a_save_of_the_average_between_fits_is_not_repeated(tmp_path):
     def run():
         trainer = fit(dropout_run(checkpoint=tmp_path / "run.h5", average=0.5), epochs=1)

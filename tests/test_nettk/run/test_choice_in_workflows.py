@@ -1,6 +1,7 @@
 """What a trainer with no solver does under early stopping, in stages, and with a loss of the user's own."""
 
 import copy
+import random
 
 import numpy as np
 import pytest
@@ -187,10 +188,11 @@ def logistic(outputs, targets):
     return np.logaddexp(0, outputs) - targets * outputs
 
 
+ONE_HOT = loss_of(lambda o, t: -o.shape[1] * t * nt.ops.log_softmax(o, 1))
 LOSSES = {  # each with the outputs that it takes, and the classes that they then tell apart
     "labels": (CrossEntropy(), 7, 7),
     "untraced labels": (EagerCrossEntropy(), 7, 7),
-    "distributions": (loss_of(lambda o, t: -t * nt.ops.log_softmax(o, 1)), 7, 7),
+    "distributions": (ONE_HOT, 7, 7),
     "smoothed": (loss_of(lambda o, t: -(0.9 * t + 0.05) * nt.ops.log_softmax(o, 1)), 2, 2),
     "one question": (loss_of(logistic), 1, 2),
     "tags": (loss_of(logistic), 7, 2),
@@ -199,6 +201,8 @@ LOSSES = {  # each with the outputs that it takes, and the classes that they the
     "low quantile": (loss_of(lambda o, t: np.maximum(0.1 * (t - o), 0.9 * (o - t))), 1, 0),
     "high quantile": (loss_of(lambda o, t: np.maximum(0.9 * (t - o), 0.1 * (o - t))), 3, 0),
     "counts": (loss_of(lambda o, t: np.exp(o) - t * o), 1, 0),
+    "many counts": (loss_of(lambda o, t: np.exp(o) - t * o), 24, 0),
+    "logarithms": (loss_of(lambda o, t: (np.log1p(np.maximum(o, 0)) - np.log1p(t)) ** 2), 8, 0),
     "gaussian": (loss_of(lambda o, t: (o[:, 0] - t) ** 2 * np.exp(-o[:, 1]) + o[:, 1], True), 2, 0),
     "direction": (loss_of(lambda o, t: 1 - o * t / np.linalg.norm(o, axis=1, keepdims=True)), 7, 0),
     "critic": (loss_of(lambda o, t: (1 - 2 * t) * o), 1, 0),
@@ -227,6 +231,50 @@ def test_it_gets_the_choice_of_the_built_in_one(own, built_in, outputs, labels):
         return options(fit(trainer, PIXELS[:320], labels[:320], epochs=15, callbacks=[nt.Trainer.stop]))
 
     assert chosen(own) == chosen(built_in)
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+@pytest.mark.parametrize("own", [CrossEntropy(), ONE_HOT, nt.SoftmaxCrossEntropy(soft_labels=True)])
+def test_it_fine_tunes_as_the_built_in_one_does(own, shift, pretrained):
+    x, y = (part[TRAINING[1] < 5][:96] for part in TRAINING)
+    y = (y + shift) % 5
+
+    def chosen(loss, targets):
+        (net := copy.copy(pretrained.net)).loss = loss
+        return options(fit(nt.Trainer(net, batch_size=32), x, targets, epochs=2))
+
+    targets = y if isinstance(own, CrossEntropy) else np.eye(5)[y]
+    assert chosen(own, targets) == chosen(nt.SoftmaxCrossEntropy(), y)
+
+
+def test_labels_of_minus_one_are_a_class_like_any_other():
+    def chosen(sign, labels):
+        net = classifier(2, 1, loss=loss_of(lambda o, t: np.maximum(1 - sign(t) * o, 0)))
+        return options(fit(nt.Trainer(net, batch_size=32), PIXELS, np.float32(labels[:, None]), epochs=8))
+
+    assert chosen(lambda t: t, 2 * (DIGITS % 2) - 1) == chosen(lambda t: 2 * t - 1, DIGITS % 2)
+
+
+def test_the_trial_leaves_a_loss_and_the_random_streams_as_they_were():
+    class Counting(EagerCrossEntropy):
+        def forward(self, outputs, targets):
+            self.seen += len(targets) + np.random.rand() + random.random()
+            return super().forward(outputs, targets)
+
+    def draws(act):
+        np.random.seed(0), random.seed(0), act()
+        return np.random.rand(), random.random()
+
+    (loss := Counting()).seen = np.zeros(1)
+    model = model_of(net := classifier(loss=loss))
+    assert draws(lambda: nt.Trainer(net)) == draws(lambda: None)
+    assert model.classes_of(model.heads[""]) == 10 and net.loss.seen == 0
+
+
+def test_a_trained_net_with_no_loss_can_follow_a_given_gradient(pretrained):
+    (net := copy.copy(pretrained.net)).loss = None
+    (trainer := nt.Trainer(net)).step(FEW[0], output_grad=np.ones((96, 5)))
+    assert trainer.steps == 1 and net(FEW[0]).mean() < pretrained.net(FEW[0]).mean()
 
 
 # Dicts of settings
