@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from solvers import LBFGS, Solver
+from solvers import LBFGS, Solver, WhitenedAdam
 from solvers.checks import checked, warn
 from solvers.compiler import Array
 from solvers.compiler.backend import is_on_gpu
@@ -20,6 +20,7 @@ from ..storage import Record
 from .choice import REVISED, SHAPING, Choice
 from .reach import EndLayer
 
+TOO_SLOW = 1 / 20  # of the chosen rates, below which assigned ones get a warning
 MOST_SHRINKING = 0.1  # of its weights, that an assigned decay may take in a step without a warning
 
 
@@ -208,6 +209,7 @@ class Assignment:
                     f"rate your weight_decay of {solver.weight_decay:g} will not let them; set the layer's wd_mult "
                     "instead, which scales the chosen decay"
                 )
+        self._warn_of_adams_rate()
         for place, (original, then) in enumerate(self._originals):
             if original != then:
                 self._originals[place] = original, original.clone()
@@ -215,6 +217,24 @@ class Assignment:
                     f"{then!r} was edited after the trainer gave each layer its own copy, so the edit does "
                     "nothing; edit trainer.solvers[path], or set trainer.lr_scale"
                 )
+
+    def _warn_of_adams_rate(self) -> None:
+        """A rate such as 0.001 is a habit from Adam. Once the run is under way, a low one is more likely meant."""
+        own = {path: self._owned[self._model.layers[path]] for path in self.chosen_paths}
+        own = {path: x for path, x in own.items() if isinstance(x, WhitenedAdam)}
+        if not own or any(unedited(x, ["lr"]) or not x.lr for x in own.values()):
+            return
+        chosen, has_started = (
+            self._choice.solvers_for(own),
+            any(x.has_started for x in self.trainees().values()),
+        )
+        if not has_started and all(own[path].lr < TOO_SLOW * chosen[path].lr for path in own):
+            path = next(iter(own))
+            warn(
+                f"layer {path!r} was given a rate of {own[path].lr:g} where {chosen[path].lr:g} was chosen, and the "
+                "others likewise. WhitenedAdam's rate is relative to a weight's size, and so far above Adam's; to "
+                "train more gently, set trainer.lr_scale instead"
+            )
 
     def save(self, record: Record) -> None:
         solvers = {path: self.of(path) for path in self.by_path()}

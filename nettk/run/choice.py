@@ -19,7 +19,7 @@ from .reach import EndLayer, Reach, end_layers
 from .rules import Rules, rounded
 from .schedules import Schedule
 from .situation import Outlook, clipped
-from .traits import is_as_drawn, is_structured, matrices
+from .traits import is_as_drawn, matrices
 
 EDITIONS = dict(enumerate([*OLD_EDITIONS, Rules], 1))
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
@@ -37,6 +37,7 @@ SavedOutlook = tuple[
     bool,
     Positive,
     bool,
+    NonNegative,
 ]
 
 
@@ -48,7 +49,7 @@ class Choice:
         self._factors: dict[str, float] = {}  # on each layer's rate, from the net and its weights
         self.reaches: dict[str, Reach] = {}  # further factors, from the data's units
         self._is_fine_tuning = False
-        self._pretrained: set[str] = set()  # the paths of the layers that came with trained weights
+        self._pretrained: dict[str, float] = {}  # the gains of the layers that came with trained weights
         self.novelty: float | None = None  # if no layer is new; see novelty.py
         self.misfit = Rules.misfits[0]  # the training loss, as a share of the first
         self.copies = 1.0  # of each sample in an epoch. Only the estimators set it, and they save no trainer
@@ -147,14 +148,16 @@ class Choice:
         """Judge from the weights as they are now which layers have been trained, and how large their steps may be."""
         layers = self._model.layers_with_params
         loaded = {path for path in layers if not is_as_drawn(self._model, path)}
-        is_trained = any(is_structured(w) for path in loaded for w in matrices(layers[path]))
+        is_trained = self._rules.look_trained([w for path in loaded for w in matrices(layers[path])])
         for path in (path for path in layers if paths is None or path in paths):
             if paths is not None:  # a new layer, in the place of one that may have met other data
                 self.reaches.pop(path, None)
             elif path in loaded and path in self.reaches:
                 self.reaches[path] = _as_far_as_grown(self.reaches[path], layers[path])
             is_pretrained = is_trained and path in loaded
-            self._pretrained = self._pretrained | {path} if is_pretrained else self._pretrained - {path}
+            self._pretrained.pop(path, None)
+            if is_pretrained:
+                self._pretrained[path] = rounded(max(map(gain, matrices(layers[path])), default=1))
             self._factors[path] = self._rules.share(layers[path], is_pretrained)
         if paths is None or len(paths) == len(layers):
             had_new = is_later_stage and self._is_fine_tuning and self.novelty is None
@@ -183,6 +186,7 @@ class Choice:
             self.census.save(record)
         if self._pretrained:
             record.settings["pretrained"] = [sorted(self._pretrained), self.novelty]
+            record.settings["gains"] = {path: x for path, x in self._pretrained.items() if x != 1}
 
     def restore(self, record: Record) -> None:
         outlook, factors, self._is_fine_tuning, self.misfit, self.made_at = checked(
@@ -206,7 +210,8 @@ class Choice:
         )
         edition = record.settings.get("choice_edition", max(EDITIONS))
         self._edition = checked("choice_edition", Literal[tuple(EDITIONS)], edition)
-        self._pretrained = set(pretrained)
+        gains = checked("gains", Mapping[str, Positive], record.settings.get("gains", {}))
+        self._pretrained = {path: gains.get(path, 1) for path in pretrained}
 
 
 def _as_far_as_grown(reach: Reach, layer: Layer) -> Reach:

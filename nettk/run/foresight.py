@@ -24,5 +24,11 @@ def outlook_for(run: Run, feed: Feed, target: Target, total: int | None) -> Outl
     if length and run.choice.measures_data and isinstance(feed, ArrayFeed):
         size = min(size, length)
     return Outlook(
-        target, steps or None, epochs, epoch_steps, size, balance=label_balance(run.model, feed.columns)
+        target,
+        steps or None,
+        epochs,
+        epoch_steps,
+        size,
+        balance=label_balance(run.model, feed.columns),
+        last_factor=run.scheduler.last_given_factor(total) if total else 0,
     )

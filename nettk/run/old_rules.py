@@ -16,19 +16,25 @@ from ..model.heads import Head
 from .reach import BOUNDING, Reach, end_layers
 from .rules import HEAD_BOOST, Boost, Rules, rounded
 from .situation import USUAL_NOVELTY, clipped
-from .traits import has_matrix, matrices, weight_count
+from .traits import has_matrix, is_structured, matrices, weight_count
 from .whitening import BETAS
 
 
 class SeventhEdition(Rules):
-    """That of release 0.3.10, with no rules for early stopping, for stages, or for a user's classification loss."""
+    """That of release 0.3.10, with no rules for early stopping, rounds of training, or a user's loss or schedule."""
 
     heeds_early_stopping = renews_at_stages = False
     first_novelty = USUAL_NOVELTY
-    share_seen = _for_unlearning = 1
+    share_seen = _for_unlearning = _for_last_factor = 1
 
     def classes_of(self, head: Head) -> int:
         return head.class_count
+
+    def look_trained(self, weights: Sequence[np.ndarray]) -> bool:
+        return any(map(is_structured, weights))
+
+    def _for_gain(self, path: str, gain: float) -> float:
+        return 1
 
 
 class SixthEdition(SeventhEdition):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from math import inf, sqrt
 from typing import ClassVar, NamedTuple
 
@@ -12,11 +12,12 @@ from solvers import AdamW, Solver, WhitenedAdam
 from solvers.whitened_adam import POWER
 
 from .. import layers as kinds
+from ..data.columns import Y
 from ..layers import Embedding, Layer
 from . import traits
 from .decay import DecayRules
 from .plateau import Plateau
-from .reach import Reach, fed_by, last_layers
+from .reach import Reach, end_layers, fed_by, last_layers
 from .schedules import Linear, Schedule
 from .situation import USUAL_TARGETS, clipped
 from .traits import has_matrix, is_lazy, matrices, weight_count
@@ -81,6 +82,9 @@ class Rules(DecayRules, WhiteningRules):
         patience = min(1000, 100 * (self.outlook.epoch_steps or 10))
         return Plateau(patience, 0.3, 0.02, warmup=50, taper=self.tapers, restarts=self.restarts)
 
+    def look_trained(self, weights: Sequence[np.ndarray]) -> bool:
+        return any(map(traits.is_structured, weights)) or any(map(traits.is_uneven, weights))
+
     def share(self, layer: Layer, is_pretrained: bool) -> float:
         """Of the rate. WhitenedAdam scales its steps to the weights itself. AdamW, for tables and vectors, does not."""
         if isinstance(layer, Embedding):
@@ -91,10 +95,11 @@ class Rules(DecayRules, WhiteningRules):
         return 1 if has_matrix(layer) else self.vector_share
 
     def solvers(
-        self, shares: Mapping[str, float], reaches: Mapping[str, Reach], pretrained: set[str]
+        self, shares: Mapping[str, float], reaches: Mapping[str, Reach], pretrained: Mapping[str, float]
     ) -> dict[str, Solver]:
-        """A solver for each layer that has a share."""
-        usual_rate, decay = min(self._rate(), self._bearable_rate), self._decay() * self._for_spread(reaches)
+        """A solver for each layer that has a share. `pretrained` has the gains of those that came trained."""
+        usual_rate = min(self._rate(), self._bearable_rate) * self._for_last_factor
+        decay = self._decay() * self._for_spread(reaches)
         crowded = self._crowded_layers(reaches)
         if self.has_labels and not all(reaches.get(path, Reach()).is_offset for path in crowded):
             decay *= CROWDED_DECAY
@@ -108,12 +113,12 @@ class Rules(DecayRules, WhiteningRules):
         for path, share in shares.items():
             layer = self.model.layers[path]
             reach, boost = reaches.get(path, Reach()), boosts.get(path, Boost())
-            if path in self.first_layers - pretrained:
+            if path in self.first_layers and path not in pretrained:
                 boost = boost.times(self._first_boost(path, reach, vector_scale))
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
             growth = reach.inputs * reach.targets * (self._linear_boost(reach) if path == lone else 1)
             rate = usual_rate * share * growth * boost.rate
-            rate *= trained_rate_factor if path in pretrained else 1
+            rate *= trained_rate_factor * self._for_gain(path, pretrained[path]) if path in pretrained else 1
             rate *= self._for_reached_targets if reach.targets > 1 else 1
             own_decay = decay * trained_decay_factor if path in pretrained else decay
             if isinstance(layer, Embedding) and path in pretrained:
@@ -143,6 +148,21 @@ class Rules(DecayRules, WhiteningRules):
             return Boost()
         slowing = min(2 * reach.bias, 8) if inputs == 1 and not traits.lone_layer(self.model.wiring) else 1
         return Boost(1 / slowing, slowing * max(reach.bias / (2 * inputs) / vector_scale, 1))
+
+    def _for_gain(self, path: str, gain: float) -> float:
+        """A factor on a trained layer's rate, which takes back some of the gain by which WhitenedAdam scales its steps.
+
+        Or else each round of training would multiply the weights. The gain is needed by a layer that must
+        unlearn, or that meets the data's units alone.
+        """
+        if gain <= 1 or self.novelty is None or not has_matrix(self.model.layers[path]):
+            return 1
+        is_at_targets = not self.has_labels and Y in (
+            x.role.kind for x in end_layers(self.model) if x.path == path
+        )
+        if is_at_targets or path == traits.lone_layer(self.model.wiring):
+            return 1
+        return gain ** (clipped(self.novelty / 2, 0.3, 1) - 1)
 
     @property
     def _for_other_task(self) -> tuple[float, float]:
@@ -217,6 +237,12 @@ class Rules(DecayRules, WhiteningRules):
         wiring, steps = self.model.wiring, self.outlook.steps or TAPERED_STEPS
         chain, norms = max(traits.longest_chain(wiring), 2), max(traits.unavoidable_norms(wiring), 1)
         return 0.45 * (steps / 100) ** 0.3 * (3 / chain) ** (2 / 3) / norms ** (1 / 3)
+
+    @property
+    def _for_last_factor(self) -> float:
+        """A factor on the rate. A fit whose schedule does not decay keeps the noise of its last steps."""
+        bearable = clipped(0.33 * (1000 / (self.outlook.steps or 1)) ** 0.25, 0.25, 1)
+        return bearable / clipped(self.outlook.last_factor, bearable, 1)
 
     @property
     def _for_extension(self) -> float:

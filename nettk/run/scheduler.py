@@ -65,9 +65,9 @@ class Track:
             self.is_fitted = False
             Edits.count += 1
 
-    def factor_at(self, step: int) -> float:
-        """The factor, even if the schedule's length is still open."""
-        return self.schedule._fitted(sys.maxsize)(step - self.origin) if self.schedule else 1.0
+    def factor_at(self, step: int, total: int = sys.maxsize) -> float:
+        """The factor. If the schedule's length is still open, it is taken to be `total`."""
+        return self.schedule._fitted(total)(step - self.origin) if self.schedule else 1.0
 
     @property
     def end(self) -> int | None:
@@ -226,6 +226,12 @@ class Scheduler:
     def is_all_given(self) -> bool:
         """Whether no layer follows a schedule that the trainer chose."""
         return not (self.is_chosen and self.main in self.tracks)
+
+    def last_given_factor(self, total: int) -> float:
+        """The highest factor at the last of so many steps; or 0 if any layer's is chosen, or goes by the losses."""
+        if not self.is_all_given or self.plateaus:
+            return 0
+        return max(track.factor_at(total - 1, total) for track in self._in_effect)
 
     def steps_of_decay(self, step: int) -> int | None:
         """How many steps from here every schedule will have decayed, if they all do."""

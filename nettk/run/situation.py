@@ -35,6 +35,7 @@ class Outlook(NamedTuple):
     has_own_schedule: bool = False  # one that the user gave
     balance: float = 1  # of a classifier's labels; see balance.py
     may_stop_early: bool = False
+    last_factor: float = 0  # that of the user's schedule at the fit's end, if that can be foreseen
 
     @property
     def likely(self) -> Outlook:

@@ -19,6 +19,7 @@ from ..model.wiring import Place, Wiring
 from .reach import BOUNDING
 
 STRUCTURED = 1.1  # times the largest singular value of noise, which training soon leaves behind
+UNEVEN, MOST_ROWS = 6, 128  # standard deviations above noise; and how many rows are looked at
 
 
 def has_matrix(layer: Layer) -> bool:
@@ -134,3 +135,15 @@ def is_structured(w: np.ndarray) -> bool:
     for _ in range(10):
         direction = w @ (direction / (np.linalg.norm(direction) or 1) @ w)
     return sqrt(np.linalg.norm(direction)) > STRUCTURED * sum(map(sqrt, w.shape))
+
+
+def is_uneven(w: np.ndarray) -> bool:
+    """Whether its singular values differ more than those of independent numbers would, by John's test of sphericity.
+
+    That finds a layer that has learnt several directions, of which none stands out alone.
+    """
+    w = w.reshape(len(w), -1)
+    w = (w if len(w) <= w.shape[1] else w.T)[:MOST_ROWS].astype(float)
+    (rows, columns), gram = w.shape, w @ w.T
+    spread = rows * np.sum(gram**2) / (np.trace(gram) ** 2 or 1) - 1
+    return bool((columns * spread - rows - 1) / 2 > UNEVEN)

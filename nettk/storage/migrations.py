@@ -21,7 +21,7 @@ def _complete_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
     if isinstance(trainer := settings.get("trainer"), dict) and "choice" in trainer:
         trainer.setdefault("choice_edition", 1)
         outlook = trainer["choice"][0]
-        outlook += [None, False, 1, False][len(outlook) - 4 :]
+        outlook += [None, False, 1, False, 0][len(outlook) - 4 :]
         for reach in trainer.get("reaches", {}).values():
             reach += [1, False, 1][len(reach) - 2 :]
 

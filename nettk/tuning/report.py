@@ -26,6 +26,7 @@ BRISK = 1e-4  # an update ratio that is no cause for alarm, however slow the oth
 STILL = 1e-5  # one that is too slow, even for the fastest layer
 WILD = 0.5  # one that is too fast, however fast the others are
 RUN_OUT = 20  # the fall of the schedule, within the last tenth of the run, that shows it to be ending
+LONG_ENOUGH = 100  # steps, for a run that was stopped on the way to be worth finishing
 DEAD = 0.75  # of the units; healthy ReLU layers reach half
 UNSCALED = 10  # a size of inputs that is to blame for dead units
 
@@ -133,6 +134,12 @@ def _choices(run: Run) -> list[str]:
         notes.append(f"Chosen: trainer.solvers, with rates of {listed} before the schedule.")
     if not run.scheduler.is_all_given:
         notes.append(f"Chosen: trainer.schedule, {run.scheduler.main.schedule!r}.")
+        step, end = run.progress.steps_in_stage, run.scheduler.main.end
+        if end and step >= LONG_ENOUGH and run.scheduler.factor_at(step) > 0.5:
+            notes.append(
+                f"The rate is still high, and so the weights are noisy. To end the run here, let it decay in a last "
+                f"fit with steps={step + step // 10}."
+            )
     return notes
 
 

@@ -2,15 +2,18 @@
 
 import copy
 import random
+from contextlib import nullcontext
+from functools import partial
 
 import numpy as np
 import pytest
-from sklearn.datasets import load_digits
+from sklearn.datasets import load_digits, make_classification
 from support import snapshot
 from support.runs import Crash, crash_at, fit
 
 import nettk as nt
 from nettk.net.net import model_of
+from nettk.run.traits import is_structured, is_uneven
 from nettk.schedules import Cosine, Exponential
 from nettk.training.trainer import run_of
 from solvers import AdamW
@@ -96,6 +99,54 @@ def test_a_distant_bound_changes_neither_the_solvers_nor_the_warm_up():
     assert begun(60) == begun(10_000) != begun(30)
 
 
+def test_a_run_that_was_stopped_is_told_how_to_finish():
+    trainer, stop = (
+        nt.Trainer(classifier(has_norms=True), batch_size=32),
+        nt.Callback(nt.Trainer.stop, every=1000),
+    )
+    noisy = fit(trainer, *TRAINING, epochs=200, callbacks=[stop]).net.evaluate(*HELD_OUT)["loss"]
+    assert "steps=1100." in str(trainer.report())
+    assert fit(trainer, *TRAINING, steps=1100).net.evaluate(*HELD_OUT)["loss"] < noisy / 2
+    assert "still high" not in str(trainer.report())
+
+
+# Schedules and rates of one's own
+
+
+@pytest.mark.parametrize(
+    ("schedule", "share"),
+    [
+        (Cosine(), 1),
+        (Exponential(250), 1),
+        (nt.schedules.Plateau(), 1),
+        ({"head": Cosine(floor=1)}, 1),
+        (Cosine(floor=0.66), 0.5),
+        (Cosine(10**6), 0.33),
+        (lambda step: min(step / 50, 1), 0.33),
+    ],
+)
+def test_a_schedule_that_ends_high_gets_a_lower_rate(schedule, share):
+    def rate(**given):
+        trainer = nt.Trainer(classifier(), batch_size=32, **given)
+        return fit(trainer, *TRAINING, steps=1000, callbacks=[nt.Trainer.stop]).solvers["head"].lr
+
+    assert rate(schedule=schedule) == pytest.approx(share * rate(), rel=0.06)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(
+    ("lr", "epochs_before", "warns"), [(1e-3, 0, True), (0.05, 0, False), (1e-3, 1, False)]
+)
+def test_adams_usual_rate_on_the_chosen_solvers_is_pointed_out(lr, epochs_before, warns):
+    trainer = nt.Trainer(classifier(), batch_size=32)
+    if epochs_before:
+        fit(trainer, *FEW, epochs=epochs_before)
+    for solver in trainer.solvers.values():
+        solver.lr = lr
+    with pytest.warns(UserWarning, match="rate of 0.001 where") if warns else nullcontext():
+        fit(trainer, *FEW, epochs=3)
+
+
 # Stages and brief fits
 
 
@@ -122,6 +173,46 @@ def test_a_solver_whose_rate_was_assigned_keeps_its_state_in_a_stage(pretrained)
     trainer.stage("next")
     assert trainer.solvers["head"].state["weight"]["step"] == trainer.steps
     assert not trainer.solvers["dense1"].state
+
+
+@pytest.mark.parametrize("way", ["stages", "trainers"])
+def test_rounds_of_training_do_not_multiply_the_weights(way):
+    x, y = make_classification(5000, 30, n_informative=12, n_classes=4, flip_y=0.02, random_state=1)
+    layers = [nt.Dense(64), nt.BatchNorm(), nt.ReLU(), nt.Dense(4, name="head")]
+    trainer, norms = nt.Trainer(nt.Net(layers, 30, nt.SoftmaxCrossEntropy(), seed=0), batch_size=32), []
+    for count in range(1000, 5000, 100):
+        if way == "stages":
+            trainer.stage(str(count))
+        else:
+            trainer = nt.Trainer(trainer.net, batch_size=32)
+        fit(trainer, x[:count], y[:count], epochs=1)
+        norms.append(np.linalg.norm(trainer.net.state_dict()["head.weight"]))
+    assert norms[-1] < 2 * norms[len(norms) // 2]
+
+
+@pytest.mark.parametrize("shape", [(1, 9), (4, 64), (64, 30), (16, 8, 3, 3), (300, 400)])
+def test_noise_does_not_look_trained(shape):
+    rng = np.random.default_rng(0)
+    assert not any(
+        is_uneven(draw(size=shape) * 1e-3) for draw in [rng.normal, partial(rng.uniform, -1, 1)] * 50
+    )
+    assert not is_uneven(np.zeros(shape))
+
+
+def test_a_layer_with_many_equal_directions_looks_trained():
+    directions = np.linalg.qr(np.random.default_rng(0).normal(size=(64, 64)))[0]
+    w = directions[:, :24] @ directions[:24]
+    assert is_uneven(w) and not is_structured(w)
+
+
+def test_a_stage_recalls_its_gains(pretrained, tmp_path):
+    (trainer := copy.copy(pretrained)).net["head"].params["weight"].value *= 10
+    trainer.stage("next")
+    x, y = (part[TRAINING[1] < 5] for part in TRAINING)
+    fit(trainer, x, y, epochs=2).save(tmp_path / "run.h5")
+    assert trainer.solvers["head"].lr < trainer.solvers["dense2"].lr / 2
+    loaded = nt.Trainer.load(tmp_path / "run.h5")
+    assert snapshot(fit(loaded, x, y, epochs=4)) == snapshot(fit(trainer, x, y, epochs=4))
 
 
 @pytest.mark.parametrize("steps", [2, 4])
