@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from solvers import LBFGS, Solver, WhitenedAdam
+from solvers import LBFGS, Solver
 from solvers.checks import checked, warn
 from solvers.compiler import Array
 from solvers.compiler.backend import is_on_gpu
@@ -17,11 +17,9 @@ from ..layers.layer import Layer, path_of
 from ..model.model import Model
 from ..model.selectors import Selector, decode_selector, encode_selector, matching, select_with_params
 from ..storage import Record
+from .assigned import has_only_assigned_rates, warn_of_adams_rate, warn_of_assigned_decay
 from .choice import REVISED, SHAPING, Choice
 from .reach import EndLayer
-
-TOO_SLOW = 1 / 20  # of the chosen rates, below which assigned ones get a warning
-MOST_SHRINKING = 0.1  # of its weights, that an assigned decay may take in a step without a warning
 
 
 class Assignment:
@@ -200,16 +198,10 @@ class Assignment:
         return paths
 
     def warn_of_edits(self) -> None:
-        for path in self.chosen_paths:
-            solver = self._owned[self._model.layers[path]]
-            is_mismatched = unedited(solver, ("lr", "weight_decay")) == ["lr"]
-            if is_mismatched and solver.lr > 1 and solver.lr * solver.weight_decay > MOST_SHRINKING:
-                warn(
-                    f"layer {path!r} was given a rate of {solver.lr:g} so that its weights can grow, and at that "
-                    f"rate your weight_decay of {solver.weight_decay:g} will not let them; set the layer's wd_mult "
-                    "instead, which scales the chosen decay"
-                )
-        self._warn_of_adams_rate()
+        own = {path: self._owned[self._model.layers[path]] for path in self.chosen_paths}
+        warn_of_assigned_decay(own)
+        if has_only_assigned_rates(own) and not any(x.has_started for x in self.trainees().values()):
+            warn_of_adams_rate(own, self._choice.solvers_for(own))
         for place, (original, then) in enumerate(self._originals):
             if original != then:
                 self._originals[place] = original, original.clone()
@@ -217,24 +209,6 @@ class Assignment:
                     f"{then!r} was edited after the trainer gave each layer its own copy, so the edit does "
                     "nothing; edit trainer.solvers[path], or set trainer.lr_scale"
                 )
-
-    def _warn_of_adams_rate(self) -> None:
-        """A rate such as 0.001 is a habit from Adam. Once the run is under way, a low one is more likely meant."""
-        own = {path: self._owned[self._model.layers[path]] for path in self.chosen_paths}
-        own = {path: x for path, x in own.items() if isinstance(x, WhitenedAdam)}
-        if not own or any(unedited(x, ["lr"]) or not x.lr for x in own.values()):
-            return
-        chosen, has_started = (
-            self._choice.solvers_for(own),
-            any(x.has_started for x in self.trainees().values()),
-        )
-        if not has_started and all(own[path].lr < TOO_SLOW * chosen[path].lr for path in own):
-            path = next(iter(own))
-            warn(
-                f"layer {path!r} was given a rate of {own[path].lr:g} where {chosen[path].lr:g} was chosen, and the "
-                "others likewise. WhitenedAdam's rate is relative to a weight's size, and so far above Adam's; to "
-                "train more gently, set trainer.lr_scale instead"
-            )
 
     def save(self, record: Record) -> None:
         solvers = {path: self.of(path) for path in self.by_path()}

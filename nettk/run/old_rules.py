@@ -99,8 +99,8 @@ class SecondEdition(ThirdEdition):
     def _evidence(self) -> int:
         return self.outlook.samples
 
-    def _trained_table_solver(self, table: Embedding, rate: float) -> Solver:
-        return self._table_solver(table, rate, 0)
+    def _trained_table_share(self, table: Embedding) -> float:
+        return 1
 
 
 class FirstEdition(SecondEdition):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from math import inf, sqrt
 from typing import ClassVar, NamedTuple
 
@@ -12,14 +12,14 @@ from solvers import AdamW, Solver, WhitenedAdam
 from solvers.whitened_adam import POWER
 
 from .. import layers as kinds
-from ..data.columns import Y
 from ..layers import Embedding, Layer
 from . import traits
 from .decay import DecayRules
+from .fine_tuning import BRIEF_FINE_TUNING, FineTuningRules
 from .plateau import Plateau
-from .reach import Reach, end_layers, fed_by, last_layers
+from .reach import Reach, fed_by, last_layers
 from .schedules import Linear, Schedule
-from .situation import USUAL_TARGETS, clipped
+from .situation import clipped
 from .traits import has_matrix, is_lazy, matrices, weight_count
 from .whitening import WhiteningRules
 
@@ -33,12 +33,6 @@ FINE_TUNING_BOOST = 1.4  # in the place of that for many passes, which would wip
 FACTOR_BOOST = 3  # on the rates of tables that no matrix follows, which alone must make the outputs
 LAZY_SHARE = 0.125  # of a lazy table's rate, whose rare rows get few decays and so would be learnt by heart
 SMALLEST_TABLE = 0.2  # the RMS that a new embedding's rate assumes, however small it starts
-BRIEF_FINE_TUNING = 200  # steps, below which the rate rises only if there is something to unlearn
-NEW_HEAD_NOVELTY = 0.8  # what a classifier's is taken to be, since its first loss cannot show it
-LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained before
-AMPLE_TARGETS = 50  # for each weight of a trained table, which with fewer gets less of the rate
-SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
-OTHER_TASK = 1.4, 2  # on trained layers' rate and decay if a layer is new, for they must unlearn things
 BIAS_BOOST = 2.5  # on the rate of a new net's biases, for whitening slows what else could move a layer's mean
 CROWDED_DECAY = 2  # on that of a classifier with crowded layers, unless their inputs are offset
 MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
@@ -54,7 +48,7 @@ class Boost(NamedTuple):
         return Boost(self.rate * other.rate, self.bias * other.bias)
 
 
-class Rules(DecayRules, WhiteningRules):
+class Rules(DecayRules, FineTuningRules, WhiteningRules):
     """The solvers that suit a situation."""
 
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
@@ -82,9 +76,6 @@ class Rules(DecayRules, WhiteningRules):
         patience = min(1000, 100 * (self.outlook.epoch_steps or 10))
         return Plateau(patience, 0.3, 0.02, warmup=50, taper=self.tapers, restarts=self.restarts)
 
-    def look_trained(self, weights: Sequence[np.ndarray]) -> bool:
-        return any(map(traits.is_structured, weights)) or any(map(traits.is_uneven, weights))
-
     def share(self, layer: Layer, is_pretrained: bool) -> float:
         """Of the rate. WhitenedAdam scales its steps to the weights itself. AdamW, for tables and vectors, does not."""
         if isinstance(layer, Embedding):
@@ -106,8 +97,6 @@ class Rules(DecayRules, WhiteningRules):
         full_sizes = {} if self.labels_per_weight() < 1 or self.is_fine_tuning else self._full_sizes()
         lone = traits.lone_layer(self.model.wiring)
         boosts, whitenings = self._boosts(full_sizes, lone), self._whitenings(full_sizes, lone, reaches)
-        trained_rate_factor, trained_decay_factor = self._for_other_task
-        trained_rate_factor *= self._pretrained_share() * self._for_unlearning
         vector_scale = 0.1 * (1 if full_sizes else BIAS_BOOST**self._freshness)
         chosen: dict[str, Solver] = {}
         for path, share in shares.items():
@@ -118,11 +107,11 @@ class Rules(DecayRules, WhiteningRules):
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
             growth = reach.inputs * reach.targets * (self._linear_boost(reach) if path == lone else 1)
             rate = usual_rate * share * growth * boost.rate
-            rate *= trained_rate_factor * self._for_gain(path, pretrained[path]) if path in pretrained else 1
+            rate *= self._trained_share(path, pretrained[path]) if path in pretrained else 1
             rate *= self._for_reached_targets if reach.targets > 1 else 1
-            own_decay = decay * trained_decay_factor if path in pretrained else decay
+            own_decay = decay * self._for_other_task[1] if path in pretrained else decay
             if isinstance(layer, Embedding) and path in pretrained:
-                chosen[path] = self._trained_table_solver(layer, rate)
+                chosen[path] = self._table_solver(layer, rate * self._trained_table_share(layer), 0)
             elif isinstance(layer, Embedding):
                 chosen[path] = self._table_solver(layer, rate, decay)
             elif not has_matrix(layer):
@@ -148,26 +137,6 @@ class Rules(DecayRules, WhiteningRules):
             return Boost()
         slowing = min(2 * reach.bias, 8) if inputs == 1 and not traits.lone_layer(self.model.wiring) else 1
         return Boost(1 / slowing, slowing * max(reach.bias / (2 * inputs) / vector_scale, 1))
-
-    def _for_gain(self, path: str, gain: float) -> float:
-        """A factor on a trained layer's rate, which takes back some of the gain by which WhitenedAdam scales its steps.
-
-        Or else each round of training would multiply the weights. The gain is needed by a layer that must
-        unlearn, or that meets the data's units alone.
-        """
-        if gain <= 1 or self.novelty is None or not has_matrix(self.model.layers[path]):
-            return 1
-        is_at_targets = not self.has_labels and Y in (
-            x.role.kind for x in end_layers(self.model) if x.path == path
-        )
-        if is_at_targets or path == traits.lone_layer(self.model.wiring):
-            return 1
-        return gain ** (clipped(self.novelty / 2, 0.3, 1) - 1)
-
-    @property
-    def _for_other_task(self) -> tuple[float, float]:
-        """The factors on trained layers' rate and decay under a new layer. Most regressors do worse with them."""
-        return OTHER_TASK if self.novelty is None and self.has_labels else (1, 1)
 
     def _adamw(self, rate: float, decay: float) -> AdamW:
         return AdamW(rounded(rate), betas=self._betas, eps=1e-12, weight_decay=rounded(decay))
@@ -204,13 +173,6 @@ class Rules(DecayRules, WhiteningRules):
         rate *= LAZY_SHARE**self.outlook.repetition if is_lazy(table) else 1
         excess = clipped(8 * weight_count([table]) / self.targets, 0.02, 50) if self.targets else 0
         return self._adamw(rate, min(decay * excess**0.6, MOST_TABLE_SHRINKING / rate))
-
-    def _trained_table_solver(self, table: Embedding, rate: float) -> Solver:
-        """Decay would wipe out the rows that the new data lacks, so only a low rate can keep it from overfitting."""
-        share = sqrt((self.targets or USUAL_TARGETS) / weight_count([table]) / AMPLE_TARGETS)
-        if self.novelty and self.has_matrices and not self.has_labels:
-            share = max(share, self.novelty)  # such a regressor's loss shows how far its rows have drifted
-        return self._table_solver(table, rate * min(share, 1), 0)
 
     def _rate(self) -> float:
         """The fewer the steps, the larger they must be; but a net that has been trained has less far to go.
@@ -250,18 +212,6 @@ class Rules(DecayRules, WhiteningRules):
         return clipped((3 * self.outlook.share_of_stage) ** 0.6, 0.1, 1)
 
     @property
-    def _for_unlearning(self) -> float:
-        """A factor on trained layers' rate in a brief fit. The worse they suit the data, the further they must move.
-
-        A deep net bears little of it.
-        """
-        if not (self.is_fine_tuning and self.is_first and self.outlook.steps):
-            return 1
-        distance = min(self.novelty or NEW_HEAD_NOVELTY * self.has_labels, 1)
-        power = 2 * distance / max(traits.longest_chain(self.model.wiring), 4)
-        return clipped(BRIEF_FINE_TUNING / self.outlook.steps, 1, 20) ** power
-
-    @property
     def _for_reached_targets(self) -> float:
         """A further one for a layer that has grown to large targets in the earlier fits, and need not do so again."""
         return max(self.outlook.share_of_stage, 0.05)
@@ -277,11 +227,6 @@ class Rules(DecayRules, WhiteningRules):
             return 1
         usual = max(USUAL_BATCH, min(sqrt(weights) / 6, size))  # a large net gains less from it
         return (size / usual) ** (0.28 * (1 - self.outlook.repetition) * self.shallowness)
-
-    def _pretrained_share(self) -> float:
-        """The share of the rate for trained weights. The fewer targets there are for each, the more they can lose."""
-        care = clipped(sqrt(5 * self.targets_per_weight), LEAST_FINE_TUNING, 1)
-        return care if self.novelty is None else care * SAME_TASK * self.left_to_learn
 
 
 def rounded(number: float) -> float:

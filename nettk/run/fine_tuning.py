@@ -1,0 +1,76 @@
+"""The part of the trainer's rules for weights that have been trained before. docs/tuning.md has them in full."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from math import sqrt
+
+import numpy as np
+
+from ..data.columns import Y
+from ..layers import Embedding
+from . import traits
+from .reach import end_layers
+from .situation import USUAL_TARGETS, Situation, clipped
+from .traits import has_matrix, weight_count
+
+BRIEF_FINE_TUNING = 200  # steps, below which the rate rises only if there is something to unlearn
+NEW_HEAD_NOVELTY = 0.8  # what a classifier's is taken to be, since its first loss cannot show it
+LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained before
+AMPLE_TARGETS = 50  # for each weight of a trained table, which with fewer gets less of the rate
+SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
+OTHER_TASK = 1.4, 2  # on trained layers' rate and decay if a layer is new, for they must unlearn things
+
+
+class FineTuningRules(Situation):
+    """Trained weights move as far as the new data asks, and as it can make up for what they forget."""
+
+    def look_trained(self, weights: Sequence[np.ndarray]) -> bool:
+        return any(map(traits.is_structured, weights)) or any(map(traits.is_uneven, weights))
+
+    def _trained_share(self, path: str, gain: float) -> float:
+        """The whole factor on the rate of a layer that came trained, with weights of this gain."""
+        share = self._for_other_task[0] * (self._pretrained_share() * self._for_unlearning)
+        return share * self._for_gain(path, gain)
+
+    def _pretrained_share(self) -> float:
+        """The share of the rate for trained weights. The fewer targets there are for each, the more they can lose."""
+        care = clipped(sqrt(5 * self.targets_per_weight), LEAST_FINE_TUNING, 1)
+        return care if self.novelty is None else care * SAME_TASK * self.left_to_learn
+
+    @property
+    def _for_unlearning(self) -> float:
+        """A factor on trained layers' rate in a brief fit. The worse they suit the data, the further they must move.
+
+        A deep net bears little of it.
+        """
+        if not (self.is_fine_tuning and self.is_first and self.outlook.steps):
+            return 1
+        distance = min(self.novelty or NEW_HEAD_NOVELTY * self.has_labels, 1)
+        power = 2 * distance / max(traits.longest_chain(self.model.wiring), 4)
+        return clipped(BRIEF_FINE_TUNING / self.outlook.steps, 1, 20) ** power
+
+    def _for_gain(self, path: str, gain: float) -> float:
+        """A factor on a trained layer's rate, which takes back some of the gain by which WhitenedAdam scales its steps.
+
+        Or else each round of training would multiply the weights. The gain is needed by a layer that must
+        unlearn, or that meets the data's units alone.
+        """
+        if gain <= 1 or self.novelty is None or not has_matrix(self.model.layers[path]):
+            return 1
+        regressing = [] if self.has_labels else [x.path for x in end_layers(self.model) if x.role.kind == Y]
+        if path in regressing or path == traits.lone_layer(self.model.wiring):
+            return 1
+        return gain ** (clipped(self.novelty / 2, 0.3, 1) - 1)
+
+    @property
+    def _for_other_task(self) -> tuple[float, float]:
+        """The factors on trained layers' rate and decay under a new layer. Most regressors do worse with them."""
+        return OTHER_TASK if self.novelty is None and self.has_labels else (1, 1)
+
+    def _trained_table_share(self, table: Embedding) -> float:
+        """A further one. Decay would wipe out the rows that the data lacks, so only a low rate can stop overfitting."""
+        share = sqrt((self.targets or USUAL_TARGETS) / weight_count([table]) / AMPLE_TARGETS)
+        if self.novelty and self.has_matrices and not self.has_labels:
+            share = max(share, self.novelty)  # such a regressor's loss shows how far its rows have drifted
+        return min(share, 1)
