@@ -19,7 +19,7 @@ from .reach import EndLayer, Reach, end_layers
 from .rules import Rules, rounded
 from .schedules import Schedule
 from .situation import Outlook, clipped
-from .traits import is_as_drawn, matrices
+from .traits import gain_of, is_as_drawn, matrices
 
 EDITIONS = dict(enumerate([*OLD_EDITIONS, Rules], 1))
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
@@ -49,7 +49,8 @@ class Choice:
         self._factors: dict[str, float] = {}  # on each layer's rate, from the net and its weights
         self.reaches: dict[str, Reach] = {}  # further factors, from the data's units
         self._is_fine_tuning = False
-        self._pretrained: dict[str, float] = {}  # the gains of the layers that came with trained weights
+        self._pretrained: set[str] = set()  # the paths of the layers that came with trained weights
+        self._gains: dict[str, float] = {}  # of each layer's largest matrix, as its solver found it
         self.novelty: float | None = None  # if no layer is new; see novelty.py
         self.misfit = Rules.misfits[0]  # the training loss, as a share of the first
         self.copies = 1.0  # of each sample in an epoch. Only the estimators set it, and they save no trainer
@@ -68,6 +69,7 @@ class Choice:
             novelty=self.novelty,
             misfit=self.misfit,
             is_counted=outlook.epoch_steps != self.outlook.epoch_steps,
+            gains=self._gains,
         )
 
     @property
@@ -139,7 +141,7 @@ class Choice:
             return self.misfit
         if not (so_far := losses(start)) or (loss := rules.telling_loss(so_far)) < 0:
             return self.misfit
-        share, (usual, most) = min(loss / first_loss, 1), rules.misfits
+        share, (usual, most) = min(rules.unexplained(loss, first_loss, self.reaches), 1), rules.misfits
         eased = clipped(share * min(done / 0.75, 1) ** 2, rules.least_misfit(share, self.reaches), most)
         notches = round(log(eased / usual, 1.25))  # so that few epochs end with an edit
         return usual * 1.25**notches
@@ -155,9 +157,9 @@ class Choice:
             elif path in loaded and path in self.reaches:
                 self.reaches[path] = _as_far_as_grown(self.reaches[path], layers[path])
             is_pretrained = is_trained and path in loaded
-            self._pretrained.pop(path, None)
-            if is_pretrained:
-                self._pretrained[path] = rounded(max(map(gain, matrices(layers[path])), default=1))
+            self._pretrained = self._pretrained | {path} if is_pretrained else self._pretrained - {path}
+            if is_pretrained or not is_later_stage:  # or else its solver may be one that has started
+                self._gains[path] = rounded(gain_of(layers[path]))
             self._factors[path] = self._rules.share(layers[path], is_pretrained)
         if paths is None or len(paths) == len(layers):
             had_new = is_later_stage and self._is_fine_tuning and self.novelty is None
@@ -186,7 +188,8 @@ class Choice:
             self.census.save(record)
         if self._pretrained:
             record.settings["pretrained"] = [sorted(self._pretrained), self.novelty]
-            record.settings["gains"] = {path: x for path, x in self._pretrained.items() if x != 1}
+        if gains := {path: x for path, x in self._gains.items() if x != 1}:
+            record.settings["gains"] = gains
 
     def restore(self, record: Record) -> None:
         outlook, factors, self._is_fine_tuning, self.misfit, self.made_at = checked(
@@ -199,7 +202,7 @@ class Choice:
         self.census = Census.restored(record)
         reaches = checked(
             "reaches",
-            Mapping[str, tuple[Positive, Positive, Positive, bool, Positive]],
+            Mapping[str, tuple[Positive, Positive, Positive, bool, Positive, Positive]],
             record.settings.get("reaches", {}),
         )
         self.reaches = {path: Reach(*factors) for path, factors in reaches.items()}
@@ -210,8 +213,8 @@ class Choice:
         )
         edition = record.settings.get("choice_edition", max(EDITIONS))
         self._edition = checked("choice_edition", Literal[tuple(EDITIONS)], edition)
-        gains = checked("gains", Mapping[str, Positive], record.settings.get("gains", {}))
-        self._pretrained = {path: gains.get(path, 1) for path in pretrained}
+        self._pretrained = set(pretrained)
+        self._gains = dict(checked("gains", Mapping[str, Positive], record.settings.get("gains", {})))
 
 
 def _as_far_as_grown(reach: Reach, layer: Layer) -> Reach:

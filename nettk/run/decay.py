@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from math import inf, prod, sqrt
+from math import inf, log, prod, sqrt
 from typing import ClassVar
 
 from .. import layers as kinds
 from ..layers import Layer
 from .reach import Reach
 from .situation import NARROW, Situation, clipped
+from .traits import has_matrix
 
 LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
 CLEANEST = 0.015  # the misfit of data that has shown no noise, for which that bound falls in proportion
 FEW_INPUTS = 4  # a function of no more is more easily flattened than overfitted
 TANH_HIDING = 3  # on the hidden misfit of a net with a Tanh, whose low decay would not hold it back
+TABLE_DECAY = 2.3
+FEW_TARGETS = 150  # with more, a regressor's last layer has ever less of the decay
 DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
     (kinds.Tanh, kinds.Sigmoid): 0.35,  # which are linear if their weights are small
     (kinds.Conv, kinds.GRU, kinds.LSTM, kinds.Attention): 0.5,  # whose weights meet each sample many times
     (kinds.BatchNorm,): 2,  # which makes up for smaller weights
-    (kinds.Embedding,): 2.3,  # which makes many inputs out of one
+    (kinds.Embedding,): TABLE_DECAY,  # which makes many inputs out of one
 }
 
 
@@ -32,6 +35,21 @@ class DecayRules(Situation):
     def telling_loss(self, losses: Sequence[float]) -> float:
         """Of a fit's epochs, the best. Or else a stumble would raise the decay, which would keep the net down."""
         return min(losses)
+
+    def unexplained(self, loss: float, first_loss: float, reaches: Mapping[str, Reach]) -> float:
+        """The loss as a share of the first. For a classifier, two things would mislead.
+
+        Large inputs make its first loss far worse than a blind guess's, and smoothed labels make a floor.
+        """
+        (name, head), *others = self.model.heads.items()
+        if others or not head.class_count:
+            return loss / first_loss
+        weight = self.model.loss_weights.get(name, 1) or 1
+        if any(reach.bias > 1 for reach in reaches.values()):
+            first_loss = min(first_loss, weight * log(head.class_count))
+        floor = weight * _entropy(getattr(head.loss, "label_smoothing", 0), head.class_count)
+        floor = min(floor, loss, first_loss / 2)
+        return (loss - floor) / (first_loss - floor)
 
     def least_misfit(self, share: float, reaches: Mapping[str, Reach]) -> float:
         """A regressor that comes to so small a share of its first loss, in spite of the decay, has clean data.
@@ -63,6 +81,18 @@ class DecayRules(Situation):
         decay, layers = decay * min(self.left_to_learn, 1), model.layers.values()
         decay *= prod(x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers))
         return min(decay, self._bearable_decay)
+
+    def _for_layer(self, path: str) -> float:
+        """A factor on a new layer's decay. A regressor's last one must keep the targets' size as the others shrink.
+
+        Nor do its other matrices need the further decay that holds its tables back.
+        """
+        layers = self.model.layers
+        if self.has_labels or self.is_fine_tuning or not has_matrix(layers[path]):
+            return 1
+        if path in self.regressing_layers and path != self.lone_layer:
+            return min(FEW_TARGETS / (self.targets or 1), 1)
+        return 1 / TABLE_DECAY if any(isinstance(x, kinds.Embedding) for x in layers.values()) else 1
 
     def _for_spread(self, reaches: Mapping[str, Reach]) -> float:
         """A factor on the decay. Inputs that vary little, as when scaled from 0 to 1, call for large weights.
@@ -122,3 +152,10 @@ class DecayRules(Situation):
     def _bearable_decay(self) -> float:
         """Among many inputs each weight's gradient is mostly noise, so more would shrink a regressor to a constant."""
         return inf if self.has_labels else max(0.5 * NARROW / self.input_count, 0.015)
+
+
+def _entropy(smoothing: float, classes: int) -> float:
+    """That of a label of which this share is spread evenly over the classes."""
+    wrong = smoothing / classes
+    right = 1 - smoothing + wrong
+    return -right * log(right) - (classes - 1) * wrong * log(wrong) if smoothing else 0

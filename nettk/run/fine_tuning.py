@@ -7,14 +7,13 @@ from math import sqrt
 
 import numpy as np
 
-from ..data.columns import Y
+from solvers.whitened_adam import gain
+
 from ..layers import Embedding
 from . import traits
-from .reach import end_layers
-from .situation import USUAL_TARGETS, Situation, clipped
-from .traits import has_matrix, weight_count
+from .situation import BRIEF_FINE_TUNING, NARROW, USUAL_TARGETS, Situation, clipped
+from .traits import weight_count
 
-BRIEF_FINE_TUNING = 200  # steps, below which the rate rises only if there is something to unlearn
 NEW_HEAD_NOVELTY = 0.8  # what a classifier's is taken to be, since its first loss cannot show it
 LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained before
 AMPLE_TARGETS = 50  # for each weight of a trained table, which with fewer gets less of the rate
@@ -26,12 +25,16 @@ class FineTuningRules(Situation):
     """Trained weights move as far as the new data asks, and as it can make up for what they forget."""
 
     def look_trained(self, weights: Sequence[np.ndarray]) -> bool:
-        return any(map(traits.is_structured, weights)) or any(map(traits.is_uneven, weights))
+        """Narrow matrices cannot show what they have learnt, but no initialiser would make them large."""
+        if any(map(traits.is_structured, weights)) or any(map(traits.is_uneven, weights)):
+            return True
+        are_narrow = all(min(len(w), w.size // len(w)) < NARROW for w in weights)
+        return are_narrow and any(gain(w) > 1 for w in weights)
 
-    def _trained_share(self, path: str, gain: float) -> float:
-        """The whole factor on the rate of a layer that came trained, with weights of this gain."""
+    def _trained_share(self, path: str) -> float:
+        """The whole factor on the rate of a layer that came trained."""
         share = self._for_other_task[0] * (self._pretrained_share() * self._for_unlearning)
-        return share * self._for_gain(path, gain)
+        return share * self._for_gain(path)
 
     def _pretrained_share(self) -> float:
         """The share of the rate for trained weights. The fewer targets there are for each, the more they can lose."""
@@ -50,18 +53,17 @@ class FineTuningRules(Situation):
         power = 2 * distance / max(traits.longest_chain(self.model.wiring), 4)
         return clipped(BRIEF_FINE_TUNING / self.outlook.steps, 1, 20) ** power
 
-    def _for_gain(self, path: str, gain: float) -> float:
+    def _for_gain(self, path: str) -> float:
         """A factor on a trained layer's rate, which takes back some of the gain by which WhitenedAdam scales its steps.
 
-        Or else each round of training would multiply the weights. The gain is needed by a layer that must
-        unlearn, or that meets the data's units alone.
+        Or else each round of training would multiply the weights. A regressor's last layer has the targets' units
+        for its gain. The others need theirs to unlearn, but one that is trained alone would run away with it.
         """
-        if gain <= 1 or self.novelty is None or not has_matrix(self.model.layers[path]):
+        grown = self.gains.get(path, 1)
+        if grown <= 1 or self.novelty is None or path in self.regressing_layers:
             return 1
-        regressing = [] if self.has_labels else [x.path for x in end_layers(self.model) if x.role.kind == Y]
-        if path in regressing or path == traits.lone_layer(self.model.wiring):
-            return 1
-        return gain ** (clipped(self.novelty / 2, 0.3, 1) - 1)
+        kept = 0 if path == self.lone_layer else self.novelty / 2
+        return grown ** (clipped(kept, 0.3, 1) - 1)
 
     @property
     def _for_other_task(self) -> tuple[float, float]:

@@ -14,18 +14,19 @@ from ..data.columns import X
 from ..layers import Embedding, Layer
 from ..model.heads import Head
 from .reach import BOUNDING, Reach, end_layers
-from .rules import HEAD_BOOST, Boost, Rules, rounded
+from .rules import HEAD_BOOST, Rules, rounded
 from .situation import USUAL_NOVELTY, clipped
+from .sizing import Boost
 from .traits import has_matrix, is_structured, matrices, weight_count
 from .whitening import BETAS
 
 
 class SeventhEdition(Rules):
-    """That of release 0.3.10, with no rules for early stopping, rounds of training, or a user's loss or schedule."""
+    """That of release 0.3.10, with no rules for early stopping, rounds of training, small starts or raw pixels."""
 
-    heeds_early_stopping = renews_at_stages = False
+    heeds_early_stopping = renews_at_stages = spares_trained_lone_layer = False
     first_novelty = USUAL_NOVELTY
-    share_seen = _for_unlearning = _for_last_factor = 1
+    share_seen = settling = _for_unlearning = _for_last_factor = 1
 
     def classes_of(self, head: Head) -> int:
         return head.class_count
@@ -33,7 +34,19 @@ class SeventhEdition(Rules):
     def look_trained(self, weights: Sequence[np.ndarray]) -> bool:
         return any(map(is_structured, weights))
 
-    def _for_gain(self, path: str, gain: float) -> float:
+    def _for_gain(self, path: str) -> float:
+        return 1
+
+    def _for_layer(self, path: str) -> float:
+        return 1
+
+    def unexplained(self, loss: float, first_loss: float, reaches: Mapping[str, Reach]) -> float:
+        return loss / first_loss
+
+    def _excess(self, path: str, reach: Reach) -> float:
+        return 1
+
+    def _for_small_start(self, path: str, reaches: Mapping[str, Reach]) -> float:
         return 1
 
 
@@ -122,7 +135,7 @@ class FirstEdition(SecondEdition):
     def _rate(self) -> float:
         return 0.08 * self._boost() * clipped((2000 / (self.outlook.steps or inf)) ** 0.25, 0.5, 1)
 
-    def _boosts(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, Boost]:
+    def _boosts(self, full_sizes: Mapping[str, int]) -> dict[str, Boost]:
         return dict.fromkeys(full_sizes, Boost(max(1.6 / self._boost(), 1)))
 
     def _boost(self) -> float:

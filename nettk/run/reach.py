@@ -3,6 +3,7 @@
 Adam moves each weight by about the rate, however large the error. At a usual rate a net would never reach
 targets such as prices, nor notice inputs such as word frequencies. So the layers that meet them get rates
 in proportion, as if the data had been standardised. So does a bias that must offset inputs such as incomes.
+A weight that takes inputs such as raw pixels must shrink instead.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -44,6 +45,7 @@ class Reach(NamedTuple):
     bias: float = 1  # for large inputs
     is_offset: bool = False  # whether the inputs are mostly their mean, as raw pixels are
     spread: float = 1  # how much a regressor's inputs vary beside its targets, if that is less
+    columns: float = 1  # the size of the median input, if even that is large
 
 
 class EndLayer(NamedTuple):
@@ -121,7 +123,10 @@ def reaches(
     for path, role in largest.values():
         size = sizes.get(role, 0)
         if role.kind == X and size > LARGEST_INPUTS:
-            found[path] = found[path]._replace(bias=_power_of_two(size / LARGEST_INPUTS))
+            roles = dict.fromkeys(x.role for x in waiting if x.path == path and x.role.kind == X)
+            median = np.median(np.concatenate([_Moments.of(batch, x, gathered).sizes for x in roles]))
+            columns = _power_of_two(median) if median > LARGEST_INPUTS else 1
+            found[path] = found[path]._replace(bias=_power_of_two(size / LARGEST_INPUTS), columns=columns)
         elif role.kind == X and size and len(samples[role]) >= FEWEST_SAMPLES:
             found[path] = found[path]._replace(
                 inputs=_power_of_two(min(SMALLEST_INPUTS / size, MOST_FOR_INPUTS))
@@ -142,7 +147,7 @@ class _Moments(NamedTuple):
 
     samples: int = 0
     total: Any = 0.0  # of the samples, in the shape of one
-    squares: float = 0.0  # of all their numbers
+    squares: Any = 0.0  # likewise, of their squares
 
     @staticmethod
     def of(batch: Batch, role: Role, gathered: Callable[[Any], list[Any]]) -> "_Moments":
@@ -153,19 +158,25 @@ class _Moments(NamedTuple):
         x = batch.backend.read(arrays[role]).astype(float).clip(-1e100, 1e100)
         if role.kind == Y and (weights := arrays.get(Role(WEIGHTS, role.name))) is not None:
             x = x[_by_row(batch.backend.read(weights) == 0) == 0]
-        return _Moments(*map(sum, zip(*gathered((len(x), x.sum(0), np.sum(x * x))), strict=True)))
+        return _Moments(*map(sum, zip(*gathered((len(x), x.sum(0), (x * x).sum(0))), strict=True)))
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """The root mean square of each of a sample's numbers."""
+        return np.sqrt(np.ravel(self.squares) / max(self.samples, 1))
 
     @property
     def is_offset(self) -> bool:
         """Whether the mean product of two different samples is much of a sample's with itself."""
-        return bool(np.sum(self.total**2) - self.squares > OFFSET * (self.samples - 1) * self.squares)
+        squares = np.sum(self.squares)
+        return bool(np.sum(self.total**2) - squares > OFFSET * (self.samples - 1) * squares)
 
     @property
     def deviation(self) -> float:
         """The root of the numbers' mean variance from sample to sample; or 0 if there are too few to tell."""
         if self.samples < FEWEST_SAMPLES:
             return 0
-        centred = self.squares - np.sum(self.total**2) / self.samples
+        centred = np.sum(self.squares) - np.sum(self.total**2) / self.samples
         return sqrt(centred / (self.samples - 1) / np.size(self.total)) if 0 < centred < inf else 0
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import inf, sqrt
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
@@ -15,11 +15,12 @@ from .. import layers as kinds
 from ..layers import Embedding, Layer
 from . import traits
 from .decay import DecayRules
-from .fine_tuning import BRIEF_FINE_TUNING, FineTuningRules
+from .fine_tuning import FineTuningRules
 from .plateau import Plateau
 from .reach import Reach, fed_by, last_layers
 from .schedules import Linear, Schedule
-from .situation import clipped
+from .situation import BRIEF_FINE_TUNING, clipped
+from .sizing import Boost, SizingRules
 from .traits import has_matrix, is_lazy, matrices, weight_count
 from .whitening import WhiteningRules
 
@@ -38,17 +39,7 @@ CROWDED_DECAY = 2  # on that of a classifier with crowded layers, unless their i
 MOST_TABLE_SHRINKING = 0.05  # the share of its weights that a table's decay may take in one step
 
 
-class Boost(NamedTuple):
-    """A factor on a layer's rate, and a further one on its bias's."""
-
-    rate: float = 1
-    bias: float = 1
-
-    def times(self, other: Boost) -> Boost:
-        return Boost(self.rate * other.rate, self.bias * other.bias)
-
-
-class Rules(DecayRules, FineTuningRules, WhiteningRules):
+class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
     """The solvers that suit a situation."""
 
     table_share: ClassVar[float] = 0.8  # of the rate, times the table's RMS
@@ -86,30 +77,32 @@ class Rules(DecayRules, FineTuningRules, WhiteningRules):
         return 1 if has_matrix(layer) else self.vector_share
 
     def solvers(
-        self, shares: Mapping[str, float], reaches: Mapping[str, Reach], pretrained: Mapping[str, float]
+        self, shares: Mapping[str, float], reaches: Mapping[str, Reach], pretrained: set[str]
     ) -> dict[str, Solver]:
-        """A solver for each layer that has a share. `pretrained` has the gains of those that came trained."""
+        """A solver for each layer that has a share."""
         usual_rate = min(self._rate(), self._bearable_rate) * self._for_last_factor
         decay = self._decay() * self._for_spread(reaches)
         crowded = self._crowded_layers(reaches)
         if self.has_labels and not all(reaches.get(path, Reach()).is_offset for path in crowded):
             decay *= CROWDED_DECAY
         full_sizes = {} if self.labels_per_weight() < 1 or self.is_fine_tuning else self._full_sizes()
-        lone = traits.lone_layer(self.model.wiring)
-        boosts, whitenings = self._boosts(full_sizes, lone), self._whitenings(full_sizes, lone, reaches)
+        boosts, whitenings = self._boosts(full_sizes), self._whitenings(full_sizes, reaches)
         vector_scale = 0.1 * (1 if full_sizes else BIAS_BOOST**self._freshness)
         chosen: dict[str, Solver] = {}
         for path, share in shares.items():
             layer = self.model.layers[path]
             reach, boost = reaches.get(path, Reach()), boosts.get(path, Boost())
-            if path in self.first_layers and path not in pretrained:
+            if path in self.first_layers - pretrained:
                 boost = boost.times(self._first_boost(path, reach, vector_scale))
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
-            growth = reach.inputs * reach.targets * (self._linear_boost(reach) if path == lone else 1)
+            weight_growth = self._weight_growth(path, reaches, path in pretrained)
+            growth = (
+                weight_growth * reach.targets * (self._linear_boost(reach) if path == self.lone_layer else 1)
+            )
             rate = usual_rate * share * growth * boost.rate
-            rate *= self._trained_share(path, pretrained[path]) if path in pretrained else 1
+            rate *= self._trained_share(path) if path in pretrained else 1
             rate *= self._for_reached_targets if reach.targets > 1 else 1
-            own_decay = decay * self._for_other_task[1] if path in pretrained else decay
+            own_decay = decay * (self._for_other_task[1] if path in pretrained else self._for_layer(path))
             if isinstance(layer, Embedding) and path in pretrained:
                 chosen[path] = self._table_solver(layer, rate * self._trained_table_share(layer), 0)
             elif isinstance(layer, Embedding):
@@ -119,39 +112,21 @@ class Rules(DecayRules, FineTuningRules, WhiteningRules):
             else:
                 chosen[path] = WhitenedAdam(
                     rounded(rate),
-                    vector_scale=rounded(vector_scale * boost.bias) / reach.inputs,
-                    weight_decay=rounded(own_decay / growth),
+                    vector_scale=rounded(vector_scale * boost.bias) / weight_growth,
+                    weight_decay=rounded(max(own_decay / growth, self._shrinking(path, reach) / rate)),
                     left_power=self.filter_power if traits.has_filters(layer) else POWER,
                     every=100,
                     **whitenings[path]._asdict(),
                 )
         return chosen
 
-    def _first_boost(self, path: str, reach: Reach, vector_scale: float) -> Boost:
-        """Beside large inputs, or only one, a first layer's bias must move far, for its units to find their places.
-
-        The weights of a single input set how fast the outputs wave, and so bear only small steps.
-        """
-        inputs = traits.fan_in(self.model.layers[path])
-        if inputs > 1 and reach.bias == 1:
-            return Boost()
-        slowing = min(2 * reach.bias, 8) if inputs == 1 and not traits.lone_layer(self.model.wiring) else 1
-        return Boost(1 / slowing, slowing * max(reach.bias / (2 * inputs) / vector_scale, 1))
-
     def _adamw(self, rate: float, decay: float) -> AdamW:
         return AdamW(rounded(rate), betas=self._betas, eps=1e-12, weight_decay=rounded(decay))
 
-    def _linear_boost(self, reach: Reach) -> float:
-        """On the rate of a last layer that is trained alone, and so must do all the moving.
-
-        Large inputs make logits of small weights.
-        """
-        return 4 * 2**self.outlook.repetition / (reach.bias if self.has_labels else 1)
-
-    def _boosts(self, full_sizes: Mapping[str, int], lone: str | None) -> dict[str, Boost]:
+    def _boosts(self, full_sizes: Mapping[str, int]) -> dict[str, Boost]:
         boosts, wiring = dict.fromkeys(full_sizes, Boost(FULL_BOOST)), self.model.wiring
         for head in filter(self.classes_of, self.model.heads.values()):
-            for path in set(last_layers(wiring, head.node)) - {lone}:
+            for path in set(last_layers(wiring, head.node)) - {self.lone_layer}:
                 boosts[path] = self._head_boost(path, self.classes_of(head))
         return boosts
 
@@ -194,7 +169,7 @@ class Rules(DecayRules, FineTuningRules, WhiteningRules):
     @property
     def _bearable_rate(self) -> float:
         """Beyond it the layers' steps compound until the units die, and a brief run has no time to recover."""
-        if self.is_fine_tuning or traits.lone_layer(self.model.wiring):
+        if self.is_fine_tuning or self.lone_layer:
             return inf
         wiring, steps = self.model.wiring, self.outlook.steps or TAPERED_STEPS
         chain, norms = max(traits.longest_chain(wiring), 2), max(traits.unavoidable_norms(wiring), 1)

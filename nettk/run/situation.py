@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, prod
 from typing import NamedTuple
 
 from .. import layers as kinds
-from ..data.columns import X
+from ..data.columns import X, Y
 from ..model.heads import Head
 from ..model.model import Model
 from . import traits
@@ -17,6 +18,7 @@ from .traits import has_matrix, weight_count
 
 USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
 LEAST_NOVELTY, USUAL_NOVELTY = 0.1, 0.75  # the second is assumed if the first batch cannot show it
+BRIEF_FINE_TUNING = 200  # steps, below which the rate rises only if there is something to unlearn
 NARROW = 16  # inputs, beyond which a regressor bears ever less decay
 AMPLE_FOR_AN_INPUT = 200  # targets
 LIKELY_EPOCHS = 60  # the most that a fit is taken to last if it may stop early, as its target is only a bound
@@ -74,6 +76,7 @@ class Situation:
     novelty: float | None  # if no layer is new, the first loss as a share of a blind guess's
     misfit: float  # the training loss, as a share of the first
     is_counted: bool  # whether the epochs' length was found only on the way
+    gains: Mapping[str, float]  # of the layers' weights when their solvers started; any that is missing is 1
 
     def classes_of(self, head: Head) -> int:
         return self.model.classes_of(head)
@@ -94,6 +97,17 @@ class Situation:
     @cached_property
     def first_layers(self) -> set[str]:
         return {end.path for end in end_layers(self.model) if end.role.kind == X}
+
+    @cached_property
+    def lone_layer(self) -> str | None:
+        return traits.lone_layer(self.model.wiring)
+
+    @cached_property
+    def regressing_layers(self) -> set[str]:
+        """Those whose outputs must match the targets, in any net but a classifier."""
+        return (
+            set() if self.has_labels else {end.path for end in end_layers(self.model) if end.role.kind == Y}
+        )
 
     @cached_property
     def input_count(self) -> int:
@@ -137,6 +151,11 @@ class Situation:
         return min(self.outlook.epochs or 1, 1)
 
     @property
+    def settling(self) -> float:
+        """Below 1 for a fit that is too brief to settle again, once its steps have stirred the weights."""
+        return min((self.outlook.steps or inf) / BRIEF_FINE_TUNING, 1) ** 0.5
+
+    @property
     def first_novelty(self) -> float:
         """What it is taken to be until it is measured. A new solver's first step is large, whatever the gradient."""
         return LEAST_NOVELTY if self.is_first else USUAL_NOVELTY
@@ -146,7 +165,11 @@ class Situation:
         """Below 1 if a net already suits its data, and will see too little of it to learn again what it forgets."""
         if self.novelty is None:
             return 1
-        return clipped(max(self.novelty, min(self.targets_per_weight * self.share_seen, 1)), LEAST_NOVELTY, 2)
+        return clipped(
+            max(self.novelty, min(self.targets_per_weight * self.share_seen, 1) * self.settling),
+            LEAST_NOVELTY,
+            2,
+        )
 
     @property
     def crowding(self) -> float:

@@ -8,6 +8,7 @@ from math import prod, sqrt
 import numpy as np
 
 from solvers.compiler.backend import to_host
+from solvers.whitened_adam import gain
 
 from ..layers import ConvTranspose, Embedding, GroupNorm, Layer, LayerNorm, Positions, RMSNorm
 from ..layers.axes import Several, members
@@ -34,6 +35,11 @@ def has_filters(layer: Layer) -> bool:
 
 def matrices(layer: Layer) -> list[np.ndarray]:
     return [to_host(p.value) for p in layer.params.values() if p.value.ndim > 1]
+
+
+def gain_of(layer: Layer) -> float:
+    """The largest of the gains by which WhitenedAdam would scale its matrices' steps."""
+    return max(map(gain, matrices(layer))) if has_matrix(layer) else 1
 
 
 def fan_in(layer: Layer) -> int:

@@ -38,7 +38,7 @@ class WhiteningRules(Situation):
     """A layer gets as much whitening as it can afford, and as will not help it to learn noise."""
 
     def _whitenings(
-        self, full_sizes: Mapping[str, int], lone: str | None, reaches: Mapping[str, Reach]
+        self, full_sizes: Mapping[str, int], reaches: Mapping[str, Reach]
     ) -> dict[str, Whitening]:
         """For each layer. Beside layers that are whitened in full, a small head's costs next to nothing."""
         layers, usual, labels = self.model.layers, Whitening(self._betas, RANK), self.labels_per_weight()
@@ -49,7 +49,7 @@ class WhiteningRules(Situation):
             betas, rank, full_size, _ = usual if is_lazy(layer) else special.get(path, usual)
             reach = reaches.get(path, Reach())
             is_kept = self.is_counted and self._leans_on_whitening(reach)
-            if is_lazy(layer) or path == lone:
+            if is_lazy(layer) or path == self.lone_layer:
                 rank = 0
             elif path in crowded and reach.bias == 1:
                 rank = int(reach.is_offset)  # for the inputs' mean
@@ -127,7 +127,7 @@ class WhiteningRules(Situation):
     @property
     def _betas(self) -> tuple[float, float]:
         """For any layer that is not whitened in full."""
-        is_retrained = self.is_fine_tuning and self.has_labels and not traits.lone_layer(self.model.wiring)
+        is_retrained = self.is_fine_tuning and self.has_labels and not self.lone_layer
         return FINE_TUNING_BETAS if is_retrained else (BETAS[0], self._beta2)
 
     @property

@@ -23,7 +23,7 @@ def _complete_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
         outlook = trainer["choice"][0]
         outlook += [None, False, 1, False, 0][len(outlook) - 4 :]
         for reach in trainer.get("reaches", {}).values():
-            reach += [1, False, 1][len(reach) - 2 :]
+            reach += [1, False, 1, 1][len(reach) - 2 :]
 
 
 # version -> step(settings, arrays). Up to 9, each other change only added keys and options that have defaults.

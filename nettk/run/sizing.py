@@ -1,0 +1,91 @@
+"""The part of the trainer's rules for weights whose size does not suit the data. docs/tuning.md has them in full."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from math import log, log2, prod, sqrt
+from typing import ClassVar, NamedTuple
+
+from solvers.registry import is_built_in
+
+from . import traits
+from .reach import Reach
+from .situation import Situation
+
+SHRINKING_STEPS = 1000  # over which a weight is shrunk, if the run's length is unknown
+MOST_SHRINKING = 0.2  # the share of it that may go in one step
+
+
+class Boost(NamedTuple):
+    """A factor on a layer's rate, and a further one on its bias's."""
+
+    rate: float = 1
+    bias: float = 1
+
+    def times(self, other: Boost) -> Boost:
+        return Boost(self.rate * other.rate, self.bias * other.bias)
+
+
+class SizingRules(Situation):
+    """A weight that must grow gets larger steps. One that must shrink gets smaller ones, and a decay to shrink it."""
+
+    spares_trained_lone_layer: ClassVar[bool] = True  # whether that goes without the boost of a new one
+
+    def _first_boost(self, path: str, reach: Reach, vector_scale: float) -> Boost:
+        """Beside large inputs, or only one, a first layer's bias must move far, for its units to find their places.
+
+        The weights of a single input set how fast the outputs wave, and so bear only small steps.
+        """
+        inputs = traits.fan_in(self.model.layers[path])
+        if inputs > 1 and reach.bias == 1:
+            return Boost()
+        slowing = min(2 * reach.bias, 8) if inputs == 1 and not self.lone_layer else 1
+        return Boost(1 / slowing, slowing * max(reach.bias / (2 * inputs) / vector_scale, 1))
+
+    def _linear_boost(self, reach: Reach) -> float:
+        """On the rate of a last layer that is trained alone, and so must do all the moving, unless it has done so.
+
+        Large inputs make logits of small weights.
+        """
+        if self.novelty is not None and self.spares_trained_lone_layer:
+            return 1
+        return 4 * 2**self.outlook.repetition / (reach.bias if self.has_labels else 1)
+
+    def _weight_growth(self, path: str, reaches: Mapping[str, Reach], is_pretrained: bool) -> float:
+        """The factor on the rate of a layer's weight, but not of its bias."""
+        reach = reaches.get(path, Reach())
+        if is_pretrained:
+            return reach.inputs
+        slowing = 1 if path == self.lone_layer else self._excess(path, reach)
+        return reach.inputs * self._for_small_start(path, reaches) / slowing
+
+    def _for_small_start(self, path: str, reaches: Mapping[str, Reach]) -> float:
+        """A factor on the rate of a weight that starts small, whose steps WhitenedAdam would keep as small.
+
+        It need not grow if other weights are large, or its inputs, or any of a classifier's. Nor may it where a
+        user's layer could multiply its outputs, as in a SIREN.
+        """
+        layers, gain = self.model.layers, self.gains.get(path, 1)
+        if gain >= 1 or not all(is_built_in(type(x)) for x in layers.values()):
+            return 1
+        inputs = max((x.bias for first, x in reaches.items() if self.has_labels or first == path), default=1)
+        others = inputs * prod(max(self.gains.get(other, 1), 1) for other in layers)
+        return 2.0 ** round(log2(max(1 / (gain * others), 1)))
+
+    def _excess(self, path: str, reach: Reach) -> float:
+        """The root of how many times too large a first weight is for inputs such as raw pixels.
+
+        A linear regressor's would keep the bias of a decay, and that of a single input has a rule of its own.
+        """
+        if reach.columns == 1 or (path == self.lone_layer and not self.has_labels):
+            return 1
+        size = reach.columns * min(self.gains.get(path, 1), 1)
+        return sqrt(size) if size > 1 and traits.fan_in(self.model.layers[path]) > 1 else 1
+
+    def _shrinking(self, path: str, reach: Reach) -> float:
+        """The share of such a weight that decay must take at each step, for its random start to be gone by the end.
+
+        The gradient alone would take far longer, and leave the outputs noisy.
+        """
+        steps = self.outlook.steps or SHRINKING_STEPS
+        return min(5 * log(self._excess(path, reach)) / steps, MOST_SHRINKING) if self.is_first else 0
