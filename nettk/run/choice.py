@@ -150,7 +150,7 @@ class Choice:
         """Judge from the weights as they are now which layers have been trained, and how large their steps may be."""
         layers = self._model.layers_with_params
         loaded = {path for path in layers if not is_as_drawn(self._model, path)}
-        is_trained = self._rules.look_trained([w for path in loaded for w in matrices(layers[path])])
+        is_trained = self._rules.look_trained(loaded)
         for path in (path for path in layers if paths is None or path in paths):
             if paths is not None:  # a new layer, in the place of one that may have met other data
                 self.reaches.pop(path, None)

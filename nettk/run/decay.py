@@ -90,7 +90,7 @@ class DecayRules(Situation):
         layers = self.model.layers
         if self.has_labels or self.is_fine_tuning or not has_matrix(layers[path]):
             return 1
-        if path in self.regressing_layers and path != self.lone_layer:
+        if path in self.regressing_layers and path != self.lone_layer and self.crowding == 1:
             return min(FEW_TARGETS / (self.targets or 1), 1)
         return 1 / TABLE_DECAY if any(isinstance(x, kinds.Embedding) for x in layers.values()) else 1
 

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from math import sqrt
-
-import numpy as np
-
-from solvers.whitened_adam import gain
 
 from ..layers import Embedding
 from . import traits
@@ -24,12 +20,19 @@ OTHER_TASK = 1.4, 2  # on trained layers' rate and decay if a layer is new, for 
 class FineTuningRules(Situation):
     """Trained weights move as far as the new data asks, and as it can make up for what they forget."""
 
-    def look_trained(self, weights: Sequence[np.ndarray]) -> bool:
-        """Narrow matrices cannot show what they have learnt, but no initialiser would make them large."""
+    def look_trained(self, paths: Collection[str]) -> bool:
+        """Whether these layers, whose weights are not as they were drawn, have learnt something.
+
+        Narrow matrices cannot show it, but no usual initialiser would make them large, nor a classifier's last alone.
+        """
+        layers = self.model.layers_with_params
+        weights = [w for path in paths for w in traits.matrices(layers[path])]
         if any(map(traits.is_structured, weights)) or any(map(traits.is_uneven, weights)):
             return True
+        grown = {path for path in paths if traits.gain_of(layers[path]) > 1}
         are_narrow = all(min(len(w), w.size // len(w)) < NARROW for w in weights)
-        return are_narrow and any(gain(w) > 1 for w in weights)
+        has_no_new_layer = len(paths) == len(layers)
+        return bool(grown) and has_no_new_layer and (are_narrow or grown <= self.classifying_layers.keys())
 
     def _trained_share(self, path: str) -> float:
         """The whole factor on the rate of a layer that came trained."""

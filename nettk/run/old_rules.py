@@ -1,6 +1,6 @@
 """The choice as earlier releases made it. A run that began under one of these editions ends as it would have."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from math import inf, sqrt
 from statistics import median
@@ -31,8 +31,8 @@ class SeventhEdition(Rules):
     def classes_of(self, head: Head) -> int:
         return head.class_count
 
-    def look_trained(self, weights: Sequence[np.ndarray]) -> bool:
-        return any(map(is_structured, weights))
+    def look_trained(self, paths: Collection[str]) -> bool:
+        return any(is_structured(w) for path in paths for w in matrices(self.model.layers[path]))
 
     def _for_gain(self, path: str) -> float:
         return 1

@@ -17,7 +17,7 @@ from . import traits
 from .decay import DecayRules
 from .fine_tuning import FineTuningRules
 from .plateau import Plateau
-from .reach import Reach, fed_by, last_layers
+from .reach import Reach, fed_by
 from .schedules import Linear, Schedule
 from .situation import BRIEF_FINE_TUNING, clipped
 from .sizing import Boost, SizingRules
@@ -124,10 +124,9 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
         return AdamW(rounded(rate), betas=self._betas, eps=1e-12, weight_decay=rounded(decay))
 
     def _boosts(self, full_sizes: Mapping[str, int]) -> dict[str, Boost]:
-        boosts, wiring = dict.fromkeys(full_sizes, Boost(FULL_BOOST)), self.model.wiring
-        for head in filter(self.classes_of, self.model.heads.values()):
-            for path in set(last_layers(wiring, head.node)) - {self.lone_layer}:
-                boosts[path] = self._head_boost(path, self.classes_of(head))
+        boosts = dict.fromkeys(full_sizes, Boost(FULL_BOOST))
+        for path in self.classifying_layers.keys() - {self.lone_layer}:
+            boosts[path] = self._head_boost(path, self.classifying_layers[path])
         return boosts
 
     def _head_boost(self, path: str, classes: int) -> Boost:

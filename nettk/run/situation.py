@@ -13,7 +13,7 @@ from ..data.columns import X, Y
 from ..model.heads import Head
 from ..model.model import Model
 from . import traits
-from .reach import end_layers
+from .reach import end_layers, last_layers
 from .traits import has_matrix, weight_count
 
 USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
@@ -101,6 +101,12 @@ class Situation:
     @cached_property
     def lone_layer(self) -> str | None:
         return traits.lone_layer(self.model.wiring)
+
+    @cached_property
+    def classifying_layers(self) -> dict[str, int]:
+        """Those whose outputs are logits, with the number of classes for each."""
+        heads = filter(self.classes_of, self.model.heads.values())
+        return {path: self.classes_of(x) for x in heads for path in last_layers(self.model.wiring, x.node)}
 
     @cached_property
     def regressing_layers(self) -> set[str]:

@@ -75,9 +75,10 @@ class SizingRules(Situation):
     def _excess(self, path: str, reach: Reach) -> float:
         """The root of how many times too large a first weight is for inputs such as raw pixels.
 
-        A linear regressor's would keep the bias of a decay, and that of a single input has a rule of its own.
+        A linear model would keep the bias of a decay, which pays only for a classifier of offset inputs.
+        The weight of a single input has a rule of its own.
         """
-        if reach.columns == 1 or (path == self.lone_layer and not self.has_labels):
+        if reach.columns == 1 or (path == self.lone_layer and not (self.has_labels and reach.is_offset)):
             return 1
         size = reach.columns * min(self.gains.get(path, 1), 1)
         return sqrt(size) if size > 1 and traits.fan_in(self.model.layers[path]) > 1 else 1
