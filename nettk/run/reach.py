@@ -45,7 +45,7 @@ class Reach(NamedTuple):
     bias: float = 1  # for large inputs
     is_offset: bool = False  # whether the inputs are mostly their mean, as raw pixels are
     spread: float = 1  # how much a regressor's inputs vary beside its targets, if that is less
-    columns: float = 1  # the size of the median input, if even that is large
+    columns: float = 1  # the size of the median input, over that of any large targets, if even that is large
 
 
 class EndLayer(NamedTuple):
@@ -116,8 +116,9 @@ def reaches(
     samples = {role: np.concatenate([share[role] for share in shares]) for role in shares[0]}
     sizes = {role: _typical(each) for role, each in samples.items()}
     found = dict.fromkeys((end.path for end in waiting), Reach())
-    regressed = [name for name, head in model.heads.items() if len(model.heads) == 1 and not head.class_count]
-    targets = _Moments.of(batch, Role(Y, *regressed), gathered) if regressed else _Moments()
+    unlabelled = [name for name, head in model.heads.items() if not head.class_count]
+    is_regressor = len(unlabelled) == len(model.heads) == 1
+    targets = _Moments.of(batch, Role(Y, *unlabelled), gathered) if is_regressor else _Moments()
     # Of several inputs or targets that meet one layer, the largest decides.
     largest = {(end.path, end.role.kind): end for end in sorted(waiting, key=lambda x: sizes.get(x.role, 0))}
     for path, role in largest.values():
@@ -125,6 +126,7 @@ def reaches(
         if role.kind == X and size > LARGEST_INPUTS:
             roles = dict.fromkeys(x.role for x in waiting if x.path == path and x.role.kind == X)
             median = np.median(np.concatenate([_Moments.of(batch, x, gathered).sizes for x in roles]))
+            median /= max([1, *(sizes.get(Role(Y, name), 0) for name in unlabelled)])
             columns = _power_of_two(median) if median > LARGEST_INPUTS else 1
             found[path] = found[path]._replace(bias=_power_of_two(size / LARGEST_INPUTS), columns=columns)
         elif role.kind == X and size and len(samples[role]) >= FEWEST_SAMPLES:
