@@ -16,13 +16,13 @@ LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some o
 CLEANEST = 0.015  # the misfit of data that has shown no noise, for which that bound falls in proportion
 FEW_INPUTS = 4  # a function of no more is more easily flattened than overfitted
 TANH_HIDING = 3  # on the hidden misfit of a net with a Tanh, whose low decay would not hold it back
-TABLE_DECAY = 2.3
+TABLE_DECAY = 2.3  # for a net with an Embedding, which makes many inputs out of one
 FEW_TARGETS = 150  # with more, a regressor's last layer has ever less of the decay
 DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
     (kinds.Tanh, kinds.Sigmoid): 0.35,  # which are linear if their weights are small
     (kinds.Conv, kinds.GRU, kinds.LSTM, kinds.Attention): 0.5,  # whose weights meet each sample many times
     (kinds.BatchNorm,): 2,  # which makes up for smaller weights
-    (kinds.Embedding,): TABLE_DECAY,  # which makes many inputs out of one
+    (kinds.Embedding,): TABLE_DECAY,
 }
 
 
@@ -82,7 +82,7 @@ class DecayRules(Situation):
         decay *= prod(x for kind, x in DECAY_FACTORS.items() if any(isinstance(y, kind) for y in layers))
         return min(decay, self._bearable_decay)
 
-    def _for_layer(self, path: str) -> float:
+    def _for_layer(self, path: str, reach: Reach) -> float:
         """A factor on a new layer's decay. A regressor's last one must keep the targets' size as the others shrink.
 
         Nor do its other matrices need the further decay that holds its tables back.
@@ -90,7 +90,7 @@ class DecayRules(Situation):
         layers = self.model.layers
         if self.has_labels or self.is_fine_tuning or not has_matrix(layers[path]):
             return 1
-        if path in self.regressing_layers and path != self.lone_layer and self.crowding == 1:
+        if path in self.regressing_layers and path != self.lone_layer and self.crowding == reach.targets == 1:
             return min(FEW_TARGETS / (self.targets or 1), 1)
         return 1 / TABLE_DECAY if any(isinstance(x, kinds.Embedding) for x in layers.values()) else 1
 

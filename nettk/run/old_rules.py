@@ -37,7 +37,7 @@ class SeventhEdition(Rules):
     def _for_gain(self, path: str) -> float:
         return 1
 
-    def _for_layer(self, path: str) -> float:
+    def _for_layer(self, path: str, reach: Reach) -> float:
         return 1
 
     def unexplained(self, loss: float, first_loss: float, reaches: Mapping[str, Reach]) -> float:

@@ -58,7 +58,7 @@ class EndLayer(NamedTuple):
 def end_layers(model: Model) -> Iterator[EndLayer]:
     """The Dense layers and convolutions that meet the data in its own units. One layer may be at both ends."""
     wiring, nodes = model.wiring, model.wiring.nodes
-    normalised = {node.sources for node in nodes if isinstance(node.layer, NORMS)}
+    normalised = normalised_nodes(wiring)
     for number, node in enumerate(nodes):
         if isinstance(node.layer, Affine) and number not in normalised:
             sources = [nodes[k] for k in _origins(wiring, node.sources)]
@@ -69,6 +69,11 @@ def end_layers(model: Model) -> Iterator[EndLayer]:
             yield from (
                 EndLayer(path, Role(Y, name)) for path in last_layers(wiring, head.node, (kinds.Take,))
             )
+
+
+def normalised_nodes(wiring: Wiring) -> set[int]:
+    """Those that feed a normalisation, which makes up for the size of their values."""
+    return {k for node in wiring.nodes if isinstance(node.layer, NORMS) for k in members(node.sources)}
 
 
 def last_layers(wiring: Wiring, end: int, through: Kinds = ()) -> list[str]:

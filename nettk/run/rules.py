@@ -102,7 +102,9 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
             rate = usual_rate * share * growth * boost.rate
             rate *= self._trained_share(path) if path in pretrained else 1
             rate *= self._for_reached_targets if reach.targets > 1 else 1
-            own_decay = decay * (self._for_other_task[1] if path in pretrained else self._for_layer(path))
+            own_decay = decay * (
+                self._for_other_task[1] if path in pretrained else self._for_layer(path, reach)
+            )
             if isinstance(layer, Embedding) and path in pretrained:
                 chosen[path] = self._table_solver(layer, rate * self._trained_table_share(layer), 0)
             elif isinstance(layer, Embedding):

@@ -9,7 +9,7 @@ from typing import ClassVar, NamedTuple
 from solvers.registry import is_built_in
 
 from . import traits
-from .reach import Reach
+from .reach import Reach, normalised_nodes
 from .situation import Situation
 
 SHRINKING_STEPS = 1000  # over which a weight is shrunk, if the run's length is unknown
@@ -62,11 +62,13 @@ class SizingRules(Situation):
     def _for_small_start(self, path: str, reaches: Mapping[str, Reach]) -> float:
         """A factor on the rate of a weight that starts small, whose steps WhitenedAdam would keep as small.
 
-        It need not grow if other weights are large, or its inputs, or any of a classifier's. Nor may it where a
-        user's layer could multiply its outputs, as in a SIREN.
+        It need not grow if a normalisation follows, or if other weights are large, or its inputs, or any of a
+        classifier's. Nor may it where a user's layer could multiply its outputs, as in a SIREN.
         """
         layers, gain = self.model.layers, self.gains.get(path, 1)
         if gain >= 1 or not all(is_built_in(type(x)) for x in layers.values()):
+            return 1
+        if any(self.model.wiring.nodes[k].path == path for k in normalised_nodes(self.model.wiring)):
             return 1
         inputs = max((x.bias for first, x in reaches.items() if self.has_labels or first == path), default=1)
         others = inputs * prod(max(self.gains.get(other, 1), 1) for other in layers)

@@ -8,7 +8,7 @@ from math import ceil, inf
 from typing import NamedTuple
 
 from . import traits
-from .reach import Reach, last_layers
+from .reach import Reach
 from .situation import NARROW, Situation, clipped
 from .traits import has_matrix, is_lazy
 
@@ -99,8 +99,7 @@ class WhiteningRules(Situation):
     @property
     def _small_heads(self) -> Sequence[str]:
         """The last layers of classifiers that have few classes."""
-        heads = (x for x in self.model.heads.values() if 0 < self.classes_of(x) <= SMALL_HEAD.full_size)
-        return [path for head in heads for path in last_layers(self.model.wiring, head.node)]
+        return [path for path, classes in self.classifying_layers.items() if classes <= SMALL_HEAD.full_size]
 
     def _full_sizes(self) -> dict[str, int]:
         """For each layer, the longest side that can be whitened in full for a small share of the layer's own work.

@@ -1,0 +1,114 @@
+"""What a trainer with no solver does with weights that are too small or too large for their data."""
+
+import numpy as np
+import pytest
+from sklearn.datasets import load_digits, make_friedman2
+from support import snapshot
+from support.runs import fit
+
+import nettk as nt
+from nettk.training.trainer import run_of
+
+PIXELS, DIGITS = load_digits(return_X_y=True)
+ORDER = np.random.default_rng(0).permutation(len(DIGITS))
+PIXELS, DIGITS = np.float32(PIXELS[ORDER] / 16), DIGITS[ORDER]
+
+
+def normal(deviation):
+    return lambda shape, rng: rng.normal(0, deviation, shape)
+
+
+def mlp(inputs=64, outputs=10, loss=None, init=None, between=(nt.ReLU,), seed=0):
+    blocks = ([nt.Dense(32, init=init), *(kind() for kind in between)] for _ in range(2))
+    layers = [*(layer for block in blocks for layer in block), nt.Dense(outputs, init=init, name="head")]
+    return nt.Net(layers, inputs, loss or nt.SoftmaxCrossEntropy(), seed=seed, device="cpu")
+
+
+def held_out_loss(make, x, y, steps):
+    nets = (
+        fit(nt.Trainer(make(seed), batch_size=32), x[:1200], y[:1200], steps=steps).net for seed in range(3)
+    )
+    return np.mean([net.evaluate(x[1200:], y[1200:])["loss"] for net in nets])
+
+
+def begun(net, x, y, steps=1000):
+    return fit(nt.Trainer(net, batch_size=32), x, y, steps=steps, callbacks=[nt.Trainer.stop])
+
+
+@pytest.mark.parametrize("deviation", [0.02, 0.01])
+def test_a_small_start_ends_near_a_usual_one(deviation):
+    small = held_out_loss(lambda seed: mlp(init=normal(deviation), seed=seed), PIXELS, DIGITS, 400)
+    assert small < 1.5 * held_out_loss(lambda seed: mlp(seed=seed), PIXELS, DIGITS, 400)
+
+
+class Sine(nt.Layer):
+    def function(self, x):
+        return np.sin(30 * x)
+
+
+@pytest.mark.parametrize(
+    ("between", "growth"), [((nt.ReLU,), 4), ((nt.LayerNorm, nt.ReLU), 1), ((nt.BatchNorm,), 1), ((Sine,), 1)]
+)
+def test_it_need_not_grow_where_something_scales_its_outputs(between, growth):
+    small, usual = (begun(mlp(init=x, between=between), PIXELS, DIGITS) for x in (normal(0.02), None))
+    assert small.solvers["dense2"].lr == pytest.approx(growth * usual.solvers["dense2"].lr, rel=0.05)
+
+
+def test_raw_pixels_end_near_scaled_ones():
+    raw, scaled = (
+        held_out_loss(lambda seed: mlp(seed=seed), x, DIGITS, 1500) for x in (255 * PIXELS, PIXELS)
+    )
+    assert raw < 1.3 * scaled
+
+
+def test_large_inputs_are_left_to_carry_large_targets():
+    x, y = make_friedman2(3000, noise=50, random_state=0)
+    loss = held_out_loss(lambda seed: mlp(4, 1, nt.MeanSquaredError(), seed=seed), x, y[:, None], 500)
+    assert loss < 0.05 * y.var()  # the noise is 0.02 of it, and a shrunken first layer leaves over 0.3
+
+
+@pytest.mark.parametrize(("init", "size"), [(normal(0.01), 1), (None, 255)])
+def test_a_loaded_trainer_recalls_the_sizes(init, size, tmp_path):
+    (trainer := begun(mlp(init=init), size * PIXELS, DIGITS, 300)).save(tmp_path / "run.h5")
+    first, second = (
+        fit(x, size * PIXELS, DIGITS, steps=300) for x in (nt.Trainer.load(tmp_path / "run.h5"), trainer)
+    )
+    assert snapshot(first) == snapshot(second)
+
+
+def test_smoothed_labels_are_not_taken_for_noise():
+    def misfit(smoothing):
+        net = mlp(loss=nt.SoftmaxCrossEntropy(label_smoothing=smoothing))
+        return run_of(fit(nt.Trainer(net, batch_size=32), PIXELS, DIGITS, epochs=30)).choice.misfit
+
+    assert misfit(0.2) < 1.6 * misfit(0)
+
+
+@pytest.mark.parametrize(("count", "size", "share"), [(100, 1, 1), (1500, 1, 0.1), (1500, 100, 1)])
+def test_a_regressors_last_layer_decays_less_the_more_targets_it_has(count, size, share):
+    x = np.random.default_rng(0).normal(size=(count, 8))
+    solvers = begun(mlp(8, 1, nt.MeanSquaredError()), x, size * np.sin(x[:, :1])).solvers
+    head, hidden = (solvers[path].lr * solvers[path].weight_decay for path in ("head", "dense2"))
+    assert head == pytest.approx(share * hidden, rel=0.1)
+
+
+@pytest.mark.parametrize("layers", [lambda: [nt.Dense(1)], lambda: [nt.Dense(6), nt.ReLU(), nt.Dense(1)]])
+def test_rounds_of_training_keep_a_narrow_net_near_its_best(layers):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(1000, 5))
+    y = np.float32(x @ rng.normal(0, 2, (5, 1)) + rng.logistic(size=(1000, 1)) > 0)
+    net = fit(
+        nt.Trainer(nt.Net(layers(), 5, nt.BinaryCrossEntropy(), seed=0), batch_size=32), x, y, epochs=20
+    ).net
+    best = net.evaluate(x, y)["loss"]
+    for rows in 2 * np.split(np.arange(1000), 10):
+        fit(nt.Trainer(net, batch_size=32), x[rows], y[rows], epochs=1)
+    assert net.evaluate(x, y)["loss"] < 1.05 * best
+
+
+@pytest.mark.parametrize(("paths", "is_trained"), [(["head"], False), (["dense1", "dense2", "head"], True)])
+def test_a_large_last_layer_shows_training_only_if_no_layer_is_new(paths, is_trained):
+    net, other = mlp(), mlp(seed=1)
+    for path in paths:
+        net[path].params["weight"].value = other[path].params["weight"].value * (10 if path == "head" else 1)
+    assert (run_of(nt.Trainer(net)).choice.novelty is not None) == is_trained
