@@ -24,7 +24,7 @@ from .whitening import BETAS
 class SeventhEdition(Rules):
     """That of release 0.3.10, with no rules for early stopping, rounds of training, small starts or raw pixels."""
 
-    heeds_early_stopping = renews_at_stages = spares_trained_lone_layer = False
+    heeds_early_stopping = renews_at_stages = False
     first_novelty = USUAL_NOVELTY
     share_seen = settling = _for_unlearning = _for_last_factor = 1
 
@@ -42,6 +42,9 @@ class SeventhEdition(Rules):
 
     def unexplained(self, loss: float, first_loss: float, reaches: Mapping[str, Reach]) -> float:
         return loss / first_loss
+
+    def _linear_boost(self, reach: Reach) -> float:
+        return 4 * 2**self.outlook.repetition / (reach.bias if self.has_labels else 1)
 
     def _excess(self, path: str, reach: Reach) -> float:
         return 1

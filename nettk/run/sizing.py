@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import log, log2, prod, sqrt
-from typing import ClassVar, NamedTuple
+from typing import NamedTuple
 
 from solvers.registry import is_built_in
 
@@ -29,8 +29,6 @@ class Boost(NamedTuple):
 class SizingRules(Situation):
     """A weight that must grow gets larger steps. One that must shrink gets smaller ones, and a decay to shrink it."""
 
-    spares_trained_lone_layer: ClassVar[bool] = True  # whether that goes without the boost of a new one
-
     def _first_boost(self, path: str, reach: Reach, vector_scale: float) -> Boost:
         """Beside large inputs, or only one, a first layer's bias must move far, for its units to find their places.
 
@@ -45,11 +43,10 @@ class SizingRules(Situation):
     def _linear_boost(self, reach: Reach) -> float:
         """On the rate of a last layer that is trained alone, and so must do all the moving, unless it has done so.
 
-        Large inputs make logits of small weights.
+        Large inputs make logits of small weights. But if only a few are large, the others' weights must still move.
         """
-        if self.novelty is not None and self.spares_trained_lone_layer:
-            return 1
-        return 4 * 2**self.outlook.repetition / (reach.bias if self.has_labels else 1)
+        size = min(reach.bias, max(reach.bias**0.75, reach.columns / 2)) if self.has_labels else 1
+        return 4 * 2**self.outlook.repetition / size if self.novelty is None else 1
 
     def _weight_growth(self, path: str, reaches: Mapping[str, Reach], is_pretrained: bool) -> float:
         """The factor on the rate of a layer's weight, but not of its bias."""
@@ -71,7 +68,8 @@ class SizingRules(Situation):
         if any(self.model.wiring.nodes[k].path == path for k in normalised_nodes(self.model.wiring)):
             return 1
         inputs = max((x.bias for first, x in reaches.items() if self.has_labels or first == path), default=1)
-        others = inputs * prod(max(self.gains.get(other, 1), 1) for other in layers)
+        others = prod(max(self.gains.get(other, 1), 1) for other in layers)
+        others *= 1 if self.has_labels and path == self.lone_layer else inputs  # whose boost allows for them
         return 2.0 ** round(log2(max(1 / (gain * others), 1)))
 
     def _excess(self, path: str, reach: Reach) -> float:
