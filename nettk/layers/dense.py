@@ -26,7 +26,7 @@ class Affine(Layer):
     def _declare_weight(self, shape: Shape, order: Sequence[int], biases: int, **axes: Any) -> None:
         self._declared["weight"] = Declaration(shape, "pytorch", tuple(order), **axes)
         if biases:
-            is_pytorch = not isinstance(self.init, str) or self.init == "pytorch"
+            is_pytorch = not isinstance(self.init, str) or self.init in ("pytorch", "given")
             init = partial(uniform, 1 / sqrt(fan_in(shape))) if is_pytorch else 0.0
             self._declared["bias"] = Declaration((biases,), init)
 

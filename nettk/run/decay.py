@@ -39,13 +39,13 @@ class DecayRules(Situation):
     def unexplained(self, loss: float, first_loss: float, reaches: Mapping[str, Reach]) -> float:
         """The loss as a share of the first. For a classifier, two things would mislead.
 
-        Large inputs make its first loss far worse than a blind guess's, and smoothed labels make a floor.
+        Many large inputs make its first loss far worse than a blind guess's, and smoothed labels make a floor.
         """
         (name, head), *others = self.model.heads.items()
         if others or not head.class_count:
             return loss / first_loss
         weight = self.model.loss_weights.get(name, 1) or 1
-        if any(reach.bias > 1 for reach in reaches.values()):
+        if self.input_count > 2 * NARROW and any(reach.bias > 1 for reach in reaches.values()):
             first_loss = min(first_loss, weight * log(head.class_count))
         floor = weight * _entropy(getattr(head.loss, "label_smoothing", 0), head.class_count)
         floor = min(floor, loss, first_loss / 2)

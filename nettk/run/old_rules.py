@@ -46,6 +46,9 @@ class SeventhEdition(Rules):
     def _linear_boost(self, reach: Reach) -> float:
         return 4 * 2**self.outlook.repetition / (reach.bias if self.has_labels else 1)
 
+    def _bias_growth(self, path: str) -> float:
+        return 1
+
     def _excess(self, path: str, reach: Reach) -> float:
         return 1
 

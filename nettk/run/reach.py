@@ -45,7 +45,9 @@ class Reach(NamedTuple):
     bias: float = 1  # for large inputs
     is_offset: bool = False  # whether the inputs are mostly their mean, as raw pixels are
     spread: float = 1  # how much a regressor's inputs vary beside its targets, if that is less
-    columns: float = 1  # the size of the median input, over that of any large targets, if even that is large
+    columns: float = (
+        1  # the size that most inputs exceed, over that of any large targets, if even that is large
+    )
 
 
 class EndLayer(NamedTuple):
@@ -130,9 +132,10 @@ def reaches(
         size = sizes.get(role, 0)
         if role.kind == X and size > LARGEST_INPUTS:
             roles = dict.fromkeys(x.role for x in waiting if x.path == path and x.role.kind == X)
-            median = np.median(np.concatenate([_Moments.of(batch, x, gathered).sizes for x in roles]))
-            median /= max([1, *(sizes.get(Role(Y, name), 0) for name in unlabelled)])
-            columns = _power_of_two(median) if median > LARGEST_INPUTS else 1
+            each = np.concatenate([_Moments.of(batch, x, gathered).sizes for x in roles])
+            quartile = np.quantile(each[each > 0], 0.25) if (each > 0).any() else 0
+            quartile /= max([1, *(sizes.get(Role(Y, name), 0) for name in unlabelled)])
+            columns = _power_of_two(quartile) if quartile > LARGEST_INPUTS else 1
             found[path] = found[path]._replace(bias=_power_of_two(size / LARGEST_INPUTS), columns=columns)
         elif role.kind == X and size and len(samples[role]) >= FEWEST_SAMPLES:
             found[path] = found[path]._replace(

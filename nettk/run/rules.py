@@ -94,6 +94,7 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
             reach, boost = reaches.get(path, Reach()), boosts.get(path, Boost())
             if path in self.first_layers - pretrained:
                 boost = boost.times(self._first_boost(path, reach, vector_scale))
+            boost = boost.times(Boost(bias=self._bias_growth(path)))
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
             weight_growth = self._weight_growth(path, reaches, path in pretrained)
             growth = (

@@ -41,12 +41,26 @@ class SizingRules(Situation):
         return Boost(1 / slowing, slowing * max(reach.bias / (2 * inputs) / vector_scale, 1))
 
     def _linear_boost(self, reach: Reach) -> float:
-        """On the rate of a last layer that is trained alone, and so must do all the moving, unless it has done so.
+        """On the rate of a last layer that is trained alone, and so must do all the moving.
 
         Large inputs make logits of small weights. But if only a few are large, the others' weights must still move.
         """
         size = min(reach.bias, max(reach.bias**0.75, reach.columns / 2)) if self.has_labels else 1
-        return 4 * 2**self.outlook.repetition / size if self.novelty is None else 1
+        boost = 4 * 2**self.outlook.repetition
+        return boost / size if self.novelty is None else max(boost * self._way_to_go(min(self.novelty, 1)), 1)
+
+    def _way_to_go(self, novelty: float) -> float:
+        """The share of that boost for a trained layer. A brief fit would keep its noise, so gets it only if it must.
+
+        A regressor's targets may lie anywhere, while logits need never be large.
+        """
+        return sqrt(novelty) * max(self.settling**2, novelty) * (1 if self.has_labels else 4)
+
+    def _bias_growth(self, path: str) -> float:
+        """A factor on the rate of a trained regressor's last bias, which may have as far to go as its weights went."""
+        if path not in self.regressing_layers:
+            return 1
+        return max(self.gains.get(path, 1) * min(self.novelty or 0, 1), 1)
 
     def _weight_growth(self, path: str, reaches: Mapping[str, Reach], is_pretrained: bool) -> float:
         """The factor on the rate of a layer's weight, but not of its bias."""
@@ -89,4 +103,5 @@ class SizingRules(Situation):
         The gradient alone would take far longer, and leave the outputs noisy.
         """
         steps = self.outlook.steps or SHRINKING_STEPS
-        return min(5 * log(self._excess(path, reach)) / steps, MOST_SHRINKING) if self.is_first else 0
+        share = min(5 * log(self._excess(path, reach)) / steps, MOST_SHRINKING) if self.is_first else 0
+        return share / max(self.model.layers[path].wd_mult, 1)  # which is meant for the usual decay

@@ -115,14 +115,18 @@ def lone_layer(wiring: Wiring) -> str | None:
 
 
 def is_as_drawn(model: Model, path: str) -> bool:
-    """Whether a layer's first weight is still the one that it started with, or a multiple of that."""
+    """Whether a layer's first weight is still the one that it started with, or a multiple of that.
+
+    A copy or a file keeps no array or function that gave the weight, so there the bias stands for it.
+    """
     layer = model.layers[path]
-    name = min(layer.params, key=is_bias)
-    w = to_host(layer.params[name].value)
+    is_given = isinstance(layer.init, str) and layer.init == "given"
+    name = (max if is_given else min)(layer.params, key=is_bias)
     if isinstance(layer.init, np.ndarray):
         return not any(map(is_structured, matrices(layer)))
-    if isinstance(layer.init, str) and layer.init == "given":
+    if is_given and (not is_bias(name) or any(map(is_structured, matrices(layer)))):
         return False
+    w = to_host(layer.params[name].value)
     init = layer.init if layer.init and not is_bias(name) else model.wiring.declared[path][name].init
     drawn = initial_values(init, w.shape, model.seed, f"{path}.{name}")
     size, drawn_size = np.linalg.norm(w), np.linalg.norm(drawn)

@@ -382,8 +382,8 @@ def test_a_large_trained_net_is_moved_with_more_care():
         return nt.Trainer(nt.Net([nt.Dense(2000, name="wide", init=init)], 2000)).solvers["wide"].lr
 
     signs = np.resize([1, -1], 2000)
-    unboosted = rate(None) / 4  # as a linear model is once it has been trained
-    assert rate(np.outer(signs, signs) / 6000**0.5) == pytest.approx(0.15 * 0.6 * 0.1 * unboosted, rel=0.05)
+    boosted = rate(None) * 0.1**0.5 * 4  # as a trained linear regressor is, by its novelty
+    assert rate(np.outer(signs, signs) / 6000**0.5) == pytest.approx(0.15 * 0.6 * 0.1 * boosted, rel=0.05)
 
 
 def fitted(layers, shape, samples, epochs, **assigned):

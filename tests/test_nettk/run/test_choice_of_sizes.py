@@ -1,5 +1,7 @@
 """What a trainer with no solver does with weights that are too small or too large for their data."""
 
+import copy
+
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits, make_friedman2
@@ -18,8 +20,8 @@ def normal(deviation):
     return lambda shape, rng: rng.normal(0, deviation, shape)
 
 
-def mlp(inputs=64, outputs=10, loss=None, init=None, between=(nt.ReLU,), seed=0):
-    blocks = ([nt.Dense(32, init=init), *(kind() for kind in between)] for _ in range(2))
+def mlp(inputs=64, outputs=10, loss=None, init=None, between=(nt.ReLU,), seed=0, width=32):
+    blocks = ([nt.Dense(width, init=init), *(kind() for kind in between)] for _ in range(2))
     layers = [*(layer for block in blocks for layer in block), nt.Dense(outputs, init=init, name="head")]
     return nt.Net(layers, inputs, loss or nt.SoftmaxCrossEntropy(), seed=seed, device="cpu")
 
@@ -112,3 +114,51 @@ def test_a_large_last_layer_shows_training_only_if_no_layer_is_new(paths, is_tra
     for path in paths:
         net[path].params["weight"].value = other[path].params["weight"].value * (10 if path == "head" else 1)
     assert (run_of(nt.Trainer(net)).choice.novelty is not None) == is_trained
+
+
+@pytest.mark.parametrize("is_stage", [False, True])
+@pytest.mark.parametrize(("factor", "offset"), [(1, 200), (15, 0), (-1, 0)])
+def test_a_trained_linear_regressor_follows_targets_that_have_moved(factor, offset, is_stage):
+    rng = np.random.default_rng(0)
+    x, noise = rng.normal(size=(1200, 8)), rng.normal(size=1200)
+    net = nt.Net([nt.Dense(1)], 8, nt.MeanSquaredError(), seed=0)
+    fit(trainer := nt.Trainer(net, batch_size=32), x, 20 * x[:, 0] + noise, epochs=10)
+    if is_stage:
+        trainer.stage("moved")
+    moved = factor * 20 * x[:, 0] + offset + noise
+    fit(trainer if is_stage else nt.Trainer(net, batch_size=32), x, moved, epochs=10)
+    assert net.evaluate(x, moved)["loss"] < 1.2 * noise.var()
+
+
+def test_a_high_decay_multiplier_does_not_wipe_out_a_layer_of_raw_pixels():
+    def loss(wd_mult):
+        (net := mlp())["dense1"].wd_mult = wd_mult
+        fit(nt.Trainer(net, batch_size=32), 255 * PIXELS, DIGITS, epochs=2)
+        return net.evaluate(255 * PIXELS, DIGITS)["loss"]
+
+    assert loss(30) < 1.2 * loss(1)
+
+
+def test_a_first_layer_keeps_its_rate_if_many_columns_are_of_a_usual_size():
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.normal(size=(1000, 4)), rng.normal(50, 10, (1000, 6))]
+    solvers = begun(mlp(10, 1, nt.MeanSquaredError()), x, np.sin(x[:, :1])).solvers
+    assert solvers["dense1"].lr == solvers["dense2"].lr
+
+
+@pytest.mark.parametrize("deviation", [0.01, 1])
+def test_a_copy_of_a_net_that_a_function_drew_is_still_new(deviation):
+    net = mlp(8, 1, nt.MeanSquaredError(), normal(deviation), width=8)
+    first, second = (begun(x, PIXELS[:, 18:26], 50.0 * DIGITS) for x in (copy.copy(net), net))
+    assert snapshot(first) == snapshot(second)
+
+
+def test_so_is_such_a_head_in_a_loaded_trainer(tmp_path):
+    trainer = fit(nt.Trainer(mlp(), batch_size=32), PIXELS, DIGITS, epochs=4)
+    trainer.stage("next")
+    trainer.net.replace("head", nt.Dense(10, init=normal(0.02)))
+    trainer.save(tmp_path / "run.h5")
+    first, second = (
+        fit(x, PIXELS, DIGITS, epochs=1) for x in (nt.Trainer.load(tmp_path / "run.h5"), trainer)
+    )
+    assert snapshot(first) == snapshot(second)
