@@ -16,7 +16,7 @@ from weakref import ref
 
 import numpy as np
 
-from .view import Buffer, Shape, View, common_modes
+from .view import Buffer, Shape, View, common_modes, has_cut_axis
 
 BOOL, UINT32, INT64, FLOAT32, FLOAT64 = map(np.dtype, ("bool", "uint32", "int64", "float32", "float64"))
 
@@ -38,7 +38,7 @@ class Node:
     Operands have the result's type, but for conditions, offsets and the operands of casts and comparisons.
     """
 
-    __slots__ = ("op", "dtype", "args", "value", "depth", "has_view", "reads_memory", "__weakref__")
+    __slots__ = ("op", "dtype", "args", "value", "depth", "has_view", "reads_memory", "is_cut", "__weakref__")
     op: str
     dtype: np.dtype
     args: tuple[Node, ...]
@@ -46,6 +46,7 @@ class Node:
     depth: int
     has_view: bool
     reads_memory: bool  # itself, or through an argument
+    is_cut: bool  # whether its view, or an argument's, has an axis of several modes
 
     def __new__(cls, op: str, dtype: np.dtype, args: tuple[Node, ...] = (), value: Any = None) -> Node:
         key = (op, dtype, args, repr(value) if op == "const" else value)  # repr tells -0.0 from 0.0
@@ -55,10 +56,12 @@ class Node:
         node = object.__new__(cls)
         node.op, node.dtype, node.args, node.value = op, dtype, args, value
         node.depth, node.has_view, node.reads_memory = 0, op in ("load", "position"), op == "load"
+        node.is_cut = node.has_view and has_cut_axis(value.axes)
         for arg in args:
             if arg.depth >= node.depth:
                 node.depth = arg.depth + 1
             node.reads_memory |= arg.reads_memory
+            node.is_cut |= arg.is_cut
         nodes[key] = ref(node, partial(nodes.pop, key))
         return node
 

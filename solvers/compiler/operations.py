@@ -2,43 +2,56 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import partial, reduce
+from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
 from . import kernel
 from .kernel import BOOL, UINT32, Node
-from .tracer import OPERATIONS, Axes, Plan, Tensor, untraceable
+from .tracer import OPERATIONS, Axes, Tensor, untraceable
 from .view import common_shape
 
 DEEPEST = 48  # a longer chain is stored rather than recomputed by each of its users
 
 
-def _common_type(op: str, operands: Sequence[Any], plan: Plan) -> np.dtype:
-    """Floats win over integers, and the narrowest float wins: float64 settings never widen an array."""
-    tensors = [x for x in operands if isinstance(x, Tensor)]
-    if floats := [x.dtype for x in tensors if x.dtype.kind == "f"]:
+@cache
+def _common_type(op: str, kinds: tuple[np.dtype | type, ...], usual: np.dtype) -> np.dtype:
+    """Of operands that are tensors of these dtypes, or plain numbers of these classes.
+
+    Floats win over integers, and the narrowest float wins: float64 settings never widen an array.
+    """
+    dtypes = [x for x in kinds if isinstance(x, np.dtype)]
+    if floats := [x for x in dtypes if x.kind == "f"]:
         return min(floats)
-    fractional = any(isinstance(x, float | np.floating) for x in operands)
-    whole = tensors and (op in kernel.BITWISE or any(x.dtype != BOOL for x in tensors))
+    fractional = any(isinstance(x, type) and issubclass(x, float | np.floating) for x in kinds)
+    whole = dtypes and (op in kernel.BITWISE or any(x != BOOL for x in dtypes))
     if whole and not (fractional or op in ("divide", "sqrt", *kernel.TRANSCENDENTAL)):
-        return np.result_type(*(x.dtype for x in tensors))
-    return plan.dtype
+        return np.result_type(*dtypes)
+    return usual
 
 
-def _apply(op: str, *inputs: Any) -> Tensor:
-    plan = next(x.plan for x in inputs if isinstance(x, Tensor))
-    operands = [plan.constant(x) if isinstance(x, np.ndarray) else x for x in inputs]
-    tensors, conditions = [x for x in operands if isinstance(x, Tensor)], int(op == "where")
-    dtype = _common_type(op, operands[conditions:], plan)
-    shape = common_shape(*[x.shape for x in tensors])
+def _apply(op: str, *operands: Any) -> Tensor:
+    kinds, shapes = list[Any](), []
+    for x in operands:
+        if isinstance(x, Tensor):
+            plan = x.plan
+            kinds.append(x.node.dtype)
+            shapes.append(x.shape)
+        elif isinstance(x, np.ndarray):
+            plan = next(x.plan for x in operands if isinstance(x, Tensor))
+            return _apply(op, *(plan.constant(x) if isinstance(x, np.ndarray) else x for x in operands))
+        else:
+            kinds.append(type(x))
+    conditions = int(op == "where")
+    dtype, shape = _common_type(op, tuple(kinds[conditions:]), plan.dtype), common_shape(*shapes)
     args = []
     for place, x in enumerate(operands):
         wanted = BOOL if place < conditions else dtype
         if isinstance(x, Tensor):
             x = x.stored() if x.node.depth > DEEPEST else x
-            args.append((x if x.node.dtype == wanted else x.astype(wanted)).broadcast_to(shape).node)
+            x = x if x.node.dtype == wanted else x.astype(wanted)
+            args.append((x if x.shape == shape else x.broadcast_to(shape)).node)
         else:
             args.append(Node("const", wanted, (), wanted.type(x).item()))
     return Tensor(plan, Node(op, BOOL if op in kernel.COMPARISONS else dtype, tuple(args)), shape)

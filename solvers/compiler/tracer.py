@@ -37,7 +37,7 @@ from .kernel import (
     overlap,
     walk,
 )
-from .view import Buffer, Irregular, Mode, Padding, Shape, View, common_shape, spaced
+from .view import Buffer, Irregular, Mode, Padding, Shape, View, common_shape, has_cut_axis, spaced
 
 Axes = int | Sequence[int] | None
 UNROLLED = 9  # a reduction this short, such as a pooling window, is written out and so fuses
@@ -318,7 +318,8 @@ class Plan:
 
     def array(self, array: Array) -> Tensor:
         """An array on the device, read at each replay. No other array in the plan may share its memory."""
-        buffer = self.buffers.setdefault(id(array), Buffer(array.dtype, array.size, array, scratch=False))
+        if not (buffer := self.buffers.get(id(array))):
+            buffer = self.buffers[id(array)] = Buffer(array.dtype, array.size, array, scratch=False)
         return self._tensor(View.strided(buffer, array.shape, [s // array.itemsize for s in array.strides]))
 
     def constant(self, values: np.ndarray) -> Tensor:
@@ -465,7 +466,7 @@ class Plan:
                 reduced=frozenset(place for place, axis in enumerate(axes) if axis in kernel.reduced),
             )
         try:
-            if axes and any(len(axis) > 1 for view in kernel.views for axis in view.axes):
+            if any(target.is_cut or value.is_cut for target, value in kernel.stores):
                 kernel.modes()
         except Irregular:  # one view cuts an axis as 2x3 and another as 3x2
             kernel = kernel.rewritten(
@@ -475,7 +476,7 @@ class Plan:
 
     def _plain(self, read: Node) -> Node:
         view = read.value
-        if all(len(axis) <= 1 for axis in view.axes):
+        if not has_cut_axis(view.axes):
             return read
         key = tuple(slice(None if view.varies(axis) else 1) for axis in range(len(view.axes)))
         return self._tensor(view)[key].stored_anew().broadcast_to(view.shape).node

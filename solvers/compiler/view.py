@@ -79,6 +79,12 @@ def joined(modes: Iterable[Mode]) -> Axis:
     return tuple(result)
 
 
+@lru_cache(REMEMBERED)
+def has_cut_axis(axes: tuple[Axis, ...]) -> bool:
+    """Whether any has several modes."""
+    return any(len(axis) > 1 for axis in axes)
+
+
 def _remembered(function: Callable[..., Sizes]) -> Callable[..., Sizes]:
     """NumPy's integers equal Python's, so a result must hold none, or it would pass them on to other callers."""
 

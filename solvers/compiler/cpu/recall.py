@@ -7,8 +7,9 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from hashlib import sha256
 from io import BytesIO
+from itertools import chain
 
-from ..kernel import Call, Instruction, Kernel, Loop
+from ..kernel import Call, Instruction, Kernel, Loop, Node
 from ..view import Buffer, View
 from . import disk
 from .blueprint import Blueprint
@@ -25,7 +26,7 @@ def recalled(
     A pickle is no risk here, beside the machine code that is run from the same folder.
     """
     outline = _Outline()
-    description = list(map(outline.of, instructions)), outline.buffers, [*outline.repeated]
+    description = list(map(outline.of, instructions)), outline.nodes, outline.buffers, [*outline.axes]
     text = json.dumps(description, check_circular=False, default=int, separators=(",", ":"))
     name = disk.name_for(sha256(text.encode()).hexdigest(), settings)
     if entry := disk.read(name):
@@ -43,12 +44,15 @@ class _Outline:
     def __init__(self) -> None:
         self.numbers: dict[Buffer | Call, int] = {}
         self.buffers: list[object] = []
-        self.repeated: dict[object, int] = {}  # kernels' code and views' axes, most of which are met often
+        self.nodes: list[object] = []
+        self.axes: dict[object, int] = {}  # of views, most of which are met often
+        self._places: dict[Node, int] = {}  # in `nodes`
 
     def of(self, instruction: Instruction | None) -> object:
         match instruction:
-            case Kernel(code=code, shape=shape, views=views, guard=guard):
-                return self._number(code), shape, list(map(self._view, views)), self._view(guard)
+            case Kernel(shape, stores, reduced, ordered, guard):
+                nodes = list(map(self._node, chain(*stores)))
+                return shape, nodes, sorted(reduced), ordered, guard and self._view(guard)
             case Loop(body, turns):
                 return list(map(self.of, body)), repr(turns)
             case Call(_, inputs, outputs):
@@ -56,17 +60,20 @@ class _Outline:
                 return list(map(self._view, inputs)), list(map(self._view, outputs))
         return None
 
-    def _view(self, view: View | None) -> object:
-        if view is None:
-            return None
-        if (buffer := view.buffer) and buffer not in self.numbers:
-            self.numbers[buffer] = len(self.numbers)
-            memory = buffer.dtype.char, buffer.size, buffer.scratch, buffer.padding, buffer.pitch
-            self.buffers.append((memory, self._view(buffer.by_turn)))
-        return buffer and self.numbers[buffer], self._number(view.axes), view.offset
+    def _node(self, node: Node) -> int:
+        if (place := self._places.get(node)) is None:
+            value = self._view(node.value) if node.has_view else repr(node.value)
+            self.nodes.append((node.op, node.dtype.char, value, *map(self._node, node.args)))
+            place = self._places[node] = len(self._places)
+        return place
 
-    def _number(self, part: object) -> int:
-        return self.repeated.setdefault(part, len(self.repeated))
+    def _view(self, view: View) -> object:
+        buffer, axes, offset = view
+        if buffer and buffer not in self.numbers:
+            self.numbers[buffer] = len(self.numbers)
+            memory = buffer.dtype.char, buffer.size, buffer.scratch, buffer.pitch, buffer.padding
+            self.buffers.append((memory, buffer.by_turn and self._view(buffer.by_turn)))
+        return buffer and self.numbers[buffer], self.axes.setdefault(axes, len(self.axes)), offset
 
 
 class _Writer(pickle.Pickler):
