@@ -59,11 +59,11 @@ def imported(
     with as_import_errors(path):
         wire(records, wiring)
         shape = shape or _implied_shape(records)
-        builder = built(records, shape, has_bytes=pixels == "uint8")
-        net = Net(builder.layers, shape, builder.loss, device=device)
+        parts = built(records, shape, has_bytes=pixels == "uint8")
+        net = Net(parts.layers, shape, parts.loss, device=device)
     for key, array in model_of(net).arrays().items():
         where, _, name = key.rpartition("/")
-        if name in (given := builder.arrays[net[where]]):
+        if name in (given := parts.arrays[net[where]]):
             model_of(net).backend.write(array, given[name])
     if records[0].kind == "input" and pixels is None and all(x.kind != "embeddings" for x in records):
         warn(

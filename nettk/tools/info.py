@@ -9,7 +9,7 @@ from typing import Any
 
 from .. import storage
 from ..interop import dlib_files
-from ..interop.dlib_builder import MULTIPLIERS
+from ..interop.dlib_layers import MULTIPLIERS
 from ..layers.traceable import TUNABLE
 from ..net.model_file import as_file_errors, outline
 from ..storage import AnyPath
