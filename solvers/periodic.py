@@ -7,14 +7,17 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from .checks import Count, NonFiniteError, Whole, checked
+from .checks import Count, NonFiniteError, Whole, checked, nearest, warn
 from .compiler import backend_for
 from .compiler.backend import one_blas_thread
+from .options import UnknownOptionError, values_of
 from .registry import is_built_in
 from .rule import Rule, Trainee
 from .state import Buffers, narrowed, widened
 
 Method = TypeVar("Method", bound=Callable[..., None])
+
+ONLY_STATE = "a periodic method can only set the buffers in `state`, for `direction` to use"
 
 
 class PeriodicFailure(NonFiniteError):
@@ -66,14 +69,19 @@ def jobs_of(solver: Rule, buffers: Buffers) -> list[Job]:
     """Those for a parameter with these buffers."""
     timings = _timings(type(solver))  # type: ignore[arg-type]
     return [
-        Job(
-            name,
-            checked(str(every), Count, getattr(solver, every) if isinstance(every, str) else every),
-            *rest,
-        )
+        Job(name, _period(solver, name, every), *rest)
         for name, (every, *rest) in timings.items()
         if not (is_built_in(type(solver)) and _is_idle(getattr(solver, name), buffers))
     ]
+
+
+def _period(solver: Rule, method: str, every: int | str) -> int:
+    if isinstance(every, str) and not hasattr(solver, every):
+        raise UnknownOptionError(
+            f"{type(solver).__name__}.{method} takes its period from {every!r}, which is no option; "
+            f"{nearest(every, values_of(solver))}"
+        )
+    return checked(str(every), Count, getattr(solver, every) if isinstance(every, str) else every)
 
 
 @cache
@@ -123,11 +131,16 @@ def _run(job: Job, trainee: Trainee, buffers: Buffers, step: int, gradient: np.n
     state, w = _HostState(fetch, step), backend.read(parameter.value).view()
     w.flags.writeable = False
     try:
-        getattr(trainee.solver, job.method)(w, gradient, state)
+        if getattr(trainee.solver, job.method)(w, gradient, state) is not None:
+            warn(f"what {where} returns is not used; {ONLY_STATE}")
         results = {name: np.asarray(x, dtype) for name, x in vars(state).items() if name != "step"}
         faults = [f"state.{name} is not finite" for name, x in results.items() if not np.isfinite(x).all()]
     except np.linalg.LinAlgError as error:
         faults = [str(error)]
+    except ValueError as error:
+        if "read-only" in str(error):
+            error.add_note(f"In {where}, w cannot be changed; {ONLY_STATE}")
+        raise
     if faults:
         raise PeriodicFailure(
             f"{where} failed for {trainee.title!r} after its step {step}: {faults[0]}. "

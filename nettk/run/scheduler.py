@@ -45,18 +45,23 @@ class Scheduler:
         """A mapping leaves a chosen schedule to the layers that it does not match.
 
         One that came from `given` may still begin with that schedule, which then stays the trainer's own.
+        Its other entries that were left alone keep their state too.
         """
         if isinstance(schedule, Mapping):
             for selector in schedule:
                 select_with_params(self._model.layers, selector)
             if self.is_chosen and id(schedule.get("*")) in self._shown:
                 schedule = {selector: x for selector, x in schedule.items() if selector != "*"}
-            self.rules = [(encode_selector(selector), Track(x)) for selector, x in schedule.items()]
+            self.rules = [self._rule(encode_selector(selector), x) for selector, x in schedule.items()]
             self.main = self.main if self.is_chosen else Track()
         else:
             self.main, self.rules, self.is_chosen = Track(schedule), [], False
         self.resets += 1
         Edits.count += 1
+
+    def _rule(self, selector: Any, schedule: OneSchedule) -> tuple[Any, Track]:
+        kept = (track for own, track in self.rules if own == selector and track.given is schedule)
+        return selector, next(kept, None) or Track(schedule)
 
     def amend(self, schedule: AnySchedule) -> None:
         """Like `set`, but a selector that keeps its `Plateau` also keeps what the losses have shown it."""
@@ -137,6 +142,12 @@ class Scheduler:
     @property
     def function_name(self) -> str | None:
         return next(filter(None, (track.function_name for track in self.all)), None)
+
+    @property
+    def as_argument(self) -> str:
+        """The user's schedules as a script would give them."""
+        entries = [f"{decode_selector(selector)!r}: {track.as_argument}" for selector, track in self.rules]
+        return f"{{{', '.join(entries)}}}" if entries else self.main.as_argument
 
     @property
     def plateaus(self) -> list[Plateau]:

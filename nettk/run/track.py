@@ -43,6 +43,10 @@ class Track:
         return getattr(self.given, "__name__", "schedule") if isinstance(self.schedule, Function) else None
 
     @property
+    def as_argument(self) -> str:
+        return self.function_name or repr(self.schedule)
+
+    @property
     def plateau(self) -> Plateau | None:
         return self.schedule if isinstance(self.schedule, Plateau) else None
 

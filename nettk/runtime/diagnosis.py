@@ -13,6 +13,7 @@ from ..layers.row_gradient import RowGradient
 from .step import Counters, PlannedStep
 
 OVERFLOW = "a sum of squares overflowed"
+OUTLYING = 1e6  # times the median sample's size, from which one that may overflow is taken for a fill value
 
 
 class Finding(NamedTuple):
@@ -37,8 +38,13 @@ def diagnose(step: PlannedStep, batch: Batch, drawn: int, first_sample: int = 0)
         if kind == Y and (weights := rows.get(Role(WEIGHTS, name))) is not None:
             is_bad &= ~np.isnan(values) | weights.all(1, keepdims=True)  # else it may only be missing
         if is_bad.any():
-            what = {X: "input", Y: "target"}.get(kind, kind) + (name and f" {name!r}")
-            return Finding(f"the {what} is not finite", first_sample + int(np.argwhere(is_bad)[0][0]))
+            return Finding(
+                f"{_title(kind, name)} is not finite", first_sample + int(np.argwhere(is_bad)[0][0])
+            )
+    for (kind, name), values in rows.items():
+        if (row := _outlier(values)) is not None:
+            size = np.fmax.reduce(abs(values[row]))
+            return Finding(f"{_title(kind, name)} overflows, with a size of {size:.2g}", first_sample + row)
     program, probes = step.plans.get_or_make(("watched", batch), lambda: _watched(step, batch))
     step.set_counters(Counters(drawn=drawn, first_sample=first_sample))
     program(1)
@@ -57,6 +63,21 @@ def diagnose(step: PlannedStep, batch: Batch, drawn: int, first_sample: int = 0)
             return Finding(f"{where} is the first value that is not finite")
     largest = max(gradients, key=lambda name: abs(gradients[name]).max(), default=None)
     return Finding(f"{OVERFLOW}; the largest gradient is that of {largest!r}")
+
+
+def _title(kind: str, name: str) -> str:
+    return "the " + {X: "input", Y: "target"}.get(kind, kind) + (name and f" {name!r}")
+
+
+def _outlier(rows: np.ndarray) -> int | None:
+    """A row that dwarfs the others, with a number so large that a gradient of its square cannot be squared."""
+    if rows.dtype.kind != "f" or not rows.size:
+        return None
+    sizes = np.fmax.reduce(abs(rows), 1, initial=0).astype(float)
+    bound = max(
+        float(np.finfo(rows.dtype).max) ** 0.25, OUTLYING * float(np.quantile(sizes, 0.5, method="lower"))
+    )
+    return int(sizes.argmax()) if sizes.max() > bound else None
 
 
 def _watched(step: PlannedStep, batch: Batch) -> tuple[Program, list[tuple[str, Any]]]:

@@ -482,14 +482,16 @@ class Trainer:
             net, record = records.halves(file.settings, file.arrays)
             trainer = cls._restored(restored(*net, device), record, processes)
             checkpoint = overrides.pop("checkpoint", path if record.settings["has_checkpoint"] else None)
-        if (function := trainer._run_state.scheduler.function_name) and "schedule" not in overrides:
+        scheduler = trainer._run_state.scheduler
+        if (function := scheduler.function_name) and "schedule" not in overrides:
             raise ValueError(
-                f"{path} was trained with the function {function!r}, which cannot be saved; pass schedule="
+                f"{path} was trained with the function {function!r}, which cannot be saved; "
+                f"pass schedule={scheduler.as_argument}"
             )
         trainer._stages = Stages(Saver(trainer._engine, checkpoint, loaded_from=path))
         trainer._stages.script.note_loaded()
         if function:
-            trainer._run_state.scheduler.amend(overrides.pop("schedule"))
+            scheduler.amend(overrides.pop("schedule"))
         for name, value in overrides.items():
             setattr(trainer._run_options if name == "average" else trainer, name, value)
         if overrides.get("checkpoint_every") and checkpoint is None:

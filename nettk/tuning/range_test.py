@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import mode
 from typing import Annotated, Any
 
@@ -33,6 +33,7 @@ class RangeTest:
     smoothed: np.ndarray
     lr: float | None
     lr_scale: float | None  # the trainer's that gives that rate, unless a fit will choose its own
+    per_layer: dict[str, float] = field(default_factory=dict)  # each trained layer's rate, in its proportion
 
     def plot(self, path: AnyPath | None = None) -> Any:
         """Draw the loss against the rate. Returns the matplotlib figure, and saves it if given a path."""
@@ -41,9 +42,11 @@ class RangeTest:
     def __repr__(self) -> str:
         tried = f"{len(self.rates)} steps at rates from {self.rates[0]:.2g} to {self.rates[-1]:.2g}"
         if self.lr is None:
-            return f"The loss never clearly fell in {tried}.\nTry more steps, or read trainer.report()."
+            return f"The loss never clearly fell in {tried}.\nTry more steps or a higher high=, or read trainer.report()."
         lowest = self.smoothed.argmin()
         scale = f", or set trainer.lr_scale = {self.lr_scale:.3g}" if self.lr_scale else ""
+        if not scale and len(set(self.per_layer.values())) > 1:
+            scale = " for most layers; per_layer has each one's"
         return (
             f"Try lr={self.lr:g}{scale}.\nIn {tried}, the loss fell "
             f"from {self.smoothed[0]:.3g} to {self.smoothed[lowest]:.3g} at {self.rates[lowest]:.2g}"
@@ -60,7 +63,10 @@ def find_lr(run: Run, make_trials: Callable[[], Trials], low: float, high: float
     if checked("low", Positive, low) >= checked("high", Positive, high):
         raise ValueError(f"low must be below high, but they are {low:g} and {high:g}")
     rates = np.geomspace(low, high, checked("steps", TrialSteps, steps))
-    trials, solvers = make_trials(), run.solvers.by_path()
+    trials = make_trials()
+    if run.solvers.chosen_paths:  # whose rates go by the first batch
+        trials.run(np.zeros(1))
+    solvers = trials.twin.solvers.by_path()
     base = mode([solvers[path].lr for path in trials.paths if solvers[path].lr] or [0])
     if not base:
         raise ValueError("every solver's lr is 0, so no factor can raise it; give them a rate to start from")
@@ -89,7 +95,9 @@ def find_lr(run: Run, make_trials: Callable[[], Trials], low: float, high: float
     if smoothed[lowest] >= start - FALL * noise:
         return RangeTest(rates, np.array(losses), smoothed, None, None)
     lr = float(f"{rates[lowest] / MARGIN:.2g}")
-    return RangeTest(rates, np.array(losses), smoothed, lr, None if run.solvers.chosen_paths else lr / base)
+    scale = None if run.solvers.chosen_paths else lr / base
+    per_layer = {path: float(f"{solvers[path].lr * lr / base:.2g}") for path in trials.paths}
+    return RangeTest(rates, np.array(losses), smoothed, lr, scale, per_layer)
 
 
 def _smoothed(losses: np.ndarray, weights: np.ndarray, window: int) -> np.ndarray:

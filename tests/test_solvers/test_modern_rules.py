@@ -480,3 +480,21 @@ def test_a_buffer_of_only_small_weights_may_have_its_own_type():
     solver = WhitenedAdam(full_size=8, state_dtype={"left_moments": "float64"})
     solver.step({"w": Parameter(np.ones((4, 6), np.float32))})
     assert solver.state["w"]["left_moments"].dtype == np.float64
+
+
+def step_with_periodic(method, every=1):
+    members = {"direction": lambda self, w, g, state: g, "job": solvers.periodic(every)(method)}
+    solver = type("Mistaken", (solvers.Solver,), members)(0.1)
+    trainer_of(solver).step(X, Y)
+
+
+def test_periodic_work_that_tries_to_change_the_weights_is_told_how():
+    with pytest.warns(UserWarning, match="what Mistaken.job returns is not used; .* `state`"):
+        step_with_periodic(lambda self, w, g, state: w / 2)
+    with pytest.raises(ValueError, match="In Mistaken.job, w cannot be changed"):
+        step_with_periodic(lambda self, w, g, state: w.fill(0))
+
+
+def test_a_period_from_a_mistyped_option_is_named():
+    with pytest.raises(AttributeError, match="Mistaken.job takes its period from 'l', which is no option"):
+        step_with_periodic(lambda self, w, g, state: None, "l")

@@ -395,3 +395,41 @@ def test_an_edit_of_a_dict_that_is_not_assigned_back_is_pointed_out(name, old, n
     setattr(trainer, name, edited)
     trainer.step(*FEW)
     assert getattr(trainer, name)["head"] == new
+
+
+def test_an_edit_of_one_entry_of_the_schedules_leaves_the_others_as_they_stand():
+    def trained(edits):
+        schedules = {"*": nt.schedules.Plateau(5, 0.5, floor=1e-9), "head": Exponential(400)}
+        trainer = fit(nt.Trainer(classifier(), AdamW(0.3), schedule=schedules), *FEW, steps=100)
+        assert trainer.report()["dense1"]["lr"] < 0.1
+        if edits:
+            trainer.schedule = trainer.schedule | {"head": Exponential(400)}
+        return fit(trainer, *FEW, steps=120).net(FEW[0])
+
+    np.testing.assert_array_equal(trained(True), trained(False))
+
+
+def test_load_says_how_to_give_a_layers_schedule_function_back(tmp_path):
+    def slow(step):
+        return 0.1
+
+    fit(nt.Trainer(classifier(), schedule={"head": slow}), *FEW, epochs=1).save(tmp_path / "run.h5")
+    with pytest.raises(ValueError, match=r"pass schedule=\{'head': slow\}"):
+        nt.Trainer.load(tmp_path / "run.h5")
+
+
+@pytest.mark.filterwarnings("ignore:.*It was skipped")
+@pytest.mark.parametrize("column", ["input", "target"])
+def test_a_fill_value_is_bad_data_and_so_never_rolled_back(column):
+    x, y = PIXELS[:256].copy(), PIXELS[:256, 20:22].copy()
+    (x if column == "input" else y)[70, 1] = -1e20
+
+    def trained(policy):
+        net = nt.Net([nt.Dense(8), nt.ReLU(), nt.Dense(2)], 64, nt.MeanSquaredError(), device="cpu")
+        return fit(nt.Trainer(net, AdamW(), batch_size=32, on_nonfinite=policy), x, y, epochs=3)
+
+    with pytest.raises(nt.NonFiniteError, match=rf"the {column} overflows, with a size of 1e\+20 in row 70"):
+        trained("raise")
+    rolling = trained("rollback")
+    assert (rolling.lr_scale, rolling.skipped) == (1, 3)
+    np.testing.assert_array_equal(rolling.net(PIXELS), trained("skip").net(PIXELS))

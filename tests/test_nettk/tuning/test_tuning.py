@@ -310,3 +310,21 @@ def test_the_trials_have_the_solvers_that_a_fit_would(count, batch_size):
     trainer.fit(*data, steps=300, callbacks=[nt.Callback(nt.Trainer.stop, every=1)], progress=False)
     decays = [[x.weight_decay for x in run.solvers.all] for run in (trials.twin, run_of(trainer))]
     assert decays[0] == decays[1]
+
+
+def test_the_range_test_gives_the_rates_that_chosen_solvers_really_had():
+    """The rates of a trained net, and of a head with large targets, change at the first batch."""
+    prices = 1000 * X[:, 20:24].sum(1)
+    net = nt.Net([nt.Dense(32, name="a"), nt.ReLU(), nt.Dense(1, name="head")], 64, nt.MeanSquaredError())
+    found = (trainer := nt.Trainer(net, batch_size=32)).find_lr(X, prices)
+    assert found.per_layer["head"] > 1000 * found.per_layer["a"] and "per_layer" in repr(found)
+    for path, lr in found.per_layer.items():
+        trainer.solvers[path].lr = lr
+    trainer.fit(X, prices, steps=400, progress=False)
+    assert net.evaluate(X, prices)["loss"] < 0.05 * prices.var()
+
+    trainer = nt.Trainer(net, batch_size=32)
+    free = trainer.find_lr(X, prices[::-1].copy() - prices)
+    for path, solver in trainer.solvers.items():
+        solver.lr = free.per_layer[path]
+    assert trainer.find_lr(X, prices[::-1].copy() - prices).lr == pytest.approx(free.lr, rel=0.2)
