@@ -1,6 +1,7 @@
 """Nets as scikit-learn estimators, for pipelines, searches and cross-validation."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from functools import lru_cache
 from math import sqrt
 from threading import get_ident
@@ -76,6 +77,12 @@ class _Estimator(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         return tags
+
+    def __sklearn_clone__(self) -> Self:
+        """scikit-learn would copy each layer alone, and so untie any that is used twice."""
+        twin = super().__sklearn_clone__()
+        twin.layers = deepcopy(self.layers)
+        return twin
 
     def set_params(self, **params: Any) -> Self:
         """It also takes the solver's options, such as `solver__lr`, and sets them on a copy."""

@@ -11,7 +11,7 @@ from dataclasses import KW_ONLY
 from functools import cache
 from numbers import Real
 from types import SimpleNamespace
-from typing import Any, ClassVar, Self, TypeVar, dataclass_transform, get_origin, get_type_hints
+from typing import Any, ClassVar, Self, TypeVar, dataclass_transform, get_args, get_origin, get_type_hints
 
 import numpy as np
 
@@ -272,6 +272,13 @@ _signature: Callable[..., inspect.Signature] = cache(_declared_signature)
 
 def header_of(thing: Configurable, arrays: dict[str, np.ndarray] | None) -> dict[str, Any]:
     """What a file says of an object apart from its options."""
+    for name, value in thing._values().items():
+        is_lossy = isinstance(value, Mapping) and not all(isinstance(key, str) for key in value)
+        if is_lossy and not _numeric_keys(options_of(type(thing))[name].annotation):
+            warn(
+                f"a file will give back the keys of {type(thing).__name__}'s {name} as strings; "
+                f"if they are numbers, annotate it so, as in `{name}: dict[int, float]`"
+            )
     header = {"class": saved_name(type(thing)), "version": thing.version}
     return header | (
         {ATTRIBUTES: encoded(attributes, arrays)} if (attributes := attributes_of(thing)) else {}
@@ -317,4 +324,13 @@ def decoded(value: Any, array: Callable[[str], np.ndarray] | None = None) -> Any
         class_named(options.pop("class"), options.pop("version", None)),
         options.pop(ATTRIBUTES, {}),
     )
+    for name in options.keys() & options_of(cls).keys():
+        if isinstance(options[name], dict) and (kind := _numeric_keys(options_of(cls)[name].annotation)):
+            options[name] = {kind(key): item for key, item in options[name].items()}
     return with_attributes(cls(**options), attributes)
+
+
+def _numeric_keys(hint: Any) -> type | None:
+    """The type of a dict's keys, if this annotation says that they are numbers. JSON makes them strings."""
+    hints = (x for x in (hint, *get_args(hint)) if get_origin(x) in (dict, Mapping))
+    return next((key for x in hints for key in get_args(x)[:1] if key in (int, float)), None)

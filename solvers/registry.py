@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
 
-from .checks import PACKAGES
+from .checks import PACKAGES, warn
 
 FIRST_RELEASE = frozenset(
     """Activation Adadelta Adagrad Adam AdamW AvgPool BatchNorm BinaryCrossEntropy Concat Container Conv
@@ -58,6 +58,17 @@ def register(cls: type) -> None:
 def note_use(cls: type) -> None:
     if cls in _unpickled:
         CLASSES[saved_name(cls)] = cls
+
+
+def warn_of_namesakes(things: Iterable[object]) -> None:
+    """A file or a copy could not tell their classes apart."""
+    seen: dict[str, type] = {}
+    for cls in map(type, things):
+        if seen.setdefault(saved_name(cls), cls) is not cls:
+            warn(
+                f"two different classes here are called {cls.__name__}, and a file or a copy will take both for "
+                "one of them; give each a name of its own"
+            )
 
 
 def travelling(things: Iterable[object]) -> list[type]:

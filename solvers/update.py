@@ -315,12 +315,7 @@ def _sketch(trainee: Trainee) -> tuple[Plan, list[Tensor]]:
 def _require_repeatable(trainee: Trainee) -> None:
     """A rule is run only to trace it, so what it draws or counts for itself would stand still."""
     trainee = trainee._replace(solver=_stand_in(trainee.solver, {"_is_copied": False}))
-    first, second = (
-        [x.code for x in plan.instructions if isinstance(x, Kernel)]
-        + [x.array.tobytes() for x in plan.buffers.values()]
-        for plan, _ in (_sketch(trainee), _sketch(trainee))
-    )
-    if first != second:
+    if _sketch(trainee)[0].fingerprint() != _sketch(trainee)[0].fingerprint():
         raise TraceError(
             f"{type(trainee.solver).__name__}.direction differs from call to call, but is traced once and replayed; "
             "keep what changes in `state`, and add any noise to `.grad`"

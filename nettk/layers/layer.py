@@ -10,7 +10,7 @@ from typing import Annotated, Any, ClassVar, Self
 
 import numpy as np
 
-from solvers.checks import MustBe, NonNegative, checked
+from solvers.checks import MustBe, NonNegative, checked, warn
 from solvers.compiler import Array, Backend, Plan, Tensor, backend_for
 from solvers.compiler.autodiff import Variable, ancestors, gradients
 from solvers.compiler.view import Shape
@@ -24,7 +24,7 @@ from .initializers import Init
 from .parameters import Bias as Bias  # where older pickles look for it
 from .parameters import Declaration, LayerParameter, follow_layer, is_bias
 from .passes import Pass, Random
-from .traceable import TUNABLE, Traceable, arguments_of
+from .traceable import TUNABLE, Traceable, arguments_of, noting_lost_state
 
 Backward = Callable[[Tensor], Any]  # to the gradient of x, which is a tuple if x is
 Traced = tuple[Tensor, Backward]
@@ -146,10 +146,10 @@ class Layer(Traceable, Configurable):
                 layer._rebuild(sample_shape(x), params)
             mask = None if run.mask is None else Variable(run.mask)
             extras = {"training": run.training, "rng": Random(run, key, len(first)), "mask": mask}
-            given = {name: value.copy() for name, value in params.items()}
-            return layer.function(
-                each(Variable.copy, x), **given, **{k: extras[k] for k in named if k in extras}
-            )
+            given: dict[str, Any] = {name: value.copy() for name, value in params.items()}
+            given |= {name: extras[name] for name in named if name in extras}
+            with noting_lost_state(layer):
+                return layer.function(each(Variable.copy, x), **given)
 
         y = self._traced(run.plan, use)
         if y.shape[:1] != first.shape[:1]:
@@ -240,7 +240,7 @@ class Layer(Traceable, Configurable):
             traced = self._try_out(shape, declared)
             if output is not None and overrides(type(self), "build") and tuple(output) != traced:
                 raise ValueError(f"its build returns {tuple(output)}, but its function gives {traced}")
-            output = output if output == traced else traced
+            output = output if output == traced else shape if (output, traced) == (None, shape) else traced
         if isinstance(shape, FeaturesLast) and type(output) is tuple and len(output) == len(shape):
             keeps_axes = output[:-1] == shape[:-1] or output[-1] == shape[-1]
             output = marked_like(shape, output) if keeps_axes else output
@@ -255,6 +255,11 @@ class Layer(Traceable, Configurable):
         for training in (True, False):
             _, params, y = trace_alone(self, batch, shapes, training)
             unused = [name for name in unused if params[name] not in set(ancestors([y]))]
+            if not self._path and not _is_repeatable(self, batch, shapes, training):
+                warn(
+                    f"{type(self).__name__} differs from call to call, but is traced once for each shape and "
+                    "replayed; name `rng` in its function for noise, and give a seed to what `build` draws"
+                )
         if unused:
             raise ValueError(
                 f"its function never uses the parameter {unused[0]!r}; use it, or do not declare it"
@@ -345,6 +350,12 @@ def trace_alone(
     x = tuple(map(empty, shape)) if isinstance(shape, Several) else empty(shape)
     params = {name: empty(each) for name, each in shapes.items()}
     return x, params, layer._apply(x, params, Pass(plan, training))
+
+
+def _is_repeatable(layer: Layer, shape: Shape, shapes: Mapping[str, Shape], training: bool) -> bool:
+    """Whether its `function`, traced twice, computes the same from the same constants."""
+    first, second = (trace_alone(layer, shape, shapes, training)[2].tensor.stored_anew() for _ in range(2))
+    return first.plan.fingerprint() == second.plan.fingerprint()
 
 
 def with_random_arrays(layer: Layer, shape: Shape, rng: np.random.Generator) -> Layer:

@@ -5,11 +5,11 @@ from typing import Annotated, Any, TypeGuard
 
 import numpy as np
 
-from solvers.checks import Count, Fraction, MustBe, NonNegative, Positive
+from solvers.checks import Count, Fraction, MustBe, NonNegative, Positive, warn
 from solvers.compiler import Array, Backend, Tensor
 from solvers.compiler.backend import to_host
 
-from .axes import AlongAxis, Axis
+from .axes import AlongAxis, Axis, FeaturesLast, SequenceShape
 from .layer import Layer, Plain, Shape, Traced
 from .parameters import Declaration
 from .passes import Pass, widened
@@ -191,15 +191,26 @@ class Normalize(Plain):
     mean: float | np.ndarray
     std: Positive | Annotated[np.ndarray, MustBe("above 0 (give a constant feature 1)", lambda x: x > 0)]
 
+    _is_along_last = (
+        False  # settled when it is built, since a free length may later equal the features' number
+    )
+
     def build(self, shape: Shape) -> Shape:
         self._fitted(shape)
+        if len(shape) == 2 and shape[1] > 1 and shape[1:] in (np.shape(self.mean), np.shape(self.std)):
+            self._is_along_last |= shape[0] != shape[1] or isinstance(shape, SequenceShape)
+            if type(shape) is FeaturesLast and not (self._is_along_last or self._path):
+                warn(
+                    f"Normalize works along axis 1, but the features of samples of shape {shape} are last; "
+                    f"give its values the shape {(1, shape[1])}, or {(shape[0], 1)} if this is meant"
+                )
         return shape
 
     def _fitted(self, shape: Shape) -> list[np.ndarray]:
         """The mean and the std, shaped to broadcast over a sample."""
-        fitted = []
+        fitted, is_last = [], self._is_along_last and len(shape) == 2 and shape[0] == shape[1]
         for name, values in (("mean", np.asarray(self.mean)), ("std", np.asarray(self.std))):
-            if values.ndim == 1 and values.shape == shape[:1]:
+            if values.ndim == 1 and values.shape == shape[:1] and not is_last:
                 values = values.reshape(-1, *[1] * (len(shape) - 1))
             sizes = zip(values.shape[::-1], shape[::-1], strict=False)
             is_row_of_image = values.ndim == 1 and values.size > 1 and len(shape) > 2

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any, Self, TypeVar
+from types import FrameType, NoneType, UnionType
+from typing import Any, Self, TypeVar, Union, get_args, get_origin
 
 import numpy as np
 
-from solvers.checks import PACKAGES
+from solvers.checks import PACKAGES, warn
 from solvers.compiler import Array, Backend, Plan, TraceError
 from solvers.compiler.autodiff import Variable, constant
 from solvers.options import Edits, attributes_of, options_of
@@ -26,6 +28,15 @@ class _Floats(dict[tuple[str, Backend, np.dtype], Array]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _Floats, ()
+
+
+class _Option(Variable):
+    """A float option that is read at run time."""
+
+    def __hash__(self) -> int:
+        if _is_users(sys._getframe(1)):  # as in `self.p in {1, 2}`, which would be False
+            raise TraceError("a set or a dict needs the option's value")
+        return id(self)
 
 
 class Traceable:
@@ -63,7 +74,9 @@ class Traceable:
     def _traced(self, plan: Plan, use: Callable[[Self], Any]) -> Variable:
         """What `use` returns for a stand-in, whose float options are read at run time if its code allows that."""
         with _located():
-            if (floats := self._float_options()) and not self._floats_are_built_in:
+            if (floats := self._float_options()) and not (
+                self._floats_are_built_in or self._may_ask_types(floats)
+            ):
                 arrays = vars(self).setdefault("_floats_on_devices", _Floats())
                 keys = {name: (name, plan.backend, plan.dtype) for name in floats}
                 arrays |= {
@@ -72,13 +85,20 @@ class Traceable:
                 self._upload_floats()
                 with suppress(Exception):  # any true fault comes up again below
                     variables = {
-                        name: Variable(plan.array(arrays[key]), "full", details=(floats[name],))
+                        name: _Option(plan.array(arrays[key]), "full", details=(floats[name],))
                         for name, key in keys.items()
                     }
                     return self._result(plan, use(self._stand_in(variables)))
             result = self._result(plan, use(self._stand_in({})))
         self._floats_are_built_in = bool(floats)
         return result
+
+    def _may_ask_types(self, names: Iterable[str]) -> bool:
+        """Whether any of these options may be of another type, so that its code would use `isinstance`."""
+        hints = (options_of(type(self))[name].annotation for name in names)  # type: ignore[arg-type]
+        return any(
+            get_origin(x) in (Union, UnionType) and len({*get_args(x)} - {NoneType}) > 1 for x in hints
+        )
 
     def _stand_in(self, changes: dict[str, Any]) -> Self:
         stand_in = object.__new__(type(self))
@@ -113,16 +133,28 @@ def arguments_of(function: Callable[..., Any]) -> list[str]:
 
 
 @contextmanager
+def noting_lost_state(stand_in: Traceable) -> Iterator[None]:
+    """Warns if an attribute that held numbers is given a traced array, as for a running mean."""
+    names = [name for name, x in vars(stand_in).items() if isinstance(x, np.ndarray | int | float)]
+    yield
+    for name in (name for name in names if isinstance(vars(stand_in).get(name), Variable)):
+        warn(
+            f"{type(stand_in).__name__}.function sets self.{name}, but it is only traced, so that is lost; "
+            "a function can keep nothing between batches but its parameters"
+        )
+
+
+def _is_users(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in (*PACKAGES, "numpy", "contextlib")
+
+
+@contextmanager
 def _located() -> Iterator[None]:
     """Begins the message of an error in traced code with the user's own file and line."""
     try:
         yield
     except (TypeError, ValueError, IndexError) as error:
-        frames = [
-            (frame.f_code, line)
-            for frame, line in traceback.walk_tb(error.__traceback__)
-            if frame.f_globals.get("__name__", "").partition(".")[0] not in (*PACKAGES, "numpy", "contextlib")
-        ]
+        frames = [(x.f_code, line) for x, line in traceback.walk_tb(error.__traceback__) if _is_users(x)]
         if not frames:
             raise
         code, line = frames[-1]

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import numpy as np
 
-from solvers.checks import Fraction, MustBe, NonNegative, nearest
+from solvers.checks import Fraction, MustBe, NonNegative, nearest, warn
 from solvers.compiler import Array, Tensor
 from solvers.compiler.autodiff import log_softmax, sigmoid
 from solvers.compiler.backend import to_host
@@ -13,7 +13,7 @@ from solvers.compiler.view import LINE, fills_vectors_better
 
 from ..data.arrays import as_array, numbers
 from ..data.columns import Column, Shape, indices, refuse_rows
-from ..layers.axes import Axis
+from ..layers.axes import Axis, FeaturesLast, SequenceShape
 from .loss import Classes, Loss, Terms
 
 ClassWeights = Annotated[np.ndarray, MustBe("a list of numbers, 0 or more", lambda w: w.ndim == 1 and w >= 0)]
@@ -167,16 +167,27 @@ class _Binary(_Classifier):
 class BinaryCrossEntropy(_Binary):
     """The mean of −w·t·log σ(output) − (1 − t)·log(1 − σ(output)), for targets t from 0 to 1.
 
-    w is `pos_weight`: a number, or one for each output along the first axis, or in a sequence the last.
+    w is `pos_weight`: a number, or one for each output along the first axis; or the last, in a sequence or
+    after a `Dense` whose outputs alone it fits.
     """
 
     _: KW_ONLY
     pos_weight: NonNegative | ClassWeights = 1.0
 
     def target_shape(self, shape: Shape) -> Shape:
-        if np.ndim(self.pos_weight) and np.shape(self.pos_weight) != self._features_first(shape)[:1]:
+        if not (given := np.shape(self.pos_weight)):
+            return shape
+        is_last = type(shape) is FeaturesLast and given == shape[-1:]
+        if is_last and given == shape[:1] and not self._default_axis:
+            warn(
+                f"pos_weight lies along axis 1, but the outputs of samples of shape {shape} are last; "
+                "if it is meant for those, put a Transpose last and transpose y"
+            )
+        is_last &= given != shape[:1] or self._default_axis == -1
+        if given != (found := self._features_first(SequenceShape(shape) if is_last else shape)[:1]):
             raise ValueError(
-                f"it has {np.size(self.pos_weight)} pos_weights; give one, or one for each output"
+                f"it has {given[0]} pos_weights; give one, or one for each output along axis "
+                f"{self._feature_axis}, which has {prod(found)}"
             )
         return shape
 
@@ -192,10 +203,14 @@ class BinaryCrossEntropy(_Binary):
         labels, classes = self._numbered(y, shape, classes)
         return Column(labels, self._matched(labels, shape), dtype, convert).checked(), classes
 
+    def _pos_weight_for(self, outputs: Any) -> Any:
+        """Shaped to broadcast over such a batch."""
+        if np.ndim(weight := self.pos_weight) and self._feature_axis == 1:
+            return np.reshape(weight, (-1, *[1] * (outputs.ndim - 2)))
+        return weight
+
     def _trace(self, outputs: Tensor, targets: Tensor) -> Terms:
-        weight = self.pos_weight
-        if isinstance(weight, np.ndarray) and self._feature_axis == 1:
-            weight = weight.reshape(-1, *[1] * (outputs.ndim - 2))
+        weight = self._pos_weight_for(outputs)
         positive = targets * weight
         mass = 1 + targets * (weight - 1)
         straight = (1 - targets) * np.maximum(outputs.stored(), 0) + positive * np.maximum(-outputs, 0)

@@ -33,6 +33,6 @@ class FocalLoss(BinaryCrossEntropy):
 
     def function(self, outputs: Any, targets: Any) -> Any:
         yes, no = np.logaddexp(-outputs, 0), np.logaddexp(outputs, 0)  # −log p and −log(1 − p)
-        weight = np.reshape(self.pos_weight, (-1, *[1] * (outputs.ndim - 2)))
+        weight = self._pos_weight_for(outputs)
         positive, negative = np.exp(-self.gamma * no) * yes, np.exp(-self.gamma * yes) * no
         return _sample_means(weight * targets * positive + (1 - targets) * negative)

@@ -65,12 +65,14 @@ def trace_sums(
             found = terms.gradient((outputs.plan.full((), 1) if weights is None else weights) * factor)
         else:
             found = weighted(terms.gradient, weights) * factor
+        found = found if is_built_in(type(loss)) else _dropped(found, weights)
         order = _order(len(shape), axes)
         return (
             found.reshape([shape[k] for k in order]).transpose(np.argsort(order).tolist()) if axes else found
         )
 
-    parts = terms.losses, terms.weights, *((terms.hits, terms.counted) if counts_hits else (None, None))
+    losses = terms.losses if is_built_in(type(loss)) else _dropped(terms.losses, weights)
+    parts = losses, terms.weights, *((terms.hits, terms.counted) if counts_hits else (None, None))
     summed, weight, hits, counted = (0 if part is None else _total(part, weights) for part in parts)
     return Sums(summed, weight, hits, counted, gradient)
 
@@ -84,10 +86,20 @@ def weighted(terms: Tensor, weights: Tensor | None) -> Tensor:
     )
 
 
+def _dropped(terms: Tensor, weights: Tensor | None) -> Any:
+    """With 0 for what has no weight and is not finite, as a user's loss may be on padding."""
+    if weights is None:
+        return terms
+    return np.where(_is_unused(terms, weights) & ~np.isfinite(terms), 0, terms)
+
+
 def _filled_in(targets: Any, weights: Tensor) -> Any:
     """A missing target of weight 0 becomes 0, since 0·NaN would spoil the sums."""
-    is_unused = weights.reshape(-1, *[1] * (targets.ndim - 1)) == 0
-    return np.where(is_unused & np.isnan(targets), 0, targets)
+    return np.where(_is_unused(targets, weights) & np.isnan(targets), 0, targets)
+
+
+def _is_unused(terms: Tensor, weights: Tensor) -> Any:
+    return weights.reshape(-1, *[1] * (terms.ndim - 1)) == 0
 
 
 def _total(terms: Tensor, weights: Tensor | None) -> Any:

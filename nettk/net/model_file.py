@@ -11,9 +11,9 @@ import numpy as np
 from solvers.checks import Whole, checked
 from solvers.compiler import Array
 from solvers.options import decoded, encoded, header_of, values_of
-from solvers.registry import class_named
+from solvers.registry import class_named, warn_of_namesakes
 
-from ..layers.axes import SequenceShape
+from ..layers.axes import Channels, FeaturesLast, SequenceShape
 from ..layers.containers import Container
 from ..layers.layer import Layer, path_of
 from ..layers.parameters import Declaration
@@ -23,6 +23,8 @@ from ..model.wiring import MOST_LAYERS, MOST_TEXT
 from ..storage import FileFormatError, Record, StoredArray
 from ..storage.errors import quoted
 from ..tables import printable
+
+MARKED_INPUTS = {"sequence_inputs": SequenceShape, "feature_inputs": FeaturesLast, "channel_inputs": Channels}
 
 
 def described(model: Model) -> Record:
@@ -41,8 +43,10 @@ def described(model: Model) -> Record:
     }
     if model.loss_weights:
         settings["losses"] = [[k, encoded(x, arrays), model.loss_weights[k]] for k, x in model.losses.items()]
-    if sequences := [name for name, shape in model.inputs.items() if isinstance(shape, SequenceShape)]:
-        settings["sequence_inputs"] = sequences
+    for key, mark in MARKED_INPUTS.items():
+        if names := [name for name, shape in model.inputs.items() if type(shape) is mark]:
+            settings[key] = names
+    warn_of_namesakes(model.parts)
     return Record(settings, arrays)
 
 
@@ -108,7 +112,9 @@ def rebuilt(record: Record, device: str) -> Model:
     layers, loss = _built(settings["layers"], "", {}, option_array), decoded(settings["loss"], option_array)
     dtype = checked("dtype", Literal["float32", "float64"], settings["dtype"])
     heads, inputs = settings.get("losses", ()), checked_inputs(settings["input_shape"])
-    inputs |= {name: SequenceShape(inputs[name]) for name in settings.get("sequence_inputs", ())}
+    inputs |= {
+        name: mark(inputs[name]) for key, mark in MARKED_INPUTS.items() for name in settings.get(key, ())
+    }
     loss = {path: decoded(x, option_array) for path, x, _ in heads} or loss
     model = Model(layers, as_given(inputs), loss, settings["seed"], device, dtype)
     model.loss_weights.assign({path: weight for path, _, weight in heads})

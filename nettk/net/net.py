@@ -264,13 +264,18 @@ class Net:
         Named heads each have their "<path>_loss", without its weight, and "<path>_accuracy".
         """
         if samples.is_data(model := self._model, x, y):
-            return evaluated(model, self._sums(x, y, sample_weight))
+            return evaluated(model, self._sums(x, samples.labelled(model, x, y, sample_weight)))
         loaders.require_batches("evaluate", x, sample_weight)
-        needs_y = samples.takes_targets(model)
-        return evaluated(model, sum(loaders.read(self._sums, needs_y, batch, k) for k, batch in enumerate(x)))
+        needs_y, latest = samples.takes_targets(model), None
 
-    def _sums(self, x: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
-        sums = sums_of(self, samples.labelled(self._model, x, y, sample_weight).columns)
+        def sums(x: Any, y: Any = None, sample_weight: Any = None) -> np.ndarray:
+            nonlocal latest  # so that all batches number their labels alike
+            return self._sums(x, latest := samples.labelled(model, x, y, sample_weight, latest))
+
+        return evaluated(model, sum(loaders.read(sums, needs_y, batch, k) for k, batch in enumerate(x)))
+
+    def _sums(self, x: Any, data: samples.Samples) -> np.ndarray:
+        sums = sums_of(self, data.columns)
         if not np.isfinite(sums[:, 0]).all():
             self._answers(x, lambda path, outputs: outputs, self._model.ends)  # which names the row
             raise NonFiniteError("the loss is not finite; look for NaN in y")

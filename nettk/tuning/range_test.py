@@ -42,7 +42,8 @@ class RangeTest:
     def __repr__(self) -> str:
         tried = f"{len(self.rates)} steps at rates from {self.rates[0]:.2g} to {self.rates[-1]:.2g}"
         if self.lr is None:
-            return f"The loss never clearly fell in {tried}.\nTry more steps or a higher high=, or read trainer.report()."
+            advice = "Try more steps or a higher high=, or read trainer.report()"
+            return f"The loss never clearly fell in {tried}.\n{advice}."
         lowest = self.smoothed.argmin()
         scale = f", or set trainer.lr_scale = {self.lr_scale:.3g}" if self.lr_scale else ""
         if not scale and len(set(self.per_layer.values())) > 1:

@@ -311,6 +311,12 @@ class Plan:
     def compile(self) -> Segment:
         return self.backend.compile(self.instructions)
 
+    def fingerprint(self) -> list[object]:
+        """What it computes and from which constants, to be compared with that of the same code traced again."""
+        steps = (x.body if isinstance(x, Loop) else [x] for x in self.instructions)
+        code = [x.code for step in steps for x in step if isinstance(x, Kernel)]
+        return [*code, *(x.array.tobytes() for x in self.buffers.values())]
+
     # Tensors
 
     def _tensor(self, view: View) -> Tensor:

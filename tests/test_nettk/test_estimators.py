@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 from scipy.sparse import csr_array
+from sklearn.base import clone
 from sklearn.datasets import load_diabetes, load_wine, make_multilabel_classification
 from sklearn.linear_model import Ridge
 from sklearn.model_selection import GridSearchCV, cross_val_score
@@ -125,3 +126,9 @@ def test_a_search_can_vary_the_solvers_options():
     assert search.best_estimator_.solver == solvers.Adam(1e-2, eps=1e-6) and given.lr == 0.5
     with pytest.raises(TypeError, match="the solver, to be given lr, must be a Solver, not None"):
         Classifier().set_params(solver__lr=0.1)
+
+
+def test_a_clone_keeps_a_layer_that_is_used_twice_as_one():
+    tied = nt.Dense(4)
+    first, _, second = clone(Classifier([tied, nt.ReLU(), tied])).layers
+    assert first is second and first is not tied

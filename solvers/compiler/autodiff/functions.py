@@ -33,6 +33,12 @@ def _reshaping(function: Any) -> Any:
     return lambda x, *args, **options: reshape(x, function(_stand_in(x), *args, **options).shape)
 
 
+def _ravel(x: Variable, order: str = "C") -> Variable:
+    if order not in ("C", "F"):
+        raise refusal(f"ravel with order={order!r}")
+    return reshape(x.T if order == "F" else x, (x.size,))
+
+
 def _transposing(function: Any) -> Any:
     """Axis k of the stand-in has k elements, so the result's shape is the new order."""
     return lambda x, *args, **options: x.transpose(
@@ -157,7 +163,8 @@ def _einsum(subscripts: str, *arrays: Any, optimize: Any = False, op: str = "ein
         )
     if op == "matmul" and a.shape[-1] != b.shape[labels[1].index("x")]:
         raise ValueError(f"arrays of shapes {a.shape} and {b.shape} do not fit in this product")
-    return product(a, b, [*labels, wanted.replace("...", batch)], op)
+    y = product(a, b, [*labels, wanted.replace("...", batch)], op)
+    return y.astype(bool) if a.dtype == b.dtype == bool else y
 
 
 def _dot(a: Any, b: Any) -> Any:
@@ -218,7 +225,7 @@ _DERIVED = """greater greater_equal square reciprocal fabs ceil isnan isfinite i
 
 FUNCTIONS |= {name: partial(elementwise, name) for name in primitives.ELEMENTWISE if name != "sigmoid"}
 FUNCTIONS |= {name: OPERATIONS[name] for name in _DERIVED.split()}  # written in terms of the others
-FUNCTIONS |= {name: _reshaping(getattr(np, name)) for name in ("expand_dims", "squeeze", "ravel")}
+FUNCTIONS |= {name: _reshaping(getattr(np, name)) for name in ("expand_dims", "squeeze")}
 FUNCTIONS |= {name: _transposing(getattr(np, name)) for name in ("swapaxes", "moveaxis")}
 FUNCTIONS |= {
     name: getattr(primitives, name)
@@ -228,6 +235,7 @@ FUNCTIONS |= {
     "sum": lambda x, axis=None, *, keepdims=False: reduced("sum", x, axis, keepdims),
     "max": lambda x, axis=None, *, keepdims=False: reduced("max", x, axis, keepdims),
     "min": lambda x, axis=None, *, keepdims=False: -reduced("max", -x, axis, keepdims),
+    "ravel": _ravel,
     "mean": _mean,
     "var": _var,
     "std": lambda x, axis=None, **options: _root(_var(x, axis, **options)),

@@ -3,6 +3,7 @@
 import copy
 import math
 import pickle
+import warnings
 
 import numpy as np
 import pytest
@@ -254,3 +255,102 @@ def test_check_loss_catches_a_gradient_that_is_off_by_the_batch_size():
 
     with pytest.raises(AssertionError, match="off by the batch size"):
         nt.check_loss(Averaged(), 4)
+
+
+class AskingType(nt.Layer):
+    k: float | tuple[float, float] = 2.0
+
+    def function(self, x):
+        return x * (self.k if isinstance(self.k, float) else 1)
+
+
+class AskingSet(nt.Layer):
+    k: float = 2.0
+
+    def function(self, x):
+        return x * (self.k if self.k in {2.0, 3.0} else 1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("cls", [AskingType, AskingSet])
+def test_code_that_looks_at_a_float_option_itself_takes_the_right_branch(cls):
+    net = nt.Net([layer := cls()], 4)
+    for layer.k in (2.0, 5.0, 3.0):
+        np.testing.assert_array_equal(host(net(X)), layer.function(X))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: x.ravel("F").reshape(len(x), -1), lambda x: np.einsum("bi,bi->b", x > 0, x < 1)[:, None] * x],
+)
+def test_orders_and_truths_are_as_in_numpy(function):
+    np.testing.assert_array_equal(host(nt.Net([made(nt.Layer, lambda _, x: function(x))], 4)(X)), function(X))
+
+
+def test_a_layer_that_draws_or_counts_for_itself_is_pointed_out():
+    class Noise(nt.Layer):
+        def function(self, x, training):
+            return x + np.random.default_rng().normal(size=x.shape) if training else x
+
+    class Features(nt.Layer):
+        seed: int | None = None
+
+        def build(self, shape):
+            self.projection = np.random.default_rng(self.seed).normal(size=(shape[0], 8))
+
+        def function(self, x):
+            return x @ self.projection
+
+    class Centre(nt.Layer):
+        def build(self, shape):
+            self.mean = np.zeros(shape)
+
+        def function(self, x):
+            self.mean = 0.9 * self.mean + 0.1 * x.mean(0)
+            return x - self.mean
+
+    for layer, words in (Noise(), "call to call"), (Features(), "call to call"), (Centre(), "sets self.mean"):
+        with pytest.warns(UserWarning, match=words):
+            nt.Net([layer], 4)
+    with warnings.catch_warnings(action="error"):
+        nt.Net([Features(seed=0)], 4)
+
+
+def test_a_loss_that_is_nan_on_padding_gives_each_sequence_its_own_result():
+    def cosine(self, outputs, targets):
+        sizes = np.linalg.norm(outputs, axis=-1) * np.linalg.norm(targets, axis=-1)
+        return -((outputs * targets).sum(-1) / sizes).mean(1)
+
+    net, parts = nt.Net([nt.LSTM(4, reverse=True)], (None, 4), made(nt.Loss, cosine)), [X[:3], X[3:]]
+    weight, loss, gradient = next(iter(net.params.values())), 0, 0
+    for x in parts:
+        loss += net.compute_gradients(x[None], x[None] ** 2) * len(x) / len(X)
+        gradient += host(weight.grad) * len(x) / len(X)
+    assert net.compute_gradients(parts, [x**2 for x in parts]) == pytest.approx(loss, rel=1e-5)
+    np.testing.assert_allclose(host(weight.grad), gradient, atol=1e-5)
+
+
+def test_two_classes_of_one_name_are_pointed_out_when_saved(tmp_path):
+    net = nt.Net([made(nt.Layer, lambda _, x: x * x), made(nt.Layer, lambda _, x: x + 1)], 4)
+    with pytest.warns(UserWarning, match="two different classes here are called"):
+        net.save(tmp_path / "net.h5")
+
+
+class ByColumn(nt.Layer):
+    factors: dict[int, float] | None = None
+    other: dict | None = None
+
+    def function(self, x):
+        return x * np.array([self.factors.get(k, 1) for k in range(x.shape[1])])
+
+
+def test_a_dict_with_numbers_for_keys_comes_back_from_a_file(tmp_path):
+    def trainer():
+        net = nt.Net([ByColumn({1: 5.0}, name="scale"), nt.Dense(4)], 4, nt.SoftmaxCrossEntropy())
+        return nt.Trainer(net, checkpoint=tmp_path / "run.h5")
+
+    trainer().fit(X, LABELS, steps=2, progress=False)
+    np.testing.assert_array_equal(host(nt.load(tmp_path / "run.h5")(X, layer="scale"))[:, 1], 5 * X[:, 1])
+    assert trainer().steps == 2
+    with pytest.warns(UserWarning, match="the keys of ByColumn's other as strings"):
+        nt.Net([ByColumn({}, {1: 2})], 4).save(tmp_path / "net.h5")

@@ -312,3 +312,12 @@ def test_a_container_is_frozen_when_all_its_parameters_are():
     assert not net["body"].frozen
     net.freeze("body")
     assert net["body"].frozen
+
+
+def test_the_batches_of_an_evaluation_number_their_labels_alike():
+    net, x = nt.Net([nt.Dense(2)], 3, nt.SoftmaxCrossEntropy()), np.eye(3)
+    batches = [(x[:2], ["a", "b"]), (x[2:], ["b"])]
+    assert net.evaluate(batches) == pytest.approx(net.evaluate(x, [0, 1, 1]))
+    with pytest.raises(ValueError, match="'c'.* is not one of the net's classes"):
+        net.evaluate([batches[0], (x[:2], ["b", "c"])])
+    assert net.classes is None

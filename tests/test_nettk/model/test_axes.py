@@ -1,0 +1,83 @@
+"""Samples whose axes happen to be equally long are read as any others are."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from support import host
+
+import nettk as nt
+
+RNG = np.random.default_rng(0)
+MEAN, STD = np.arange(8.0) * 10, np.arange(1.0, 9)
+
+
+@pytest.mark.parametrize("features", [8, 64])
+def test_normalize_keeps_to_the_features_at_any_length(features):
+    mean, std = np.resize(MEAN, features), np.resize(STD, features)
+    net = nt.Net([nt.Normalize(mean, std)], (None, features))
+    for length in (features - 1, features):
+        x = RNG.normal(mean, std, (2, length, features))
+        np.testing.assert_allclose(host(copy.copy(net)(x)), (x - mean) / std, atol=1e-4)
+    ragged = [RNG.normal(mean, std, (length, features)) for length in (features - 3, features - 1)]
+    for x, y in zip(ragged, net(ragged), strict=True):
+        np.testing.assert_allclose(host(y), (x - mean) / std, atol=1e-4)
+
+
+def test_normalize_keeps_to_the_channels_at_any_length():
+    x = RNG.normal(size=(2, 8, 8))
+    for shape in ((8, None), (8, 8)):
+        y = nt.Net([nt.Normalize(MEAN, STD)], shape)(x)
+        np.testing.assert_allclose(host(y), (x - MEAN[:, None]) / STD[:, None], atol=1e-4)
+
+
+def test_normalize_follows_a_recurrent_layer_and_asks_after_a_dense_one():
+    net, x = nt.Net([nt.GRU(8, name="gru"), nt.Normalize(MEAN, STD)], (8, 3)), RNG.normal(size=(2, 8, 3))
+    np.testing.assert_allclose(host(net(x)), (host(net(x, layer="gru")) - MEAN) / STD, atol=1e-4)
+    with pytest.warns(UserWarning, match=r"give its values the shape \(1, 8\)"):
+        nt.Net([nt.Dense(8), nt.Normalize(MEAN, STD)], (8, 3))
+
+
+def test_a_users_layer_that_keeps_the_shape_keeps_the_channels():
+    class Gain(nt.Layer):
+        def build(self, shape):
+            self.add_param("weight", (shape[0], 1), init=1.0)
+
+        def function(self, x, weight):
+            return x * weight
+
+    y = nt.Net([nt.Conv(3, 1), Gain(), nt.Softmax()], (3, 6))(RNG.normal(size=(2, 3, 6)))
+    np.testing.assert_allclose(host(y).sum(1), 1, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("first", "last", "x"),
+    [
+        (nt.Conv(4, 3), nt.Softmax(), RNG.normal(size=(2, 3, 6))),
+        (nt.Embedding(9, 4), nt.Multiply([[], [nt.GlobalAvgPool(axis=-1)]]), RNG.integers(9, size=(2, 4))),
+    ],
+)
+def test_a_saved_part_remembers_which_axis_is_which(first, last, x, tmp_path):
+    net = nt.Net([first.clone(name="first"), last.clone(name="last")], x.shape[1:])
+    net.part("last", "last").save(tmp_path / "part.h5")
+    np.testing.assert_allclose(host(nt.load(tmp_path / "part.h5")(net(x, layer="first"))), host(net(x)), 1e-6)
+
+
+@pytest.mark.parametrize("length", [2, 3, 5])
+@pytest.mark.parametrize("loss", [nt.BinaryCrossEntropy, lambda **options: nt.FocalLoss(0, **options)])
+@pytest.mark.parametrize("middle", [[], [nt.GRU(4)]])
+def test_pos_weight_goes_with_a_dense_layers_outputs(loss, length, middle):
+    weight, x, y = np.array([1, 5, 9.0]), RNG.integers(5, size=(4, length)), RNG.random((4, length, 3))
+    net = nt.Net(
+        [nt.Embedding(5, 4), *(x.clone() for x in middle), nt.Dense(3)], (None,), loss(pos_weight=weight)
+    )
+    expected = torch.nn.functional.binary_cross_entropy_with_logits(
+        torch.tensor(host(net(x))).double(), torch.tensor(y), pos_weight=torch.tensor(weight)
+    )
+    assert net.evaluate(x, y)["loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
+def test_pos_weight_that_fits_either_axis_is_pointed_out():
+    with pytest.warns(UserWarning, match="pos_weight lies along axis 1"):
+        nt.Net([nt.Dense(3)], (3, 3), nt.BinaryCrossEntropy(pos_weight=[1, 5, 9]))
