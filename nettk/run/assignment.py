@@ -149,6 +149,8 @@ class Assignment:
         trained = [path for path in free if any(p.is_trained for p in layers[path].params.values())]
         for path, new in self._choice.solvers_for(trained).items():
             own = self._owned[layers[path]]
+            if "lr" not in free[path]:
+                new.weight_decay = self._choice.decay_at(own.lr, new)
             for name in free[path]:
                 if getattr(own, name) != getattr(new, name) and not (is_provisional and name in SHAPING):
                     revise(own, name, getattr(new, name))

@@ -128,6 +128,17 @@ class Choice:
             {path: self._factors[path] for path in paths}, self.reaches, self._pretrained
         )
 
+    def decay_at(self, rate: float, chosen: Solver) -> float:
+        """The chosen solver's decay, lowered if at this assigned rate it would wipe the layer out."""
+        leeway = EDITIONS[self._edition].assigned_leeway * chosen.lr
+        return rounded(chosen.weight_decay * leeway / rate) if rate > leeway else chosen.weight_decay
+
+    def trained_reaches(self, measure: Callable[[list[EndLayer]], Mapping[str, Reach]]) -> dict[str, Reach]:
+        """The factors for the ends of a trained net, if its novelty says that it needs any."""
+        rules = self._rules
+        found = measure(list(end_layers(self._model))) if rules.resizes_ends else {}
+        return {path: rules.reach_beyond_gain(path, reach) for path, reach in found.items()}
+
     def misfit_at(self, step: int, losses: Callable[[int], Sequence[float]], first_loss: float) -> float:
         """The training loss as a share of the first, by which the decay goes.
 

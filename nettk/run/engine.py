@@ -265,8 +265,11 @@ class Engine:
         if step.update and step.batches == 1 and not (is_given or self._summing or step.store.capacity):
             self._single_for(source.shape)
         if commit and self.run.steering.awaits_novelty:
-            classes = self.run.choice.class_count
-            self.run.steering.follow_novelty(novelty(model, batch, loss, classes, self.processes.gathered))
+            classes, gathered = self.run.choice.class_count, self.processes.gathered
+            self.run.steering.follow_novelty(
+                novelty(model, batch, loss, classes, gathered),
+                lambda ends: reaches(model, ends, batch, gathered),
+            )
         return outcome
 
     def with_census(self, take: Callable[[], Outcome], sources: Sequence[Source]) -> Outcome:

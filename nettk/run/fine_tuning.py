@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from math import sqrt
+from math import inf, sqrt
 
 from ..layers import Embedding
 from . import traits
+from .reach import Reach
 from .situation import BRIEF_FINE_TUNING, NARROW, USUAL_TARGETS, Situation, clipped
 from .traits import weight_count
 
@@ -15,6 +16,9 @@ LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained befo
 AMPLE_TARGETS = 50  # for each weight of a trained table, which with fewer gets less of the rate
 SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
 OTHER_TASK = 1.4, 2  # on trained layers' rate and decay if a layer is new, for they must unlearn things
+BRIEF_RATE = (
+    0.03  # times a fit's steps, the most that a trained regressor bears; a linear one bears 4 times that
+)
 
 
 class FineTuningRules(Situation):
@@ -55,6 +59,26 @@ class FineTuningRules(Situation):
         distance = min(self.novelty or NEW_HEAD_NOVELTY * self.has_labels, 1)
         power = 2 * distance / max(traits.longest_chain(self.model.wiring), 4)
         return clipped(BRIEF_FINE_TUNING / self.outlook.steps, 1, 20) ** power
+
+    def _bearable_when_brief(self, path: str) -> float:
+        """The highest rate for a trained regressor. A fit of a few steps cannot take back what its first ones do.
+
+        The next round would then find larger weights and a worse loss, and for both reasons take larger steps.
+        """
+        if self.novelty is None or not self.regressing_layers:
+            return inf
+        return BRIEF_RATE * (self.outlook.steps or inf) * (4 if path == self.lone_layer else 1)
+
+    @property
+    def resizes_ends(self) -> bool:
+        """Whether a trained regressor is no better than a blind guess, and so may not suit the data's units."""
+        return bool(self.regressing_layers) and (self.novelty or 0) >= 1
+
+    def reach_beyond_gain(self, path: str, reach: Reach) -> Reach:
+        """Of an untrained layer's factors, what is left for one whose weights have already grown or shrunk."""
+        gain = self.gains.get(path, 1)
+        targets, bias = reach.targets / max(gain, 1), reach.bias * min(gain, 1)
+        return Reach(targets=max(targets * self.settling, 1), bias=max(bias * self.settling, 1))
 
     def _for_gain(self, path: str) -> float:
         """A factor on a trained layer's rate, which takes back some of the gain by which WhitenedAdam scales its steps.

@@ -21,7 +21,19 @@ from .traits import has_matrix, is_structured, matrices, weight_count
 from .whitening import BETAS
 
 
-class SeventhEdition(Rules):
+class EighthEdition(Rules):
+    """That of release 0.3.11, with no rules for a regressor's brief rounds or new units, or for assigned rates."""
+
+    resizes_ends, assigned_leeway = False, inf
+
+    def _bearable_when_brief(self, path: str) -> float:
+        return inf
+
+    def _bias_reach(self, path: str, reach: Reach) -> float:
+        return reach.bias
+
+
+class SeventhEdition(EighthEdition):
     """That of release 0.3.10, with no rules for early stopping, rounds of training, small starts or raw pixels."""
 
     heeds_early_stopping = renews_at_stages = False
@@ -179,4 +191,5 @@ OLD_EDITIONS = (
     FifthEdition,
     SixthEdition,
     SeventhEdition,
+    EighthEdition,
 )

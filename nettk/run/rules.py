@@ -53,6 +53,9 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
     heeds_early_stopping: ClassVar[bool] = True
     renews_at_stages: ClassVar[bool] = True  # whether each is chosen for as a new trainer's run would be
     trusts_loaded_sizes: ClassVar[bool] = False  # whether even untrained ones are taken to suit the data
+    assigned_leeway: ClassVar[float] = (
+        2  # on the share of its weights that a layer with an assigned rate may lose
+    )
     least_warmup: ClassVar[int] = 4  # steps, in which the whitening finds its first directions
     tapers: ClassVar[bool] = True  # whether the schedule of a run of unknown length does
     restarts: ClassVar[bool] = True  # whether that schedule does, if the loss rises
@@ -92,7 +95,9 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
         for path, share in shares.items():
             layer = self.model.layers[path]
             reach, boost = reaches.get(path, Reach()), boosts.get(path, Boost())
-            if path in self.first_layers - pretrained:
+            if path in self.first_layers and (
+                path not in pretrained or (self.resizes_ends and reach.bias > 1)
+            ):
                 boost = boost.times(self._first_boost(path, reach, vector_scale))
             boost = boost.times(Boost(bias=self._bias_growth(path)))
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
@@ -102,6 +107,7 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
             )
             rate = usual_rate * share * growth * boost.rate
             rate *= self._trained_share(path) if path in pretrained else 1
+            rate = min(rate, self._bearable_when_brief(path) * reach.targets)
             rate *= self._for_reached_targets if reach.targets > 1 else 1
             own_decay = decay * (
                 self._for_other_task[1] if path in pretrained else self._for_layer(path, reach)

@@ -38,7 +38,13 @@ class SizingRules(Situation):
         if inputs > 1 and reach.bias == 1:
             return Boost()
         slowing = min(2 * reach.bias, 8) if inputs == 1 and not self.lone_layer else 1
-        return Boost(1 / slowing, slowing * max(reach.bias / (2 * inputs) / vector_scale, 1))
+        return Boost(
+            1 / slowing, slowing * max(self._bias_reach(path, reach) / (2 * inputs) / vector_scale, 1)
+        )
+
+    def _bias_reach(self, path: str, reach: Reach) -> float:
+        """Beside a weight that shrinks, a bias has less far to go. Steps that suit the inputs would kill its units."""
+        return reach.bias / (1 if path == self.lone_layer else self._excess(path, reach))
 
     def _linear_boost(self, reach: Reach) -> float:
         """On the rate of a last layer that is trained alone, and so must do all the moving.

@@ -12,7 +12,7 @@ from .choice import Choice
 from .log import Log
 from .options import Options
 from .progress import History, Progress
-from .reach import Reach
+from .reach import EndLayer, Reach
 from .scheduler import Scheduler
 from .situation import USUAL_NOVELTY, Outlook
 
@@ -153,9 +153,12 @@ class Steering(NamedTuple):
         is_first = self.progress.steps == self.choice.renewed_at
         return is_first and self.solvers.chooses and self.choice.novelty is not None
 
-    def follow_novelty(self, novelty: float | None) -> None:
-        """Take up what the first step has shown, which may be nothing."""
+    def follow_novelty(
+        self, novelty: float | None, measure: Callable[[list[EndLayer]], Mapping[str, Reach]]
+    ) -> None:
+        """Take up what the first step has shown, which may be nothing. `measure` finds reaches from its batch."""
         self.choice.novelty = novelty or USUAL_NOVELTY
+        self.follow_reaches(self.choice.trained_reaches(measure))
         self.solvers.follow_choice()
 
     def follow_loss(self) -> None:

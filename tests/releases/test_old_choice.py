@@ -93,6 +93,18 @@ def loaded():
     return net, x, y, 2
 
 
+def in_other_units():
+    layers = [nt.Dense(16, init=np.outer(X[0, :16], X[1]) / 4), nt.ReLU(), nt.Dense(1)]
+    net = nt.Net(layers, 40, SQUARES(), device="numpy")
+    net["dense2"].params["weight"].value = X[2:3, :16]
+    return net, X, 500 + 100 * X[:, :1], 10
+
+
+def brief():
+    net, x, y, _ = in_other_units()
+    return net, x[:32], y[:32], 1
+
+
 def chosen(task):
     net, x, y, epochs, *stages = task()
     (trainer := nt.Trainer(net, batch_size=16)).fit(x, y, epochs=epochs, progress=False)
@@ -102,7 +114,7 @@ def chosen(task):
     return [(solver.lr, solver.weight_decay, solver.betas[0]) for solver in trainer.solvers.values()]
 
 
-EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.10
+EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.11
     (1, table): [(0.48, 0.11, 0.9), (0.48, 0.11, 0.9)],
     (1, tokens): [(0.14, 0.0, 0.9), (0.024, 0.0, 0.9), (0.24, 0.045, 0.9)],
     (1, signals): [(0.16, 0.0, 0.8), (0.16, 0.0, 0.9)],
@@ -149,6 +161,8 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.10
     (7, loaded): [(0.086, 0.01, 0.7), (0.17, 0.01, 0.7)],
     (7, staged): [(0.1, 0.02, 0.7), (0.21, 0.02, 0.7)],
     (7, pretrained): [(0.28, 0.33, 0.7), (0.4, 0.17, 0.7)],
+    (8, in_other_units): [(0.29, 0.2, 0.875), (0.29, 0.2, 0.875)],
+    (8, brief): [(0.37, 0.01, 0.875), (0.37, 0.01, 0.875)],
 }
 
 
@@ -198,12 +212,17 @@ def stopping_early(trainer, x, y):
     assert np.all(np.diff(trainer.history["lr_factor"]) > 0)  # still warming up, and never cut
 
 
+def with_a_high_rate(trainer, x, y):
+    trainer.solvers["dense1"].lr = 5
+    trainer.fit(x, y, epochs=12, progress=False)
+
+
 def with_loaded_weights(trainer, x, y):
     trainer.net.load_state_dict(nt.Net([nt.Dense(2)], 2, seed=5).state_dict())
     trainer.fit(x, y, epochs=1, progress=False)
 
 
-FOR_LARGE_INPUTS = {  # by edition and way of training, from running releases 0.3.7, 0.3.8 and 0.3.10
+FOR_LARGE_INPUTS = {  # by edition and way of training, from running releases 0.3.7, 0.3.8, 0.3.10 and 0.3.11
     (4, in_a_loop): (0.16, 0.0025, 0.1, 50, 1.0),
     (4, from_a_loader): (1.6, 0.0012, 0.23, 1, 0.0),
     (4, in_small_batches): (6.4, 0.0054, 0.1, 4, 0.0),
@@ -211,6 +230,7 @@ FOR_LARGE_INPUTS = {  # by edition and way of training, from running releases 0.
     (5, from_a_stream): (0.013, 0.08, 8.0, 50, 0.5),
     (5, with_loaded_weights): (1.3, 0.0, 0.25, 0, 0.0),
     (7, stopping_early): (0.078, 0.17, 8.0, 20, 0.45),
+    (8, with_a_high_rate): (5.0, 0.1, 8.0, 4, 0.0),
 }
 
 
@@ -218,3 +238,10 @@ FOR_LARGE_INPUTS = {  # by edition and way of training, from running releases 0.
 def test_they_take_no_notice_of_what_only_later_rules_go_by(edition, train, monkeypatch):
     monkeypatch.setattr(choice, "EDITIONS", {edition: choice.EDITIONS[edition]})
     assert chosen_for_large_inputs(train) == FOR_LARGE_INPUTS[edition, train]
+
+
+def test_a_bias_beside_a_shrinking_weight_has_the_scale_that_release_0_3_11_gave(monkeypatch):
+    monkeypatch.setattr(choice, "EDITIONS", {8: choice.EDITIONS[8]})
+    net = nt.Net([nt.Dense(8), nt.ReLU(), nt.Dense(2)], 6, nt.SoftmaxCrossEntropy(), device="numpy")
+    (trainer := nt.Trainer(net)).fit(1000 * X[:, :6], LABELS, epochs=2, progress=False)
+    assert trainer.solvers["dense1"].vector_scale == pytest.approx(475.1757569)

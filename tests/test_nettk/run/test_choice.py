@@ -261,14 +261,15 @@ def test_a_little_more_of_the_same_data_does_not_spoil_a_loaded_net():
 
 
 def test_a_loaded_net_moves_as_far_as_its_first_loss_shows_that_it_must(device):
-    def rate(sign, batch_size):
+    def rate(sign, batch_size, steps=20):
         (x, y), trainer = table(0.1, 64), nt.Trainer(trained_regressor(device), batch_size=batch_size)
-        trainer.fit(x, sign * y, epochs=1, progress=False)
+        trainer.fit(x, sign * y, steps=steps, progress=False)
         return trainer.solvers["first"].lr
 
-    for_novelty, for_brevity = 2 / 0.1, 20**0.5
+    for_novelty, for_brevity = 2 / 0.1, 10**0.5
     assert rate(-1, 32) == pytest.approx(for_novelty * for_brevity * rate(1, 32), rel=0.1)
     assert rate(-1, 4) == rate(1, 4)  # too few to tell
+    assert rate(-1, 32, steps=2) == 0.06  # all that so brief a fit bears
 
 
 def test_a_net_that_knows_only_the_targets_mean_has_much_to_learn():

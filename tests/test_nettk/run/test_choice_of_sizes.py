@@ -162,3 +162,56 @@ def test_so_is_such_a_head_in_a_loaded_trainer(tmp_path):
         fit(x, PIXELS, DIGITS, epochs=1) for x in (nt.Trainer.load(tmp_path / "run.h5"), trainer)
     )
     assert snapshot(first) == snapshot(second)
+
+
+TABLE = np.random.default_rng(0).normal(size=(1500, 6)).astype(np.float32)
+SIGNAL = np.sin(TABLE[:, 0]) + TABLE[:, 1] * TABLE[:, 2] / 2 + TABLE[:, 3]
+
+
+def regressor(seed=0):
+    return mlp(6, 1, nt.MeanSquaredError(), seed=seed)
+
+
+def unexplained(net, x, y):
+    return net.evaluate(x, y)["loss"] / y.var()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_few_columns_such_as_incomes_do_not_kill_the_first_layer(seed):
+    x, y = 5e4 + 1e4 * TABLE, (SIGNAL > 0).astype(int)
+    net = nt.Net([nt.Dense(32), nt.ReLU(), nt.Dense(2)], 6, nt.SoftmaxCrossEntropy(), seed=seed, device="cpu")
+    assert fit(nt.Trainer(net, batch_size=32), x, y, epochs=10).net.evaluate(x, y)["accuracy"] > 0.8
+
+
+@pytest.mark.parametrize("is_linear", [False, True])
+@pytest.mark.parametrize("has_stages", [False, True])
+def test_rounds_of_a_few_steps_do_not_blow_a_regressor_up(has_stages, is_linear):
+    net = nt.Net([nt.Dense(1)], 6, nt.MeanSquaredError(), device="cpu") if is_linear else regressor()
+    trainer, y = nt.Trainer(net), 20 + 5 * SIGNAL
+    for day, rows in enumerate(np.random.default_rng(0).integers(1500, size=(20, 500))):
+        trainer = trainer if has_stages else nt.Trainer(net)
+        trainer.stage(str(day))
+        fit(trainer, TABLE[rows], y[rows], epochs=1)
+    assert unexplained(net, TABLE, y) < 0.5
+
+
+def test_a_trial_of_two_steps_does_not_spoil_the_real_run():
+    net, x, y = regressor(), 1000 * TABLE, 2e5 + 5e4 * SIGNAL
+    fit(nt.Trainer(net, batch_size=32), x, y, steps=2)
+    assert unexplained(fit(nt.Trainer(net, batch_size=32), x, y, epochs=20).net, x, y) < 0.02
+
+
+def test_a_trained_regressor_follows_far_larger_targets_and_resumes(tmp_path):
+    net, y = fit(nt.Trainer(regressor(), batch_size=32), TABLE, SIGNAL, epochs=5).net, 1000 * SIGNAL
+    whole = fit(nt.Trainer(copy.copy(net), batch_size=32), TABLE, y, steps=300)
+    assert unexplained(whole.net, TABLE, y) < 0.05
+    begun(net, TABLE, y, steps=300).save(tmp_path / "run.h5")
+    resumed = fit(nt.Trainer.load(tmp_path / "run.h5", device="cpu"), TABLE, y, steps=300)
+    np.testing.assert_array_equal(resumed.net(TABLE), whole.net(TABLE))
+
+
+def test_a_decay_that_is_chosen_later_allows_for_an_assigned_rate():
+    trainer, y = nt.Trainer(regressor(), batch_size=32), 400 + 100 * SIGNAL
+    fit(trainer, TABLE, y, epochs=10).solvers["head"].lr /= 2
+    trainer.stage("again")
+    assert unexplained(fit(trainer, TABLE, y, epochs=10).net, TABLE, y) < 0.02
