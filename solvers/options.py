@@ -326,11 +326,20 @@ def decoded(value: Any, array: Callable[[str], np.ndarray] | None = None) -> Any
     )
     for name in options.keys() & options_of(cls).keys():
         if isinstance(options[name], dict) and (kind := _numeric_keys(options_of(cls)[name].annotation)):
-            options[name] = {kind(key): item for key, item in options[name].items()}
+            options[name] = {_as_number(kind, key): item for key, item in options[name].items()}
     return with_attributes(cls(**options), attributes)
 
 
 def _numeric_keys(hint: Any) -> type | None:
     """The type of a dict's keys, if this annotation says that they are numbers. JSON makes them strings."""
     hints = (x for x in (hint, *get_args(hint)) if get_origin(x) in (dict, Mapping))
-    return next((key for x in hints for key in get_args(x)[:1] if key in (int, float)), None)
+    kinds = [key for x in hints for key in get_args(x)[:1]]
+    return kinds[0] if kinds in ([int], [float]) else None
+
+
+def _as_number(kind: type, key: Any) -> Any:
+    """Nothing holds a dict's keys to its annotation, so one may be no number."""
+    try:
+        return kind(key) if isinstance(key, str) else key
+    except ValueError:
+        return key

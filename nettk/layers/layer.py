@@ -240,7 +240,7 @@ class Layer(Traceable, Configurable):
             traced = self._try_out(shape, declared)
             if output is not None and overrides(type(self), "build") and tuple(output) != traced:
                 raise ValueError(f"its build returns {tuple(output)}, but its function gives {traced}")
-            output = output if output == traced else shape if (output, traced) == (None, shape) else traced
+            output = output if output == traced else traced
         if isinstance(shape, FeaturesLast) and type(output) is tuple and len(output) == len(shape):
             keeps_axes = output[:-1] == shape[:-1] or output[-1] == shape[-1]
             output = marked_like(shape, output) if keeps_axes else output
@@ -252,19 +252,33 @@ class Layer(Traceable, Configurable):
         size = next(n for n in count(3) if not any(n in x for x in inputs))  # so that it is no other axis's
         batch = Several((size, *x) for x in inputs) if inputs is shape else (size, *shape)
         shapes, unused = {name: each.shape for name, each in declared.items()}, list(declared)
+        results = []
         for training in (True, False):
             _, params, y = trace_alone(self, batch, shapes, training)
             unused = [name for name in unused if params[name] not in set(ancestors([y]))]
-            if not self._path and not _is_repeatable(self, batch, shapes, training):
-                warn(
-                    f"{type(self).__name__} differs from call to call, but is traced once for each shape and "
-                    "replayed; name `rng` in its function for noise, and give a seed to what `build` draws"
-                )
+            results.append(y)
+        if not (self._path or self._is_repeatable(results, batch, shapes)):
+            warn(
+                f"{type(self).__name__} differs from call to call, but is traced once for each shape and "
+                "replayed; name `rng` in its function for noise, and give a seed to what `build` draws"
+            )
         if unused:
             raise ValueError(
                 f"its function never uses the parameter {unused[0]!r}; use it, or do not declare it"
             )
         return y.shape[1:]
+
+    def _is_repeatable(self, results: list[Variable], batch: Shape, shapes: Mapping[str, Shape]) -> bool:
+        """Whether `function` seems to compute the same at each call, given its results in the two modes.
+
+        A user's `build` is not called again for this, as that would move on any generator that it draws from.
+        """
+        if not overrides(type(self), "build"):
+            results = [trace_alone(self, batch, shapes, training=True)[2] for _ in results]
+        elif self._floats_are_built_in or {"training", "rng"} & {*arguments_of(self.function)}:  # type: ignore[attr-defined]
+            return True
+        first, second = (y.tensor.stored_anew().plan.fingerprint() for y in results)
+        return first == second
 
     def _attach(
         self, path: str, declared: Mapping[str, Declaration], arrays: Mapping[str, Array], backend: Backend
@@ -350,12 +364,6 @@ def trace_alone(
     x = tuple(map(empty, shape)) if isinstance(shape, Several) else empty(shape)
     params = {name: empty(each) for name, each in shapes.items()}
     return x, params, layer._apply(x, params, Pass(plan, training))
-
-
-def _is_repeatable(layer: Layer, shape: Shape, shapes: Mapping[str, Shape], training: bool) -> bool:
-    """Whether its `function`, traced twice, computes the same from the same constants."""
-    first, second = (trace_alone(layer, shape, shapes, training)[2].tensor.stored_anew() for _ in range(2))
-    return first.plan.fingerprint() == second.plan.fingerprint()
 
 
 def with_random_arrays(layer: Layer, shape: Shape, rng: np.random.Generator) -> Layer:

@@ -9,7 +9,7 @@ from solvers.checks import Count, Fraction, MustBe, NonNegative, Positive, warn
 from solvers.compiler import Array, Backend, Tensor
 from solvers.compiler.backend import to_host
 
-from .axes import AlongAxis, Axis, FeaturesLast, SequenceShape
+from .axes import AlongAxis, Axis, FeaturesLast
 from .layer import Layer, Plain, Shape, Traced
 from .parameters import Declaration
 from .passes import Pass, widened
@@ -198,8 +198,8 @@ class Normalize(Plain):
     def build(self, shape: Shape) -> Shape:
         self._fitted(shape)
         if len(shape) == 2 and shape[1] > 1 and shape[1:] in (np.shape(self.mean), np.shape(self.std)):
-            self._is_along_last |= shape[0] != shape[1] or isinstance(shape, SequenceShape)
-            if type(shape) is FeaturesLast and not (self._is_along_last or self._path):
+            self._is_along_last |= shape[0] != shape[1]
+            if isinstance(shape, FeaturesLast) and not (self._is_along_last or self._path):
                 warn(
                     f"Normalize works along axis 1, but the features of samples of shape {shape} are last; "
                     f"give its values the shape {(1, shape[1])}, or {(shape[0], 1)} if this is meant"

@@ -94,10 +94,10 @@ class Traceable:
         return result
 
     def _may_ask_types(self, names: Iterable[str]) -> bool:
-        """Whether any of these options may be of another type, so that its code would use `isinstance`."""
+        """Whether any of these options may be other than a number, so that its code would use `isinstance`."""
         hints = (options_of(type(self))[name].annotation for name in names)  # type: ignore[arg-type]
         return any(
-            get_origin(x) in (Union, UnionType) and len({*get_args(x)} - {NoneType}) > 1 for x in hints
+            get_origin(x) in (Union, UnionType) and {*get_args(x)} - {NoneType, int, float} for x in hints
         )
 
     def _stand_in(self, changes: dict[str, Any]) -> Self:

@@ -140,9 +140,9 @@ def weight_shape(loss: Loss, given: Shape, output: Shape) -> Shape:
     """What one sample's weights are reshaped to: () for one number, or else the output's axes."""
     if prod(given) == 1:
         return ()
-    is_last = loss._feature_axis == -1 or (isinstance(output, FeaturesLast) and not loss._is_classifier)
+    is_last = loss._feature_axis == -1 or isinstance(output, FeaturesLast)
     first, last = (1, *output[1:]), (*output[:-1], 1)
-    shapes = [last, first] if is_last else [first, last]
+    shapes = sorted([last, first] if is_last else [first, last], key=lambda shape: shape != given)
     for shape in [*shapes, output] if is_built_in(type(loss)) or len(output) == 1 else shapes:
         if [size for size in shape if size > 1] == [size for size in given if size > 1]:
             folded = (1 if own > 1 else size for own, size in zip(shape, output, strict=True))

@@ -7,7 +7,7 @@ import numpy as np
 from solvers.checks import prefixing
 
 from ..data import arrays
-from ..data.columns import Column
+from ..data.columns import WEIGHTS, Column, Role, Y
 from ..data.loaders import gathered, is_loader
 from ..data.sparse import SparseColumn
 from .model import Model
@@ -47,10 +47,15 @@ def held_out(model: Model, validation: Any, after: Samples | None = None) -> tup
 
 def _refuse_non_finite(data: list[Column]) -> None:
     """One NaN would make every epoch's score NaN, and early stopping blind."""
+    weights = {Role(Y, x.role.name): x for x in data if x.role.kind == WEIGHTS and type(x) is Column}
     for column in data:
         start = 0
         for rows in column.pieces() if not isinstance(column, SparseColumn) else ():
-            if not (finite := np.isfinite(rows).reshape(len(rows), -1).all(1)).all():
+            is_sound = np.isfinite(rows)
+            if column.role in weights and type(column) is Column and not is_sound.all():
+                is_unused = weights[column.role].read(start, start + len(rows)).T == 0
+                is_sound |= (np.isnan(rows).T & is_unused).T  # a missing target
+            if not (finite := is_sound.reshape(len(rows), -1).all(1)).all():
                 raise ValueError(
                     f"{column.role} is not finite in row {start + int(finite.argmin())}; drop or fill it"
                 )

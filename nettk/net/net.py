@@ -232,7 +232,11 @@ class Net:
 
         def each(path: str, outputs: Any) -> Any:
             if isinstance(outputs, list):
-                return [checked(path, sequence[None], row)[0] for row, sequence in enumerate(outputs)]
+                found = [checked(path, sequence[None], row) for row, sequence in enumerate(outputs)]
+                # One output at one position is still a sequence.
+                return [
+                    y[0] if y.ndim > 1 else y.reshape(x.shape) for x, y in zip(outputs, found, strict=True)
+                ]
             return checked(path, outputs)
 
         def for_batch(x: Any) -> Any:

@@ -1,7 +1,7 @@
 """Moves a run through an epoch's batches, by replaying many updates at a time wherever it can."""
 
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from time import perf_counter  # Windows' other clocks may not tick during a step
@@ -12,7 +12,7 @@ import numpy as np
 from solvers.checks import prefixing
 
 from ..data.batch import Batch, BatchShape, Source
-from ..data.columns import LENGTHS, WEIGHTS, X, Y
+from ..data.columns import LENGTHS, WEIGHTS, Role, X, Y
 from ..data.feed import ArrayFeed
 from ..data.iterable_feed import IterableFeed
 from ..interrupts import Uninterrupted
@@ -206,5 +206,18 @@ class Loop:
         if result is None:
             raise TypeError("augment(x, y, rng) must return x, or (x, y)")
         x, y, weights = [*(result if isinstance(result, tuple) else (result, y)), weights][:3]
+        if not (isinstance(result, tuple) and len(result) > 2) and _moves_targets(arrays, y):
+            self.engine.processes.warn(
+                "augment has changed y, but a sample_weight for each position stays where it is; "
+                "use the loss's ignore_label, or change all three in a loader"
+            )
         with prefixing("the result of augment"):
             return Source.of(labelled(self.run.model, x, y, weights).columns)
+
+
+def _moves_targets(before: Mapping[Role, np.ndarray], y: Any) -> bool:
+    """Whether any head that has a weight for each position now has other targets."""
+    heads = (role.name for role, weights in before.items() if role.kind == WEIGHTS and weights.ndim > 2)
+    after = y if isinstance(y, Mapping) else {"": y}
+    kept = (name for name in heads if Role(Y, name) in before and after.get(name) is not None)
+    return not all(np.array_equal(before[Role(Y, name)], after[name], equal_nan=True) for name in kept)

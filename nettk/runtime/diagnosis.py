@@ -41,14 +41,28 @@ def diagnose(step: PlannedStep, batch: Batch, drawn: int, first_sample: int = 0)
             return Finding(
                 f"{_title(kind, name)} is not finite", first_sample + int(np.argwhere(is_bad)[0][0])
             )
-    for (kind, name), values in rows.items():
+    stages, gradients = _stages(step, batch, drawn, first_sample)
+    for role, values in rows.items():
         if (row := _outlier(values)) is not None:
             size = np.fmax.reduce(abs(values[row]))
-            return Finding(f"{_title(kind, name)} overflows, with a size of {size:.2g}", first_sample + row)
+            if _passes_without(step, batch, row, drawn, first_sample):
+                return Finding(f"{_title(*role)} overflows, with a size of {size:.2g}", first_sample + row)
+    for where, values in stages:
+        if not np.isfinite(values).all():
+            return Finding(f"{where} is the first value that is not finite")
+    largest = max(gradients, key=lambda name: abs(gradients[name]).max(), default=None)
+    return Finding(f"{OVERFLOW}; the largest gradient is that of {largest!r}")
+
+
+def _stages(
+    step: PlannedStep, batch: Batch, drawn: int, first_sample: int
+) -> tuple[list[tuple[str, Any]], dict[str, np.ndarray]]:
+    """Each stage of the pass in order, with values that are finite if its own are; and the gradients by name."""
+    read = step.backend.read
     program, probes = step.plans.get_or_make(("watched", batch), lambda: _watched(step, batch))
     step.set_counters(Counters(drawn=drawn, first_sample=first_sample))
     program(1)
-    stages = [(where, read(probe)) for where, probe in probes]
+    stages = [(where, np.array(read(probe))) for where, probe in probes]
     middle = sum(where.startswith("the output") for where, _ in stages)
     losses = zip(step.model.ends, step.by_head(read(step.totals))[:, 0], strict=True)
     stages[middle:middle] = [("the loss" + (path and f" on {path!r}"), loss) for path, loss in losses]
@@ -57,12 +71,24 @@ def diagnose(step: PlannedStep, batch: Batch, drawn: int, first_sample: int = 0)
         name: np.array([read(x[p].gradient if isinstance(x[p], RowGradient) else x[p]) for x in shares])
         for name, p in step.parameters.items()
     }
-    stages += [(f"the gradient of {name!r}", gradients[name]) for name in reversed(gradients)]
-    for where, values in stages:
-        if not np.isfinite(values).all():
-            return Finding(f"{where} is the first value that is not finite")
-    largest = max(gradients, key=lambda name: abs(gradients[name]).max(), default=None)
-    return Finding(f"{OVERFLOW}; the largest gradient is that of {largest!r}")
+    return stages + [
+        (f"the gradient of {name!r}", gradients[name]) for name in reversed(gradients)
+    ], gradients
+
+
+def _passes_without(step: PlannedStep, batch: Batch, row: int, drawn: int, first_sample: int) -> bool:
+    """Whether nothing overflows once that row is given its neighbour's values. If not, the weights are at fault."""
+    backend, arrays = step.backend, [x for x in batch.arrays if not isinstance(x, Entries)]
+    held = [np.array(backend.read(x)) for x in arrays]
+    for array, values in zip(arrays, held, strict=True):
+        backend.write(array[row : row + 1], values[row - 1])
+    stages, gradients = _stages(step, batch, drawn, first_sample)
+    for array, values in zip(arrays, held, strict=True):
+        backend.write(array, values)
+    bound = np.finfo(step.model.dtype).max ** 0.75  # since a run that diverges may be only just short of it
+    with np.errstate(all="ignore"):
+        squares = sum((x * x).sum() for x in gradients.values())
+    return all(np.isfinite(values).all() for _, values in stages) and bool(squares < bound)
 
 
 def _title(kind: str, name: str) -> str:

@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,10 @@ from solvers.checks import nearest, warn
 from solvers.compiler.backend import to_host
 
 from ..data.arrays import as_array
-from ..data.columns import Column, fits
+from ..data.columns import Column, Shape, fits
 from ..data.loaders import concatenated
+from ..layers.axes import marked_like
+from ..losses.weighting import weight_shape
 from ..model.samples import Samples
 from ..model.validation import held_out
 from ..net.net import Net, model_of, sums_of
@@ -68,7 +71,8 @@ class Judged:
 
     def __init__(self, net: Net, path: str, batches: Sequence[Sequence[Any]]) -> None:
         self.net, self.path, self._inputs = net, path, [batch[0] for batch in batches]
-        y, sample_weight = (self._joined([[*batch, None, None][k] for batch in batches]) for k in (1, 2))
+        targets, given = (self._own([[*batch, None, None][k] for batch in batches]) for k in (1, 2))
+        y, sample_weight = concatenated(targets), concatenated(_completed(given, targets))
         self.predicted, self.truth, self.weights = self._answers(net.predict), y, sample_weight
         heads = model_of(net).heads
         self._has_probabilities = any(x.has_probabilities for k, x in heads.items() if path in ("", k))
@@ -83,11 +87,16 @@ class Judged:
         truth = truth.reshape(self.predicted.shape) if truth.size == self.predicted.size else truth
         if sample_weight is not None:
             weights = to_host(as_array(sample_weight, "sample_weight")[:])
-            shape = truth.shape if weights.size == truth.size else weights.shape
-            self.weights = weights.reshape(-1 if weights.size == len(truth) else shape)
+            self.weights = self._laid_out(
+                weights, truth.shape, model_of(net).wiring.shape_of(heads[path].node)
+            )
         self.counted = np.full(len(truth), True) if self.weights is None else self.weights > 0
         ignored = getattr(self.loss, "ignore_label", None)
-        if ignored is not None and truth.dtype.kind != "U" and (truth == ignored).any():
+        if truth.dtype.kind == "U":
+            ignored = dict(enumerate(self.classes)).get(ignored)  # type: ignore[arg-type]
+        elif self.classes == [-1, 1]:  # a hinge's labels, of which 0 is another name for the first
+            truth = np.where(truth > 0, 1, -1)
+        if ignored is not None and (truth == ignored).any():
             along_samples = (*self.counted.shape, *[1] * (truth.ndim - self.counted.ndim))
             self.counted = (truth != ignored) & self.counted.reshape(along_samples)
             if self.weights is not None:
@@ -99,11 +108,21 @@ class Judged:
         if self.weights is not None:
             self.weights = self.weights[self.counted] if np.ptp(self.weights[self.counted]) else None
 
-    def _joined(self, parts: Sequence[Any]) -> Any:
-        return concatenated([x.get(self.path) if self.path and isinstance(x, Mapping) else x for x in parts])
+    def _own(self, parts: Sequence[Any]) -> list[Any]:
+        return [x.get(self.path) if self.path and isinstance(x, Mapping) else x for x in parts]
+
+    def _laid_out(self, weights: np.ndarray, shape: Shape, output: Shape) -> np.ndarray:
+        """The weights of targets of this shape, along their first axes. `output` is the head's."""
+        if weights.size in (shape[0], prod(shape)):
+            return weights.reshape(-1 if weights.size == shape[0] else shape)
+        own = weight_shape(self.loss, weights.shape[1:], marked_like(output, shape[1:]))
+        weights = weights.reshape(-1, *own)
+        return (
+            weights[..., 0] if own[-1] == 1 and own[:-1] == shape[1:-1] else np.broadcast_to(weights, shape)
+        )
 
     def _answers(self, ask: Callable[[Any], Any]) -> Any:
-        found = self._joined(list(map(ask, self._inputs)))
+        found = concatenated(self._own(list(map(ask, self._inputs))))
         return found if isinstance(found, dict | list) else to_host(found)
 
     def by(self, metric: Metric, name: str) -> Any:
@@ -145,6 +164,14 @@ class Judged:
         if positive is not None and positive == min(classes or [0]):
             return -later if is_raw else 1 - later
         return later
+
+
+def _completed(weights: Sequence[Any], targets: Sequence[Any]) -> Sequence[Any]:
+    """Each batch's weights, with ones for those that have none if others do."""
+    if not (given := [x for x in weights if x is not None]) or len(given) == len(weights):
+        return weights
+    pairs = zip(weights, targets, strict=True)
+    return [np.ones((len(y), *np.shape(given[0][0]))) if x is None else x for x, y in pairs]
 
 
 def _arguments(metric: Metric) -> Mapping[str, inspect.Parameter]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from statistics import mode
 from typing import Annotated, Any
 
@@ -33,7 +33,7 @@ class RangeTest:
     smoothed: np.ndarray
     lr: float | None
     lr_scale: float | None  # the trainer's that gives that rate, unless a fit will choose its own
-    per_layer: dict[str, float] = field(default_factory=dict)  # each trained layer's rate, in its proportion
+    per_layer: dict[str, float] | None = None  # each trained layer's rate, in its proportion
 
     def plot(self, path: AnyPath | None = None) -> Any:
         """Draw the loss against the rate. Returns the matplotlib figure, and saves it if given a path."""
@@ -46,7 +46,7 @@ class RangeTest:
             return f"The loss never clearly fell in {tried}.\n{advice}."
         lowest = self.smoothed.argmin()
         scale = f", or set trainer.lr_scale = {self.lr_scale:.3g}" if self.lr_scale else ""
-        if not scale and len(set(self.per_layer.values())) > 1:
+        if not scale and self.per_layer and len(set(self.per_layer.values())) > 1:
             scale = " for most layers; per_layer has each one's"
         return (
             f"Try lr={self.lr:g}{scale}.\nIn {tried}, the loss fell "

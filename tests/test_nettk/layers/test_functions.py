@@ -346,7 +346,7 @@ class ByColumn(nt.Layer):
 
 def test_a_dict_with_numbers_for_keys_comes_back_from_a_file(tmp_path):
     def trainer():
-        net = nt.Net([ByColumn({1: 5.0}, name="scale"), nt.Dense(4)], 4, nt.SoftmaxCrossEntropy())
+        net = nt.Net([ByColumn({1: 5.0, "other": 2}, name="scale"), nt.Dense(4)], 4, nt.SoftmaxCrossEntropy())
         return nt.Trainer(net, checkpoint=tmp_path / "run.h5")
 
     trainer().fit(X, LABELS, steps=2, progress=False)

@@ -32,17 +32,20 @@ def test_normalize_keeps_to_the_channels_at_any_length():
         np.testing.assert_allclose(host(y), (x - MEAN[:, None]) / STD[:, None], atol=1e-4)
 
 
-def test_normalize_follows_a_recurrent_layer_and_asks_after_a_dense_one():
-    net, x = nt.Net([nt.GRU(8, name="gru"), nt.Normalize(MEAN, STD)], (8, 3)), RNG.normal(size=(2, 8, 3))
-    np.testing.assert_allclose(host(net(x)), (host(net(x, layer="gru")) - MEAN) / STD, atol=1e-4)
+@pytest.mark.parametrize("before", [nt.Dense, nt.GRU])
+def test_normalize_asks_which_axis_is_meant_where_features_are_last(before):
     with pytest.warns(UserWarning, match=r"give its values the shape \(1, 8\)"):
-        nt.Net([nt.Dense(8), nt.Normalize(MEAN, STD)], (8, 3))
+        nt.Net([before(8), nt.Normalize(MEAN, STD)], (8, 3))
+    net = nt.Net([before(8, name="before"), nt.Normalize(MEAN[None], STD[None])], (8, 3))
+    x = RNG.normal(size=(2, 8, 3))
+    np.testing.assert_allclose(host(net(x)), (host(net(x, layer="before")) - MEAN) / STD, atol=1e-4)
 
 
 def test_a_users_layer_that_keeps_the_shape_keeps_the_channels():
     class Gain(nt.Layer):
         def build(self, shape):
             self.add_param("weight", (shape[0], 1), init=1.0)
+            return shape
 
         def function(self, x, weight):
             return x * weight
@@ -81,3 +84,23 @@ def test_pos_weight_goes_with_a_dense_layers_outputs(loss, length, middle):
 def test_pos_weight_that_fits_either_axis_is_pointed_out():
     with pytest.warns(UserWarning, match="pos_weight lies along axis 1"):
         nt.Net([nt.Dense(3)], (3, 3), nt.BinaryCrossEntropy(pos_weight=[1, 5, 9]))
+
+
+@pytest.mark.parametrize("loss", [nt.BinaryCrossEntropy, nt.FocalLoss, nt.Hinge, nt.MeanSquaredError])
+@pytest.mark.parametrize("shape", [(6, 3), (6, 3, 1)])
+def test_weights_go_with_positions_where_those_are_as_many_as_the_outputs(loss, shape):
+    net = nt.Net([nt.GRU(5), nt.Dense(3)], (None, 2), loss())
+    x, y, weights = RNG.normal(size=(6, 3, 2)), RNG.integers(2, size=(6, 3, 3)), np.ones(shape)
+    weights[:, -1] = 0
+    assert net.evaluate(x, y, weights) == pytest.approx(net.evaluate(x[:, :2], y[:, :2]), rel=1e-5)
+
+
+def test_weights_with_all_their_axes_are_taken_as_they_lie():
+    net, (x, y) = nt.Net([nt.Conv(3, 1)], (3, 3), nt.MeanSquaredError()), RNG.normal(size=(2, 6, 3, 3))
+    weights = np.ones((6, 3, 1)) * [[0], [1], [1]]
+    assert net.evaluate(x, y, weights)["loss"] == pytest.approx(((host(net(x)) - y)[:, 1:] ** 2).mean(), 1e-5)
+
+
+def test_a_sequence_of_one_position_is_predicted_as_a_sequence():
+    net = nt.Net([nt.GRU(3), nt.Dense(1)], (None, 2), nt.BinaryCrossEntropy())
+    assert [y.shape for y in net.predict([np.ones((1, 2)), np.ones((3, 2))])] == [(1, 1), (3, 1)]

@@ -16,7 +16,7 @@ from nettk.net.net import model_of
 from nettk.run.traits import is_structured, is_uneven
 from nettk.schedules import Cosine, Exponential
 from nettk.training.trainer import run_of
-from solvers import AdamW
+from solvers import SGD, AdamW
 
 PIXELS, DIGITS = load_digits(return_X_y=True)
 ORDER = np.random.default_rng(0).permutation(len(DIGITS))
@@ -433,3 +433,12 @@ def test_a_fill_value_is_bad_data_and_so_never_rolled_back(column):
     rolling = trained("rollback")
     assert (rolling.lr_scale, rolling.skipped) == (1, 3)
     np.testing.assert_array_equal(rolling.net(PIXELS), trained("skip").net(PIXELS))
+
+
+@pytest.mark.filterwarnings("ignore:.*Rolled back")
+def test_a_harmless_large_number_is_not_blamed_for_a_divergence():
+    x, y, weights = PIXELS[:64], PIXELS[:64, 20:21].copy(), np.arange(64) != 7
+    y[7] = 1e12
+    net = nt.Net([nt.Dense(1)], 64, nt.MeanSquaredError(), device="cpu")
+    trainer = fit(nt.Trainer(net, SGD(1), on_nonfinite="rollback"), x, y, sample_weight=weights, steps=900)
+    assert trainer.lr_scale < 1 and net.evaluate(x, y, weights)["loss"] < 1

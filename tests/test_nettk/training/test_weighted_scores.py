@@ -1,0 +1,70 @@
+"""A metric counts the same targets, with the same weights, as the built-in score beside it."""
+
+import numpy as np
+import pytest
+from sklearn.metrics import accuracy_score, mean_squared_error
+
+import nettk as nt
+import solvers
+
+RNG = np.random.default_rng(0)
+
+
+def scores(net, x, y, **options):
+    history = nt.Trainer(net, solvers.SGD(0.01)).fit(x, y, epochs=1, progress=False, **options)
+    return {name: values[-1] for name, values in history.items()}
+
+
+@pytest.mark.parametrize(
+    ("layer", "shape", "weighed"),
+    [(nt.Conv(4, 1), (4, 4, 4), (4, 4)), (nt.Conv(3, 1), (3, 4, 4), (4, 4)), (nt.Dense(4), (4, 4), (4,))],
+)
+def test_weights_for_each_position(layer, shape, weighed):
+    (x, y), weights = RNG.normal(size=(2, 6, *shape)), RNG.integers(3, size=(6, *weighed))
+    net = nt.Net([layer], shape, nt.MeanSquaredError())
+    found = scores(net, x, y, validation=(x, y, weights), metrics={"mse": mean_squared_error})
+    assert found["val_mse"] == pytest.approx(found["val_loss"], rel=1e-5)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_batches_of_which_only_some_have_weights(order):
+    x, y, net = RNG.normal(size=(20, 3)), RNG.normal(size=20), nt.Net([nt.Dense(1)], 3, nt.MeanSquaredError())
+    batches = [(x[:10], y[:10]), (x[10:], y[10:], RNG.random(10) ** 4)][::order]
+    found = scores(net, x, y, validation=batches, metrics={"mse": mean_squared_error})
+    assert found["val_mse"] == pytest.approx(found["val_loss"], rel=1e-5)
+
+
+def test_an_ignored_label_that_is_a_string():
+    x, y = RNG.normal(size=(60, 4)), RNG.choice(["_pad", "a", "b"], 60)
+    net = nt.Net([nt.Dense(3)], 4, nt.SoftmaxCrossEntropy(ignore_label=0))
+    found = scores(net, x, y, validation=(x, y), metrics=[accuracy_score])
+    assert found["val_accuracy_score"] == pytest.approx(found["val_accuracy"])
+
+
+def test_a_hinges_labels_in_two_codings():
+    x, y = RNG.normal(size=(60, 4)), RNG.integers(2, size=60)
+    for trained, held_out in (2 * y - 1, y), (y, 2 * y - 1):
+        net = nt.Net([nt.Dense(1)], 4, nt.Hinge())
+        found = scores(net, x, trained, validation=(x, held_out), metrics=[accuracy_score])
+        assert found["val_accuracy_score"] == pytest.approx(found["val_accuracy"])
+
+
+@pytest.mark.parametrize("shape", [(6,), (6, 2)])
+def test_a_held_out_target_may_be_missing_only_if_it_has_no_weight(shape):
+    (x, y), weights = RNG.normal(size=(2, 6, 2)), np.ones(shape)
+    net, missing = nt.Net([nt.Dense(2)], 2, nt.MeanSquaredError()), y.copy()
+    missing[3, 0], weights.reshape(6, -1)[3, 0] = np.nan, 0
+    found = scores(net, x, y, validation=(x, missing, weights))
+    assert found["val_loss"] == pytest.approx(net.evaluate(x, y, weights)["loss"])
+    missing[4, 1] = np.nan
+    with pytest.raises(ValueError, match="y is not finite in row 4"):
+        scores(net, x, y, validation=(x, missing, weights))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_augment_that_moves_targets_away_from_their_weights_is_pointed_out():
+    (x, y), weights = RNG.normal(size=(2, 8, 1, 4, 4)), RNG.random((8, 4, 4))
+    net = nt.Net([nt.Conv(1, 1)], (1, 4, 4), nt.MeanSquaredError())
+    scores(net, x, y, sample_weight=weights, augment=lambda x, y, rng: (2 * x, y))
+    with pytest.warns(UserWarning, match="a sample_weight for each position stays where it is"):
+        scores(net, x, y, sample_weight=weights, augment=lambda x, y, rng: (x[..., ::-1], y[..., ::-1]))
