@@ -191,19 +191,14 @@ class Normalize(Plain):
     mean: float | np.ndarray
     std: Positive | Annotated[np.ndarray, MustBe("above 0 (give a constant feature 1)", lambda x: x > 0)]
 
-    _is_along_last = (
-        False  # settled when it is built, since a free length may later equal the features' number
-    )
+    # These are found when it is built, since a free length may later equal the number of features.
+    _is_along_last = _has_features_last = False
 
     def build(self, shape: Shape) -> Shape:
         self._fitted(shape)
         if len(shape) == 2 and shape[1] > 1 and shape[1:] in (np.shape(self.mean), np.shape(self.std)):
             self._is_along_last |= shape[0] != shape[1]
-            if isinstance(shape, FeaturesLast) and not (self._is_along_last or self._path):
-                warn(
-                    f"Normalize works along axis 1, but the features of samples of shape {shape} are last; "
-                    f"give its values the shape {(1, shape[1])}, or {(shape[0], 1)} if this is meant"
-                )
+            self._has_features_last |= isinstance(shape, FeaturesLast)
         return shape
 
     def _fitted(self, shape: Shape) -> list[np.ndarray]:
@@ -225,5 +220,10 @@ class Normalize(Plain):
         return fitted
 
     def function(self, x: Any) -> Any:
+        if self._has_features_last and not self._is_along_last:
+            warn(
+                f"Normalize works along axis 1, but the features of samples of shape {x.shape[1:]} are last; "
+                f"give its values the shape {(1, x.shape[2])}, or {(x.shape[1], 1)} if this is meant"
+            )
         mean, std = self._fitted(x.shape[1:])
         return (x - mean) * np.asarray(1 / std)

@@ -230,13 +230,15 @@ class Net:
                 f"{what} for row {row} is not finite; look for NaN in that row or in the weights"
             )
 
+        def for_sequence(path: str, outputs: Array, row: int) -> Any:
+            """One output at one position is still a sequence, though a batch of those is taken for a table."""
+            found = checked(path, outputs[None], row)
+            is_flattened = outputs.size == 1 and getattr(found, "shape", None) == (1,)
+            return found.reshape(outputs.shape) if is_flattened else found[0]
+
         def each(path: str, outputs: Any) -> Any:
             if isinstance(outputs, list):
-                found = [checked(path, sequence[None], row) for row, sequence in enumerate(outputs)]
-                # One output at one position is still a sequence.
-                return [
-                    y[0] if y.ndim > 1 else y.reshape(x.shape) for x, y in zip(outputs, found, strict=True)
-                ]
+                return [for_sequence(path, sequence, row) for row, sequence in enumerate(outputs)]
             return checked(path, outputs)
 
         def for_batch(x: Any) -> Any:

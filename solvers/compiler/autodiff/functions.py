@@ -33,10 +33,10 @@ def _reshaping(function: Any) -> Any:
     return lambda x, *args, **options: reshape(x, function(_stand_in(x), *args, **options).shape)
 
 
-def _ravel(x: Variable, order: str = "C") -> Variable:
-    if order not in ("C", "F"):
-        raise refusal(f"ravel with order={order!r}")
-    return reshape(x.T if order == "F" else x, (x.size,))
+def _ravel(x: Variable, order: Any = "C") -> Variable:
+    """A traced array has no layout of its own, so the orders that go by that are taken as "C"."""
+    np.ravel(0, order)  # NumPy's checks
+    return reshape(x.T if order in ("F", "f") else x, (x.size,))
 
 
 def _transposing(function: Any) -> Any:

@@ -281,7 +281,11 @@ def test_code_that_looks_at_a_float_option_itself_takes_the_right_branch(cls):
 
 @pytest.mark.parametrize(
     "function",
-    [lambda x: x.ravel("F").reshape(len(x), -1), lambda x: np.einsum("bi,bi->b", x > 0, x < 1)[:, None] * x],
+    [
+        lambda x: x.ravel("F").reshape(len(x), -1),
+        lambda x: x.ravel("K").reshape(len(x), -1),
+        lambda x: np.einsum("bi,bi->b", x > 0, x < 1)[:, None] * x,
+    ],
 )
 def test_orders_and_truths_are_as_in_numpy(function):
     np.testing.assert_array_equal(host(nt.Net([made(nt.Layer, lambda _, x: function(x))], 4)(X)), function(X))
@@ -316,12 +320,13 @@ def test_a_layer_that_draws_or_counts_for_itself_is_pointed_out():
         nt.Net([Features(seed=0)], 4)
 
 
-def test_a_loss_that_is_nan_on_padding_gives_each_sequence_its_own_result():
+def test_a_loss_that_is_nan_on_padding_gives_each_sequence_its_own_result(device):
     def cosine(self, outputs, targets):
         sizes = np.linalg.norm(outputs, axis=-1) * np.linalg.norm(targets, axis=-1)
         return -((outputs * targets).sum(-1) / sizes).mean(1)
 
-    net, parts = nt.Net([nt.LSTM(4, reverse=True)], (None, 4), made(nt.Loss, cosine)), [X[:3], X[3:]]
+    net = nt.Net([nt.LSTM(4, reverse=True)], (None, 4), made(nt.Loss, cosine), device=device)
+    parts = [X[:3], X[3:]]
     weight, loss, gradient = next(iter(net.params.values())), 0, 0
     for x in parts:
         loss += net.compute_gradients(x[None], x[None] ** 2) * len(x) / len(X)

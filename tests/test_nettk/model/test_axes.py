@@ -35,7 +35,7 @@ def test_normalize_keeps_to_the_channels_at_any_length():
 @pytest.mark.parametrize("before", [nt.Dense, nt.GRU])
 def test_normalize_asks_which_axis_is_meant_where_features_are_last(before):
     with pytest.warns(UserWarning, match=r"give its values the shape \(1, 8\)"):
-        nt.Net([before(8), nt.Normalize(MEAN, STD)], (8, 3))
+        nt.Net([before(8), nt.Normalize(MEAN, STD)], (8, 3))(np.ones((1, 8, 3)))
     net = nt.Net([before(8, name="before"), nt.Normalize(MEAN[None], STD[None])], (8, 3))
     x = RNG.normal(size=(2, 8, 3))
     np.testing.assert_allclose(host(net(x)), (host(net(x, layer="before")) - MEAN) / STD, atol=1e-4)
@@ -104,3 +104,21 @@ def test_weights_with_all_their_axes_are_taken_as_they_lie():
 def test_a_sequence_of_one_position_is_predicted_as_a_sequence():
     net = nt.Net([nt.GRU(3), nt.Dense(1)], (None, 2), nt.BinaryCrossEntropy())
     assert [y.shape for y in net.predict([np.ones((1, 2)), np.ones((3, 2))])] == [(1, 1), (3, 1)]
+
+
+@pytest.mark.filterwarnings("error")
+def test_normalize_has_no_doubt_about_as_many_features_as_a_free_length_is_tried_with():
+    mean, x = np.arange(64.0), RNG.normal(size=(2, 64, 3))
+    net = nt.Net([nt.Dense(64, name="dense"), nt.Normalize(mean, 1)], (None, 3))
+    np.testing.assert_allclose(host(net(x)), host(net(x, layer="dense")) - mean, atol=1e-4)
+
+
+@pytest.mark.parametrize("answer", [lambda y: y.max((1, 2)), lambda y: [str(len(row)) for row in y]])
+def test_a_users_loss_may_give_one_answer_for_a_whole_sequence(answer):
+    class Summing(nt.MeanSquaredError):
+        def predict(self, outputs):
+            return answer(outputs)
+
+    net = nt.Net([nt.Dense(2)], (None, 2), Summing(), device="cpu")
+    sequences = [RNG.normal(size=(length, 2)) for length in (1, 3)]
+    assert net.predict(sequences) == [answer(y[None])[0] for y in net(sequences)]

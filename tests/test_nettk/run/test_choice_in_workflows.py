@@ -8,7 +8,7 @@ from functools import partial
 import numpy as np
 import pytest
 from sklearn.datasets import load_digits, make_classification
-from support import snapshot
+from support import host, snapshot
 from support.runs import Crash, crash_at, fit
 
 import nettk as nt
@@ -420,19 +420,19 @@ def test_load_says_how_to_give_a_layers_schedule_function_back(tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*It was skipped")
 @pytest.mark.parametrize("column", ["input", "target"])
-def test_a_fill_value_is_bad_data_and_so_never_rolled_back(column):
+def test_a_fill_value_is_bad_data_and_so_never_rolled_back(column, device):
     x, y = PIXELS[:256].copy(), PIXELS[:256, 20:22].copy()
     (x if column == "input" else y)[70, 1] = -1e20
 
     def trained(policy):
-        net = nt.Net([nt.Dense(8), nt.ReLU(), nt.Dense(2)], 64, nt.MeanSquaredError(), device="cpu")
+        net = nt.Net([nt.Dense(8), nt.ReLU(), nt.Dense(2)], 64, nt.MeanSquaredError(), device=device)
         return fit(nt.Trainer(net, AdamW(), batch_size=32, on_nonfinite=policy), x, y, epochs=3)
 
     with pytest.raises(nt.NonFiniteError, match=rf"the {column} overflows, with a size of 1e\+20 in row 70"):
         trained("raise")
     rolling = trained("rollback")
     assert (rolling.lr_scale, rolling.skipped) == (1, 3)
-    np.testing.assert_array_equal(rolling.net(PIXELS), trained("skip").net(PIXELS))
+    np.testing.assert_array_equal(host(rolling.net(PIXELS)), host(trained("skip").net(PIXELS)))
 
 
 @pytest.mark.filterwarnings("ignore:.*Rolled back")
