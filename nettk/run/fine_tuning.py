@@ -16,9 +16,7 @@ LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained befo
 AMPLE_TARGETS = 50  # for each weight of a trained table, which with fewer gets less of the rate
 SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
 OTHER_TASK = 1.4, 2  # on trained layers' rate and decay if a layer is new, for they must unlearn things
-BRIEF_RATE = (
-    0.03  # times a fit's steps, the most that a trained regressor bears; a linear one bears 4 times that
-)
+BRIEF_RATE = 0.03  # times a fit's steps, the most that a trained regressor bears
 
 
 class FineTuningRules(Situation):

@@ -1,23 +1,17 @@
 """Moves a run through an epoch's batches, by replaying many updates at a time wherever it can."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from time import perf_counter  # Windows' other clocks may not tick during a step
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from solvers.checks import prefixing
-
-from ..data.batch import Batch, BatchShape, Source
-from ..data.columns import LENGTHS, WEIGHTS, Role, X, Y
+from ..data.batch import BatchShape, Source
 from ..data.feed import ArrayFeed
 from ..data.iterable_feed import IterableFeed
 from ..interrupts import Uninterrupted
-from ..model.model import as_given
-from ..model.samples import labelled
+from .augment import augmented
 from .engine import ATTENTION, Engine
 from .outcome import Outcome, Show, Stride
 
@@ -174,50 +168,11 @@ class Loop:
             self.engine.refresh()
         if self.augment:
             sources = [
-                self._augmented(self.augment, source, progress.drawn + k) for k, source in enumerate(sources)
+                augmented(self.engine, self.augment, source, progress.drawn + k)
+                for k, source in enumerate(sources)
             ]
         if sources:
             samples = sources[0].shape.size if len(sources) == 1 else sum(x.shape.size for x in sources)
             take = partial(self.engine.with_census, partial(self.engine.update, sources), streamed)
             self.run.book(take, Stride(distance, feed.signature), partial(watch.after, samples))
         return bool(sources)
-
-    def _augmented(self, augment: Callable[..., Any], source: Source, number: int) -> Source:
-        if any(field.capacity for field in source.shape.fields) or source.shape.has(LENGTHS):
-            raise ValueError(
-                "augment takes dense batches; change sparse or ragged ones in the iterable itself"
-            )
-        step = self.engine.step
-        batch = step.plans.get_or_make(
-            ("augment", source.shape), lambda: Batch(step.backend, source.shape), source.shape.bytes
-        )
-        source.fill(batch, 0)
-        arrays = {
-            x.role: step.backend.read(array)
-            for x, array in zip(batch.shape.fields, batch.arrays, strict=True)
-        }
-        x, y, weights = (
-            as_given({role.name: np.array(x) for role, x in arrays.items() if role.kind == kind})
-            if source.shape.has(kind)
-            else None
-            for kind in (X, Y, WEIGHTS)
-        )
-        result = augment(x, y, np.random.default_rng([self.run.options.seed, number]))
-        if result is None:
-            raise TypeError("augment(x, y, rng) must return x, or (x, y)")
-        x, y, weights = [*(result if isinstance(result, tuple) else (result, y)), weights][:3]
-        if not (isinstance(result, tuple) and len(result) > 2) and _moves_targets(arrays, y):
-            self.engine.processes.warn(
-                "augment has changed y, but a sample_weight for each position stays where it is; "
-                "use the loss's ignore_label, or change all three in a loader"
-            )
-        with prefixing("the result of augment"):
-            return Source.of(labelled(self.run.model, x, y, weights).columns)
-
-
-def _moves_targets(before: Mapping[Role, np.ndarray], y: Any) -> bool:
-    """Whether any head that has a weight for each position now has other targets."""
-    heads = (role.name for role, weights in before.items() if role.kind == WEIGHTS and weights.ndim > 2)
-    after = y if isinstance(y, Mapping) else {"": y}
-    kept = (name for name in heads if Role(Y, name) in before and after.get(name) is not None)
-    return not all(np.array_equal(before[Role(Y, name)], after[name], equal_nan=True) for name in kept)

@@ -53,9 +53,7 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
     heeds_early_stopping: ClassVar[bool] = True
     renews_at_stages: ClassVar[bool] = True  # whether each is chosen for as a new trainer's run would be
     trusts_loaded_sizes: ClassVar[bool] = False  # whether even untrained ones are taken to suit the data
-    assigned_leeway: ClassVar[float] = (
-        2  # on the share of its weights that a layer with an assigned rate may lose
-    )
+    assigned_leeway: ClassVar[float] = 2  # times the chosen rate; a higher one lowers the decay
     least_warmup: ClassVar[int] = 4  # steps, in which the whitening finds its first directions
     tapers: ClassVar[bool] = True  # whether the schedule of a run of unknown length does
     restarts: ClassVar[bool] = True  # whether that schedule does, if the loss rises
@@ -95,9 +93,8 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
         for path, share in shares.items():
             layer = self.model.layers[path]
             reach, boost = reaches.get(path, Reach()), boosts.get(path, Boost())
-            if path in self.first_layers and (
-                path not in pretrained or (self.resizes_ends and reach.bias > 1)
-            ):
+            needs_sizing = path not in pretrained or (self.resizes_ends and reach.bias > 1)
+            if path in self.first_layers and needs_sizing:
                 boost = boost.times(self._first_boost(path, reach, vector_scale))
             boost = boost.times(Boost(bias=self._bias_growth(path)))
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.

@@ -38,9 +38,8 @@ class SizingRules(Situation):
         if inputs > 1 and reach.bias == 1:
             return Boost()
         slowing = min(2 * reach.bias, 8) if inputs == 1 and not self.lone_layer else 1
-        return Boost(
-            1 / slowing, slowing * max(self._bias_reach(path, reach) / (2 * inputs) / vector_scale, 1)
-        )
+        scale = self._bias_reach(path, reach) / (2 * inputs)
+        return Boost(1 / slowing, slowing * max(scale / vector_scale, 1))
 
     def _bias_reach(self, path: str, reach: Reach) -> float:
         """Beside a weight that shrinks, a bias has less far to go. Steps that suit the inputs would kill its units."""

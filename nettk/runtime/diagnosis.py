@@ -71,9 +71,8 @@ def _stages(
         name: np.array([read(x[p].gradient if isinstance(x[p], RowGradient) else x[p]) for x in shares])
         for name, p in step.parameters.items()
     }
-    return stages + [
-        (f"the gradient of {name!r}", gradients[name]) for name in reversed(gradients)
-    ], gradients
+    stages += [(f"the gradient of {name!r}", gradients[name]) for name in reversed(gradients)]
+    return stages, gradients
 
 
 def _passes_without(step: PlannedStep, batch: Batch, row: int, drawn: int, first_sample: int) -> bool:
@@ -96,14 +95,12 @@ def _title(kind: str, name: str) -> str:
 
 
 def _outlier(rows: np.ndarray) -> int | None:
-    """A row that dwarfs the others, with a number so large that a gradient of its square cannot be squared."""
+    """The row of a number that dwarfs the other rows', and could overflow: the check squares a squared error."""
     if rows.dtype.kind != "f" or not rows.size:
         return None
     sizes = np.fmax.reduce(abs(rows), 1, initial=0).astype(float)
-    bound = max(
-        float(np.finfo(rows.dtype).max) ** 0.25, OUTLYING * float(np.quantile(sizes, 0.5, method="lower"))
-    )
-    return int(sizes.argmax()) if sizes.max() > bound else None
+    harmless, usual = float(np.finfo(rows.dtype).max) ** 0.25, np.quantile(sizes, 0.5, method="lower")
+    return int(sizes.argmax()) if sizes.max() > max(harmless, OUTLYING * float(usual)) else None
 
 
 def _watched(step: PlannedStep, batch: Batch) -> tuple[Program, list[tuple[str, Any]]]:
