@@ -1,7 +1,6 @@
 """Finds chains: runs of kernels that one thread can take from first to last on its own slice of the batch.
 
-What lies between such kernels stays in the cache, and no thread waits for another. Nothing here knows what a
-batch is. Each kernel is cut along one of its loops, such that no slice touches what another one writes.
+What lies between such kernels stays in the cache, and no thread waits for another.
 """
 
 from __future__ import annotations
@@ -13,8 +12,9 @@ from itertools import islice
 from math import gcd, log, prod, sqrt
 from typing import NamedTuple
 
-from ..kernel import Call, Instruction, Kernel, Loop, Node
-from ..view import Buffer, View
+from ..cuts import Cuts, rows_first
+from ..kernel import Call, Instruction, Kernel, Loop
+from ..view import Buffer
 from .chunks import GRAIN, WAKING
 
 FEWEST_SLICES, USUAL_SLICES = 8, 16  # for kernels that could keep so many threads busy
@@ -47,15 +47,13 @@ class Step(NamedTuple):
         return any(self.writes & x.reads or self.writes & x.writes or self.reads & x.writes for x in others)
 
 
-class Chain:
+class Chain(Cuts):
     """Steps, and how each kernel is cut. Only a fresh copy is ever changed, so a failed try leaves no trace."""
 
     def __init__(self, lanes: int) -> None:
+        super().__init__()
         self.lanes = lanes
         self.steps: list[Step] = []
-        self.cuts: dict[Kernel, int] = {}  # the loop along which each is cut
-        self.periods: dict[Buffer, int | None] = {}  # the elements that all slices span, if they are apart
-        self.written: set[Buffer] = set()
         self.common = 0  # what the number of slices must divide
         self.fewest, self.wanted, self.most = 2.0, 2.0, float("inf")  # slices
         self.parts = USUAL_SLICES  # the most running sums that each result may have
@@ -81,7 +79,7 @@ class Chain:
         It begins only with a kernel's outermost loop. Any other scatters each slice, and few kernels could follow.
         """
         kernel, *rest = kernels
-        cuts = sorted(kernel.kept, key=lambda loop: -abs(kernel.writes[0].value.strides[loop]))
+        cuts = rows_first(kernel)
         if not turns:
             cuts += sorted(kernel.reduced)
             if not self.cuts:
@@ -93,31 +91,15 @@ class Chain:
 
     def _with(self, kernel: Kernel, cut: int, turns: int) -> Chain | None:
         new = copy(self)
-        return new if new._add(kernel, cut) and new._weigh(kernel, cut, turns) and new.slices else None
+        return new if new.add(kernel, cut) and new._weigh(kernel, cut, turns) and new.slices else None
 
-    def _add(self, kernel: Kernel, cut: int) -> bool:
-        """Whether, with the kernel cut along this loop, the slices still do not depend on each other."""
-        is_summed = cut in kernel.reduced
-        if kernel.ordered or kernel.guard != next(iter(self.cuts), kernel).guard:
-            return False
-        if is_summed and {node.op for node in kernel.reductions} != {"sum"}:
+    def add(self, kernel: Kernel, cut: int) -> bool:
+        if cut in kernel.reduced and {node.op for node in kernel.reductions} != {"sum"}:
             return False
         for view in (factor.value for factor in kernel.factors or ()):
             if any(view.strides[cut] % (axis.stride * axis.length) for axis in view.buffer.padding):
                 return False  # all slices run the same calls, which skip the padding where the first has it
-        stores = kernel.early if is_summed else kernel.stores  # a sum is stored after the chain
-        self.cuts, self.periods = self.cuts | {kernel: cut}, dict(self.periods)
-        self.written = self.written | {target.value.buffer.whole for target, _ in stores}
-        strides: dict[Buffer, int] = {}
-        for x in (node for node in kernel.nodes if node.op == "load"):
-            whole, period = x.value.buffer.whole, _period(x, kernel.shape, cut)
-            if self.periods.setdefault(whole, period) != period:
-                self.periods[whole] = None
-            if strides.setdefault(whole, x.value.strides[cut]) != x.value.strides[cut]:
-                return False
-            if whole in self.written and not self.periods[whole]:
-                return False
-        return True
+        return super().add(kernel, cut)
 
     def _weigh(self, kernel: Kernel, cut: int, turns: int) -> bool:
         """Whether that cut pays. It narrows the number of slices down to what suits this kernel too."""
@@ -148,20 +130,6 @@ class Chain:
 
 def _cycles(kernel: Kernel, lanes: int) -> float:
     return prod(kernel.shape) / lanes * (0.7 if kernel.factors else len(kernel.nodes))
-
-
-def _period(access: Node, shape: Sequence[int], cut: int) -> int | None:
-    """If each index of the cut loop has its own stretch of memory, in each row of that, their total length."""
-    view = access.value
-    if access.args or (stride := view.strides[cut]) <= 0:
-        return None
-    period, rows = stride * shape[cut], view.buffer.by_turn or View(None, ((),))
-    pitch = view.buffer.whole.pitch or period
-    others = [mode for loop, axis in enumerate((*view.axes, rows.axes[0])) if loop != cut for mode in axis]
-    within = View(
-        None, (tuple(mode for mode in others if mode[1] % pitch),), (view.offset + rows.offset) % pitch
-    )
-    return period if within.span[0] >= 0 and within.span[1] < stride and period <= pitch else None
 
 
 def chained(instructions: Sequence[Instruction], lanes: int) -> Iterator[Instruction | Chain]:

@@ -19,6 +19,7 @@ from .graph import Branches, Graph
 from .launch import Card, Launch
 from .loops import loop_jobs
 from .product import product_jobs
+from .recurrence import recurrence_job
 from .schedule import Level, Repeated, Stage, grouped, levels
 from .streams import Streams
 
@@ -165,6 +166,8 @@ class Cuda(Card):
     def _lowered(self, instruction: Instruction, may_call: bool = True) -> Sequence[Any]:
         if isinstance(instruction, Call):
             return [instruction]
+        if isinstance(instruction, Loop) and (job := recurrence_job(instruction.flattened())):
+            return [job]
         if isinstance(instruction, Loop):  # a call at each turn would cut the graph into as many pieces
             jobs = [job for kernel in instruction.body for job in self._lowered(kernel, may_call=False)]
             return [Repeated(Loop(tuple(job.kernel for job in jobs), instruction.turns), levels(jobs))]

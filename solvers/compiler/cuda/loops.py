@@ -1,12 +1,12 @@
 """Any flattened kernel as CUDA C: neighbouring threads take neighbouring elements of its largest view."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from math import prod
 
 import numpy as np
 
 from ..kernel import Kernel, Node, Store, walk
-from ..view import View
+from ..view import Buffer, View
 from .source import C_TYPES, THREADS, Job, Writer, ceil_divide, indented
 
 WARP = 32
@@ -14,6 +14,7 @@ FULL = 2**18  # threads that a large card runs at once
 WIDE = 4  # neighbours in memory that a thread takes at once, where there is work enough
 ONE_BLOCK = 2**11  # terms in all of a reduction that one block does, so that it can go in a launch's tail
 ONE_BLOCK_OF_PARTS = 2**15  # the same for a second stage, which has nothing to do but load
+UNDER_WAY = 96  # values that a thread of a lone block works on at once
 SHARED_TOTALS = 8  # reductions whose totals meet in shared memory at one time
 
 
@@ -33,6 +34,12 @@ def second_stage(kernel: Kernel) -> Job:
     return _Nest(kernel, ONE_BLOCK_OF_PARTS // max(len(kernel.reductions), 1)).reduce(1)
 
 
+def job_for_one_block(kernel: Kernel, moves: Mapping[Buffer | None, int]) -> Job:
+    """One block is to do all its blocks in turn. It may be run with each buffer moved on by multiples of `moves`."""
+    nest = _CachedNest(kernel, moves)
+    return nest.reduce(1) if kernel.reduced else nest.map()
+
+
 class _Nest(Writer):
     """The kept loops count to `results`, and the reduced ones to `terms`. A thread takes `width` at a time."""
 
@@ -43,24 +50,12 @@ class _Nest(Writer):
         super().__init__(kernel, max(self.results, self.terms))
         self._walks = list(dict.fromkeys(view.strides for view in kernel.views))
         self.terms_are_adjacent = len(kernel.shape) - 1 in kernel.reduced
-
-        is_long = self.terms_are_adjacent and self.terms >= WIDE * THREADS
-        is_large = is_long if self.reduced else self.results >= FULL
-        self.width = WIDE if is_large and kernel.shape[-1] % WIDE == 0 and len(kernel.body) <= 100 else 1
-        self.turns = self.terms // self.width if self.reduced else 1
-
-        # A result is shared by enough threads to fill the card, as long as each warp reads a run of memory.
         self.is_one_block = self.results <= THREADS and self.results * self.terms <= one_block
-        wanted = _power_of_two(FULL // self.results)
-        if self.is_one_block:
-            wanted = THREADS // _power_of_two(self.results)
-        elif self.terms_are_adjacent:
-            wanted = min(max(wanted, WARP), THREADS)
-        else:
-            run = WARP if self.results * self.terms > FULL else 4  # so little is in the cache anyway
-            most = THREADS // min(run, _power_of_two(self.results))
-            wanted = min(wanted, most, _power_of_two(self.terms // 4))
-        self.lanes = min(wanted, _power_of_two(self.turns))
+
+        is_wide = self._gains_by_width() and kernel.shape[-1] % WIDE == 0 and len(kernel.body) <= 100
+        self.width = WIDE if is_wide else 1
+        self.turns = self.terms // self.width if self.reduced else 1
+        self.lanes = min(self._wanted_lanes(), _power_of_two(self.turns))
 
         self._varying: dict[Node, None] = {}  # what differs from term to term
         for node in kernel.body:
@@ -68,6 +63,21 @@ class _Nest(Writer):
                 node.has_view and any(map(node.value.varies, self.reduced))
             ):
                 self._varying[node] = None
+
+    def _gains_by_width(self) -> bool:
+        is_long = self.terms_are_adjacent and self.terms >= WIDE * THREADS
+        return is_long if self.reduced else self.results >= FULL
+
+    def _wanted_lanes(self) -> int:
+        """A result is shared by enough threads to fill the card, as long as each warp reads a run of memory."""
+        if self.is_one_block:
+            return THREADS // _power_of_two(self.results)
+        wanted = _power_of_two(FULL // self.results)
+        if self.terms_are_adjacent:
+            return min(max(wanted, WARP), THREADS)
+        run = WARP if self.results * self.terms > FULL else 4  # so little is in the cache anyway
+        most = THREADS // min(run, _power_of_two(self.results))
+        return min(wanted, most, _power_of_two(self.terms // 4))
 
     def _unrolled(self, parts: int) -> tuple[int, int]:
         """How many turns a thread has under way at once, and so how many trips to memory it makes."""
@@ -179,8 +189,8 @@ class _Nest(Writer):
         """The work at `width` neighbouring indices. A view that lies right is read or written in one access."""
         if self.width == 1:
             return [*self.values(nodes, self._place), *self.stores(stores, self._place), *then]
-        loads = [x for x in nodes if x.is_plain_load and _is_aligned(x.value)]
-        wide = [x for x in stores if x.target.is_plain_load and _is_aligned(x.target.value)]
+        loads = [x for x in nodes if x.is_plain_load and self._is_aligned(x.value)]
+        wide = [x for x in stores if x.target.is_plain_load and self._is_aligned(x.target.value)]
 
         def access(node: Node, qualifier: str = "") -> str:
             address = f"{self.pointer(node.value)} + {self._place(node.value)}"
@@ -244,15 +254,36 @@ class _Nest(Writer):
                 )
         return " + ".join(terms) or "0"
 
+    def _is_aligned(self, view: View) -> bool:
+        """Whether every `WIDE` neighbours on its last axis are one aligned piece of memory, as scratch starts."""
+        assert view.buffer
+        array, rows = view.buffer.whole.array, view.buffer.by_turn
+        steps = [view.offset, *view.strides[:-1], *((rows.offset, rows.strides[0]) if rows else ())]
+        if array is not None:
+            steps.append(array.data.ptr // array.itemsize)
+        return view.strides[-1] == 1 and not any(step % WIDE for step in steps)
 
-def _is_aligned(view: View) -> bool:
-    """Whether every `WIDE` neighbours on its last axis are one aligned piece of memory, as scratch arrays start."""
-    assert view.buffer
-    array, rows = view.buffer.whole.array, view.buffer.by_turn
-    steps = [view.offset, *view.strides[:-1], *((rows.offset, rows.strides[0]) if rows else ())]
-    if array is not None:
-        steps.append(array.data.ptr // array.itemsize)
-    return view.strides[-1] == 1 and not any(step % WIDE for step in steps)
+
+class _CachedNest(_Nest):
+    """Work for one block on what is in its own cache, where each line that a warp touches takes a cycle."""
+
+    def __init__(self, kernel: Kernel, moves: Mapping[Buffer | None, int]) -> None:
+        super().__init__(kernel, 0)
+        self._moves = moves
+
+    def _gains_by_width(self) -> bool:
+        return self.terms_are_adjacent
+
+    def _wanted_lanes(self) -> int:
+        to_a_line = WARP // self.width if self.terms_are_adjacent else 1
+        return max(THREADS // _power_of_two(self.results), to_a_line)
+
+    def _unrolled(self, parts: int) -> tuple[int, int]:
+        unroll = max(UNDER_WAY // (len(self._varying) * self.width or 1), 1)
+        return unroll, ceil_divide(self.turns, self.lanes * unroll)
+
+    def _is_aligned(self, view: View) -> bool:
+        return super()._is_aligned(view) and self._moves.get(view.buffer, 0) % WIDE == 0
 
 
 def _power_of_two(least: int) -> int:

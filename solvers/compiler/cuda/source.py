@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..kernel import INT64, REDUCTIONS, Kernel, Node, Store, walk
+from ..kernel import INT64, REDUCTIONS, Kernel, Loop, Node, Store, walk
 from ..view import View
 
 THREADS = 256  # in a block
@@ -79,38 +79,37 @@ class Function(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Job:
-    """A function applied to one kernel. An argument is a NumPy scalar, a table on the host, or a view."""
+    """A function applied to a kernel or a loop. An argument is a NumPy scalar, a table on the host, or a view."""
 
-    kernel: Kernel
+    kernel: Kernel | Loop
     function: Function
     arguments: tuple[Any, ...]
     blocks: int
     trips: int  # to memory, which a block makes one after another: a rough measure of its time
 
 
-class Writer:
-    """Writes lines of C, and collects the parameters that they mention."""
+def index_type(views: Iterable[View], longest: int) -> np.dtype:
+    """For code that works on these views, and counts up to `longest`."""
+    reach = max([longest, *(abs(end) for view in views for end in view.span)])
+    return np.dtype(np.int32) if reach < NARROW else INT64
 
-    def __init__(self, kernel: Kernel, longest: int) -> None:
-        """`longest` is the greatest number that the code counts to."""
-        reach = max([longest, *(abs(end) for view in kernel.views for end in view.span)])
-        self.kernel = kernel
-        self.index = np.dtype(np.int32) if reach < NARROW else INT64
-        self._arguments: dict[Parameter, Any] = {}
-        self._pointers: dict[View, str] = {}
-        self._names = {node: f"v{number}" for number, node in enumerate(kernel.nodes)}
+
+class Arguments:
+    """Collects the parameters that a function's lines mention, with their values."""
+
+    def __init__(self, work: Kernel | Loop, index: np.dtype) -> None:
+        self._work, self.index = work, index
+        self.arguments: dict[Parameter, Any] = {}
 
     def job(
         self, kind: str, lines: Iterable[str], threads: int, blocks: int, trips: int, shared_bytes: int = 0
     ) -> Job:
-        function = Function(kind, tuple(self._arguments), "\n".join(lines), self.index, threads, shared_bytes)
-        return Job(self.kernel, function, tuple(self._arguments.values()), blocks, trips)
-
-    # Parameters
+        function = Function(kind, tuple(self.arguments), "\n".join(lines), self.index, threads, shared_bytes)
+        return Job(self._work, function, tuple(self.arguments.values()), blocks, trips)
 
     def number(self, name: str, value: Any, dtype: Any = None) -> str:
         dtype = np.dtype(dtype or self.index)
-        self._arguments[Parameter(name, dtype)] = dtype.type(value)
+        self.arguments[Parameter(name, dtype)] = dtype.type(value)
         return name
 
     def numbers(self, **values: int) -> None:
@@ -118,7 +117,18 @@ class Writer:
             self.number(name, value)
 
     def table(self, name: str, values: Any) -> None:
-        self._arguments[Parameter(name, self.index, is_pointer=True)] = np.array(values, self.index)
+        self.arguments[Parameter(name, self.index, is_pointer=True)] = np.array(values, self.index)
+
+
+class Writer(Arguments):
+    """Writes a kernel's lines of C."""
+
+    def __init__(self, kernel: Kernel, longest: int) -> None:
+        """`longest` is the greatest number that the code counts to."""
+        super().__init__(kernel, index_type(kernel.views, longest))
+        self.kernel = kernel
+        self._pointers: dict[View, str] = {}
+        self._names = {node: f"v{number}" for number, node in enumerate(kernel.nodes)}
 
     def pointer(self, view: View) -> str:
         if view not in self._pointers:
@@ -127,10 +137,8 @@ class Writer:
             written = [x.value for x in self.kernel.writes if x.value.buffer is view.buffer]
             others = [x for x in (*self.kernel.views, self.kernel.guard) if x and x != view]
             is_aliased = bool(written) and any(x.buffer is view.buffer for x in others)
-            self._arguments[Parameter(name, view.buffer.dtype, True, view in written, is_aliased)] = view
+            self.arguments[Parameter(name, view.buffer.dtype, True, view in written, is_aliased)] = view
         return self._pointers[view]
-
-    # Statements
 
     def guard(self) -> list[str]:
         return [f"if (*{self.pointer(self.kernel.guard)}) return;"] if self.kernel.guard else []
