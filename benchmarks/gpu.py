@@ -76,7 +76,7 @@ def measure(options, say):
     for number, name in enumerate(names):
         left = end - time.monotonic()  # a part may take twice its share, since most need less
         fault, lines = run([*TIMINGS, name, str(options.steps)], min(left, 2 * left / (len(names) - number)))
-        say(*[line for line in lines if line.startswith("|")] or [f"| {name} | {fault} | | | | |"])
+        say(*[line for line in lines if line.startswith("|")] or [f"| {name} | {fault} | | | | | |"])
         notes += [f"{name}: {line}" for line in lines if not line.startswith("|")][-12:]
         faults.append(fault)
     say(*["", "```", *notes, "```"] if notes else [])

@@ -13,6 +13,7 @@ from math import prod
 import numpy as np
 from workloads import SEQUENCES, WORKLOADS, Workload, dense, torch_model, torch_solver
 
+import nettk as nt
 import solvers
 from solvers.compiler import backend_for
 from solvers.compiler.cuda import describe_cards
@@ -22,11 +23,11 @@ from solvers.stepper import Stepper
 WIDE = Workload((1024,), dense(2048, 1024, 10), 256, solvers.Adam())  # its products go to cuBLAS
 NETS = WORKLOADS | SEQUENCES | {"wide": WIDE}
 UPDATES = {"large": (1, 2**24), "many": (100, 1000)}  # the Adam update alone: tensors, and their size
-NAMES = ["tiny", "mlp", "lenet", "convbn", *UPDATES, "transformer", "gru", "wide"]
+NAMES = ["tiny", "mlp", "lenet", "convbn", *UPDATES, "transformer", "gru", "lstm", "wide"]
 HEADING = """Microseconds per step, and in brackets how many times as fast nettk is. PyTorch's solvers are fused.
 
-| Workload | nettk | PyTorch eager | With CUDA graphs | With graphs and its default TF32 in cuDNN | Share of a copy's bandwidth |
-|---|---|---|---|---|---|"""  # noqa: E501
+| Workload | nettk | PyTorch eager | With CUDA graphs | With graphs and its default TF32 in cuDNN | nettk with the solvers that Trainer(net) chooses | Share of a copy's bandwidth |
+|---|---|---|---|---|---|---|"""  # noqa: E501
 DATA_BYTES = 200e6
 ROUNDS, FEWEST_ROUNDS, ENOUGH_SECONDS = 7, 3, 6
 
@@ -129,8 +130,13 @@ def nettk_runs(name, steps, data):
     import cupy
 
     if name in NETS:
-        trainer, x = NETS[name].trainer("cuda"), backend_for("cuda").upload(data[0])
-        return {"nettk": lambda: trainer.fit(x, data[1], epochs=trainer.epochs + 1, progress=False)}
+        workload, x = NETS[name], backend_for("cuda").upload(data[0])
+
+        def another_epoch(trainer):
+            return lambda: trainer.fit(x, data[1], epochs=trainer.epochs + 1, progress=False)
+
+        chosen = nt.Trainer(workload.net("cuda"), batch_size=workload.batch)
+        return {"nettk": another_epoch(workload.trainer("cuda")), "chosen": another_epoch(chosen)}
     update = adam_update(name, "cuda")
     runs = {"nettk": lambda: update(steps)}
     if name == "large":  # Adam reads four arrays and writes three, and this copy moves as many bytes
@@ -166,7 +172,7 @@ def row(name, steps):
     ours, scale = times["nettk"], 1e6 / steps
     cells = [
         f"{times[x] * scale:,.1f} ({times[x] / ours:.2f}x)" if x in times else ""
-        for x in ("eager", "graphs", "TF32")
+        for x in ("eager", "graphs", "TF32", "chosen")
     ]
     share = f"{times['copy'] / ours:.0%}" if "copy" in times else ""
     return f"| {name} | {ours * scale:,.1f} | {' | '.join(cells)} | {share} |"
