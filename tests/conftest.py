@@ -86,6 +86,19 @@ def without_spills(cupy, monkeypatch):
 
 
 @pytest.fixture
+def launches(monkeypatch):
+    """The bundle of every launch that is compiled."""
+    seen, prepare = [], cuda_backend.Launch.__init__
+
+    def noted(self, backend, bundle, tables):
+        seen.append(bundle)
+        prepare(self, backend, bundle, tables)
+
+    monkeypatch.setattr(cuda_backend.Launch, "__init__", noted)
+    return seen
+
+
+@pytest.fixture
 def uncompiled(stand_in, monkeypatch):
     """Our kernels are neither compiled nor run, which is enough for counting launches."""
     cuda_backend.card(0)

@@ -27,7 +27,9 @@ def test_a_part_that_hangs_or_crashes_keeps_what_it_printed():
     )
 
 
-@pytest.mark.parametrize("name, most", [("tiny", 8), ("mlp", 12), ("lenet", 21), ("convbn", 25)])
+@pytest.mark.parametrize(
+    "name, most", [("tiny", 8), ("mlp", 12), ("lenet", 21), ("convbn", 25), ("gru", 16), ("lstm", 16)]
+)
 def test_a_step_has_few_launches(uncompiled, monkeypatch, name, most):
     sizes, capture = [], Cuda._captured
 

@@ -18,9 +18,8 @@ from .loops import job_for_one_block
 from .product import MULTIPROCESSORS
 from .source import THREADS, Arguments, Job, Parameter, ceil_divide, index_type
 
-MOST_TERMS = (
-    2**16
-)  # for a multiprocessor in each kernel of a turn, on average, beyond which launches are quicker
+# For a multiprocessor in each kernel of a turn, on average. Beyond this, launches are quicker.
+MOST_TERMS = 2**16
 
 
 def recurrence_job(loop: Loop) -> Job | None:
@@ -66,7 +65,8 @@ class _Recurrence(Arguments):
             kernel, moves = self._first_slice(whole)
             job, name = job_for_one_block(replace(kernel, guard=None), moves), f"kernel{number}"
             given = dict(map(self._with_aliasing, job.function.parameters, job.arguments))
-            declarations = ", ".join(x.declaration() for x in given)
+            # Only the job's own parameters promise sole use, since a shared launch may have to take that back.
+            declarations = ", ".join(x.declaration(restrict=False) for x in given)
             arguments = ", ".join(self._passed(f"{name}_{x.name}", x, given[x], moves) for x in given)
             heading = f"const auto {name} = [](const Index block, const int thread, {declarations}) {{"
             definitions += [heading, indent(job.function.body, "  "), "};"]

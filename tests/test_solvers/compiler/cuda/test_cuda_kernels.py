@@ -21,19 +21,6 @@ def assert_matches_numpy(function, *shapes, dtype=np.float32):
     np.testing.assert_allclose(traced("cuda", function, *arrays), expected, rtol=0, atol=tolerance)
 
 
-@pytest.fixture
-def launches(monkeypatch):
-    """The bundle of every launch that is compiled."""
-    seen, prepare = [], launch.Launch.__init__
-
-    def noted(self, backend, bundle, tables):
-        seen.append(bundle)
-        prepare(self, backend, bundle, tables)
-
-    monkeypatch.setattr(launch.Launch, "__init__", noted)
-    return seen
-
-
 def kinds(launches):
     return [job.function.kind for bundle in launches for job in bundle.jobs]
 
