@@ -16,6 +16,7 @@ from .rule import Rule, Trainee
 from .state import Buffers, narrowed, widened
 
 Method = TypeVar("Method", bound=Callable[..., None])
+Gradient = Callable[[], np.ndarray]
 
 ONLY_STATE = "a periodic method can only set the buffers in `state`, for `direction` to use"
 
@@ -40,11 +41,14 @@ def periodic(every: int | str, first: int = 0, doubling: bool = False) -> Callab
     return mark
 
 
-def only_with(*buffers: str) -> Callable[[Method], Method]:
-    """Spare a built-in solver's periodic method the parameters that have none of these buffers."""
+def only_with(*buffers: str, reads: str = "") -> Callable[[Method], Method]:
+    """Spare a built-in solver's periodic method the parameters that have none of these buffers.
+
+    Of w and g, only those that it `reads` are fetched from the device. The others are zeros of the right shape.
+    """
 
     def mark(method: Method) -> Method:
-        vars(method)["only_with"] = buffers
+        vars(method).update(only_with=buffers, reads=reads)
         return method
 
     return mark
@@ -108,15 +112,15 @@ class _HostState(SimpleNamespace):
         return values
 
 
-def run_jobs(due: Iterable[tuple[Job, Trainee, Buffers, int, np.ndarray]]) -> None:
-    """Do each job for its parameter, given its buffers, its step and its gradient."""
+def run_jobs(due: Iterable[tuple[Job, Trainee, Buffers, int, Gradient]]) -> None:
+    """Do each job for its parameter, given its buffers, its step and a function that fetches its gradient."""
     # The number of BLAS's threads could also change the results.
     with one_blas_thread(), np.errstate(all="ignore"):
         for each in due:
             _run(*each)
 
 
-def _run(job: Job, trainee: Trainee, buffers: Buffers, step: int, gradient: np.ndarray) -> None:
+def _run(job: Job, trainee: Trainee, buffers: Buffers, step: int, gradient: Gradient) -> None:
     """The buffers change only if all the results are sound."""
     parameter, where = trainee.parameter, f"{type(trainee.solver).__name__}.{job.method}"
     backend, dtype = backend_for(parameter.device), parameter.value.dtype
@@ -128,10 +132,13 @@ def _run(job: Job, trainee: Trainee, buffers: Buffers, step: int, gradient: np.n
             )
         return np.array(widened(backend.read(buffers[name])), dtype)
 
-    state, w = _HostState(fetch, step), backend.read(parameter.value).view()
+    state, method = _HostState(fetch, step), getattr(trainee.solver, job.method)
+    reads = getattr(method, "reads", "wg") if is_built_in(type(trainee.solver)) else "wg"
+    zeros = np.broadcast_to(dtype.type(0), parameter.value.shape)
+    w = backend.read(parameter.value).view() if "w" in reads else zeros
     w.flags.writeable = False
     try:
-        if getattr(trainee.solver, job.method)(w, gradient, state) is not None:
+        if method(w, gradient() if "g" in reads else zeros, state) is not None:
             warn(f"what {where} returns is not used; {ONLY_STATE}")
         results = {name: np.asarray(x, dtype) for name, x in vars(state).items() if name != "step"}
         faults = [f"state.{name} is not finite" for name, x in results.items() if not np.isfinite(x).all()]

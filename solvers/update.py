@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import count
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -130,16 +131,13 @@ class Update:
             self._wait -= count
         elif self._jobs and count:
             read = self.backend.read
-            steps, scales = self._look(), read(self._grad_scales).tolist()
+
+            def gradient(k: int) -> np.ndarray:
+                return read(gradient_of(trainees[k].parameter)) * float(read(self._grad_scales)[k])
+
             run_jobs(
-                (
-                    job,
-                    trainees[k],
-                    self._buffers[k],
-                    step,
-                    read(gradient_of(trainees[k].parameter)) * scales[k],
-                )
-                for k, step in steps.items()
+                (job, trainees[k], self._buffers[k], step, partial(gradient, k))
+                for k, step in self._look().items()
                 for job in self._jobs[k]
                 if step and job.wait(step - 1) == 1
             )

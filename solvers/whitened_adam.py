@@ -121,7 +121,7 @@ class WhitenedAdam(Solver):
             state.sketch, state.shrinkage = state.basis * (energy * values), levels**TRACKED_POWER - 1
 
     @periodic("every", first=4)
-    @only_with("eigenvalues")
+    @only_with("eigenvalues", reads="g")
     def refresh(self, w: np.ndarray, g: np.ndarray, state: State) -> None:
         """One step of subspace iteration, on a running average of GᵀG/outputs that is kept in low rank."""
         if self.tracked or not self._rank(w):
