@@ -29,26 +29,31 @@ class Hogwild(Loop):
     def __init__(self, engine: Engine, threads: int, feed: Feed, augment: Any) -> None:
         super().__init__(engine)
         self.threads, self._steps, self._left_out = threads, list[PlannedStep](), list[int]()
+        self._errors: list[Exception] = []  # from a user's layer, held until the round's updates are booked
         if engine.processes.has_communicator:
             _refuse("comm", "replicas must all take the same steps")
         if augment or not isinstance(feed, ArrayFeed):
             _refuse("augment or an iterable of batches", "Python would make the batches on one thread")
         if isinstance(feed, RaggedFeed):
             _refuse("sequences of unequal lengths", "Python would make the batches on one thread")
-        self._team()
+        self._check_run()
+
+    def _check_run(self) -> None:
+        model = self.run.model
+        if self.run.solvers.whole_net:
+            _refuse("LBFGS", "its line search needs the parameters to stand still")
+        if model.backend.name.startswith("cuda"):
+            _refuse("a GPU", 'its threads are the processor\'s. Use net.to("cpu")')
+        for path in (path for path, layer in model.layers.items() if layer.buffers and not layer.frozen):
+            why = "threads would overwrite each other's running statistics. Freeze it, or use LayerNorm"
+            _refuse(f"the batch norm {path!r}", why)
 
     def _team(self) -> list[PlannedStep]:
         """A step for each thread. It is checked before each round, since a callback may have changed the net."""
         first = self.engine.step
         if self._steps and self._steps[0] is first and self._steps[-1].update is first.update:
             return self._steps
-        if first.update is None:
-            _refuse("LBFGS", "its line search needs the parameters to stand still")
-        if first.backend.name.startswith("cuda"):
-            _refuse("a GPU", 'its threads are the processor\'s. Use net.to("cpu")')
-        for path, _ in first.statistics:
-            why = "threads would overwrite each other's running statistics. Freeze it, or use LayerNorm"
-            _refuse(f"the batch norm {path!r}", why)
+        self._check_run()
         self._steps = [first, *(replace(first, is_private=True) for _ in range(self.threads - 1))]
         return self._steps
 
@@ -82,6 +87,8 @@ class Hogwild(Loop):
             super().book(feed, take, watch)
             for number in self._left_out:
                 self._take(feed, self._draw(feed, position + number * size), watch)
+            if self._errors:
+                raise self._errors[0]
 
     def _take_round(self, feed: ArrayFeed, start: int, shape: BatchShape, count: int) -> Outcome:
         options, drawn, steps = self.run.options, self.run.progress.drawn, self._team()[:count]
@@ -99,9 +106,13 @@ class Hogwild(Loop):
         helpers = [
             self._executor.submit(run, len(x)) for run, x in zip(programs[1:], shares[1:], strict=True)
         ]
-        programs[0](len(shares[0]))
-        for helper in helpers:
-            helper.result()
+        waits: list[Callable[[], None]] = [partial(programs[0], len(shares[0])), *(x.result for x in helpers)]
+        self._errors = []
+        for wait in waits:
+            try:
+                wait()
+            except Exception as error:
+                self._errors.append(error)
 
         done = [step.get_counters().done for step in steps]
         for array, before in counts:  # threads that count at the same moment lose a step

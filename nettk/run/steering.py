@@ -44,10 +44,10 @@ class Steering(NamedTuple):
             return self._carry_on(outlook, is_streamed)
         with self.operation():
             choice.begin(outlook, self.progress.steps, self.progress.drawn if is_streamed else None)
-            self._follow_own_schedule()
+            self.follow_own_schedule(is_provisional := outlook == Outlook())
             if not step:
                 choice.look_at_weights(is_later_stage=self.progress.steps > 0)
-            self.solvers.follow_choice(is_provisional=outlook == Outlook())
+            self.solvers.follow_choice(is_provisional)
             if scheduler.is_chosen:
                 scheduler.choose(choice.schedule(), step)
 
@@ -62,13 +62,13 @@ class Steering(NamedTuple):
     def _carry_on(self, outlook: Outlook, is_streamed: bool) -> None:
         """The same fit or loop is taken up again, and may bring news."""
         self._follow_update_size(outlook)
-        self._follow_own_schedule()
+        self.follow_own_schedule()
         if (census := self.choice.census) and census.first is not None and outlook.epoch_steps:
             with self.operation():
                 census.take_up(outlook, is_streamed)
                 self.solvers.follow_choice()
 
-    def _follow_own_schedule(self) -> None:
+    def follow_own_schedule(self, is_provisional: bool = False) -> None:
         """A run of unknown length has other rates if the user has given it a schedule."""
         if self.scheduler.is_all_given and self.choice.counts_on_taper:
             with self.operation():
@@ -76,7 +76,7 @@ class Steering(NamedTuple):
                 self.choice.follow_own_schedule(
                     left and left + self.progress.steps - (self.choice.made_at or 0)
                 )
-                self.solvers.follow_choice()
+                self.solvers.follow_choice(is_provisional)
 
     def _follow_update_size(self, outlook: Outlook) -> None:
         """A fit whose updates have changed in size goes on as if it had been known from the first to be this long."""

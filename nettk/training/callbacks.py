@@ -253,7 +253,7 @@ class Callbacks:
                     callback(self._trainer)
             except Abandoned:  # the step is booked, so the run can still be saved
                 raise KeyboardInterrupt from None
-            except (Exception, KeyboardInterrupt) as error:
+            except (Exception, KeyboardInterrupt, SystemExit) as error:
                 errors.append(error)
                 # A job of replicas ends unsaved, and a later callback might wait for the others.
                 if self._processes.size > 1:

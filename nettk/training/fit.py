@@ -6,7 +6,7 @@ from math import ceil
 
 from solvers import NonFiniteError
 
-from ..checkpoint.outline import state_of
+from ..checkpoint.outline import state_of, weights_checksum
 from ..checkpoint.stages import Stages
 from ..data.columns import Column
 from ..data.feed import ArrayFeed, fingerprint
@@ -41,14 +41,14 @@ class Fit:
         self._read_data()
         self.processes.require_same(self._description)
         self._check()
-        self._look_ahead()
-        engine.refresh()
         threads, augment = request.hogwild or 1, request.augment or None
         self.loop = (
             Hogwild(engine, threads, self.feed, augment)
             if threads > 1
             else Loop(engine, augment, self._is_streamed)
         )
+        self._look_ahead()
+        engine.refresh()
         self.run.scheduler.fit_to(self.total)
         self.scorer.seen.give_names_to(self.run.model)
 
@@ -113,7 +113,8 @@ class Fit:
         self.total = self._total()  # counted, like the target, from the stage's start
         self._update_size = self.run.options.update_size
         is_over = self.progress.reached(self.request.epochs, self.request.steps) or self._has_stopped_early
-        if self.run.chooses and not is_over:
+        can_train = any(parameter.is_trained for parameter in self.run.model.parameters.values())
+        if self.run.chooses and can_train and not is_over:
             self.run.steering.choose_for(self._outlook(), self._is_streamed)
 
     @property
@@ -192,6 +193,7 @@ class Fit:
                     self.saver.save_if_due()
                 if self.progress.steps > self.display.first:
                     refuse_overflow(self.run, self.engine.step)
+                    self._warn_if_ranks_have_parted()
                 if self._why_over():
                     self._conclude()
                 else:  # `stop` was called
@@ -208,6 +210,16 @@ class Fit:
             self.display.close()
             self.saver.release()
             self.stages.script.mark()
+
+    def _warn_if_ranks_have_parted(self) -> None:
+        if (
+            self.processes.size > 1
+            and len(set(self.processes.gathered(weights_checksum(self.run.model)))) > 1
+        ):
+            self.processes.warn(
+                "the ranks have ended with different weights, and rank 0's are the ones that are saved; "
+                "make each callback's edits on all the ranks, and give them processors of the same kind"
+            )
 
     def _conclude(self) -> None:
         """The fit has come to its own end."""
@@ -273,6 +285,8 @@ class Fit:
             self._read_data()
             self.scorer.seen.give_names_to(model)
         self._follow_length()
+        if self.run.chooses:
+            self.run.steering.follow_own_schedule()
         self.run.scheduler.fit_to(self.total)
 
     def _follow_length(self) -> None:

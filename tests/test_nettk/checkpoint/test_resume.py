@@ -322,12 +322,17 @@ def test_a_net_and_its_trainer_are_copied_together():
     assert twin.net is net is not trainer.net and snapshot(twin) == snapshot(trainer)
 
 
-def test_a_failing_callback_does_not_cost_the_others_their_turn(path, tmp_path):
+@pytest.mark.parametrize("error", [ZeroDivisionError, SystemExit])
+def test_a_failing_callback_does_not_cost_the_others_their_turn(path, tmp_path, error):
+    def fail(trainer):
+        if trainer.epochs == 2:
+            raise error
+
     def halve(trainer):
         trainer.lr_scale /= 2
 
-    callbacks = [lambda trainer: 1 / (trainer.epochs - 2), halve, nt.KeepBest(tmp_path / "best.h5", "loss")]
-    with pytest.raises(ZeroDivisionError):
+    callbacks = [fail, halve, nt.KeepBest(tmp_path / "best.h5", "loss")]
+    with pytest.raises(error):
         fit(dropout_run(checkpoint=path), epochs=3, callbacks=callbacks)
     assert np.array_equal(nt.load(tmp_path / "best.h5")(X), nt.load(path)(X))
     resumed = fit(dropout_run(checkpoint=path), epochs=3, callbacks=callbacks)

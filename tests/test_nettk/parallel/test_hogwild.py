@@ -1,5 +1,6 @@
 """Lock-free threads: their results vary, but their bookkeeping must not."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -94,6 +95,27 @@ def test_a_bad_batch_is_skipped_or_named():
     with pytest.raises(nt.NonFiniteError, match="the target is not finite in row (100|333)"):
         (trainer := linear()).fit(x, y, epochs=1, progress=False, hogwild=2)
     assert np.isfinite(weight(trainer)).all()
+
+
+def test_the_updates_before_an_error_in_a_layer_are_counted():
+    calls = itertools.count()
+
+    class Flaky(nt.Layer):
+        def forward(self, x):
+            if next(calls) == 70:
+                raise OSError("once")
+            return x, lambda dy: dy
+
+    def trainer():
+        layers = [nt.Dense(1, bias=False, lazy=True), Flaky()]
+        net = nt.Net(layers, COUNT, nt.MeanSquaredError(), device="cpu")
+        return nt.Trainer(net, solvers.SGD(1), batch_size=BATCH)
+
+    with pytest.raises(OSError, match="once"):
+        (team := trainer()).fit(*private_features(), epochs=1, progress=False, hogwild=2)
+    team.fit(*private_features(), epochs=1, progress=False, hogwild=2)
+    (alone := trainer()).fit(*private_features(), epochs=1, progress=False)
+    np.testing.assert_allclose(weight(team), weight(alone), atol=1e-6)
 
 
 def test_what_cannot_be_right_is_refused():

@@ -138,6 +138,19 @@ def test_ranks_choose_alike_even_if_their_batches_differ(tmp_path):
     assert first == second and "weight_decay" in first[0]
 
 
+def job_lone_edit(comm):
+    def edit(trainer):
+        trainer.lr_scale = 1 + comm.rank
+
+    with pytest.warns(UserWarning, match="different weights") if comm.rank == 0 else nullcontext():
+        (trainer := trainer_of(comm)).fit(*data(), epochs=2, callbacks=[edit], progress=False)
+    return trainer.steps
+
+
+def test_ranks_that_part_in_a_fit_are_pointed_out(tmp_path):
+    assert results(2, tmp_path, job_lone_edit)[0] == [6, 6]
+
+
 def job_graphs(comm):
     return [graphs.trained(make("numpy"), count, comm=comm) for make in graphs.CASES for count in (1, 3)]
 

@@ -442,3 +442,47 @@ def test_a_harmless_large_number_is_not_blamed_for_a_divergence():
     net = nt.Net([nt.Dense(1)], 64, nt.MeanSquaredError(), device="cpu")
     trainer = fit(nt.Trainer(net, SGD(1), on_nonfinite="rollback"), x, y, sample_weight=weights, steps=900)
     assert trainer.lr_scale < 1 and net.evaluate(x, y, weights)["loss"] < 1
+
+
+# Saves and refusals
+
+
+def test_the_save_at_a_stages_start_does_not_change_the_run(tmp_path):
+    def weights(path):
+        layers = [nt.Dense(12), nt.ReLU(), nt.Dense(1)]
+        net = nt.Net(layers, 6, nt.MeanSquaredError(), device="cpu")
+        trainer = nt.Trainer(net, batch_size=32, schedule=Cosine(), checkpoint=path)
+        trainer.solvers["dense2"].lr = 0.2  # so that it keeps its state from stage to stage
+        for name in "one", "two":
+            if trainer.stage(name):
+                fit(trainer, x, x[:, 0] * x[:, 1] + x[:, 2], epochs=30)
+        return net.state_dict()
+
+    x = np.float32(np.random.default_rng(0).normal(size=(150, 6)))
+    np.testing.assert_equal(weights(tmp_path / "run.h5"), weights(None))
+
+
+def test_a_schedule_that_a_callback_gives_to_an_open_ended_fit_resumes(tmp_path):
+    def give(trainer):
+        if trainer.steps == 4:
+            trainer.schedule = Cosine(40)
+
+    def run(path, *more):
+        callbacks = [nt.Callback(give, every=1), nt.EarlyStopping(4, "loss", min_delta=1e9), *more]
+        return fit(nt.Trainer(classifier(), batch_size=32, checkpoint=path), *FEW, callbacks=callbacks)
+
+    with pytest.raises(Crash):
+        run(tmp_path / "run.h5", crash_at(8))
+    np.testing.assert_equal(run(tmp_path / "run.h5").net.state_dict(), run(None).net.state_dict())
+
+
+@pytest.mark.parametrize("words", ["hogwild", "nothing to train"])
+def test_a_refused_fit_leaves_the_choice_as_it_was(words):
+    with pytest.raises(Crash):
+        fit(trainer := nt.Trainer(classifier(has_norms=True)), *FEW, epochs=20, callbacks=[crash_at(15)])
+    before = options(trainer), trainer.schedule
+    if words != "hogwild":
+        trainer.net.freeze("*")
+    with pytest.raises(ValueError, match=words):
+        fit(trainer, *FEW, epochs=40, hogwild=2 if words == "hogwild" else None)
+    assert (options(trainer), trainer.schedule) == before
