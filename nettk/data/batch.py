@@ -79,6 +79,7 @@ class Source(NamedTuple):
     shape: BatchShape
     fill: Callable[[Batch, int], None]  # fills a batch from this row on
     row: Callable[[int], str] = "row {} of the batch".format  # how the user would find one of its rows
+    draw: int | None = None  # of the forward pass that the user's own gradient comes from, if that is known
 
     @staticmethod
     def of(columns: Sequence[Column]) -> Source:

@@ -67,7 +67,8 @@ class ArrayFeed:
         self.loaded = -1, -1  # the epoch and the window
 
     def _window(self, group: int) -> int:
-        return self.length if self._is_small else max(1, WINDOW // self.row_bytes // group) * group
+        groups = self.length if self._is_small else max(1, WINDOW // self.row_bytes // group)
+        return min(groups * group, self.length)
 
     def is_outdated(self, seed: int, batch_size: int, accumulate: int) -> bool:
         """Whether its epochs would be in another order with these options."""

@@ -59,6 +59,7 @@ class Pass:
     def __post_init__(self) -> None:
         self._rows: dict[RowGradient, list[tuple[Tensor, Tensor]]] = {}  # from each use of a lazy weight
         self._uses: Counter[object] = Counter()
+        self.is_random = False  # whether anything traced so far draws numbers
 
     def read(self, parameter: Parameter) -> Tensor:
         self.needs_gradient |= parameter in self.wanted
@@ -127,7 +128,7 @@ class Pass:
 
     def key(self, path: str) -> Tensor:
         """32 random bits for this use of the layer at that path in this batch."""
-        words = (crc32(path.encode()), self._count(path), *self.entropy)
+        words, self.is_random = (crc32(path.encode()), self._count(path), *self.entropy), True
         return scramble(self.plan.full((), 0, np.uint32), *words)
 
     def random_bits(self, key: Tensor, shape: tuple[int, ...], is_batch: bool = True) -> Tensor:

@@ -62,6 +62,7 @@ class Model:
         self.features: dict[str, Names] = {}  # by input: the columns of the frame that it was trained on
         self.draws = 0  # passes in training mode without a trainer, which seeds their dropout
         self.awaits_backward = False  # whether the latest of those went only forward
+        self.forward_draws: dict[str, int] = {}  # of the latest few that did, by their inputs' fingerprint
         self.loads = 0  # of weights, or of a new layer
         self.checkpoints: set[str] = set()  # the real paths that its trainers save to
         self.is_ahead_of_script = False  # resumed at a later point than its script has come to
@@ -168,11 +169,12 @@ class Model:
 
     @property
     def backward_draw(self) -> int:
-        """The draw of a backward pass from the user's gradient: that of the forward pass before it, if any."""
+        """For the user's gradient, unless its inputs have a `forward_draws`: that of any forward pass just before."""
         return self.draws - self.awaits_backward
 
     def note_draw(self, draw: int) -> None:
-        self.draws, self.awaits_backward = draw + 1, False
+        """A draw that is repeated from an earlier pass counts as the next one would."""
+        self.draws, self.awaits_backward = max(draw, self.backward_draw) + 1, False
 
     # Its losses and their classes
 

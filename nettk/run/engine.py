@@ -126,6 +126,11 @@ class Engine:
         if is_same and clips == self.step.clips and method.adapt(self.step, trainees):
             return
         method.check(trainees)
+        if not is_same and options.accumulate > 1 and (name := run.model.comparing_loss):
+            self.processes.warn(
+                f"{name} compares a batch's samples, but not those of different batches in one update; "
+                "for more pairs, raise batch_size in the place of accumulate"
+            )
         run.log.read()  # the old step's figures, while they can be
         if is_same:
             return self.step.set_update(method.traced(trainees), clips)
@@ -234,7 +239,7 @@ class Engine:
             batch, gradients = step.gradients(source.shape.resized(len(share)), pending > 0)
             if is_given := source.shape.has(OUTPUT_GRAD):
                 self.method.check_output_grad()
-                model.note_draw(drawn := model.backward_draw)
+                model.note_draw(drawn := model.backward_draw if source.draw is None else source.draw)
             if share:
                 source.fill(batch, share.start)
             if number:

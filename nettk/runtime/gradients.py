@@ -10,13 +10,26 @@ from solvers.compiler import Array, Program
 from solvers.compiler.backend import is_on_gpu
 
 from ..data.batch import Batch, BatchShape
-from ..data.columns import OUTPUT_GRAD, Column, Role, same_lengths
+from ..data.columns import OUTPUT_GRAD, Column, Role, X, same_lengths
+from ..data.feed import fingerprint
 from ..data.sparse import SparseColumn
 from ..model.model import Model
 from ..model.samples import unpadded
 from .diagnosis import diagnose
 from .step import Counters, PlannedStep
 from .tape import Tape, kept
+
+RECALLED = 16  # forward passes whose dropout a backward pass can still repeat
+
+
+def forward_draw(model: Model, columns: Sequence[Column], is_last_use: bool = False) -> int | None:
+    """The draw of a recent forward pass on these inputs, if there was one and it drew anything."""
+    find = model.forward_draws.pop if is_last_use else model.forward_draws.get
+    return find(_fingerprint_of_inputs(columns), None) if model.forward_draws else None
+
+
+def _fingerprint_of_inputs(columns: Sequence[Column]) -> str:
+    return fingerprint([column for column in columns if column.role.kind == X])
 
 
 class TrainingPasses:
@@ -33,18 +46,23 @@ class TrainingPasses:
         self.step = PlannedStep(model, wanted, model.seed)
 
     def forward(self, columns: Sequence[Column], ends: tuple[int, ...]) -> list[Any]:
-        """The outputs of these nodes. No statistic or gradient moves, and the next `backward` has this dropout."""
+        """The outputs of these nodes. No statistic or gradient moves, and `backward` on this x has this dropout."""
         same_lengths(columns)
         model, step, shape = self.model, self.step, BatchShape.of(columns, 0, len(columns[0]))
 
-        def make() -> tuple[Batch, list[Array], Program]:
+        def make() -> tuple[Batch, list[Array], Program, bool]:
             batch, (plan, counters, _) = Batch(model.backend, shape), step.new_plan()
-            tape = Tape(model, batch.tensors(plan), step.new_pass(plan, counters, model.seed))
-            return batch, [kept(tape.output(end)) for end in ends], model.backend.program(plan.compile())
+            tape = Tape(model, batch.tensors(plan), run := step.new_pass(plan, counters, model.seed))
+            results = [kept(tape.output(end)) for end in ends]
+            return batch, results, model.backend.program(plan.compile()), run.is_random
 
-        batch, results, program = step.plans.get_or_make(("forward", shape, ends), make, 2 * shape.bytes)
-        self._run(batch, columns, program, model.draws)
+        key, draw = ("forward", shape, ends), model.draws
+        batch, results, program, is_random = step.plans.get_or_make(key, make, 2 * shape.bytes)
+        self._run(batch, columns, program, draw)
         model.awaits_backward = True
+        if is_random:
+            draws = model.forward_draws | {_fingerprint_of_inputs(columns): draw}
+            model.forward_draws = {x: n for x, n in draws.items() if n > draw - RECALLED}
         return [self._returned(result, end, columns) for result, end in zip(results, ends, strict=True)]
 
     def of_loss(self, columns: Sequence[Column]) -> float:
@@ -78,7 +96,8 @@ class TrainingPasses:
             return batch, dx, model.backend.program(plan.compile(), step.commit)
 
         batch, dx, program = step.plans.get_or_make(("backward", shape), make, 2 * shape.bytes)
-        if not self._fill(batch, columns, program, model.backward_draw):
+        draw = forward_draw(model, columns)
+        if not self._fill(batch, columns, program, model.backward_draw if draw is None else draw):
             raise NonFiniteError(
                 "an output or a gradient is not finite; look for NaN in x, output_grad or the weights"
             )

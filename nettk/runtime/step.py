@@ -207,9 +207,8 @@ class PlannedStep:
                 heads = [tape.sums(path, counts_hits=bool(path)) for path in self.heads]
             seeds = []
             for number, (end, sums) in enumerate(zip(model.ends.values(), heads, strict=True)):
-                factor = (
-                    self.loss_scale * self.gradient_factor / (self.nominal_weight or _nonzero(sums.weight))
-                )
+                scale = self.loss_scale * (1 if is_given else self.gradient_factor)
+                factor = scale / (self.nominal_weight or _nonzero(sums.weight))
                 if model.loss_weights and not is_given:
                     factor = factor * plan.array(model.loss_weights.on(self.backend, model.dtype))[number]
                 seeds.append((end, sums.gradient(factor)))

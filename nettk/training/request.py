@@ -76,7 +76,8 @@ class Feeds:
             ):
                 self._processes.warn(
                     "BarlowTwins pairs the halves of a batch, and shuffling parts those views; "
-                    "give fit a list of batches, or an augment that makes both views"
+                    "give fit a list of batches, or an augment that makes both views. With shuffle=False, "
+                    "each batch_size rows of x must hold both views of their samples"
                 )
             order = checked("shuffle", bool, request.shuffle), options.seed, options.update_size
             feed = feed_type(samples.columns)(

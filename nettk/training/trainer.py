@@ -35,6 +35,7 @@ from ..run.processes import SingleProcess
 from ..run.scheduler import AnySchedule
 from ..run.situation import Outlook
 from ..run.state import Run
+from ..runtime.gradients import forward_draw
 from ..storage import AnyPath, Record
 from ..tuning import multipliers, plots, range_test
 from ..tuning.multipliers import Tuning
@@ -272,7 +273,7 @@ class Trainer:
         """Train on one batch, and return its loss: NaN if it was skipped. Every `accumulate` batches make an update.
 
         With `output_grad`, your own gradient of the outputs, there is no loss, and NaN is returned. Its dropout is
-        that of the `net(x, training=True)` before it, and such batches' gradients add up within an update.
+        that of the latest `net(x, training=True)` on this x, and such batches' gradients add up within an update.
         """
         source = self._forms.source(x, y, sample_weight) if output_grad is None else None
         if source and self._engine.run.tab and (loss := self._engine.update_on_tab(source)) is not None:
@@ -287,11 +288,12 @@ class Trainer:
                     warn(
                         "a Plateau never moves without a loss; with output_grad, use a schedule such as Cosine"
                     )
-                samples = with_output_grad(self._run_state.model, x, output_grad)
-            elif source and self._forms.is_current:
+                samples = with_output_grad(model := self._run_state.model, x, output_grad)
+                draw = forward_draw(model, samples.columns, is_last_use=True)
+                return self._step(Source.of(samples.columns)._replace(draw=draw), samples)
+            if source and self._forms.is_current:
                 return self._step(source)
-            else:
-                samples = self._forms.read(x, y, sample_weight)
+            samples = self._forms.read(x, y, sample_weight)
             return self._step(Source.of(samples.columns), samples)
 
     def _step(self, source: Source, samples: Samples | None = None) -> float:

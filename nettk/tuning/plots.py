@@ -148,7 +148,7 @@ def _log_scale(axes: Any, label: str) -> None:
 def _label_losses(axes: Any) -> None:
     axes.set_ylabel("loss")
     values = np.concatenate([line.get_ydata() for line in axes.lines])
-    if np.nanmax(values) > 10 * np.nanmin(values) > 0:
+    if not np.isnan(values).all() and np.nanmax(values) > 10 * np.nanmin(values) > 0:
         axes.set_yscale("log")
         _number(axes.yaxis)
 

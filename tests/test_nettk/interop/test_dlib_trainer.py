@@ -1,5 +1,6 @@
 """Runs that dlib began, against the steps that it took next."""
 
+import copy
 import os
 import shutil
 
@@ -9,6 +10,7 @@ from support import snapshot
 from support.dlib_files import FOLDER, SHAPE, noise, numbers
 
 import nettk as nt
+from solvers import SGD
 
 BATCHES, K = noise(72).reshape(9, 8, *SHAPE), np.arange(8)
 # name: (the targets, and dlib's loss over ours)
@@ -38,6 +40,16 @@ def test_the_next_five_steps_are_dlibs_even_after_a_save(name, device, tmp_path)
     found += [trainer.step(x, y) for x in BATCHES[6:]]
     np.testing.assert_allclose(np.multiply(found, scale), losses, rtol=0, atol=1e-5)
     np.testing.assert_allclose(trainer.net(BATCHES[0, :1]).ravel(), outputs, rtol=0, atol=1e-5)
+
+
+def test_a_gradient_of_ones_own_has_no_factor_from_dlibs_loss():
+    trainer, slope = imported(FOLDER / "squares.sync"), np.ones((8, 3))
+    plain = nt.Trainer(copy.copy(trainer.net), SGD(0.1))
+    trainer.schedule = plain.schedule
+    trainer.set_solver("*", SGD(0.1))
+    for each in trainer, plain:
+        each.step(BATCHES[0], output_grad=slope)
+    np.testing.assert_equal(trainer.net.state_dict(), plain.net.state_dict())
 
 
 def test_the_settings_carry_over():

@@ -92,3 +92,10 @@ def test_a_row_against_a_column_is_pointed_out(shape, error):
 
     with pytest.warns(UserWarning, match=r"every output against every target.*\(8,\) and \(8, 1\)"):
         net_for(Crossed()).compute_gradients(X[:8], TIMES[:8, 0])
+
+
+def test_accumulated_batches_are_pointed_out():
+    trainer = nt.Trainer(net_for(nt.BarlowTwins(), 2), SGD(0.01), accumulate=2)
+    with pytest.warns(UserWarning, match="not those of different batches"):
+        trainer.step(X[:8])
+    trainer.step(X[8:16])

@@ -68,8 +68,20 @@ def test_backward_repeats_the_dropout_of_the_outputs_just_given(device):
     before = net.state_dict()
     assert not np.array_equal(net(x, "drop", training=True), kept := net(x, "drop", training=True))
     np.testing.assert_equal(net.state_dict(), before)
-    assert np.array_equal(net.backward(x, x**2) != 0, kept != 0)
-    assert not np.array_equal(net.backward(x, x**2) != 0, kept != 0)
+    other = net(-x, "drop", training=True)
+    for given, outputs in (x, kept), (x, kept), (-x, other):
+        assert np.array_equal(net.backward(given, x**2) != 0, outputs != 0)
+    assert not np.array_equal(net.backward(2 * x, x**2) != 0, net.backward(2 * x, x**2) != 0)
+
+
+def test_a_step_after_backward_has_the_same_dropout_and_the_next_has_its_own():
+    net, x = nt.Net([nt.Dropout(0.5), nt.Dense(40, init="zeros", name="out")], 40), np.ones((1, 40))
+    trainer, dropped = nt.Trainer(net, SGD(1, momentum=0)), net(x, "dropout1", training=True)
+    net.backward(x, -x)
+    trainer.step(x, output_grad=-x)
+    np.testing.assert_array_equal(net.state_dict()["out.weight"][:1], dropped)
+    trainer.step(x, output_grad=x)
+    assert net.state_dict()["out.weight"].any()
 
 
 def test_soft_labels_must_be_probabilities():

@@ -372,6 +372,16 @@ def test_large_data_is_shuffled_whole_and_alike_in_memory_and_from_a_file(monkey
     )
 
 
+def test_a_batch_size_beyond_large_data_takes_it_all(monkeypatch, tmp_path):
+    monkeypatch.setattr(feed, "WHOLE", 1000)
+    np.save(tmp_path / "x.npy", X)
+    on_disk = np.load(tmp_path / "x.npy", mmap_mode="r")
+    whole, huge = (
+        fit(nt.Trainer(conv_net(), Adam(), batch_size=n), on_disk, epochs=2) for n in (103, 10**13)
+    )
+    np.testing.assert_equal(huge.net.state_dict(), whole.net.state_dict())
+
+
 def test_shuffling_is_uniform():
     places = np.array([feed.permutation(5, 0, epoch) for epoch in range(5000)])
     assert abs(np.array([(places == k).mean(0) for k in range(5)]) - 0.2).max() < 0.025

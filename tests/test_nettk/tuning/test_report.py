@@ -304,6 +304,13 @@ def test_names_stay_text():
     assert [text.get_text() for text in run.axes[2].get_legend().get_texts()] == names
 
 
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_a_run_with_no_loss_can_be_plotted():
+    trainer = nt.Trainer(nt.Net([nt.Dense(2)], 3), solvers.SGD(0.1))
+    trainer.step(np.ones((4, 3)), output_grad=np.ones((4, 2)))
+    assert trainer.plot().axes[0].get_yscale() == "linear"
+
+
 def test_without_matplotlib_the_error_says_what_to_install(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="pip install matplotlib"):
