@@ -10,7 +10,7 @@ from .. import layers as kinds
 from ..layers import Layer
 from .reach import Reach
 from .situation import NARROW, Situation, clipped
-from .traits import has_matrix
+from .traits import has_matrix, least_momenta
 
 LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
 CLEANEST = 0.015  # the misfit of data that has shown no noise, for which that bound falls in proportion
@@ -18,6 +18,8 @@ FEW_INPUTS = 4  # a function of no more is more easily flattened than overfitted
 TANH_HIDING = 3  # on the hidden misfit of a net with a Tanh, whose low decay would not hold it back
 TABLE_DECAY = 2.3  # for a net with an Embedding, which makes many inputs out of one
 FEW_TARGETS = 150  # with more, a regressor's last layer has ever less of the decay
+SLOW_MOMENTUM = 0.05  # of a batch norm; below it, its statistics lag behind weights that decay quickly
+SHRINKING_FOR_MOMENTUM = 0.1  # the share of such a momentum that the decay may take in a step
 DECAY_FACTORS: Mapping[tuple[type[Layer], ...], float] = {  # for a net that has any such layer
     (kinds.Tanh, kinds.Sigmoid): 0.35,  # which are linear if their weights are small
     (kinds.Conv, kinds.GRU, kinds.LSTM, kinds.Attention): 0.5,  # whose weights meet each sample many times
@@ -93,6 +95,11 @@ class DecayRules(Situation):
         if path in self.regressing_layers and path != self.lone_layer and self.crowding == reach.targets == 1:
             return min(FEW_TARGETS / (self.targets or 1), 1)
         return 1 / TABLE_DECAY if any(isinstance(x, kinds.Embedding) for x in layers.values()) else 1
+
+    def _most_shrinking(self) -> dict[str, float]:
+        """For some layers, the share of their weights that decay may take in a step, if statistics are to keep up."""
+        momenta = least_momenta(self.model.wiring).items()
+        return {path: SHRINKING_FOR_MOMENTUM * x for path, x in momenta if x < SLOW_MOMENTUM}
 
     def _for_spread(self, reaches: Mapping[str, Reach]) -> float:
         """A factor on the decay. Inputs that vary little, as when scaled from 0 to 1, call for large weights.

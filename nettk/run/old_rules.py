@@ -21,7 +21,14 @@ from .traits import has_matrix, is_structured, matrices, weight_count
 from .whitening import BETAS
 
 
-class EighthEdition(Rules):
+class NinthEdition(Rules):
+    """That of release 0.3.12, with no rule for a batch norm's slow statistics."""
+
+    def _most_shrinking(self) -> dict[str, float]:
+        return {}
+
+
+class EighthEdition(NinthEdition):
     """That of release 0.3.11, with no rules for a regressor's brief rounds or new units, or for assigned rates."""
 
     resizes_ends, assigned_leeway = False, inf
@@ -192,4 +199,5 @@ OLD_EDITIONS = (
     SixthEdition,
     SeventhEdition,
     EighthEdition,
+    NinthEdition,
 )

@@ -89,6 +89,7 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
         full_sizes = {} if self.labels_per_weight() < 1 or self.is_fine_tuning else self._full_sizes()
         boosts, whitenings = self._boosts(full_sizes), self._whitenings(full_sizes, reaches)
         vector_scale = 0.1 * (1 if full_sizes else BIAS_BOOST**self._freshness)
+        most_shrinking = self._most_shrinking()
         chosen: dict[str, Solver] = {}
         for path, share in shares.items():
             layer = self.model.layers[path]
@@ -116,10 +117,11 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
             elif not has_matrix(layer):
                 chosen[path] = self._adamw(rate, 0)
             else:
+                own_decay = min(own_decay / growth, most_shrinking.get(path, inf) / rate)
                 chosen[path] = WhitenedAdam(
                     rounded(rate),
                     vector_scale=rounded(vector_scale * boost.bias) / weight_growth,
-                    weight_decay=rounded(max(own_decay / growth, self._shrinking(path, reach) / rate)),
+                    weight_decay=rounded(max(own_decay, self._shrinking(path, reach) / rate)),
                     left_power=self.filter_power if traits.has_filters(layer) else POWER,
                     every=100,
                     **whitenings[path]._asdict(),

@@ -14,6 +14,7 @@ from ..layers import ConvTranspose, Embedding, GroupNorm, Layer, LayerNorm, Posi
 from ..layers.axes import Several, members
 from ..layers.dense import Affine
 from ..layers.initializers import initial_values
+from ..layers.normalization import is_tracking
 from ..layers.parameters import is_bias, lazy_axis
 from ..model.model import Model
 from ..model.wiring import Place, Wiring
@@ -91,6 +92,16 @@ def _count_on_the_way(wiring: Wiring, counts: Callable[[Layer], bool], pick: Cal
             pick(totals[k] for k in members(node.sources)) + counts(node.layer) if node.layer else 0
         )
     return max(totals)
+
+
+def least_momenta(wiring: Wiring) -> dict[str, float]:
+    """For each layer whose outputs come to any running statistics, the momentum of the slowest of those."""
+    ends: dict[float, list[int]] = {}
+    for number, node in enumerate(wiring.nodes):
+        if is_tracking(norm := node.layer):
+            ends.setdefault(1 / (norm.window + 1) if norm.window else norm.momentum, []).append(number)
+    slowest_last = sorted(ends, reverse=True)
+    return {wiring.nodes[k].path: x for x in slowest_last for k in wiring.ancestors(ends[x])}
 
 
 def first_matrices(wiring: Wiring) -> list[str]:

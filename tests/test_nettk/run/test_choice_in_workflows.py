@@ -486,3 +486,13 @@ def test_a_refused_fit_leaves_the_choice_as_it_was(words):
     with pytest.raises(ValueError, match=words):
         fit(trainer, *FEW, epochs=40, hogwild=2 if words == "hogwild" else None)
     assert (options(trainer), trainer.schedule) == before
+
+
+def test_dlibs_slow_statistics_keep_up_with_the_weights():
+    def block(filters):
+        return [nt.Conv(filters, 3, padding=1), nt.BatchNorm(window=100), nt.ReLU()]
+
+    layers = [*block(16), *block(16), nt.MaxPool(2), *block(32), nt.GlobalAvgPool(), nt.Dense(10)]
+    net, images = nt.Net(layers, (1, 8, 8), nt.SoftmaxCrossEntropy()), PIXELS.reshape(-1, 1, 8, 8)
+    fit(nt.Trainer(net, batch_size=64), images[:900], DIGITS[:900], epochs=30)
+    assert net.evaluate(images[900:], DIGITS[900:])["accuracy"] > 0.96
