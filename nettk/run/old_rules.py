@@ -22,7 +22,10 @@ from .whitening import BETAS
 
 
 class NinthEdition(Rules):
-    """That of release 0.3.12, with no rule for a batch norm's slow statistics."""
+    """That of release 0.3.12, with no rules for a batch norm's slow statistics, or for faint features."""
+
+    def _for_faint_features(self, last: str, reaches: Mapping[str, Reach]) -> float:
+        return 1
 
     def _most_shrinking(self) -> dict[str, float]:
         return {}

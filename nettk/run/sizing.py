@@ -14,6 +14,7 @@ from .situation import Situation
 
 SHRINKING_STEPS = 1000  # over which a weight is shrunk, if the run's length is unknown
 MOST_SHRINKING = 0.2  # the share of it that may go in one step
+FAINT_BOOST = 2  # on the rate of the last layer of a net that starts small throughout
 
 
 class Boost(NamedTuple):
@@ -73,7 +74,18 @@ class SizingRules(Situation):
         if is_pretrained:
             return reach.inputs
         slowing = 1 if path == self.lone_layer else self._excess(path, reach)
-        return reach.inputs * self._for_small_start(path, reaches) / slowing
+        growth = self._for_small_start(path, reaches)
+        if growth > 1 and (path in self.classifying_layers or path in self.regressing_layers):
+            growth *= self._for_faint_features(path, reaches)
+        return reach.inputs * growth / slowing
+
+    def _for_faint_features(self, last: str, reaches: Mapping[str, Reach]) -> float:
+        """A further one for a last layer, if others start small too and would lose units in making the outputs large.
+
+        It pays only in a run whose rate decays to its end.
+        """
+        is_faint = any(self._for_small_start(path, reaches) > 1 for path in self.gains if path != last)
+        return FAINT_BOOST if is_faint and self.outlook.steps else 1
 
     def _for_small_start(self, path: str, reaches: Mapping[str, Reach]) -> float:
         """A factor on the rate of a weight that starts small, whose steps WhitenedAdam would keep as small.

@@ -110,6 +110,11 @@ def slow_statistics():
     return nt.Net(layers, 40, nt.SoftmaxCrossEntropy(), device="numpy"), X, LABELS, 10
 
 
+def small_throughout():
+    layers = [nt.Dense(8, init=X[:8] / 200), nt.ReLU(), nt.Dense(2, init=X[8:10, :8] / 200)]
+    return nt.Net(layers, 40, nt.SoftmaxCrossEntropy(), device="numpy"), X, LABELS, 10
+
+
 def chosen(task):
     net, x, y, epochs, *stages = task()
     (trainer := nt.Trainer(net, batch_size=16)).fit(x, y, epochs=epochs, progress=False)
@@ -169,6 +174,7 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.12
     (8, in_other_units): [(0.29, 0.2, 0.875), (0.29, 0.2, 0.875)],
     (8, brief): [(0.37, 0.01, 0.875), (0.37, 0.01, 0.875)],
     (9, slow_statistics): [(0.54, 0.37, 0.875), (0.081, 0.0, 0.875), (1.1, 0.37, 0.875)],
+    (9, small_throughout): [(17.0, 0.005, 0.875), (69.0, 0.0025, 0.875)],
 }
 
 

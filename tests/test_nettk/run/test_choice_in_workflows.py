@@ -46,7 +46,8 @@ def test_a_fit_that_stops_early_beats_adamw_whatever_its_bound(epochs):
         fit(trainer, *TRAINING, epochs=epochs, validation=HELD_OUT, callbacks=[stopping])
         return trainer.net.evaluate(*HELD_OUT)["loss"]
 
-    ours, theirs = (sum(loss(solver, seed) for seed in range(4)) for solver in (None, AdamW(0.003)))
+    # One seed's loss varies by a fifth, and with the processor's rounding.
+    ours, theirs = (sum(loss(solver, seed) for seed in range(64)) for solver in (None, AdamW(0.003)))
     assert ours < 1.1 * theirs  # with no cuts, and a bound of 100, it is about seven times as high
 
 

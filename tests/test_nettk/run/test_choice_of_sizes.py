@@ -26,9 +26,10 @@ def mlp(inputs=64, outputs=10, loss=None, init=None, between=(nt.ReLU,), seed=0,
     return nt.Net(layers, inputs, loss or nt.SoftmaxCrossEntropy(), seed=seed, device="cpu")
 
 
-def held_out_loss(make, x, y, steps):
+def held_out_loss(make, x, y, steps, seeds=3):
     nets = (
-        fit(nt.Trainer(make(seed), batch_size=32), x[:1200], y[:1200], steps=steps).net for seed in range(3)
+        fit(nt.Trainer(make(seed), batch_size=32), x[:1200], y[:1200], steps=steps).net
+        for seed in range(seeds)
     )
     return np.mean([net.evaluate(x[1200:], y[1200:])["loss"] for net in nets])
 
@@ -39,8 +40,8 @@ def begun(net, x, y, steps=1000):
 
 @pytest.mark.parametrize("deviation", [0.02, 0.01])
 def test_a_small_start_ends_near_a_usual_one(deviation):
-    small = held_out_loss(lambda seed: mlp(init=normal(deviation), seed=seed), PIXELS, DIGITS, 400)
-    assert small < 1.5 * held_out_loss(lambda seed: mlp(seed=seed), PIXELS, DIGITS, 400)
+    small = held_out_loss(lambda seed: mlp(init=normal(deviation), seed=seed), PIXELS, DIGITS, 400, 48)
+    assert small < 1.5 * held_out_loss(lambda seed: mlp(seed=seed), PIXELS, DIGITS, 400, 48)
 
 
 class Sine(nt.Layer):
