@@ -50,8 +50,8 @@ class Launch:
         blocks = sum(blocks_of(group, threads) for group in bundle.head)
         self._sizes, self._arguments = ((blocks,), (threads,)), tuple(arguments)
         has_scalars = any(part.function.threads == 1 for part in parts)  # whose float64 needs many registers
-        is_roomy = len(parts) > 1 and (blocks <= FEW or has_scalars)
-        is_roomy |= any(part.function.kind == "recurrence" for part in parts)
+        has_loop = any(part.function.kind == "recurrence" for part in parts)  # as do its unrolled sums
+        is_roomy = has_loop or (len(parts) > 1 and (blocks <= FEW or has_scalars))
         self.source = source_of(tuple(parts), len(bundle.head), is_roomy)
         self._kernel = backend.kernel(self.source, entry_name(parts))
 

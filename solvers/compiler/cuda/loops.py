@@ -14,7 +14,7 @@ FULL = 2**18  # threads that a large card runs at once
 WIDE = 4  # neighbours in memory that a thread takes at once, where there is work enough
 ONE_BLOCK = 2**11  # terms in all of a reduction that one block does, so that it can go in a launch's tail
 ONE_BLOCK_OF_PARTS = 2**15  # the same for a second stage, which has nothing to do but load
-UNDER_WAY = 96  # values that a thread of a lone block works on at once
+UNDER_WAY = 96  # values that a thread of a lone block works on at once; an estimate
 SHARED_TOTALS = 8  # reductions whose totals meet in shared memory at one time
 
 

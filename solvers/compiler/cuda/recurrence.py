@@ -18,7 +18,7 @@ from .loops import job_for_one_block
 from .product import MULTIPROCESSORS
 from .source import THREADS, Arguments, Job, Parameter, ceil_divide, index_type
 
-# For a multiprocessor in each kernel of a turn, on average. Beyond this, launches are quicker.
+# For a multiprocessor in each kernel of a turn, on average. It is an estimate of where launches become quicker.
 MOST_TERMS = 2**16
 
 
