@@ -44,7 +44,7 @@ def periodic(every: int | str, first: int = 0, doubling: bool = False) -> Callab
 def only_with(*buffers: str, reads: str = "") -> Callable[[Method], Method]:
     """Spare a built-in solver's periodic method the parameters that have none of these buffers.
 
-    Of w and g, only those that it `reads` are fetched from the device. The others are zeros of the right shape.
+    `reads` names the arguments to fetch from the device: "w", "g" or "wg". Any other is given as zeros.
     """
 
     def mark(method: Method) -> Method:

@@ -169,11 +169,14 @@ class Model:
 
     @property
     def backward_draw(self) -> int:
-        """For the user's gradient, unless its inputs have a `forward_draws`: that of any forward pass just before."""
+        """The draw for a user's gradient whose inputs are not in `forward_draws`.
+
+        It is that of the latest pass if that went only forward, and otherwise a new one.
+        """
         return self.draws - self.awaits_backward
 
     def note_draw(self, draw: int) -> None:
-        """A draw that is repeated from an earlier pass counts as the next one would."""
+        """Count a pass. One that repeats an earlier draw does not set the count back."""
         self.draws, self.awaits_backward = max(draw, self.backward_draw) + 1, False
 
     # Its losses and their classes

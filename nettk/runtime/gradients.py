@@ -19,7 +19,7 @@ from .diagnosis import diagnose
 from .step import Counters, PlannedStep
 from .tape import Tape, kept
 
-RECALLED = 16  # forward passes whose dropout a backward pass can still repeat
+RECALLED = 16  # a forward pass forgets the dropout of those that came this many passes before it
 
 
 def forward_draw(model: Model, columns: Sequence[Column], is_last_use: bool = False) -> int | None:

@@ -74,6 +74,15 @@ def test_backward_repeats_the_dropout_of_the_outputs_just_given(device):
     assert not np.array_equal(net.backward(2 * x, x**2) != 0, net.backward(2 * x, x**2) != 0)
 
 
+def test_the_rows_of_a_jacobian_share_one_dropout_until_later_outputs_displace_it():
+    net, x = nt.Net([nt.Dropout(0.5)], 40), np.ones((1, 40))
+    dropped = net(x, training=True)
+    jacobian = np.concatenate([net.backward(x, row[None]) for row in np.eye(40)])
+    np.testing.assert_array_equal(jacobian, np.diag(dropped[0]))
+    net(-x, training=True)
+    assert not np.array_equal(net.backward(x, x), dropped)
+
+
 def test_a_step_after_backward_has_the_same_dropout_and_the_next_has_its_own():
     net, x = nt.Net([nt.Dropout(0.5), nt.Dense(40, init="zeros", name="out")], 40), np.ones((1, 40))
     trainer, dropped = nt.Trainer(net, SGD(1, momentum=0)), net(x, "dropout1", training=True)
