@@ -214,13 +214,15 @@ def test_solver_state_follows_the_net_and_its_checkpoints(cupy, tmp_path, route)
 
 @pytest.mark.parametrize("steps_before", [0, 1])
 def test_a_trainer_survives_running_out_of_memory_at_any_point(stand_in, cupy, monkeypatch, steps_before):
+    pool = cupy.cuda.MemoryPool()  # in the usual one, other tests can leave room for the whole step
+    monkeypatch.setattr(cupy, "get_default_memory_pool", lambda: pool)
     trainer, unbroken, refusals = small_trainer(), small_trainer(), 0
     for each in [trainer, unbroken] * steps_before:
         each.step(X[:16], Y[:16])
     unbroken.step(X, Y)
     gc.collect()
     monkeypatch.setattr(gc, "collect", partial(gc.collect, 1))  # CuPy's, at each refusal, would take seconds
-    cupy.get_default_memory_pool().free_all_blocks()
+    pool.free_all_blocks()
     room = stand_in.used(0)
     while trainer.steps == steps_before:
         monkeypatch.setattr(stand_in, "capacity", room := room + 3000)
