@@ -12,7 +12,7 @@ from .compiler import backend_for
 from .compiler.backend import one_blas_thread
 from .options import UnknownOptionError, values_of
 from .registry import is_built_in
-from .rule import Rule, Trainee
+from .rule import Rule, Trainee, only_zeros
 from .state import Buffers, narrowed, widened
 
 Method = TypeVar("Method", bound=Callable[..., None])
@@ -134,7 +134,7 @@ def _run(job: Job, trainee: Trainee, buffers: Buffers, step: int, gradient: Grad
 
     state, method = _HostState(fetch, step), getattr(trainee.solver, job.method)
     reads = getattr(method, "reads", "wg") if is_built_in(type(trainee.solver)) else "wg"
-    zeros = np.broadcast_to(dtype.type(0), parameter.value.shape)
+    zeros = only_zeros(parameter.value.shape)
     w = backend.read(parameter.value).view() if "w" in reads else zeros
     w.flags.writeable = False
     try:

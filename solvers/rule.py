@@ -129,7 +129,7 @@ class Rule(Configurable):
         try:
             declared = dict.fromkeys(self._buffers, w.shape) | own
             starts = {
-                key: _zeros(x) if isinstance(x, tuple) else np.asarray(x, float)
+                key: only_zeros(x) if isinstance(x, tuple) else np.asarray(x, float)
                 for key, x in declared.items()
             }
             if all(key.isidentifier() and key != "step" and starts[key].size for key in own):
@@ -341,7 +341,8 @@ class Trainee(NamedTuple):
 
 
 @lru_cache(256)
-def _zeros(shape: Shape) -> np.ndarray:
+def only_zeros(shape: Shape) -> np.ndarray:
+    """A read-only array that takes no memory."""
     return np.broadcast_to(np.float32(0), shape)
 
 

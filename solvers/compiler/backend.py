@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import numpy as np
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 from .kernel import Instruction
 from .view import Buffer, Shape, View
@@ -47,14 +47,25 @@ def sharing(scratch: Scratch) -> Iterator[None]:
         _scratch.reset(token)
 
 
-def one_blas_thread() -> AbstractContextManager[object]:
-    """For NumPy's work between kernels. Two pools that spin for the same cores make a step many times slower."""
-    return _blas().limit(limits=1)
+@contextmanager
+def one_blas_thread() -> Iterator[None]:
+    """For NumPy's work between kernels. Two pools that spin for the same cores make a step many times slower.
+
+    threadpoolctl's own `limit` first asks each library for its version, which takes as long as a small net's step.
+    """
+    pools = [(blas, count) for blas in _blas_libraries() if (count := blas.get_num_threads() or 1) > 1]
+    try:
+        for blas, _ in pools:
+            blas.set_num_threads(1)
+        yield
+    finally:
+        for blas, count in pools:
+            blas.set_num_threads(count)
 
 
 @cache
-def _blas() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="blas")
+def _blas_libraries() -> list[LibController]:
+    return ThreadpoolController().select(user_api="blas").lib_controllers
 
 
 class Backend:

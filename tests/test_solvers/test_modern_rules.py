@@ -10,6 +10,7 @@ import pytest
 import torch
 from scipy.linalg import fractional_matrix_power
 from support import host
+from threadpoolctl import ThreadpoolController
 
 import nettk as nt
 import solvers
@@ -259,6 +260,22 @@ def test_periodic_work_does_what_numpy_would(device):
             values, vectors = np.linalg.eigh(gram + 0.1 * np.eye(4))
             root = vectors / np.sqrt(values) @ vectors.T
     np.testing.assert_allclose(stepped(Shampoo(0.1), w, gradients, device), expected, rtol=1e-9)
+
+
+def test_periodic_work_has_one_blas_thread_and_gives_the_others_back_even_if_it_fails():
+    blas, seen = ThreadpoolController().select(user_api="blas"), []
+    if not blas.lib_controllers:
+        pytest.skip("this NumPy's BLAS has no threads to set")
+
+    class Counting(Shampoo):
+        def invert(self, w, g, state):
+            seen.extend(x["num_threads"] for x in blas.info())
+            raise RuntimeError
+
+    with blas.limit(limits=2):
+        with pytest.raises(RuntimeError):
+            stepped(Counting(0.1), *problem((4, 6), 3))
+        assert set(seen) == {1} and {x["num_threads"] for x in blas.info()} == {2}
 
 
 # In a trainer

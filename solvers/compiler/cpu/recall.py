@@ -1,6 +1,6 @@
 """Keeps blueprints in the cache, since compiling a small net's plans can take longer than training it."""
 
-import json
+import marshal
 import pickle
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -26,9 +26,9 @@ def recalled(
     A pickle is no risk here, beside the machine code that is run from the same folder.
     """
     outline = _Outline()
-    description = list(map(outline.of, instructions)), outline.nodes, outline.buffers, [*outline.axes]
-    text = json.dumps(description, check_circular=False, default=int, separators=(",", ":"))
-    name = disk.name_for(sha256(text.encode()).hexdigest(), settings)
+    description = list(map(outline.of, instructions)), outline.nodes, repr((outline.buffers, outline.axes))
+    # From version 3 on, marshal's bytes would depend on which equal objects are the same object.
+    name = disk.name_for(sha256(marshal.dumps(description, 2)).hexdigest(), settings)
     if entry := disk.read(name):
         with suppress(KeyError):  # one of its kernels has been dropped
             return _Reader(zlib.decompress(entry), list(outline.numbers)).load()
@@ -39,7 +39,10 @@ def recalled(
 
 
 class _Outline:
-    """Describes instructions in full, but for where their arrays lie, what those hold, and what is called."""
+    """Describes instructions in full, but for where their arrays lie, what those hold, and what is called.
+
+    Sizes may be of any class, which marshal would refuse, so they go by their `repr`.
+    """
 
     def __init__(self) -> None:
         self.numbers: dict[Buffer | Call, int] = {}
@@ -52,7 +55,7 @@ class _Outline:
         match instruction:
             case Kernel(shape, stores, reduced, ordered, guard):
                 nodes = list(map(self._node, chain(*stores)))
-                return shape, nodes, sorted(reduced), ordered, guard and self._view(guard)
+                return repr((shape, sorted(reduced))), nodes, ordered, guard and self._view(guard)
             case Loop(body, turns):
                 return list(map(self.of, body)), repr(turns)
             case Call(_, inputs, outputs):
@@ -73,7 +76,7 @@ class _Outline:
             self.numbers[buffer] = len(self.numbers)
             memory = buffer.dtype.char, buffer.size, buffer.scratch, buffer.pitch, buffer.padding
             self.buffers.append((memory, buffer.by_turn and self._view(buffer.by_turn)))
-        return buffer and self.numbers[buffer], self.axes.setdefault(axes, len(self.axes)), offset
+        return buffer and self.numbers[buffer], self.axes.setdefault(axes, len(self.axes)), int(offset)
 
 
 class _Writer(pickle.Pickler):
