@@ -18,6 +18,8 @@ from .extras import require
 from .layers import Dense, Dropout, Embedding, Flatten, Layer, Normalize, ReLU, Sequential
 from .layers.layer import inside
 from .losses import BinaryCrossEntropy, Loss, MeanSquaredError, SoftmaxCrossEntropy
+from .model import samples
+from .model.model import Model
 from .net import Net
 from .training.trainer import Trainer, note_copies, rewinder
 
@@ -47,8 +49,13 @@ class _Setup(NamedTuple):
     batch_size: int
 
     def net(self, hidden: Sequence[Layer]) -> Net:
-        layers = [*Sequential(hidden).clone().layers, Dense(self.outputs, name="head")]
+        layers = [*_copies(hidden), Dense(self.outputs, name="head")]
         return Net(layers, self.features, self.loss(), seed=self.seed, device=self.device, dtype=self.dtype)
+
+
+def _copies(layers: Sequence[Layer]) -> Sequence[Layer]:
+    """Fresh ones, in which a layer that is used twice still is."""
+    return Sequential(layers).clone().layers
 
 
 @lru_cache(4)
@@ -94,11 +101,17 @@ class _Estimator(BaseEstimator):
 
     def _checked(self, x: Any, y: Any, **options: Any) -> tuple[Any, np.ndarray]:
         y = y.toarray() if is_sparse(y) else y
-        return validate_data(self, x, y, accept_sparse="csr", dtype=FLOATS, multi_output=True, **options)
+        x, y = validate_data(self, x, y, accept_sparse="csr", dtype=FLOATS, multi_output=True, **options)
+        if any(isinstance(layer, Embedding) for layer in inside(*self._hidden())):
+            # A bad index must be found while the rows are still in the user's order.
+            samples.inputs(Model(_copies(self._hidden()), x.shape[1], None, 0, "numpy", float), x)
+        return x, y
+
+    def _hidden(self) -> Sequence[Layer]:
+        return HIDDEN if self.layers is None else checked("layers", Sequence[Layer], self.layers)
 
     def _train(self, x: Any, y: np.ndarray, weights: Any, loss: type[Loss], outputs: int, dtype: Any) -> Net:
-        hidden = HIDDEN if self.layers is None else checked("layers", Sequence[Layer], self.layers)
-        scaling, given_type = [], x.dtype
+        hidden, scaling, given_type = self._hidden(), [], x.dtype
         if any(isinstance(layer, Embedding) or getattr(layer, "lazy", False) for layer in inside(*hidden)):
             hidden = [*hidden, Flatten()]
         elif checked("standardize", bool, self.standardize) and not is_sparse(x):

@@ -193,7 +193,8 @@ class Multiply(AlongAxis, Container):
             if all(len(size) == 1 for size in sizes):
                 return marked_like(model, map(max, sizes))
         raise ValueError(
-            f"its branches give {list(shapes)}; each must give the same shape, or one number for each channel"
+            f"its branches give {list(shapes)}; each must give the same shape, or one number for each channel; "
+            "to spread a vector over another axis, Reshape it to have a 1 there"
         )
 
     def _spread(self, shape: Shape, axes: int) -> Shape:

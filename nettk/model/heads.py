@@ -7,10 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from solvers.checks import NonNegative, checked, nearest, warn
+from solvers.checks import NonNegative, checked, nearest
 from solvers.compiler import Array, Backend
 
-from ..layers import Sigmoid, Softmax
 from ..losses.loss import Loss
 from .wiring import Wiring
 
@@ -66,24 +65,6 @@ def heads_of(wiring: Wiring, losses: Mapping[str, Loss]) -> dict[str, Head]:
             raise ValueError(f"{name} cannot take outputs of shape {shape}: {error}") from None
         heads[path] = Head(loss, node, counts.pop())
     return heads
-
-
-def warn_of_mistakes(wiring: Wiring, heads: Mapping[str, Head]) -> None:
-    for loss, node, class_count in heads.values():
-        if class_count and isinstance(wiring.nodes[node].layer, Sigmoid | Softmax):
-            warn(
-                f"{type(loss).__name__} takes raw outputs, so {wiring.nodes[node].path!r} squashes them twice; "
-                "leave it out, and use predict_proba for probabilities"
-            )
-    unused = set(range(len(wiring.nodes))) - wiring.ancestors(
-        [x.node for x in heads.values()] or [wiring.output]
-    )
-    if nodes := [wiring.nodes[number] for number in sorted(unused, reverse=True)]:
-        names = [f"layer {x.path!r}" if x.layer else f"the input {x.path!r}" for x in nodes[:8]]
-        warn(
-            f"nothing uses the output of {', '.join(names)}, so no gradient comes there; "
-            "give it a loss, take it with From, or leave it out"
-        )
 
 
 class LossWeights(UserDict[str, float]):

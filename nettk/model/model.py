@@ -24,7 +24,8 @@ from ..layers.layer import Shape, arrays_of, inside, move, path_of
 from ..layers.parameters import Declaration, LayerParameter, is_bias
 from ..losses.loss import Classes, Loss
 from ..losses.trials import classes_told_apart, compares_samples
-from .heads import Head, LossWeights, checked_losses, heads_of, warn_of_mistakes
+from .heads import Head, LossWeights, checked_losses, heads_of
+from .mistakes import warn_of_mistakes, warn_of_mixed_up_axes
 from .padding import Padding
 from .placement import backend_of_net
 from .selectors import no_match
@@ -55,6 +56,7 @@ class Model:
         self.dtype = np.dtype(dtype)
         _refuse_owned(self.chain)
         self.wiring = wired(self.chain, self.inputs)
+        warn_of_mixed_up_axes(self.wiring)
         self.backend = backend_of_net(device, self.wiring)
         self.heads: dict[str, Head] = {}
         self.loss_weights = LossWeights({})
@@ -291,6 +293,7 @@ class Model:
                 self._swap({old: layer})
                 heads = heads_of(self.wiring, self.losses)
                 self._check_others_fit(before)
+                warn_of_mixed_up_axes(self.wiring)
                 if heads:
                     warn_of_mistakes(self.wiring, heads)
                 self.allocate()

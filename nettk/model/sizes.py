@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from solvers.checks import Count, checked
+from solvers.checks import Count, checked, warn
 
 from ..layers import Layer
 from ..layers.axes import marked_like
@@ -45,6 +45,10 @@ def wired(layers: Sequence[Layer], inputs: Mapping[str, FreeShape]) -> Wiring:
         except ValueError as error:
             fault = fault or f"with {size} for each None in input_shape, {error}"
         if len(found) == 2:
+            if size == 1:  # which fits by broadcasting alone
+                warn(
+                    f"the net fits hardly any size of input, and may take the wrong axis for channels: {fault}"
+                )
             found[0].twin = found[1]
             require_same_parameters(*found)
             return found[0]

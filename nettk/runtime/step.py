@@ -26,7 +26,7 @@ from ..layers.parameters import LayerParameter
 from ..layers.passes import Pass, Statistic, Watch
 from ..layers.row_gradient import RowGradient
 from ..losses.weighting import Sums
-from ..model.heads import warn_of_mistakes
+from ..model.mistakes import warn_of_mistakes
 from ..model.model import Model
 from .gradient_store import GradientStore
 from .outer_product import OuterProduct

@@ -132,3 +132,11 @@ def test_a_clone_keeps_a_layer_that_is_used_twice_as_one():
     tied = nt.Dense(4)
     first, _, second = clone(Classifier([tied, nt.ReLU(), tied])).layers
     assert first is second and first is not tied
+
+
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_a_bad_index_is_named_by_the_users_own_row(kind):
+    x = np.random.default_rng(0).integers(5, size=(40, 3))
+    x[7, 1] = 9
+    with pytest.raises(ValueError, match="in row 7 "):
+        kind([nt.Embedding(5, 4)]).fit(x, np.arange(40) % 2)
