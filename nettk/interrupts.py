@@ -60,10 +60,14 @@ class _Hold:
         self.process = _process
 
     def end(self) -> None:
-        self.process = None
-        for number, handler in self.handlers.items():
-            if _signal.getsignal(number) is self:  # else a callback has put another in its place
-                _signal.signal(number, handler)
+        try:
+            self.process = None
+            for number, handler in self.handlers.items():
+                if _signal.getsignal(number) is self:  # else a callback has put another in its place
+                    _signal.signal(number, handler)
+        except BaseException:  # from a handler, as they no longer wait
+            self.end()
+            raise
         self._deliver()
 
     def _deliver(self) -> None:

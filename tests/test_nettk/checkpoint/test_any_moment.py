@@ -107,6 +107,23 @@ def test_a_handler_that_raises_leaves_the_run_saved(error, whole, alarm, tmp_pat
     assert again.steps > 11 * EPOCHS or snapshot(train(again)) == whole
 
 
+def test_a_handler_that_raises_while_the_handlers_are_put_back_loses_none_and_no_signal(alarm, monkeypatch):
+    heard, before = [], signal.signal(signal.SIGUSR1, lambda *_: heard.append("waited"))
+    signal.signal(signal.SIGALRM, lambda *_: sys.exit())
+    handlers = list(map(signal.getsignal, numbers := (signal.SIGINT, signal.SIGUSR1, signal.SIGALRM)))
+
+    def getsignal_with_alarm(number):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGALRM)
+
+    with pytest.raises(SystemExit), interrupts.Uninterrupted():
+        signal.raise_signal(signal.SIGUSR1)
+        monkeypatch.setattr("_signal.getsignal", getsignal_with_alarm)
+    found = list(map(signal.getsignal, numbers))
+    signal.signal(signal.SIGUSR1, before)
+    assert found == handlers and heard == ["waited"]
+
+
 def test_a_callback_that_waits_for_a_signal_or_a_saving_thread_is_not_stuck(alarm, monkeypatch, tmp_path):
     monkeypatch.setattr(interrupts, "PATIENCE", 0.05)
 
