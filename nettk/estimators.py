@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from solvers import LBFGS, Solver
-from solvers.checks import Count, checked
+from solvers.checks import Count, checked, warn
 
+from .data import columns
 from .data.order import permutation
 from .data.sparse import is_sparse
 from .extras import require
@@ -20,7 +21,7 @@ from .layers.layer import inside
 from .losses import BinaryCrossEntropy, Loss, MeanSquaredError, SoftmaxCrossEntropy
 from .model import samples
 from .model.model import Model
-from .net import Net
+from .net.net import Net, model_of
 from .training.trainer import Trainer, note_copies, rewinder
 
 require("sklearn", "sklearn", "scikit-learn")
@@ -96,13 +97,24 @@ class _Estimator(BaseEstimator):
         own = {k.removeprefix("solver__"): params.pop(k) for k in list(params) if k.startswith("solver__")}
         super().set_params(**params)
         if own:
-            self.solver = checked(f"the solver, to be given {min(own)},", Solver, self.solver).clone(**own)
+            if not isinstance(self.solver, Solver):
+                raise TypeError(
+                    f"the solver, to be given {min(own)}, must be a Solver, not {self.solver!r:.80}; "
+                    "give the estimator one, as in solver=solvers.AdamW()"
+                )
+            self.solver = self.solver.clone(**own)
         return self
 
     def _checked(self, x: Any, y: Any, **options: Any) -> tuple[Any, np.ndarray]:
         y = y.toarray() if is_sparse(y) else y
         x, y = validate_data(self, x, y, accept_sparse="csr", dtype=FLOATS, multi_output=True, **options)
-        if any(isinstance(layer, Embedding) for layer in inside(*self._hidden())):
+        layers = inside(*self._hidden())
+        if any(layer.params for layer in layers):
+            warn(
+                f"{type(self).__name__} trains new layers with these options, so their weights and any freezing are "
+                "not used; to fine-tune a net, use nt.Trainer"
+            )
+        if any(isinstance(layer, Embedding) for layer in layers):
             # A bad index must be found while the rows are still in the user's order.
             samples.inputs(Model(_copies(self._hidden()), x.shape[1], None, 0, "numpy", float), x)
         return x, y
@@ -145,6 +157,8 @@ class _Estimator(BaseEstimator):
         named = trainer.net.layers[:-1]  # their names are now fixed, so that `scaling` renumbers none
         net = setup._replace(dtype=max(dtype, given_type)).net([*scaling, *named])
         net.load_state_dict(trainer.net.state_dict())
+        if hasattr(self, "feature_names_in_"):
+            model_of(net).column_names[columns.Role(columns.X)] = tuple(self.feature_names_in_)
         return net
 
     def _inputs(self, x: Any) -> Any:

@@ -273,6 +273,8 @@ _signature: Callable[..., inspect.Signature] = cache(_declared_signature)
 def header_of(thing: Configurable, arrays: dict[str, np.ndarray] | None) -> dict[str, Any]:
     """What a file says of an object apart from its options."""
     for name, value in thing._values().items():
+        if isinstance(value, Mapping) and (key := _stands_for(value)):
+            warn(f"a file cannot give back the key {key!r} of {type(thing).__name__}'s {name}; rename it")
         is_lossy = isinstance(value, Mapping) and not all(isinstance(key, str) for key in value)
         if is_lossy and not _numeric_keys(options_of(type(thing))[name].annotation):
             warn(
@@ -313,21 +315,31 @@ def decoded(value: Any, array: Callable[[str], np.ndarray] | None = None) -> Any
         return [decoded(item, array) for item in value]
     if not isinstance(value, Mapping):
         return value
-    if array and set(value) == {"array"}:
+    if (kind := _stands_for(value)) == "array" and array:
         return array(value["array"])
-    if set(value) == {"slice"}:
+    if kind == "slice":
         return slice(*value["slice"])
     options = {name: decoded(item, array) for name, item in value.items()}
-    if "class" not in options:
+    if kind != "class":
         return options
     cls, attributes = (
         class_named(options.pop("class"), options.pop("version", None)),
         options.pop(ATTRIBUTES, {}),
     )
     for name in options.keys() & options_of(cls).keys():
-        if isinstance(options[name], dict) and (kind := _numeric_keys(options_of(cls)[name].annotation)):
-            options[name] = {_as_number(kind, key): item for key, item in options[name].items()}
+        if isinstance(options[name], dict) and (keys := _numeric_keys(options_of(cls)[name].annotation)):
+            options[name] = {_as_number(keys, key): item for key, item in options[name].items()}
     return with_attributes(cls(**options), attributes)
+
+
+def _stands_for(value: Mapping[Any, Any]) -> str | None:
+    """The key that marks an encoded dict as an object, an array or a slice. None if it is just a dict."""
+    match value:
+        case {"class": str()}:
+            return "class"
+        case {"array": str()} | {"slice": [_, _, _]} if len(value) == 1:
+            return next(iter(value))
+    return None
 
 
 def _numeric_keys(hint: Any) -> type | None:

@@ -126,6 +126,11 @@ class Repeats:
         if not is_there or (edits and not changes.keys() & latest.settings.keys()):
             if STATE in changes and STATE in latest.settings:
                 self.script.warn_of_repeat()
+            elif is_same_fit and self.script.has_loaded:
+                self.processes.warn(
+                    f"{self.saver.path} had trained for {self.run.progress.steps} steps when other weights were put "
+                    "in the place of its own; to train from those afresh, delete the file or name another"
+                )
             return False
         self.saver.resume(is_again=True)
         self.saver.say(

@@ -20,6 +20,7 @@ class Script:
         self._read_at: int | None = None  # the step at which it resumed, even once the script has caught up
         self.has_made_trials = False  # since the mark
         self._marked: dict[str, str] = {}
+        self._loads = 0  # the model's, at the mark
         self._is_training = False  # whether a fit or a step has begun since the mark
 
     # Its changes
@@ -28,6 +29,7 @@ class Script:
         """Whatever differs from now on is a change between fits."""
         self._marked = self._outline() if self.saver.path or self.run.provenance.stages else {}
         self._is_training = self.has_made_trials = False
+        self._loads = self.run.model.loads
 
     def _outline(self) -> dict[str, str]:
         run = self.run
@@ -40,6 +42,11 @@ class Script:
     def changes(self) -> dict[str, str]:
         changes = {what: x for what, x in self._outline().items() if self._marked.get(what) != x}
         return changes | {STATE: "edited"} if STATE in changes else changes
+
+    @property
+    def has_loaded(self) -> bool:
+        """Whether it has loaded weights, or replaced a layer, since the mark."""
+        return self._loads != self.run.model.loads
 
     def warn_of_repeat(self) -> None:
         self.processes.warn(
@@ -90,6 +97,11 @@ class Script:
             )
             if is_repeated or (self.resumed_at is not None and (self.is_repeating or STATE in changes)):
                 self.warn_of_repeat()
+            elif self.resumed_at is not None and self.run.provenance.latest_fit:
+                self.processes.warn(
+                    f"{self.saver.path} has come as far as a fit, so if this step came before that the first time, "
+                    "it is now taken twice; put it and the fit each under `if trainer.stage(name):`"
+                )
             began |= labels
             self._is_training = True
         self.catch_up()

@@ -52,6 +52,10 @@ class Batch:
             for x in shape.fields
         ]
 
+    @property
+    def by_role(self) -> dict[Role, Any]:
+        return {field.role: x for field, x in zip(self.shape.fields, self.arrays, strict=True)}
+
     def load(self, parts: Sequence[Array]) -> None:
         """Any rows left over repeat the first, so that they hold nothing that the real ones do not."""
         for array, part in zip(self.arrays, parts, strict=True):

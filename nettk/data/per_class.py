@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from math import prod
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,18 @@ class PerClassFeed(IterableFeed):
     An epoch has as many batches as it would otherwise, and each depends only on the seed and its place.
     """
 
-    def __init__(self, columns: Sequence[Column], per_class: int, batch_size: int, seed: int) -> None:
+    def __init__(
+        self,
+        columns: Sequence[Column],
+        per_class: int,
+        batch_size: int,
+        seed: int,
+        under_way: Sequence[Any] | None = None,
+    ) -> None:
+        """An epoch that is `under_way` keeps the seed of that signature."""
+        match under_way:
+            case [_, _, _, True, int(earlier)] if 0 <= earlier < 2**63:
+                seed = earlier
         targets = [column for column in columns if column.role.kind == Y]
         if not targets:
             raise ValueError("per_class needs labels, but this net's loss takes none")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import sys
 import traceback
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import FrameType, NoneType, UnionType
 from typing import Any, Self, TypeVar, Union, get_args, get_origin
@@ -17,6 +17,8 @@ from solvers.compiler import Array, Backend, Plan, TraceError
 from solvers.compiler.autodiff import Variable, constant
 from solvers.options import Edits, attributes_of, options_of
 from solvers.registry import is_built_in, overrides
+
+from ..data.arrays import Names, first_difference, labels_of
 
 TUNABLE = ("lr_mult", "wd_mult", "bias_lr_mult", "bias_wd_mult", "regularizers")
 
@@ -43,6 +45,12 @@ class Traceable:
     """A mixin for a `Configurable`. Its `function` is not declared here, since a user's option may be so named."""
 
     _floats_are_built_in = False  # since its code needs their values, as for an `if`
+    _option_labels: Mapping[str, Names] = {}  # the index of each that was given as a pandas Series
+
+    def _checked(self, name: str, value: Any) -> Any:
+        if (labels := labels_of(value)) or name in self._option_labels:
+            self._option_labels = {**self._option_labels, name: labels}
+        return super()._checked(name, value)  # type: ignore[misc]
 
     @property
     def _has_function(self) -> bool:
@@ -110,6 +118,16 @@ class Traceable:
             raise TypeError(f"{type(self).__name__}.function must return one array, not {returned!r:.80}")
         (result := constant(plan, returned)).require_current()
         return result.astype(float, copy=False)
+
+
+def warn_of_other_order(traceable: Traceable, names: Sequence[object], what: str) -> None:
+    """Warn if one of its options was given with labels, which are not these names in this order."""
+    for option, labels in traceable._option_labels.items():
+        if pair := first_difference(labels or (), wanted := list(map(str, names))):
+            warn(
+                f"{type(traceable).__name__}'s {option} is taken by position, and has {pair[0]!r} where {what} have "
+                f"{pair[1]!r}; put it in their order, as with .loc: {wanted!r:.200}"
+            )
 
 
 def is_function(traceable: Traceable) -> bool:

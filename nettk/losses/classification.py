@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from functools import partial
 from math import prod
@@ -14,6 +15,7 @@ from solvers.compiler.view import LINE, fills_vectors_better
 from ..data.arrays import as_array, numbers
 from ..data.columns import Column, Shape, indices, refuse_rows
 from ..layers.axes import Axis, FeaturesLast, SequenceShape
+from ..layers.traceable import warn_of_other_order
 from .loss import Classes, Loss, Terms
 
 ClassWeights = Annotated[np.ndarray, MustBe("a list of numbers, 0 or more", lambda w: w.ndim == 1 and w >= 0)]
@@ -60,6 +62,16 @@ class SoftmaxCrossEntropy(_Classifier):
     soft_labels: bool = False
     axis: Axis = None
 
+    def _checked(self, name: str, value: Any) -> Any:
+        if name != "class_weights" or not isinstance(value, Mapping):
+            return super()._checked(name, value)
+        is_named = all(isinstance(label, str) for label in value)
+        if not is_named and set(value) != set(range(len(value))):
+            raise ValueError(f"class_weights needs a key for each class from 0 on, not {list(value)!r:.200}")
+        weights = super()._checked(name, [value[label] for label in sorted(value)])
+        self._option_labels = {name: tuple(sorted(value)) if is_named else None}
+        return weights
+
     def _check(self) -> None:
         if self.soft_labels and self.ignore_label is not None:
             raise ValueError("ignore_label does not combine with soft_labels; use a sample_weight of 0")
@@ -85,6 +97,7 @@ class SoftmaxCrossEntropy(_Classifier):
 
     def _targets(self, y: Any, shape: Shape, dtype: np.dtype, classes: Classes) -> tuple[Column, Classes]:
         labels, classes = self._numbered(y, shape, classes)
+        warn_of_other_order(self, classes or range(self._class_count(shape)), "the classes")
         if self.soft_labels and labels.shape[1:] == shape:
             return Column(
                 labels, shape, dtype, partial(_distributions, self._feature_axis)
@@ -200,8 +213,13 @@ class BinaryCrossEntropy(_Binary):
             refuse_rows(~((rows >= 0) & (rows <= 1)), rows, start, "the target", "is not from 0 to 1")
             return rows
 
-        labels, classes = self._numbered(y, shape, classes)
-        return Column(labels, self._matched(labels, shape), dtype, convert).checked(), classes
+        labels, found = self._numbered(y, shape, classes)
+        if found and not classes and np.all(np.greater(self.pos_weight, 1)) and labels.mean() > 0.5:
+            warn(
+                f"pos_weight weighs up {found[1]!r}, which is the later name but the commoner class; "
+                f"to make {found[0]!r} the positive one, set net.classes = {[*found[::-1]]}"
+            )
+        return Column(labels, self._matched(labels, shape), dtype, convert).checked(), found
 
     def _pos_weight_for(self, outputs: Any) -> Any:
         """Shaped to broadcast over such a batch."""

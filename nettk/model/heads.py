@@ -105,5 +105,14 @@ class LossWeights(UserDict[str, float]):
         self.assign(self | other)
         return self
 
+    def __ror__(self, other: Any) -> Any:
+        return dict(other) | self.data
+
+    def __reduce__(self) -> Any:
+        """Any copy is a plain dict, which no kernel reads."""
+        return dict, (self.data,)
+
     def copy(self) -> Any:
         return dict(self)
+
+    __copy__ = copy

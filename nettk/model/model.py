@@ -15,6 +15,7 @@ from solvers.compiler import Array, Backend
 from solvers.options import Edits, attributes_of, is_alike, with_attributes
 
 from ..data.arrays import Names, is_named
+from ..data.columns import Role
 from ..interrupts import Uninterrupted, new_lock
 from ..layers import Layer
 from ..layers.axes import marked_like
@@ -61,7 +62,7 @@ class Model:
         self.heads: dict[str, Head] = {}
         self.loss_weights = LossWeights({})
         self.classes: dict[str, Classes] = {}  # by head
-        self.features: dict[str, Names] = {}  # by input: the columns of the frame that it was trained on
+        self.column_names: dict[Role, Names] = {}  # of each frame of inputs or targets that it was trained on
         self.draws = 0  # passes in training mode without a trainer, which seeds their dropout
         self.awaits_backward = False  # whether the latest of those went only forward
         self.forward_draws: dict[str, int] = {}  # of the latest few that did, by their inputs' fingerprint
@@ -355,12 +356,15 @@ class Model:
                 losses[path] = with_attributes(own_loss, attributes_of(losses[path]))
         self._take_heads(heads_of(self.wiring, losses))
         self.loss_weights.assign(saved.loss_weights)
-        self.classes, self.features, self.draws = saved.classes, saved.features, saved.draws
+        self.classes, self.column_names, self.draws = saved.classes, saved.column_names, saved.draws
 
 
 def _refuse_owned(layers: Sequence[Layer]) -> None:
     for path in filter(None, map(path_of, inside(*layers))):
-        raise ValueError(f"layer {path!r} already belongs to a net; use layer.clone() for a fresh one")
+        raise ValueError(
+            f"layer {path!r} already belongs to a net; use layer.clone() for one with new random weights. To keep "
+            "trained ones, edit that net with replace, or call load_state_dict(that_net.state_dict(), strict=False)"
+        )
 
 
 def as_given(named: Mapping[str, Any]) -> Any:

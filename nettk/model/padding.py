@@ -21,7 +21,9 @@ from .sizes import FreeShape, filled
 from .wiring import Wiring
 
 FILLS = (None, 0.0, -np.inf)  # what a layer may need its padding to be: anything, zeros, or for a maximum
-NAME_THE_MASK = "in a function of your own, name `mask` and use it"
+NAME_THE_MASK = (
+    "to reduce a sequence use sequence=False or GlobalAvgPool; in a function of your own, name `mask`"
+)
 
 
 class _Findings(NamedTuple):

@@ -2,6 +2,7 @@
 
 from solvers.checks import checked, nearest, prefixing
 
+from ..data.columns import Role, X
 from ..layers import From, Sequential
 from ..layers.axes import members
 from ..layers.layer import arrays_of, inside, path_of
@@ -30,7 +31,8 @@ def part(model: Model, first: str, last: str) -> Model:
     )
     found.freeze([path for path, copy in found.layers.items() if copy.params and originals[copy].frozen])
     if not start:
-        found.features = {name: x for name, x in model.features.items() if name in found.inputs}
+        roles = {Role(X, name) for name in found.inputs}
+        found.column_names = {role: x for role, x in model.column_names.items() if role in roles}
     return found
 
 

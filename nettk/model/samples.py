@@ -15,7 +15,9 @@ from ..data import arrays, columns, sparse
 from ..data.arrays import Names
 from ..data.columns import LENGTHS, OUTPUT_GRAD, WEIGHTS, Column, Role, Shape, X, Y
 from ..data.ragged import RaggedColumn, end_to_end, is_ragged, with_length
+from ..layers import Normalize
 from ..layers.axes import FeaturesLast, marked_like
+from ..layers.traceable import warn_of_other_order
 from ..losses.loss import Classes
 from ..losses.weighting import weight_shape
 from .model import Model, by_name
@@ -26,11 +28,11 @@ class Samples(NamedTuple):
 
     columns: list[Column]  # the inputs and any lengths, and then each head's targets and weights
     classes: dict[str, Classes]
-    features: dict[str, Names]
+    column_names: dict[Role, Names]
 
     def give_names_to(self, model: Model) -> list[Column]:
-        """Have the model remember these classes and features. Returns the columns."""
-        model.classes, model.features = self.classes, self.features
+        """Have the model remember these classes and names. Returns the columns."""
+        model.classes, model.column_names = self.classes, self.column_names
         return self.columns
 
 
@@ -79,7 +81,7 @@ class _Reader:
 
     def __init__(self, model: Model, x: Any, after: Samples | None, is_any_size: bool = False) -> None:
         self.model, self.columns = model, list[Column]()
-        self.classes, self.features = dict((after or model).classes), dict((after or model).features)
+        self.classes, self.column_names = dict((after or model).classes), dict((after or model).column_names)
         self._tracks: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # lengths and rooms, if any are unequal
         self._ragged: dict[int, np.ndarray] = {}  # the lengths of each input that is such a list
         self._is_resized = False
@@ -98,14 +100,22 @@ class _Reader:
         column.role = role
         self.columns.append(column)
 
+    def _note_columns(self, role: Role, values: Any) -> Names:
+        """The names of a frame's columns, which should be those that it had in training."""
+        if names := arrays.column_names(values):
+            arrays.check_columns(names, self.column_names.get(role), role.kind)
+            self.column_names[role] = names
+        return names
+
     def _input(self, number: int, name: str, x: Any, is_any_size: bool) -> Column:
         model, shape = self.model, self.model.inputs[name]
         if sparse.is_sparse(x):
             model.wiring.require_sparse_readers(number, model.ends.values())
             return sparse.samples(x, shape, model.dtype)
-        if names := arrays.column_names(x):
-            arrays.check_columns(names, self.features.get(name))
-            self.features[name] = names
+        if names := self._note_columns(Role(X, name), x):
+            readers = (node.layer for node in model.wiring.nodes if node.sources == number)
+            for layer in (layer for layer in readers if isinstance(layer, Normalize)):
+                warn_of_other_order(layer, names, "the columns of x")
         limits, free = model.wiring.index_limits[number], [k for k, size in enumerate(shape) if size is None]
         limits = limits.min(tuple(free), keepdims=True) if limits.ndim and free else limits
         if free and is_ragged(x):
@@ -174,7 +184,7 @@ class _Reader:
     def _samples(self) -> Samples:
         columns.same_lengths(self.columns)
         arrays.check_row_order(self._given)
-        return Samples(self.columns, self.classes, self.features)
+        return Samples(self.columns, self.classes, self.column_names)
 
     def _targets(self, path: str, y: Any, output: Shape) -> Column:
         loss, given = (
@@ -187,6 +197,8 @@ class _Reader:
         column, classes = loss._targets(y, output, self.model.dtype, self.classes.get(path))
         if classes:
             self.classes[path] = classes
+        if names := self._note_columns(Role(Y, path), y):
+            warn_of_other_order(loss, names, "the columns of y")
         return column
 
     def _weights(self, path: str, weights: Any, output: Shape) -> Column:

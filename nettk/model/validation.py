@@ -7,7 +7,7 @@ import numpy as np
 from solvers.checks import prefixing
 
 from ..data import arrays
-from ..data.columns import WEIGHTS, Column, Role, Y
+from ..data.columns import WEIGHTS, Column, Role, X, Y
 from ..data.loaders import gathered, is_loader
 from ..data.sparse import SparseColumn
 from .model import Model
@@ -16,13 +16,13 @@ from .samples import Samples, is_data, labelled, takes_targets
 
 def held_out(model: Model, validation: Any, after: Samples | None = None) -> tuple[list[Any], list[Samples]]:
     """Its batches as a loader would give them, and as checked samples. They are joined if that changes no score."""
-    known = after or Samples([], model.classes, model.features)
-    features, needs_y = dict(known.features), takes_targets(model)
+    known = after or Samples([], model.classes, model.column_names)
+    seen, needs_y = dict(known.column_names), takes_targets(model)
 
     def look(x: Any) -> None:
         for name, values in x.items() if arrays.is_named(x) else [("", x)]:
             if names := arrays.column_names(values):
-                arrays.check_columns(names, features.setdefault(name, names))
+                arrays.check_columns(names, seen.setdefault(Role(X, name), names), X)
 
     if is_data(model, validation, None):
         batches = [(validation,)]
@@ -41,7 +41,7 @@ def held_out(model: Model, validation: Any, after: Samples | None = None) -> tup
         for x, y, weights in ([*batch, None, None][:3] for batch in batches):
             known = labelled(model, x, y, weights, known)
             _refuse_non_finite(known.columns)
-            checked.append(known._replace(features=known.features | features))
+            checked.append(known._replace(column_names=known.column_names | seen))
     return batches, checked
 
 

@@ -13,6 +13,7 @@ from solvers.compiler import Array
 from solvers.options import decoded, encoded, header_of, values_of
 from solvers.registry import class_named, warn_of_namesakes
 
+from ..data.columns import Role, X, Y
 from ..layers.axes import Channels, FeaturesLast, SequenceShape
 from ..layers.containers import Container
 from ..layers.layer import Layer, path_of
@@ -38,9 +39,11 @@ def described(model: Model) -> Record:
         "seed": model.seed,
         "frozen": [path for path, layer in model.layers.items() if layer.params and layer.frozen],
         "classes": listed(model.classes),
-        "features": listed(model.features),
+        "features": _column_names(model, X),
         "draws": model.draws,
     }
+    if target_names := _column_names(model, Y):
+        settings["target_names"] = target_names
     if model.loss_weights:
         settings["losses"] = [[k, encoded(x, arrays), model.loss_weights[k]] for k, x in model.losses.items()]
     for key, mark in MARKED_INPUTS.items():
@@ -48,6 +51,12 @@ def described(model: Model) -> Record:
             settings[key] = names
     warn_of_namesakes(model.parts)
     return Record(settings, arrays)
+
+
+def _column_names(model: Model, kind: str) -> Any:
+    """Those of its inputs, or of the targets of the heads that it still has."""
+    roles = (Role(kind, name) for name in (model.inputs if kind == X else model.heads))
+    return listed({role.name: model.column_names[role] for role in roles if role in model.column_names})
 
 
 def _described(value: Any, arrays: dict[str, np.ndarray], seen: set[Layer]) -> Any:
@@ -145,8 +154,9 @@ def rebuilt(record: Record, device: str) -> Model:
     signs = {k: (-1, 1) for k, x in classes.items() if x == [-1, 1] and model.heads[k].class_count == 2}
     model.name_classes(as_given({k: x for k, x in classes.items() if k not in signs}) or None)
     model.classes |= signs
-    features = _named("features", settings["features"], model.inputs)
-    model.features = {name: checked("features", Sequence[str], x) for name, x in features.items()}
+    for key, kind, known in (("features", X, model.inputs), ("target_names", Y, model.heads)):
+        for name, names in _named(key, settings.get(key), known).items():
+            model.column_names[Role(kind, name)] = checked(key, Sequence[str], names)
     model.draws = checked("draws", Whole, settings["draws"])
     return model
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import io
 import json
+import re
 import zipfile
 from collections.abc import Callable, ItemsView, Iterator, Mapping
 from pathlib import Path
@@ -37,6 +38,11 @@ def _is_counter(name: str) -> bool:
     return name.endswith("num_batches_tracked")
 
 
+def _without_pytorchs_nesting(name: object) -> str:
+    """There a recurrent layer numbers its levels, and attention's output projection is a layer of its own."""
+    return re.sub(r"\.out_proj\.(?=\w+$)", ".out_proj_", str(name).removesuffix("_l0"))
+
+
 def load_state_dict(model: Model, arrays: Any, strict: bool) -> Loaded:
     if isinstance(arrays, Iterator):  # such as PyTorch's named_parameters()
         arrays = list(arrays)
@@ -45,6 +51,11 @@ def load_state_dict(model: Model, arrays: Any, strict: bool) -> Loaded:
     if not isinstance(arrays, Mapping):
         raise TypeError(f"expected a mapping from names to arrays, like net.state_dict(), not {arrays!r:.80}")
     own = model.arrays(".")
+    missing = own.keys() - arrays.keys()
+    arrays = {
+        ours if (ours := _without_pytorchs_nesting(name)) in missing else name: x
+        for name, x in arrays.items()
+    }
     values, problems = {}, {}
     for name in own:
         if name in arrays:
@@ -80,7 +91,8 @@ def load_state_dict(model: Model, arrays: Any, strict: bool) -> Loaded:
 def _is_safetensors(path: AnyPath) -> bool:
     if (suffix := Path(path).suffix.lower()) not in (".safetensors", ".npz"):
         raise ValueError(
-            f"{path}: a weights file ends in .safetensors or .npz; for a model file use save and nt.load"
+            f"{path}: a weights file ends in .safetensors or .npz; for a model file use save and nt.load, "
+            "and for one of PyTorch's, net.load_state_dict(torch.load(path))"
         )
     return suffix == ".safetensors"
 

@@ -44,7 +44,7 @@ def _on_host(engine: Engine, source: Source) -> dict[Role, np.ndarray]:
         raise ValueError("augment takes dense batches; change sparse or ragged ones in the iterable itself")
     batch = step.plans.get_or_make(("augment", shape), lambda: Batch(step.backend, shape), shape.bytes)
     source.fill(batch, 0)
-    return {x.role: step.backend.read(array) for x, array in zip(shape.fields, batch.arrays, strict=True)}
+    return {role: step.backend.read(array) for role, array in batch.by_role.items()}
 
 
 def _moves_targets(before: Mapping[Role, np.ndarray], y: Any) -> bool:

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from itertools import repeat
 from math import log2, prod
 
 import numpy as np
@@ -26,8 +25,10 @@ def label_balance(model: Model, columns: Sequence[Column]) -> float:
     if prod(by_kind[Y].shape) > (classes if is_soft else 1):
         return 1
     counts, ignored = Counter[float](), getattr(head.loss, "ignore_label", None)
-    all_weights = by_kind[WEIGHTS].pieces() if WEIGHTS in by_kind else repeat(np.ones(1))
-    for labels, weights in zip(by_kind[Y].pieces(), all_weights, strict=False):
+    start = 0
+    for labels in by_kind[Y].pieces():
+        rows = start, (start := start + len(labels))
+        weights = by_kind[WEIGHTS].read(*rows) if WEIGHTS in by_kind else np.ones(1)
         labels = labels.reshape(len(labels), -1).argmax(1) if is_soft else labels
         counted = np.rint(labels.ravel()[(weights.ravel() > 0) & (labels.ravel() != ignored)])
         counts.update(dict(zip(*np.unique(counted, return_counts=True), strict=True)))

@@ -2,57 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from math import hypot, isnan, nan, sqrt
+from collections.abc import Iterable
+from math import isnan, nan, sqrt
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..layers.parameters import unit_axis
 from ..runtime.step import PlannedStep
 from ..storage import Record
+from .figures import FigureReader, Figures, Rates, Reading
+from .outcome import Outcome
 
 STRETCH = 8  # points over which the loss is steady enough to be judged
-
-Rates = Sequence[tuple[float, float]]  # each trained parameter's rate and decay, without the schedule
-
-
-class Figures(NamedTuple):
-    """One parameter at one update."""
-
-    step: float
-    lr: float  # with the schedule and the multipliers
-    weight_decay: float
-    weight_norm: float  # before the update
-    grad_norm: float  # before clipping
-    update_norm: float
-    dead: float  # the share of output units whose weights all had a gradient of exactly 0; NaN if it has none
-
-    @property
-    def update_ratio(self) -> float:
-        """NaN for a change to weights that were all zero."""
-        return self.update_norm and (self.update_norm / self.weight_norm if self.weight_norm else nan)
-
-    @staticmethod
-    def joined(parts: Sequence[Figures]) -> Figures:
-        """Several parameters of one layer, taken as one."""
-        norms = ("weight_norm", "grad_norm", "update_norm")
-        return parts[0]._replace(**{name: hypot(*(getattr(x, name) for x in parts)) for name in norms})
 
 
 class Point(NamedTuple):
     step: float
     loss: float  # the mean since the point before
     factor: float  # the schedule's, times lr_scale
-
-
-class Reading(NamedTuple):
-    """The figures of one update, keyed like `net.params`."""
-
-    step: int
-    factor: float
-    figures: dict[str, Figures]
 
 
 def next_point(step: int) -> int:
@@ -77,22 +45,13 @@ class Log:
         self._latest: dict[str, Figures] = {}
         self._unread: tuple[PlannedStep, int, float, Rates, int] | None = None
 
-    def note(
-        self,
-        step: PlannedStep,
-        count: int,
-        losses: np.ndarray,
-        weights: np.ndarray,
-        factor: float,
-        rates: Rates,
-        draws: int,
-        readings: Sequence[Reading],
-    ) -> None:
+    def note(self, outcome: Outcome, count: int, draws: int) -> None:
         """The updates up to number `count` are done, with a reading from each log point that a replay came to.
 
         The last one's figures stay on the device until asked for.
         """
-        self._unread, self.factor = (step, count, factor, rates, draws), factor
+        (losses, weights), factor, readings = outcome.sums, outcome.factor, outcome.readings
+        self._unread, self.factor = (outcome.step, count, factor, outcome.rates, draws), factor
         if readings and readings[-1].step == count:
             self._latest, self._unread = readings[-1].figures, None
         elif count == next_point(count - 1):
@@ -171,31 +130,6 @@ class Log:
         self._latest = {
             name: _rows(Figures, row[None])[0] for name, row in record.folder("log/latest/").items()
         }
-
-
-class FigureReader:
-    """Counts the dead units on the device, so that all the figures reach the host in one small read."""
-
-    def __init__(self, step: PlannedStep) -> None:
-        self.step, (plan, counters, _) = step, step.new_plan()
-        self.result = step.backend.zeros((4, step.figures.shape[1]), step.model.dtype)
-        result = plan.array(self.result)
-        plan.assign((result[:3], plan.array(step.figures)))
-        plan.fence()
-        plan.assign((result[3], nan))
-        with plan.unless(counters.pending):  # a later batch has overwritten the update's gradients
-            for k, parameter in enumerate(step.parameters.values()):
-                if (unit := unit_axis(parameter)) is not None:
-                    plan.fence()
-                    grad = plan.array(step.store.targets[parameter])
-                    sizes = abs(grad).sum(tuple(axis for axis in range(grad.ndim) if axis != unit))
-                    plan.assign((result[3, k], (sizes == 0).mean()))
-        self._run = step.backend.program(plan.compile())
-
-    def read(self) -> list[list[float]]:
-        """For each parameter Σg², Σw², Σ(change)² and the dead share."""
-        self._run(1)
-        return self.step.backend.read(self.result).T.tolist()
 
 
 def added(total: float, terms: np.ndarray) -> float:

@@ -19,7 +19,7 @@ def novelty(
 
     `classes` is 0 for any net but a classifier. `gathered` collects a value from every replica, so that they agree.
     """
-    fields = {field.role.kind: array for field, array in zip(batch.shape.fields, batch.arrays, strict=True)}
+    fields = {role.kind: array for role, array in batch.by_role.items()}
     if loss is None or len(model.heads) != 1 or Y not in fields or (LENGTHS in fields and not classes):
         return None
     ((name, head),) = model.heads.items()

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..runtime.step import PlannedStep
 from ..runtime.sums import mean, overall
-from .log import Rates, Reading
+from .figures import Rates, Reading
 
 
 class Outcome(NamedTuple):

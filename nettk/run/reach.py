@@ -214,7 +214,7 @@ def _sizes(model: Model, batch: Batch) -> Iterator[tuple[Role, np.ndarray]]:
 
     Indices count as 0. A target of weight 0 may hold anything, and so does not count.
     """
-    fields = dict(zip((field.role for field in batch.shape.fields), batch.arrays, strict=True))
+    fields = batch.by_role
     limits = dict(zip((Role(X, name) for name in model.inputs), model.wiring.index_limits, strict=True))
     read = batch.backend.read
 

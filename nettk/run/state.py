@@ -206,16 +206,7 @@ class Run:
                 progress.epoch_heads = self._head_sums(outcome)
         if count:
             progress.steps, progress.skipped_in_a_row = progress.steps + count, 0
-            self.log.note(
-                outcome.step,
-                progress.steps,
-                losses,
-                weights,
-                outcome.factor,
-                outcome.rates,
-                draws,
-                outcome.readings,
-            )
+            self.log.note(outcome, progress.steps, draws)
             if loss is not None:
                 self.scheduler.observe_steps(losses, weights, progress.steps)
             if update := outcome.step.update:

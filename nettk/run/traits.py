@@ -18,7 +18,7 @@ from ..layers.normalization import is_tracking
 from ..layers.parameters import is_bias, lazy_axis
 from ..model.model import Model
 from ..model.wiring import Place, Wiring
-from .reach import BOUNDING
+from .reach import BOUNDING, Kinds
 
 STRUCTURED = 1.1  # times the largest singular value of noise, which training soon leaves behind
 UNEVEN, MOST_ROWS = 6, 128  # standard deviations above noise; and how many rows are looked at
@@ -65,13 +65,7 @@ def positions(place: Place) -> int:
 
 def depth(wiring: Wiring) -> int:
     """The most matrices in a row that have no normalisation among them and no shortcut around them."""
-    depths: list[int] = []
-    for node in wiring.nodes:
-        if not node.layer or isinstance(node.layer, BOUNDING):
-            depths.append(0)
-        else:
-            depths.append(min(depths[k] for k in members(node.sources)) + has_matrix(node.layer))
-    return max(depths)
+    return _count_on_the_way(wiring, has_matrix, min, restart=BOUNDING)
 
 
 def longest_chain(wiring: Wiring) -> int:
@@ -84,13 +78,16 @@ def unavoidable_norms(wiring: Wiring) -> int:
     return _count_on_the_way(wiring, lambda layer: isinstance(layer, GroupNorm | LayerNorm | RMSNorm), min)
 
 
-def _count_on_the_way(wiring: Wiring, counts: Callable[[Layer], bool], pick: Callable[..., int]) -> int:
+def _count_on_the_way(
+    wiring: Wiring, counts: Callable[[Layer], bool], pick: Callable[..., int], restart: Kinds = ()
+) -> int:
     """The most such layers before any node. Where ways join, `pick` chooses among their counts."""
     totals: list[int] = []
     for node in wiring.nodes:
-        totals.append(
-            pick(totals[k] for k in members(node.sources)) + counts(node.layer) if node.layer else 0
-        )
+        if not node.layer or isinstance(node.layer, restart):
+            totals.append(0)
+        else:
+            totals.append(pick(totals[k] for k in members(node.sources)) + counts(node.layer))
     return max(totals)
 
 

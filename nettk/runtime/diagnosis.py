@@ -31,7 +31,7 @@ def diagnose(step: PlannedStep, batch: Batch, drawn: int, first_sample: int = 0)
     read = step.backend.read
     if not batch.size:
         return Finding(OVERFLOW)
-    arrays = {field.role: x for field, x in zip(batch.shape.fields, batch.arrays, strict=True)}
+    arrays = batch.by_role
     rows = {role: read(x).reshape(batch.size, -1) for role, x in arrays.items() if not isinstance(x, Entries)}
     for (kind, name), values in rows.items():
         is_bad = ~np.isfinite(values)

@@ -9,7 +9,7 @@ from solvers import NonFiniteError
 from solvers.compiler import Array, Program
 from solvers.compiler.backend import is_on_gpu
 
-from ..data.batch import Batch, BatchShape
+from ..data.batch import Batch, BatchShape, Source
 from ..data.columns import OUTPUT_GRAD, Column, Role, X, same_lengths
 from ..data.feed import fingerprint
 from ..data.sparse import SparseColumn
@@ -105,10 +105,9 @@ class TrainingPasses:
 
     def _run(self, batch: Batch, columns: Sequence[Column], program: Program, draw: int) -> bool:
         """Whether all was finite. Only then do the statistics move, if the program commits."""
-        batch.load([column.read(0, batch.size) for column in columns])
+        Source.of(columns).fill(batch, 0)
         self.step.set_counters(Counters(drawn=draw))
-        program(1)
-        if is_finite := not self.step.get_counters().failed:
+        if is_finite := self.step.succeeds(program, 1):
             self.model.note_draw(draw)
         return is_finite
 

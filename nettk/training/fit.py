@@ -92,8 +92,9 @@ class Fit:
             )
         if progress.position and progress.signature != self.feed.signature:
             raise ValueError(
-                f"the run stopped inside an epoch over {progress.signature[0]} rows, and must finish it with the "
-                f"same size of data (now {self.feed.length}), shuffle and per_class; or call trainer.end_epoch()"
+                f"the run stopped inside an epoch over {progress.signature[0] or 'some'} rows, and must finish it with "
+                f"the same size of data (now {self.feed.signature[0] or 'unknown'}), shuffle and per_class; "
+                "or call trainer.end_epoch()"
             )
         if progress.augmented and request.augment is None and (progress.position or self.run.is_resumed):
             raise ValueError(

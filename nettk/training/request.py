@@ -66,9 +66,8 @@ class Feeds:
         if has_data:
             samples = read(model, x, request.y, request.sample_weight)
             if request.per_class is not None:
-                return PerClassFeed(
-                    samples.columns, request.per_class, options.batch_size, options.seed
-                ), samples
+                drawing = request.per_class, options.batch_size, options.seed
+                return PerClassFeed(samples.columns, *drawing, progress.signature), samples
             if (
                 request.shuffle
                 and not request.augment
@@ -101,7 +100,7 @@ class Feeds:
                     "are passed over; if they are new data, call trainer.end_epoch() first"
                 )
         self._iterable.shortcut = forms.source
-        return self._iterable, Samples([], model.classes, model.features)
+        return self._iterable, Samples([], model.classes, model.column_names)
 
     def close(self, feed: Feed) -> None:
         self._spare = feed if isinstance(feed, ArrayFeed) and feed.is_worth_keeping else None

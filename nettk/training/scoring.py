@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from copy import copy
+from functools import cache, partial
 from math import prod
 from typing import Any
 
@@ -39,6 +40,10 @@ class Scorer:
             self.seen, self.held_out = checked[-1], [samples.columns for samples in checked]
         self.validation = self.batches if self.held_out else None
         self.metrics = _by_head(metrics, self.model.loss_weights, "val_" if self.held_out else "")
+        for name in self.metrics.keys() & {f"val_{name}" for name in score_names(self.model)}:
+            warn(
+                f"the metric {name!r} takes the place of the built-in score; to keep both, give it another name"
+            )
         if self.metrics and not self.seen.columns:
             raise ValueError("with an iterable of batches, metrics need validation=(x, y)")
         shapes = zip(self.seen.columns, self.model.inputs.values(), strict=False)
@@ -51,10 +56,10 @@ class Scorer:
 
     def scores(self) -> dict[str, float]:
         own = evaluated(self.model, sum(sums_of(self.net, x) for x in self.held_out)) if self.held_out else {}
-        scores, judges = {f"val_{name}": value for name, value in own.items()}, dict[str, Judged]()
+        scores = {f"val_{name}": value for name, value in own.items()}
+        judged = cache(partial(Judged, self.net, self.batches))
         for name, (path, metric) in self.metrics.items():
-            judges[path] = judges.get(path) or Judged(self.net, path, self.batches)
-            if np.size(value := judges[path].by(metric, name)) != 1:
+            if np.size(value := judged(path, _is_scikit_learns(metric)).by(metric, name)) != 1:
                 raise ValueError(
                     f"the metric {name!r} must give one number, not an array of shape {np.shape(value)}"
                 )
@@ -69,7 +74,8 @@ class Judged:
     of unequal sizes, are handed on as they are.
     """
 
-    def __init__(self, net: Net, path: str, batches: Sequence[Sequence[Any]]) -> None:
+    def __init__(self, net: Net, batches: Sequence[Sequence[Any]], path: str, wants_rows: bool) -> None:
+        """If it `wants_rows`, each pixel or position that has one label or number is a sample of its own."""
         self.net, self.path, self._inputs = net, path, [batch[0] for batch in batches]
         targets, given = (self._own([[*batch, None, None][k] for batch in batches]) for k in (1, 2))
         y, sample_weight = concatenated(targets), concatenated(_completed(given, targets))
@@ -85,18 +91,20 @@ class Judged:
             truth = self.loss.predict(truth)
         # In the predictions' shape, so that comparing them can never broadcast
         truth = truth.reshape(self.predicted.shape) if truth.size == self.predicted.size else truth
+        output = model_of(net).wiring.shape_of(heads[path].node)
         if sample_weight is not None:
             weights = to_host(as_array(sample_weight, "sample_weight")[:])
-            self.weights = self._laid_out(
-                weights, truth.shape, model_of(net).wiring.shape_of(heads[path].node)
-            )
+            self.weights = self._laid_out(weights, truth.shape, output)
         self.counted = np.full(len(truth), True) if self.weights is None else self.weights > 0
         ignored = getattr(self.loss, "ignore_label", None)
         if truth.dtype.kind == "U":
             ignored = dict(enumerate(self.classes)).get(ignored)  # type: ignore[arg-type]
         elif self.classes == [-1, 1]:  # a hinge's labels, of which 0 is another name for the first
             truth = np.where(truth > 0, 1, -1)
-        if ignored is not None and (truth == ignored).any():
+        has_label_maps = heads[path].class_count and truth.ndim == len(output) > 1
+        has_number_maps = truth.ndim > 2 and 1 in (truth.shape[1], truth.shape[-1])
+        has_ignored = ignored is not None and (truth == ignored).any()
+        if has_ignored or (wants_rows and (has_label_maps or has_number_maps)):
             along_samples = (*self.counted.shape, *[1] * (truth.ndim - self.counted.ndim))
             self.counted = (truth != ignored) & self.counted.reshape(along_samples)
             if self.weights is not None:
@@ -106,7 +114,8 @@ class Judged:
             self.truth = np.array(self.classes)[self.truth.astype(int)]
         self.predicted, self._label_axes = self.predicted[self.counted], self.predicted.ndim
         if self.weights is not None:
-            self.weights = self.weights[self.counted] if np.ptp(self.weights[self.counted]) else None
+            weights = self.weights[self.counted]
+            self.weights = weights if weights.size and np.ptp(weights) else None
 
     def _own(self, parts: Sequence[Any]) -> list[Any]:
         return [x.get(self.path) if self.path and isinstance(x, Mapping) else x for x in parts]
@@ -172,6 +181,12 @@ def _completed(weights: Sequence[Any], targets: Sequence[Any]) -> Sequence[Any]:
         return weights
     pairs = zip(weights, targets, strict=True)
     return [np.ones((len(y), *np.shape(given[0][0]))) if x is None else x for x, y in pairs]
+
+
+def _is_scikit_learns(metric: Metric) -> bool:
+    """Those would take a sequence of labels for one sample's tags, and cannot take an image of them at all."""
+    function = metric.func if isinstance(metric, partial) else metric
+    return str(getattr(function, "__module__", "")).startswith("sklearn.")
 
 
 def _arguments(metric: Metric) -> Mapping[str, inspect.Parameter]:

@@ -176,7 +176,7 @@ class Tensor(NDArrayOperatorsMixin):
             elif isinstance(part, slice):
                 indices = range(result.shape[axis])[part]
                 result, axis = result.sampled(axis, indices.start, (len(indices), indices.step)), axis + 1
-            elif isinstance(part, int):
+            elif isinstance(part, int | np.integer):
                 result = result.sampled(axis, range(result.shape[axis])[part])
             else:
                 raise untraceable("indexing by an array or mask")

@@ -140,3 +140,14 @@ def test_a_bad_index_is_named_by_the_users_own_row(kind):
     x[7, 1] = 9
     with pytest.raises(ValueError, match="in row 7 "):
         kind([nt.Embedding(5, 4)]).fit(x, np.arange(40) % 2)
+
+
+def test_trained_layers_are_not_thrown_away_in_silence():
+    with pytest.warns(UserWarning, match="their weights and any freezing are not used"):
+        Classifier(nt.Net([nt.Dense(4)], 13).layers, epochs=1).fit(WINE, KINDS)
+
+
+def test_the_fitted_net_knows_the_frames_columns():
+    x = load_wine(as_frame=True).data
+    with pytest.warns(UserWarning, match="x has 'proline' where the net was trained on 'alcohol'"):
+        Classifier(epochs=1).fit(x, KINDS).net_.predict(x[x.columns[::-1]])

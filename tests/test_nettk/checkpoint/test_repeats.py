@@ -268,3 +268,23 @@ def test_a_period_with_no_file_to_save_to_is_pointed_out(tmp_path):
     dropout_run().save(tmp_path / "run.h5")
     with pytest.warns(UserWarning, match="checkpoint_every does nothing"):
         nt.Trainer.load(tmp_path / "run.h5", checkpoint_every=5)
+
+
+def test_weights_that_a_script_now_loads_over_its_resumed_run_are_warned_of(tmp_path):
+    fit(dropout_run(checkpoint=tmp_path / "run.h5"), epochs=1)
+    trainer = dropout_run(checkpoint=tmp_path / "run.h5")
+    trainer.net.load_state_dict(dropout_run().net.state_dict())
+    with pytest.warns(UserWarning, match="trained for 11 steps when other weights were put") as warned:
+        fit(trainer, epochs=1)
+    assert len(warned) == 2  # and that the fit took no step
+
+
+def test_a_step_that_comes_before_the_resumed_fit_is_warned_of(tmp_path):
+    def run():
+        (trainer := dropout_run(checkpoint=tmp_path / "run.h5")).step(X[:8], Y[:8])
+        fit(trainer, epochs=1)
+
+    run()
+    with pytest.warns(UserWarning, match="it is now taken twice|fit took no step") as warned:
+        run()
+    assert "taken twice" in str(warned[0].message)

@@ -249,3 +249,84 @@ def test_batches_that_cannot_be_answered_in_order_say_so():
         net.predict(iter([X, X[:, :2]]))
     with pytest.raises(nt.NonFiniteError, match="batch 1: the output for row 0"):
         net.predict(iter([X, X * np.nan]))
+
+
+@pytest.mark.parametrize("heads", [None, ["a", "b"]])
+def test_a_frame_of_targets_in_another_order_warns_even_after_loading(heads, tmp_path):
+    def targets(names):
+        y = pd.DataFrame(X[:, :2], columns=["price", "size"])[names]
+        return dict.fromkeys(heads, y) if heads else y
+
+    loss = dict.fromkeys(heads, nt.MeanSquaredError()) if heads else nt.MeanSquaredError()
+    net = nt.Net([nt.Dense(2, name="a"), nt.Dense(2, name="b")], 3, loss, device="numpy")
+    with pytest.warns(UserWarning, match="y has 'size' where the net was trained on 'price'"):
+        validation = X, targets(["size", "price"])
+        nt.Trainer(net).fit(X, targets(["price", "size"]), steps=1, validation=validation, progress=False)
+    with warnings.catch_warnings(action="ignore"):
+        nt.Trainer(net).fit(X, targets(["price", "size"]), steps=1, progress=False)
+    net.save(tmp_path / "net.h5")
+    with pytest.warns(UserWarning, match="y has 'size' where"):
+        nt.load(tmp_path / "net.h5").evaluate(X, targets(["size", "price"]))
+    with warnings.catch_warnings(action="error"):
+        nt.load(tmp_path / "net.h5").evaluate(X, targets(["price", "size"]))
+    net.loss = {"b": nt.MeanSquaredError()}  # the names of a head that has gone must not spoil the file
+    net.save(tmp_path / "net.h5")
+    assert list(nt.load(tmp_path / "net.h5").loss) == ["b"]
+
+
+@pytest.mark.parametrize("labels", [Y, LABELS, Y.astype(bool), Y.astype(float)], ids=lambda y: y.dtype.kind)
+def test_class_weights_by_label(labels):
+    def loss_with(weights):
+        return nt.Net([nt.Dense(2)], 3, nt.SoftmaxCrossEntropy(weights)).evaluate(X, labels)["loss"]
+
+    backward = pd.Series([9, 1], np.unique(labels)[::-1])
+    with pytest.warns(UserWarning, match="class_weights is taken by position.*the classes"):
+        assert loss_with(backward) == loss_with([9, 1]) != loss_with([1, 9])
+    with warnings.catch_warnings(action="error"):
+        assert loss_with(backward.sort_index()) == loss_with(backward.to_dict()) == loss_with([1, 9])
+
+
+def test_a_dict_of_class_weights_must_fit_the_classes():
+    with pytest.raises(ValueError, match=r"a key for each class from 0 on, not \[1, 2\]"):
+        nt.SoftmaxCrossEntropy({1: 1, 2: 5})
+    net = nt.Net([nt.Dense(2)], 3, nt.SoftmaxCrossEntropy({"café": 1, "thé": 5}))
+    net.classes = ["thé", "café"]
+    with pytest.warns(UserWarning, match="has 'café' where the classes have 'thé'"):
+        net.evaluate(X, LABELS)
+
+
+def test_a_series_of_means_or_pos_weights_in_another_order_than_the_columns_warns():
+    x, y = frame(pd.DataFrame, "cab"), frame(pd.DataFrame, "zxy") > 0
+
+    def evaluate(means, weights):
+        return nt.Net([nt.Normalize(means, 1)], 3, nt.BinaryCrossEntropy(pos_weight=weights)).evaluate(x, y)
+
+    with warnings.catch_warnings(action="error"):
+        evaluate(x.mean(), y.mean())
+        evaluate(pd.Series([1, 2, 3]), pd.Series([1, 2, 3]))
+    with pytest.warns(UserWarning, match="Normalize's mean .* 'a' where the columns of x have 'c'"):
+        evaluate(x.mean().sort_index(), y.mean())
+    with pytest.warns(UserWarning, match="pos_weight .* 'x' where the columns of y have 'z'"):
+        evaluate(x.mean(), y.mean().sort_index())
+
+
+def test_a_pos_weight_that_falls_on_the_commoner_name_warns_and_its_advice_holds():
+    net, labels = nt.Net([nt.Dense(1)], 3, nt.BinaryCrossEntropy(pos_weight=7)), ["fraud", *["ok"] * 7] * 2
+    with pytest.warns(UserWarning, match=r"weighs up 'ok'.*net.classes = \['ok', 'fraud'\]"):
+        net.evaluate(X, labels)
+    expected, net.classes = net.evaluate(X, np.equal(labels, "fraud")), ["ok", "fraud"]
+    with warnings.catch_warnings(action="error"):
+        assert net.evaluate(X, labels) == expected
+
+
+def test_rows_from_two_different_splits_warn_but_a_lag_does_not():
+    x, y, net = pd.DataFrame(X), pd.Series(Y), trainer().net
+    with pytest.warns(UserWarning, match="x and y have different rows of one index"):
+        net.evaluate(x.sample(12, random_state=0), y.sample(12, random_state=1))
+    with warnings.catch_warnings(action="error"):
+        net.evaluate(x[:-1], y[1:])
+        net.evaluate(x.sample(12, random_state=0), y.sample(12, random_state=0).reset_index(drop=True))
+
+
+def test_an_empty_frame_of_mixed_types_has_no_predictions():
+    assert trainer().net.predict(frame(pd.DataFrame, "abc").astype({"b": bool})[:0]).shape == (0,)

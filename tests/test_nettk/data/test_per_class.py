@@ -97,3 +97,14 @@ def test_a_new_batch_size_is_taken_up_at_the_next_epoch():
 
     history = trainer().fit(X, Y, epochs=3, per_class=2, callbacks=[halve], progress=False)
     assert history["steps"] == [4, 10, 16]
+
+
+def test_a_new_seed_waits_for_the_next_epoch():
+    def weights(seed_at_step_2, steps):
+        (run := trainer()).fit(X, Y, per_class=2, steps=2, progress=False)
+        run.seed = seed_at_step_2
+        run.fit(X, Y, per_class=2, steps=steps, progress=False)
+        return run.net.state_dict()["dense1.weight"].tolist()
+
+    assert weights(1, steps=4) == weights(0, steps=4)
+    assert weights(1, steps=5) != weights(0, steps=5)

@@ -22,7 +22,9 @@ import solvers
         ([nt.Positions(5), type("Half", (nt.Layer,), {"function": lambda self, x: x[..., :2]})()], 2),
         ([nt.LSTM(3), nt.Transpose()], 3),
         ([nt.LSTM(3), nt.Reshape((5, 3))], 5),
-        ([nt.LSTM(3), nt.Conv(6, 1)], 6),
+        pytest.param(
+            [nt.LSTM(3), nt.Conv(6, 1)], 6, marks=pytest.mark.filterwarnings("ignore:layer 'conv1' takes")
+        ),
     ],
 )
 def test_the_default_axis_follows_the_layers_before(layers, expected):

@@ -164,3 +164,21 @@ def test_memory_goes_with_the_last_reference(tmp_path):
         assert [array() for array in used()] == [None] * 8
     finally:
         gc.enable()
+
+
+class Keyed(nt.Layer):
+    table: dict
+
+    def function(self, x):
+        return x
+
+
+@pytest.mark.parametrize("table", [{"class": 2.0, "other": 1.0}, {"array": 3}, {"slice": 0.5}], ids=str)
+def test_a_dict_option_may_have_the_keys_that_files_use(table, tmp_path):
+    nt.Net([Keyed(table)], 3).save(tmp_path / "net.h5")
+    assert nt.load(tmp_path / "net.h5").layers[0].table == table
+
+
+def test_a_dict_option_that_a_file_would_take_for_an_object_warns(tmp_path):
+    with pytest.warns(UserWarning, match="cannot give back the key 'class' of Keyed's table"):
+        nt.Net([Keyed({"class": "cat"})], 3).save(tmp_path / "net.h5")

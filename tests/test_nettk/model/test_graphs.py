@@ -329,3 +329,18 @@ def test_one_metric_may_be_given_for_a_head():
         trainer.fit(X, Y, epochs=2, metrics={"c": [hits]}, **QUIET)
     with pytest.raises(ValueError, match="for one head's, give metrics="):
         trainer.fit(X, Y, epochs=2, metrics=hits, **QUIET)
+
+
+def test_a_copy_of_the_loss_weights_is_a_plain_dict_that_training_ignores():
+    losses, x = dict.fromkeys("ab", nt.MeanSquaredError()), np.ones((2, 1))
+    net = nt.Net([nt.Dense(1, name="a"), nt.Dense(1, name="b")], 1, losses, loss_weights={"b": 3})
+
+    def gradient():
+        net.compute_gradients(x, dict.fromkeys("ab", x))
+        return net.params["b.weight"].grad.item()
+
+    before = gradient()
+    for weights in copy.copy(net.loss_weights), copy.deepcopy(net.loss_weights), {"b": 5} | net.loss_weights:
+        assert type(weights) is dict and weights == {"a": 1, "b": 3}
+        weights["b"] = 0
+    assert gradient() == before != 0

@@ -47,3 +47,19 @@ def test_a_type_that_numpy_lacks_may_be_dropped_or_skipped(tmp_path):
     assert dense("a").load_weights(path, strict=False) == (["a.weight"], ["b.weight"])
     with pytest.raises(nt.FileFormatError, match=r"'b\.weight' has the type F8_E4M3"):
         dense("a", "b").load_weights(path)
+
+
+@pytest.mark.parametrize("kind", ["GRU", "LSTM", "Attention"])
+def test_recurrent_and_attention_weights_load_under_pytorchs_own_names(kind):
+    torch.manual_seed(0)
+    x, is_attention = torch.randn(2, 5, 4), kind == "Attention"
+    theirs = (nn.MultiheadAttention if is_attention else getattr(nn, kind))(4, 2, batch_first=True)
+    net = nt.Net([getattr(nt, kind)(2, name="mix")], (5, 4), device="numpy")
+    assert not net.load_state_dict(nn.ModuleDict({"mix": theirs}).state_dict()).skipped
+    np.testing.assert_allclose(net(x), theirs(*[x] * (3 if is_attention else 1))[0].detach(), atol=1e-6)
+
+
+def test_a_second_level_of_a_recurrent_layer_is_not_dropped_in_silence():
+    net = nt.Net([nt.GRU(2, name="mix")], (5, 4), device="numpy")
+    with pytest.raises(ValueError, match="'mix.weight_ih_l1' is not in this net"):
+        net.load_state_dict(nn.ModuleDict({"mix": nn.GRU(4, 2, num_layers=2)}).state_dict())

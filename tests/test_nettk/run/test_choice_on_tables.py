@@ -7,6 +7,9 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import log_loss, mean_squared_error
 
 import nettk as nt
+from nettk.model.samples import labelled
+from nettk.net.net import model_of
+from nettk.run.balance import label_balance
 
 
 def mlp(inputs, outputs, loss, seed=0, norm=False):
@@ -225,3 +228,13 @@ def test_soft_labels_can_be_rare_too():
     x, y = np.random.default_rng(0).normal(size=(len(RARE), 3)), RARE
     hard, soft = (mlp(3, 2, nt.SoftmaxCrossEntropy(soft_labels=is_soft)) for is_soft in (False, True))
     assert chosen(soft, x, np.eye(2)[y]) == chosen(hard, x, y)
+
+
+def test_the_balance_of_many_soft_labels_goes_by_each_samples_own_weight():
+    labels = np.arange(50_000) % 100  # more than are read in one piece
+    labels[:5000], x = 0, np.ones((50_000, 1), np.float32)
+    weights = (np.arange(50_000) < 5500) | (np.arange(50_000) >= 49_500)
+    model = model_of(nt.Net([nt.Dense(100)], 1, nt.SoftmaxCrossEntropy(soft_labels=True)))
+    share = np.mean(labels[weights] == 0)
+    found = label_balance(model, labelled(model, x, labels, weights).columns)
+    assert found == pytest.approx(-share * np.log2(share) - (1 - share) * np.log2(1 - share), rel=0.02)

@@ -185,9 +185,9 @@ def test_foreign_and_missing_files(tmp_path, make, verify):
 
 def test_a_newer_file_names_both_versions(path, monkeypatch):
     with monkeypatch.context() as newer:
-        newer.setattr(migrations, "FORMAT_VERSION", 12)
+        newer.setattr(migrations, "FORMAT_VERSION", NOW + 1)
         storage.write(path, {}, {})
-    with pytest.raises(storage.FileFormatError, match=f"model.h5.*version 12.*version {NOW};"):
+    with pytest.raises(storage.FileFormatError, match=f"model.h5.*version {NOW + 1}.*version {NOW};"):
         storage.verify(path)
 
 

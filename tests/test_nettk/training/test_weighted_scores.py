@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from sklearn.metrics import accuracy_score, mean_squared_error
+from sklearn.metrics import accuracy_score, log_loss, mean_squared_error
 
 import nettk as nt
 import solvers
@@ -68,3 +68,44 @@ def test_an_augment_that_moves_targets_away_from_their_weights_is_pointed_out():
     scores(net, x, y, sample_weight=weights, augment=lambda x, y, rng: (2 * x, y))
     with pytest.warns(UserWarning, match="a sample_weight for each position stays where it is"):
         scores(net, x, y, sample_weight=weights, augment=lambda x, y, rng: (x[..., ::-1], y[..., ::-1]))
+
+
+@pytest.mark.parametrize("is_weighted", [False, True])
+@pytest.mark.parametrize(
+    ("layer", "shape", "loss", "labels"),
+    [
+        (nt.GRU(2), (5, 3), nt.SoftmaxCrossEntropy(), (5,)),
+        (nt.Conv(2, 1), (3, 4, 4), nt.SoftmaxCrossEntropy(ignore_label=255), (4, 4)),
+        (nt.Conv(1, 1), (3, 4, 4), nt.BinaryCrossEntropy(), (1, 4, 4)),
+        (nt.GRU(1), (5, 3), nt.BinaryCrossEntropy(), (5, 1)),
+    ],
+)
+def test_scikit_learns_metrics_count_each_position_and_ones_own_get_the_maps(
+    layer, shape, loss, labels, is_weighted
+):
+    x, y = RNG.normal(size=(9, *shape)), RNG.integers(2, size=(9, *labels))
+    metrics = {
+        "right": accuracy_score,
+        "log": log_loss,
+        "axes": lambda y, found, sample_weight=None: found.ndim,
+    }
+    validation = x, y, np.arange(9) if is_weighted else None
+    found = scores(nt.Net([layer.clone()], shape, loss.clone()), x, y, validation=validation, metrics=metrics)
+    assert found["val_right"] == pytest.approx(found["val_accuracy"])
+    assert found["val_log"] == pytest.approx(found["val_loss"], rel=1e-5)
+    assert found["val_axes"] == y.ndim
+
+
+def test_a_metric_that_hides_a_built_in_score_warns():
+    x, y, net = RNG.normal(size=(9, 3)), np.arange(9) % 2, nt.Net([nt.Dense(2)], 3, nt.SoftmaxCrossEntropy())
+    with pytest.warns(UserWarning, match="'val_accuracy' takes the place of the built-in score"):
+        assert scores(net, x, y, validation=(x, y), metrics={"accuracy": lambda *_: 7})["val_accuracy"] == 7
+
+
+def test_a_head_whose_samples_all_weigh_nothing_gives_its_metric_none():
+    x, y = RNG.normal(size=(2, 9, 1))
+    net = nt.Net(
+        [nt.Dense(1, name="a"), nt.Dense(1, name="b")], 1, dict.fromkeys("ab", nt.MeanSquaredError())
+    )
+    y, metrics = dict.fromkeys("ab", y), {"a": {"count": lambda y, found: len(y)}}
+    assert scores(net, x, y, validation=(x, y, {"a": np.zeros(9)}), metrics=metrics)["val_a_count"] == 0
