@@ -5,7 +5,7 @@ import inspect
 import typing
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from numbers import Integral, Real
 from types import NoneType, UnionType
@@ -134,12 +134,19 @@ def _frozen_array(value: Any) -> np.ndarray:
 
 
 @contextmanager
-def prefixing(words: str) -> Iterator[None]:
-    """A ValueError from inside has these words put before its message, to say where it arose."""
+def reworded(change: Callable[[str], str]) -> Iterator[None]:
+    """A TypeError or ValueError from inside has its message changed so."""
     try:
         yield
-    except ValueError as error:
-        raise ValueError(f"{words}: {error}") from None
+    except (TypeError, ValueError) as error:
+        if (text := change(str(error))) == str(error):
+            raise
+        raise (TypeError if isinstance(error, TypeError) else ValueError)(text) from None
+
+
+def prefixing(words: str) -> AbstractContextManager[None]:
+    """Such an error has these words put before its message, to say where it arose."""
+    return reworded(lambda text: f"{words}: {text}")
 
 
 def nearest(name: object, names: Iterable[str]) -> str:

@@ -2,7 +2,8 @@
 
 from functools import partial
 
-from ..data.feed import ArrayFeed, fingerprint
+from ..data.feed import fingerprint
+from ..data.iterable_feed import IterableFeed
 from ..data.loaders import has_random_sampler
 from ..run.loop import Feed
 from . import resuming
@@ -20,7 +21,7 @@ class SameData:
     def check(self, feed: Feed, may_be_earlier_fit: bool) -> None:
         """One checkpoint for all the folds of a cross-validation would give each the first one's net."""
         progress = self.run.progress
-        if not (isinstance(feed, ArrayFeed) or feed.columns):
+        if isinstance(feed, IterableFeed) and not feed.columns:
             feed.watch = (
                 partial(self._check_order, has_random_sampler(feed.batches)) if self.saver.path else None
             )

@@ -38,7 +38,7 @@ class Saver:
                 f"the checkpoint's folder {self.path.parent} does not exist; make it first"
             )
         if self.path:
-            engine.run.model.checkpoints.add(os.path.realpath(self.path))
+            engine.run.model.save_guard.checkpoints.add(os.path.realpath(self.path))
         if loaded_from and self._known != self._identity():
             raise FileExistsError(f"{self.path} already holds a run; delete it, or choose another checkpoint")
 

@@ -69,15 +69,15 @@ class Script:
     @property
     def is_repeating(self) -> bool:
         """Whether the script is going over fits that the run has done."""
-        return self.run.model.is_ahead_of_script
+        return self.run.model.save_guard.is_ahead_of_script
 
     def pass_over(self) -> None:
         """The script has come to work that the run has done already."""
-        self.run.model.is_ahead_of_script = True
+        self.run.model.save_guard.is_ahead_of_script = True
 
     def catch_up(self) -> None:
         self.resumed_at = self.loaded_at = None
-        self.run.model.is_ahead_of_script = False
+        self.run.model.save_guard.is_ahead_of_script = False
 
     def begin_training(self) -> None:
         self._is_training = True

@@ -39,6 +39,8 @@ class ArrayFeed:
     The order depends on the data's size but not on its form, so a file trains to the same bits as an array.
     """
 
+    is_streamed = False
+
     def __init__(
         self,
         backend: Backend,
@@ -69,6 +71,10 @@ class ArrayFeed:
     def _window(self, group: int) -> int:
         groups = self.length if self._is_small else max(1, WINDOW // self.row_bytes // group)
         return min(groups * group, self.length)
+
+    def stride(self, batch_size: int, accumulate: int) -> int:
+        """How far an update moves the epoch on, in samples."""
+        return batch_size * accumulate
 
     def is_outdated(self, seed: int, batch_size: int, accumulate: int) -> bool:
         """Whether its epochs would be in another order with these options."""

@@ -18,6 +18,7 @@ SHORTFALL = 0.5  # of a loader's length, below which that cannot be a mere estim
 class IterableFeed:
     """Batches (x, y) or (x, y, sample_weight). A place in an epoch is found again by passing over batches."""
 
+    is_streamed = True  # its batches come one by one from Python, and only they tell what the data is like
     columns: Sequence[Column] = ()  # all the samples, if they are known beforehand
 
     def __init__(self, batches: Iterable[Any], read: Callable[[Any, int], list[Column]]) -> None:
@@ -30,6 +31,10 @@ class IterableFeed:
         self._place: tuple[int, int] | None = None
         # It is given the fingerprint of each epoch's first batch.
         self.watch: Callable[[str], object] | None = None
+
+    def stride(self, batch_size: int, accumulate: int) -> int:
+        """How far an update moves the epoch on, in batches."""
+        return accumulate
 
     def is_outdated(self, seed: int, batch_size: int, accumulate: int) -> bool:
         """Never, since the batches are the user's own."""

@@ -25,10 +25,12 @@ from ..layers.layer import Shape, arrays_of, inside, move, path_of
 from ..layers.parameters import Declaration, LayerParameter, is_bias
 from ..losses.loss import Classes, Loss
 from ..losses.trials import classes_told_apart, compares_samples
+from .draws import Draws
 from .heads import Head, LossWeights, checked_losses, heads_of
 from .mistakes import warn_of_mistakes, warn_of_mixed_up_axes
 from .padding import Padding
 from .placement import backend_of_net
+from .save_guard import SaveGuard
 from .selectors import no_match
 from .sizes import checked_inputs, require_same_parameters, wired
 from .wiring import Wiring, shapes_of
@@ -63,12 +65,8 @@ class Model:
         self.loss_weights = LossWeights({})
         self.classes: dict[str, Classes] = {}  # by head
         self.column_names: dict[Role, Names] = {}  # of each frame of inputs or targets that it was trained on
-        self.draws = 0  # passes in training mode without a trainer, which seeds their dropout
-        self.awaits_backward = False  # whether the latest of those went only forward
-        self.forward_draws: dict[str, int] = {}  # of the latest few that did, by their inputs' fingerprint
+        self.draws, self.save_guard = Draws(), SaveGuard()
         self.loads = 0  # of weights, or of a new layer
-        self.checkpoints: set[str] = set()  # the real paths that its trainers save to
-        self.is_ahead_of_script = False  # resumed at a later point than its script has come to
         self.in_use = new_lock()  # held while a plan of the net's own runs, or the structure changes
         self.updating = new_lock()  # held while a trainer moves the weights
         self.gradients_of: object = None  # who last wrote each `.grad`
@@ -145,6 +143,12 @@ class Model:
         layers = ((path, layer) for path, layer in self.layers.items() if frozen or not layer.frozen)
         return {path + joint + name: x for path, layer in layers for name, x in arrays_of(layer).items()}
 
+    def write(self, values: Mapping[str, Array]) -> None:
+        """Give new values to those of its `arrays` that are named here."""
+        for key, array in self.arrays().items():
+            if key in values:
+                self.backend.write(array, values[key])
+
     @property
     def structure(self) -> object:
         """All that plans have built in. A plan is stale when this is no longer what it was made for.
@@ -169,18 +173,6 @@ class Model:
         """Say who writes each `.grad` from now on. False if another has written them since its last claim."""
         was_owner, self.gradients_of = self.gradients_of is owner, owner
         return was_owner
-
-    @property
-    def backward_draw(self) -> int:
-        """The draw for a user's gradient whose inputs are not in `forward_draws`.
-
-        It is that of the latest pass if that went only forward, and otherwise a new one.
-        """
-        return self.draws - self.awaits_backward
-
-    def note_draw(self, draw: int) -> None:
-        """Count a pass. One that repeats an earlier draw does not set the count back."""
-        self.draws, self.awaits_backward = max(draw, self.backward_draw) + 1, False
 
     # Its losses and their classes
 

@@ -1,14 +1,15 @@
 """Checks a user's data against a model, before anything is changed."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from solvers.checks import reworded
 from solvers.compiler import Array
 
 from ..data import arrays, columns, sparse
@@ -231,18 +232,8 @@ class _Reader:
             return self._add(role, RaggedColumn.of(column, place % len(column.shape), given, rooms))
 
 
-@contextmanager
-def _reworded(change: Callable[[str], str]) -> Iterator[None]:
-    try:
-        yield
-    except (TypeError, ValueError) as error:
-        if (text := change(str(error))) == str(error):
-            raise
-        raise (TypeError if isinstance(error, TypeError) else ValueError)(text) from None
-
-
 def _about(role: Role) -> AbstractContextManager[None]:
-    return _reworded(lambda text: f"{role}: {text}" if role.name else text)
+    return reworded(lambda text: f"{role}: {text}" if role.name else text)
 
 
 def _by_position(lengths: np.ndarray) -> AbstractContextManager[None]:
@@ -254,4 +245,4 @@ def _by_position(lengths: np.ndarray) -> AbstractContextManager[None]:
         row = np.searchsorted(lengths.cumsum(), place := int(found[1]), "right")
         return text.replace(found[0], f" at position {place - lengths[:row].sum()} of sequence {row}", 1)
 
-    return _reworded(placed)
+    return reworded(placed)

@@ -40,7 +40,7 @@ def described(model: Model) -> Record:
         "frozen": [path for path, layer in model.layers.items() if layer.params and layer.frozen],
         "classes": listed(model.classes),
         "features": _column_names(model, X),
-        "draws": model.draws,
+        "draws": model.draws.count,
     }
     if target_names := _column_names(model, Y):
         settings["target_names"] = target_names
@@ -157,7 +157,7 @@ def rebuilt(record: Record, device: str) -> Model:
     for key, kind, known in (("features", X, model.inputs), ("target_names", Y, model.heads)):
         for name, names in _named(key, settings.get(key), known).items():
             model.column_names[Role(kind, name)] = checked(key, Sequence[str], names)
-    model.draws = checked("draws", Whole, settings["draws"])
+    model.draws.count = checked("draws", Whole, settings["draws"])
     return model
 
 

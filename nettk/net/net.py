@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any, Self
@@ -10,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 
 from solvers import NonFiniteError
-from solvers.checks import nearest, warn
+from solvers.checks import nearest
 from solvers.compiler import Array, backend_for
 from solvers.compiler.backend import on_card_of, to_host
 from solvers.registry import preferring, travelling
@@ -319,7 +318,7 @@ class Net:
 
     def save_weights(self, path: AnyPath) -> None:
         """Write a .safetensors or .npz file, in PyTorch's names and shapes."""
-        if not is_repeated_save(self._model, path):
+        if not self._model.save_guard.is_repeated(path):
             weights.save(self.state_dict(), path)
 
     def load_weights(
@@ -331,12 +330,8 @@ class Net:
 
     def save(self, path: AnyPath) -> None:
         """Write a model file, from which `nt.load` rebuilds the net."""
-        if os.path.realpath(path) in self._model.checkpoints and os.path.exists(path):
-            raise ValueError(
-                f"{path} is the checkpoint of this net's trainer, whose state a model file would replace; "
-                "save to another path, or leave it, as nt.load reads a checkpoint too"
-            )
-        if is_repeated_save(self._model, path):
+        self._model.save_guard.refuse_checkpoint(path)
+        if self._model.save_guard.is_repeated(path):
             return
         with self._model.updating:
             settings, arrays = model_file.described(self._model)
@@ -354,17 +349,6 @@ class Net:
 def model_of(net: Net) -> Model:
     """The rest of nettk works on a net's model, which users never see."""
     return net._model
-
-
-def is_repeated_save(model: Model, path: AnyPath) -> bool:
-    """Whether saving would replace an earlier stage's result with a later stage's net. It warns of either risk."""
-    if model.is_ahead_of_script:
-        outcome = "is left as it is" if os.path.exists(path) else "gets that later net"
-        warn(
-            f"the run has resumed at a later point than this save, so {path} {outcome}; "
-            "put each fit, with the saves after it, under `if trainer.stage(name):`"
-        )
-    return model.is_ahead_of_script and os.path.exists(path)
 
 
 def sums_of(net: Net, columns: Sequence[Column]) -> np.ndarray:

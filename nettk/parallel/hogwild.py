@@ -123,7 +123,7 @@ class Hogwild(Loop):
             number for share, n in zip(shares, done, strict=True) for number in share[n:].tolist()
         ]
         witness = steps[int(np.argmax(done))]
-        rates = rates_at(self.engine.rates, witness.lanes, factors[sum(done) - 1].tolist())
+        rates = rates_at(self.engine.planner.rates, witness.lanes, factors[sum(done) - 1].tolist())
         return Outcome(sums, count * options.accumulate, witness, witness.model.loss_weights.data, *rates)
 
 

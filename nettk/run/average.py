@@ -62,9 +62,7 @@ class Average:
     def write_to(self, twin: Model) -> None:
         """Give a copy of the model the averages, if an update has been taken."""
         if self._current and to_host(self.arrays["share"]) != 1:
-            for name, array in twin.arrays().items():
-                if name in self.arrays:
-                    twin.backend.write(array, to_host(self.arrays[name]))
+            twin.write(self.arrays)
 
     def save(self, record: Record) -> None:
         record.arrays.update({f"average/{name}": to_host(x) for name, x in self._current.items()})

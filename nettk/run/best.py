@@ -40,8 +40,7 @@ class BestWeights:
         )
         if contest != self._contest or self._restored_at is not None or own != best:
             return False
-        for key, array in self._model.arrays().items():
-            self._model.backend.write(array, self._arrays[key])
+        self._model.write(self._arrays)
         self._restored_at = step
         return True
 

@@ -1,23 +1,20 @@
-"""Takes a run's updates on the device, and keeps the planned step in line with the run's settings."""
+"""Takes a run's updates on the device: many in one replay, one at a time, or on a tab."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
-from math import isfinite, nan, prod
+from collections.abc import Callable, Sequence
+from math import isfinite, nan
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from solvers.compiler import Array, Program
-from solvers.options import Edits
-from solvers.rule import Trainee
+from solvers.compiler import Program
 
 from ..data.batch import Batch, BatchShape, Source
 from ..data.columns import OUTPUT_GRAD
 from ..data.feed import ArrayFeed
 from ..interrupts import has_handlers
-from ..layers.row_gradient import RowGradient
 from ..runtime.diagnosis import diagnose
 from ..runtime.step import LONGEST_REPLAY, PlannedStep
 from ..storage import Record
@@ -25,11 +22,11 @@ from . import rollback
 from .census import marks_of
 from .cue import Cue
 from .log import Reading, next_point
-from .methods import method_for
 from .novelty import novelty
 from .outcome import Outcome, Show, Stride, Tab, rates_at
+from .planner import Planner
 from .processes import SingleProcess
-from .reach import EndLayer, Reach, reaches
+from .reach import Reach, reaches
 from .recovery import recover
 from .state import Run
 
@@ -46,119 +43,38 @@ class _Single(NamedTuple):
 
 
 class Engine:
-    """It counts nothing itself: `replay` and `update` return an `Outcome`, for `Run.book`.
-
-    Its only state worth saving is the gradients of an update whose batches are still being accumulated.
-    """
-
-    step: PlannedStep
+    """Takes updates on the device. It counts nothing: `replay` and `update` return an `Outcome`, for `Run.book`."""
 
     def __init__(self, run: Run, processes: SingleProcess) -> None:
-        self.run, self.processes = run, processes
+        self.run, self.processes, self.planner = run, processes, Planner(run, processes)
         self._cue = Cue(run)
-        self._token = object()  # not the engine itself, which the model would then keep alive
+        self._latest: _Single | None = None
         self.pace = 1  # updates that may run on before the host looks in
         self.error: Exception | None = None  # from a user's layer, held until the steps before it are booked
-        self._forget_plans()
 
-    def _forget_plans(self) -> None:
-        self._edits, self._loads = -1, self.run.model.loads
-        self._structure: object = None
-        self._unsized: list[EndLayer] = []  # whose rates wait for the next batch
-        self._latest: _Single | None = None
-        self.run.model.claim_gradients(self._token)
-
-    # Planning
+    @property
+    def step(self) -> PlannedStep:
+        return self.planner.step
 
     def refresh(self) -> None:
         """Take up any edit: new numbers are written to the device, and a new structure is planned again."""
-        if not self.is_fresh:
+        if not self.planner.is_fresh:
             with self.run.operation():
-                self._take_up_edits(self.run.model.claim_gradients(self._token))
+                self._latest = None
+                if self.planner.take_up_edits():
+                    self.pace = 1
 
-    @property
-    def is_fresh(self) -> bool:
-        """Whether `refresh` would have nothing to do."""
-        model = self.run.model
-        return self._edits == Edits.count and self._loads == model.loads and model.gradients_of is self._token
-
-    def _take_up_edits(self, has_gradients: bool) -> None:
-        run, model, self._latest = self.run, self.run.model, None
-        if not has_gradients:
-            self._drop_pending("compute_gradients, backward or another trainer overwrote their gradients")
-        if self._loads != model.loads:
-            self._loads, self._edits = model.loads, -1
-            run.forget_weights_before_load()
-            self._drop_pending("weights were loaded, or a layer replaced")
-        if self._edits == Edits.count:
-            return
-        run.solvers.follow_freezing()
-        trainees = run.solvers.trainees()
-        run.solvers.warn_of_edits()
-        self._plan_for(trainees)
-        self._unsized = run.solvers.unsized_ends()
-        self.rates = [trainee.rates for trainee in trainees.values()]
-        if run.options.on_nonfinite == "rollback" and not run.snapshots.match(arrays := run.moving_arrays()):
-            run.snapshots.take(arrays, model.backend)
-        self._edits = Edits.count
-
-    def _plan_for(self, trainees: Mapping[str, Trainee]) -> None:
-        """Keep as much as still fits: the whole step, or else its gradients, or else nothing."""
-        run, options, method = self.run, self.run.options, method_for(self.run, self.processes)
-        parameters: dict[str, Any] = {name: trainee.parameter for name, trainee in trainees.items()}
-        if not parameters:
-            raise ValueError("there is nothing to train: every parameter is frozen or has lr_mult 0")
-        is_split = options.accumulate > 1 or self.processes.size > 1
-        scaling = (options.loss_scale or 1.0, options.update_size if is_split else None, options.accumulate)
-        lanes = run.scheduler.lanes(list(parameters))
-        structure = (
-            lanes,
-            run.average.follow(options.average),
-            run.model.structure,
-            parameters,
-            options.seed,
-            type(method),
-            scaling,
-            run.gradient_factor,
-        )
-        is_same, clips = structure == self._structure, run.clipping.groups(run.model.layers, list(parameters))
-        self.method = method
-        if is_same and clips == self.step.clips and method.adapt(self.step, trainees):
-            return
-        method.check(trainees)
-        if not is_same and options.accumulate > 1 and (name := run.model.comparing_loss):
-            self.processes.warn(
-                f"{name} compares a batch's samples, but not those of different batches in one update; "
-                "for more pairs, raise batch_size in the place of accumulate"
-            )
-        run.log.read()  # the old step's figures, while they can be
-        if is_same:
-            return self.step.set_update(method.traced(trainees), clips)
-        step = PlannedStep(
-            run.model,
-            parameters,
-            options.seed,
-            method.traced(trainees),
-            clips,
-            *scaling,
-            run.gradient_factor,
-            lanes,
-            run.average.trace,
-        )
-        self._drop_pending("the net or the trainer changed")
-        self._summing = self.processes.summing(step)
-        self.step, self._structure, self.pace = step, structure, 1
-
-    def _drop_pending(self, why: str) -> None:
-        if (progress := self.run.progress).pending and self._structure:
-            self.processes.warn(f"{progress.pending} accumulated batches were dropped: {why}")
-            progress.pending = 0
+    def restore(self, record: Record) -> None:
+        """Drop all plans, and take up any accumulated gradients. The run has been restored already."""
+        with self.run.operation():
+            self._latest, self.pace = None, 1
+            self.planner.restore(record)
 
     # Updating
 
     @property
     def can_replay(self) -> bool:
-        waits = self.run.progress.pending or self._unsized or self.run.steering.awaits_novelty
+        waits = self.run.progress.pending or self.planner.unsized or self.run.steering.awaits_novelty
         return self.step.update is not None and not waits
 
     def horizon(self) -> int:
@@ -181,7 +97,7 @@ class Engine:
         batch, gradients = step.gradients(shape.resized(len(share)))
         earlier = [[gradients]] * (step.batches - 1)
         program = feed.program(
-            batch, start + share.start, shape.size, *earlier, [gradients, *self._summing, step.commit]
+            batch, start + share.start, shape.size, *earlier, [gradients, *self.planner.summing, step.commit]
         )
         if not step.write_out:
             return program
@@ -219,7 +135,9 @@ class Engine:
         first = reached = self.run.progress.steps
         while (point := next_point(reached)) <= first + count:
             program(point - reached)
-            rates, factor = rates_at(self.rates, self.step.lanes, self._cue.factors(point - first - 1))
+            rates, factor = rates_at(
+                self.planner.rates, self.step.lanes, self._cue.factors(point - first - 1)
+            )
             reading = self.run.log.reading(self.step, point, rates, factor)
             if self.step.get_counters().failed:  # asked last, so that the host waits for a GPU only once
                 return
@@ -238,26 +156,28 @@ class Engine:
             share = self.processes.share(source.shape.size)
             batch, gradients = step.gradients(source.shape.resized(len(share)), pending > 0)
             if is_given := source.shape.has(OUTPUT_GRAD):
-                self.method.check_output_grad()
-                model.note_draw(drawn := model.backward_draw if source.draw is None else source.draw)
+                self.planner.method.check_output_grad()
+                model.draws.note(drawn := model.draws.for_backward if source.draw is None else source.draw)
             if share:
                 source.fill(batch, share.start)
             if number:
                 cue.advance(0, 1)
-            elif self._unsized and not pending:
-                found = reaches(model, self._unsized, batch, self.processes.gathered)
+            elif self.planner.unsized and not pending:
+                found = reaches(model, self.planner.unsized, batch, self.processes.gathered)
                 self.run.steering.follow_reaches(found)
                 self.refresh()
             cue.give(step, 1, pending, drawn, share.start)
             if commit and number + 1 == len(sources):
-                is_taken = self.method.apply(step, [gradients, *self._summing], cue.factors()[0], drawn)
+                is_taken = self.planner.method.apply(
+                    step, [gradients, *self.planner.summing], cue.factors()[0], drawn
+                )
                 totals = step.get_totals()
             else:
                 step.program(gradients)(1)
                 is_taken, totals = True, self.processes.total(*step.get_totals())
             if not (is_taken and isfinite(sum(totals))):
                 # A bad batch changes nothing, not even a rate.
-                self.run.steering.follow_reaches({end.path: Reach() for end in self._unsized})
+                self.run.steering.follow_reaches({end.path: Reach() for end in self.planner.unsized})
                 try:
                     recover(self.run, step, self.processes, diagnose(step, batch, drawn, share.start), source)
                 finally:
@@ -266,8 +186,13 @@ class Engine:
         loss = None if is_given else step.loss_of(totals, is_latest=True)
         outcome = self._outcome(int(commit), len(sources), 0 if commit else pending + 1, loss)
         cue.advance(int(commit), 1)
-        self._unsized = [] if commit else self._unsized
-        if step.update and step.batches == 1 and not (is_given or self._summing or step.store.capacity):
+        if commit:
+            self.planner.note_first_update()
+        if (
+            step.update
+            and step.batches == 1
+            and not (is_given or self.planner.summing or step.store.capacity)
+        ):
             self._single_for(source.shape)
         if commit and self.run.steering.awaits_novelty:
             classes, gathered = self.run.choice.class_count, self.processes.gathered
@@ -312,7 +237,7 @@ class Engine:
         step, row = self.step, self._cue.row
         table = step.losses[row : row + updates]
         totals = step.backend.read(table).copy() if updates else np.zeros(table.shape)
-        rates, factor = rates_at(self.rates, step.lanes, self._cue.factors(updates and updates - 1))
+        rates, factor = rates_at(self.planner.rates, step.lanes, self._cue.factors(updates and updates - 1))
         return Outcome(
             totals, batches, step, step.model.loss_weights.data, rates, factor, pending, False, loss
         )
@@ -331,23 +256,23 @@ class Engine:
                 to_an_end = run.scheduler.steps_to_an_end(run.progress.steps_in_stage)
                 horizon = min(due, self.horizon(), self.to_log_point, run.steering.census_wait + 1, to_an_end)
                 limits = cue.row, cue.row + min(spare, horizon - 1), monotonic() + ATTENTION
-                settings = run.model.loss_weights.data, self.rates, run.options.lr_scale
+                settings = run.model.loss_weights.data, self.planner.rates, run.options.lr_scale
                 run.tab = Tab(step, *settings, stride, show, *limits)
 
     @property
-    def may_skip_holding(self) -> bool:
-        """Whether `update_on_tab` is safe. A program's own handlers might do anything, so they must wait."""
+    def can_update_on_tab(self) -> bool:
+        """`update_on_tab` holds no signal back, so it needs a step of one native call, and no user's handlers."""
         return bool(self._latest and self._latest.is_one_call) and not has_handlers()
 
     def _tab_with_room(self, count: int, stride: Stride | None) -> Tab | None:
         run = self.run
-        if not ((tab := run.tab) and tab.stride is stride and self.is_fresh):
+        if not ((tab := run.tab) and tab.stride is stride and self.planner.is_fresh):
             return None
         if tab.lr_scale != run.options.lr_scale or tab.loss_weights is not run.model.loss_weights.data:
             return None
         if tab.done + count > tab.end or monotonic() > tab.deadline:
             return None
-        tab.draws = run.model.draws
+        tab.draws = run.model.draws.count
         return tab
 
     def update_on_tab(self, source: Source, stride: Stride | None = None) -> float | None:
@@ -362,51 +287,18 @@ class Engine:
             if not ((single := self._single_for(source.shape, may_plan=False)) and single.is_one_call):
                 return None
             source.fill(single.batch, 0)
-            if not self.step.succeeds(single.program, 1):
+            if not tab.step.succeeds(single.program, 1):
                 return None
             tab.samples += source.shape.size
-            return nan if stride else self.step.loss_of(self.step.get_totals())
+            return nan if stride else tab.step.loss_of(tab.step.get_totals())
 
     def replay_on_tab(self, program: Program, count: int, stride: Stride, then: Callable[[], object]) -> bool:
         """Take so many updates from a `replayer`, and call back. False if there was no room, or one failed."""
         run = self.run
         with run.turn.lock:
             with run.model.updating:
-                if not ((tab := self._tab_with_room(count, stride)) and self.step.succeeds(program, count)):
+                if not ((tab := self._tab_with_room(count, stride)) and tab.step.succeeds(program, count)):
                     return False
                 tab.samples += count * run.options.update_size
             run.turn.call_back(then)
         return True
-
-    # Files
-
-    def save(self, record: Record) -> None:
-        record.arrays.update({name: self.step.backend.read(x) for name, x in self._pending_arrays().items()})
-
-    def restore(self, record: Record) -> None:
-        """The run has been restored already."""
-        self._forget_plans()
-        if self.run.progress.pending:
-            self.refresh()
-            for name in (name for name in record.arrays if name.startswith("pending/rows/")):
-                self.step.store.reserve(prod(record.arrays[name].shape) // self.step.batches)
-        for name, target in self._pending_arrays().items():
-            if (shape := record.arrays[name].shape) != target.shape:
-                raise ValueError(f"{name!r} has shape {shape}, not {target.shape}")
-            # The file has the replicas' sum, which rank 0 alone takes.
-            is_summed = self.processes.rank and not name.startswith("pending/statistics/")
-            self.step.backend.write(target, np.zeros(shape) if is_summed else record.array(name))
-
-    def _pending_arrays(self) -> dict[str, Array]:
-        if not self.run.progress.pending:
-            return {}
-        arrays = {"pending/totals": self.step.totals}
-        for number, share in enumerate(self.step.store.shares):
-            for name, target in zip(self.step.parameters, share.values(), strict=True):
-                key = f"{name}.{number}" if number else name
-                if isinstance(target, RowGradient):
-                    arrays[f"pending/rows/{key}"], target = target.index, target.gradient
-                arrays[f"pending/gradients/{key}"] = target
-        return arrays | {
-            f"pending/statistics/{k}": x.staged for k, x in enumerate(self.step.statistics.values())
-        }

@@ -2,26 +2,20 @@
 
 from math import ceil
 
-from ..data.feed import ArrayFeed
 from .balance import label_balance
 from .loop import Feed
-from .options import Options
 from .situation import Outlook, Target
 from .state import Run
-
-
-def stride_of(feed: Feed, options: Options) -> int:
-    """How far an update moves the epoch on: in samples, or in a loader's batches."""
-    return options.update_size if isinstance(feed, ArrayFeed) else options.accumulate
 
 
 def outlook_for(run: Run, feed: Feed, target: Target, total: int | None) -> Outlook:
     """For a fit that will end when its stage has taken `total` steps, if that is known."""
     length, size = feed.length, run.options.update_size
+    stride = feed.stride(run.options.batch_size, run.options.accumulate)
     steps = total and total - run.progress.steps_in_stage
-    epoch_steps = ceil(length / run.choice.copies / stride_of(feed, run.options)) if length else None
+    epoch_steps = ceil(length / run.choice.copies / stride) if length else None
     epochs = total / epoch_steps if total and epoch_steps else None
-    if length and run.choice.measures_data and isinstance(feed, ArrayFeed):
+    if length and run.choice.measures_data and not feed.is_streamed:
         size = min(size, length)
     return Outlook(
         target,

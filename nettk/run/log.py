@@ -102,7 +102,7 @@ class Log:
         if self._unread:
             (step, count, factor, rates, draws), self._unread = self._unread, None
             self._latest = self.reading(step, count, rates, factor).figures
-            if draws != step.model.draws:  # compute_gradients has overwritten the update's gradients
+            if draws != step.model.draws.count:  # compute_gradients has overwritten the update's gradients
                 self._latest = {name: x._replace(dead=nan) for name, x in self._latest.items()}
 
     def reading(self, step: PlannedStep, count: int, rates: Rates, factor: float) -> Reading:

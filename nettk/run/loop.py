@@ -81,7 +81,7 @@ class Loop:
             run.progress.steps == steps
             and run.progress.position > 0
             and not (run.is_stopping or run.progress.pending)
-            and self.engine.is_fresh
+            and self.engine.planner.is_fresh
         )
 
     def _replay(self, feed: ArrayFeed, most: int, watch: Watch) -> bool:
@@ -145,7 +145,7 @@ class Loop:
         """Take and book fewer than `due` updates from an iterable, on a tab. Returns the batch after them."""
         engine, run = self.engine, self.run
         position, stride = run.progress.position, Stride(1, feed.signature)
-        if isinstance(feed, IterableFeed) and engine.may_skip_holding and not self.augment:
+        if isinstance(feed, IterableFeed) and engine.can_update_on_tab and not self.augment:
             engine.open_tab(min(due, (feed.length or sys.maxsize) - position), stride, watch.show)
         try:
             while (drawn := self._draw(feed, position))[0] and not run.is_stopping:
@@ -159,7 +159,7 @@ class Loop:
     def _take(self, feed: Feed, drawn: Drawn, watch: Watch) -> bool:
         """Take and book one update. False if there were no batches."""
         (sources, distance), progress = drawn, self.run.progress
-        if self.engine.processes.size > 1 and not isinstance(feed, ArrayFeed):
+        if self.engine.processes.size > 1 and feed.is_streamed:
             self.engine.processes.require_same(
                 lambda: {"the size of the batches": [x.shape.size for x in sources]}
             )

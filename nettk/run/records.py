@@ -17,7 +17,7 @@ def described(engine: Engine) -> Record:
         engine.refresh()  # which drops gradients that have gone stale
     net, arrays = model_file.described(engine.run.model)
     engine.run.save(record := Record({}, arrays))
-    engine.save(record)
+    engine.planner.save(record)
     return Record({"net": net, "trainer": record.settings}, arrays)
 
 

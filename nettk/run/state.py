@@ -123,8 +123,7 @@ class Run:
 
     def rewind(self, arrays: Mapping[str, Array]) -> None:
         """Go back to the first step, at which the model had these arrays. It must keep no average."""
-        for name, array in self.model.arrays().items():
-            self.model.backend.write(array, arrays[name])
+        self.model.write(arrays)
         for trainee in self.solvers.trainees().values():
             trainee.restart()
         self.progress, self.history, self.is_stopping = Progress(), History(), False
@@ -186,7 +185,7 @@ class Run:
         with self.operation():
             with self.model.updating:
                 self.tab = None
-                self._count(outcome := take(), stride, self.model.draws)
+                self._count(outcome := take(), stride, self.model.draws.count)
             if then:
                 self.turn.call_back(then, outcome)
 

@@ -10,26 +10,13 @@ from solvers.compiler import Array, Program
 from solvers.compiler.backend import is_on_gpu
 
 from ..data.batch import Batch, BatchShape, Source
-from ..data.columns import OUTPUT_GRAD, Column, Role, X, same_lengths
-from ..data.feed import fingerprint
+from ..data.columns import OUTPUT_GRAD, Column, Role, same_lengths
 from ..data.sparse import SparseColumn
 from ..model.model import Model
 from ..model.samples import unpadded
 from .diagnosis import diagnose
 from .step import Counters, PlannedStep
 from .tape import Tape, kept
-
-RECALLED = 16  # a forward pass forgets the dropout of those that came this many passes before it
-
-
-def forward_draw(model: Model, columns: Sequence[Column], is_last_use: bool = False) -> int | None:
-    """The draw of a recent forward pass on these inputs, if there was one and it drew anything."""
-    find = model.forward_draws.pop if is_last_use else model.forward_draws.get
-    return find(_fingerprint_of_inputs(columns), None) if model.forward_draws else None
-
-
-def _fingerprint_of_inputs(columns: Sequence[Column]) -> str:
-    return fingerprint([column for column in columns if column.role.kind == X])
 
 
 class TrainingPasses:
@@ -56,20 +43,19 @@ class TrainingPasses:
             results = [kept(tape.output(end)) for end in ends]
             return batch, results, model.backend.program(plan.compile()), run.is_random
 
-        key, draw = ("forward", shape, ends), model.draws
+        key, draw = ("forward", shape, ends), model.draws.count
         batch, results, program, is_random = step.plans.get_or_make(key, make, 2 * shape.bytes)
         self._run(batch, columns, program, draw)
-        model.awaits_backward = True
-        if is_random:
-            draws = model.forward_draws | {_fingerprint_of_inputs(columns): draw}
-            model.forward_draws = {x: n for x, n in draws.items() if n > draw - RECALLED}
+        model.draws.note_forward_only(draw, columns, is_random)
         return [self._returned(result, end, columns) for result, end in zip(results, ends, strict=True)]
 
     def of_loss(self, columns: Sequence[Column]) -> float:
         """Fill the gradients of the net's own loss, and return that loss."""
         batch, segment = self.step.gradients(BatchShape.of(columns, 0, len(columns[0])))
-        if not self._fill(batch, columns, self.step.program(segment, self.step.commit), self.model.draws):
-            where, row = diagnose(self.step, batch, self.model.draws)
+        if not self._fill(
+            batch, columns, self.step.program(segment, self.step.commit), self.model.draws.count
+        ):
+            where, row = diagnose(self.step, batch, self.model.draws.count)
             raise NonFiniteError(
                 where + ("" if row is None else f" in row {row}") + "; no statistic was changed"
             )
@@ -96,8 +82,8 @@ class TrainingPasses:
             return batch, dx, model.backend.program(plan.compile(), step.commit)
 
         batch, dx, program = step.plans.get_or_make(("backward", shape), make, 2 * shape.bytes)
-        draw = forward_draw(model, columns)
-        if not self._fill(batch, columns, program, model.backward_draw if draw is None else draw):
+        draw = model.draws.of_forward_pass(columns)
+        if not self._fill(batch, columns, program, model.draws.for_backward if draw is None else draw):
             raise NonFiniteError(
                 "an output or a gradient is not finite; look for NaN in x, output_grad or the weights"
             )
@@ -108,7 +94,7 @@ class TrainingPasses:
         Source.of(columns).fill(batch, 0)
         self.step.set_counters(Counters(drawn=draw))
         if is_finite := self.step.succeeds(program, 1):
-            self.model.note_draw(draw)
+            self.model.draws.note(draw)
         return is_finite
 
     def _fill(self, batch: Batch, columns: Sequence[Column], program: Program, draw: int) -> bool:

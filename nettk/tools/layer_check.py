@@ -34,7 +34,7 @@ def check_layer(layer: Layer, input_shape: int | Sequence[int], seed: int = 0) -
         parameter.value += 0.1 * rng.standard_normal(parameter.value.shape)
 
     def total() -> float:
-        model_of(net).draws = 0  # the same dropout each time
+        model_of(net).draws.count = 0  # the same dropout each time
         return (net(x, training=True) * dy).sum()
 
     dx = net.backward(x, dy)

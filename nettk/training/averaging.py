@@ -47,8 +47,7 @@ def _with_averages(net: Net, run: Run) -> Net:
         raise AttributeError("this trainer keeps no average of the weights; give it average=0.999, say")
     with run.operation():
         run.average.write_to(model := model_of(twin := copy.copy(net)))
-    # So that saving it is guarded as saving the net is
-    model.is_ahead_of_script, model.checkpoints = run.model.is_ahead_of_script, run.model.checkpoints
+    model.save_guard = copy.copy(run.model.save_guard)
     return twin
 
 

@@ -9,12 +9,12 @@ from solvers import NonFiniteError
 from ..checkpoint.outline import state_of, weights_checksum
 from ..checkpoint.stages import Stages
 from ..data.columns import Column
-from ..data.feed import ArrayFeed, fingerprint
+from ..data.feed import fingerprint
 from ..interrupts import Abandoned, terminating_late
 from ..net import Net
 from ..parallel.hogwild import Hogwild
 from ..run.engine import Engine
-from ..run.foresight import outlook_for, stride_of
+from ..run.foresight import outlook_for
 from ..run.log import added
 from ..run.loop import Loop, Watch
 from ..run.outcome import Outcome
@@ -45,7 +45,7 @@ class Fit:
         self.loop = (
             Hogwild(engine, threads, self.feed, augment)
             if threads > 1
-            else Loop(engine, augment, self._is_streamed)
+            else Loop(engine, augment, self.feed.is_streamed)
         )
         self._look_ahead()
         engine.refresh()
@@ -66,10 +66,6 @@ class Fit:
         )
         request.validation = self.scorer.validation  # a loader's batches, which may come only once
         self._read_for = model.wiring, model.losses
-
-    @property
-    def _is_streamed(self) -> bool:
-        return not isinstance(self.feed, ArrayFeed)
 
     def _description(self) -> dict[str, object]:
         """All that replicas must have in common."""
@@ -113,24 +109,18 @@ class Fit:
     def _look_ahead(self) -> None:
         self.total = self._total()  # counted, like the target, from the stage's start
         self._update_size = self.run.options.update_size
-        is_over = self.progress.reached(self.request.epochs, self.request.steps) or self._has_stopped_early
+        is_over = self.progress.reached(*self.request.target) or self._has_stopped_early
         can_train = any(parameter.is_trained for parameter in self.run.model.parameters.values())
         if self.run.chooses and can_train and not is_over:
-            self.run.steering.choose_for(self._outlook(), self._is_streamed)
+            self.run.steering.choose_for(self._outlook(), self.feed.is_streamed)
 
     @property
     def _stride(self) -> int:
-        """How far an update moves the epoch on: in samples, or in a loader's batches."""
-        return stride_of(self.feed, self.run.options)
+        return self.feed.stride(self.run.options.batch_size, self.run.options.accumulate)
 
     def _total(self) -> int | None:
         """The step at which this fit will end, if that can be known."""
-        epochs, steps, progress, length = (
-            self.request.epochs,
-            self.request.steps,
-            self.progress,
-            self.feed.length,
-        )
+        (epochs, steps), progress, length = self.request.target, self.progress, self.feed.length
         ends = [] if steps is None else [steps]
         if epochs is not None and length is not None:
             this, whole = (-(-(length - done) // self._stride) for done in (progress.position, 0))
@@ -138,7 +128,7 @@ class Fit:
         return max(0, min(ends)) if ends else None
 
     def _outlook(self) -> Outlook:
-        outlook = outlook_for(self.run, self.feed, (self.request.epochs, self.request.steps), self.total)
+        outlook = outlook_for(self.run, self.feed, self.request.target, self.total)
         return outlook._replace(
             may_stop_early=self.callbacks.can_stop and self.run.steering.heeds_early_stopping
         )
@@ -178,7 +168,7 @@ class Fit:
         )
         with terminating_late(run.stop) if run.checkpoint else nullcontext():
             self._train_and_save()
-        if self.display.is_on and not progress.reached(request.epochs, request.steps):
+        if self.display.is_on and not progress.reached(*request.target):
             print(
                 f"nettk: ended early, at step {progress.steps}, after {progress.epochs} epochs",
                 file=sys.stderr,
@@ -225,7 +215,7 @@ class Fit:
     def _conclude(self) -> None:
         """The fit has come to its own end."""
         self.callbacks.restore_best()
-        if not self.progress.reached(self.request.epochs, self.request.steps):
+        if not self.progress.reached(*self.request.target):
             self.stages.repeats.note_early_end()
             self.callbacks.explain_stop()
 
@@ -248,7 +238,7 @@ class Fit:
 
     def _why_over(self) -> str | None:
         """Why no further step is to be taken, if none is."""
-        if reason := self.progress.reached(self.request.epochs, self.request.steps):
+        if reason := self.progress.reached(*self.request.target):
             return reason
         if self.run.has_reached_floor:
             return "its Plateau schedule has reached its floor; to train further, set trainer.schedule"

@@ -18,6 +18,7 @@ from ..model.forms import Forms
 from ..model.samples import Samples, is_data, labelled, takes_targets, unaugmented
 from ..run.loop import Feed
 from ..run.processes import SingleProcess
+from ..run.situation import Target
 from ..run.state import Run
 
 
@@ -44,6 +45,10 @@ class Request:
                 setattr(self, name, checked(name, hint, value))
         if self.augment:
             checked("augment", Callable[..., Any], self.augment)
+
+    @property
+    def target(self) -> Target:
+        return self.epochs, self.steps
 
 
 class Feeds:

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from solvers import Solver
-from solvers.checks import checked, nearest, warn
+from solvers.checks import checked, nearest
 from solvers.compiler import backend_for
 from solvers.options import UnknownOptionError
 from solvers.registry import overrides, preferring, travelling
@@ -20,29 +20,25 @@ from ..checkpoint.saver import Saver
 from ..checkpoint.stages import Stages
 from ..data.batch import Source
 from ..model.forms import Forms
-from ..model.samples import Samples, with_output_grad
 from ..model.selectors import Selector
 from ..net.model_file import as_file_errors
-from ..net.net import Net, is_repeated_save, model_of, restored
+from ..net.net import Net, model_of, restored
 from ..parallel.replicas import joined
 from ..run import records
 from ..run.assignment import Solvers
 from ..run.engine import Engine
 from ..run.methods import method_for
 from ..run.options import OPTIONS, ClipNorm, OnNonFinite, Options
-from ..run.outcome import Outcome
 from ..run.processes import SingleProcess
 from ..run.scheduler import AnySchedule
-from ..run.situation import Outlook
 from ..run.state import Run
-from ..runtime.gradients import forward_draw
 from ..storage import AnyPath, Record
 from ..tuning import multipliers, plots, range_test
 from ..tuning.multipliers import Tuning
 from ..tuning.range_test import RangeTest, TrialSteps
 from ..tuning.report import Report, report
 from ..tuning.trials import Trials
-from . import averaging
+from . import averaging, stepping
 from .attributes import Copies, Option, Reading
 from .callbacks import Callbacks
 from .fit import Fit
@@ -124,7 +120,7 @@ class Trainer:
 
     @cached_property
     def _run_options(self) -> Options:
-        """They are there from the first, since a subclass may set one before it calls `__init__`."""
+        """The options, which are made on first use, since a subclass may set one before it calls `__init__`."""
         return Options()
 
     @property
@@ -279,52 +275,15 @@ class Trainer:
         if source and self._engine.run.tab and (loss := self._engine.update_on_tab(source)) is not None:
             return loss
         with self._stages.training():
+            samples = None
             if output_grad is not None:
-                if y is not None or sample_weight is not None:
-                    raise TypeError(
-                        "output_grad takes the place of the loss, so leave out y and sample_weight"
-                    )
-                if (scheduler := self._run_state.scheduler).plateaus and not scheduler.is_chosen:
-                    warn(
-                        "a Plateau never moves without a loss; with output_grad, use a schedule such as Cosine"
-                    )
-                samples = with_output_grad(model := self._run_state.model, x, output_grad)
-                draw = forward_draw(model, samples.columns, is_last_use=True)
-                return self._step(Source.of(samples.columns)._replace(draw=draw), samples)
-            if source and self._forms.is_current:
-                return self._step(source)
-            samples = self._forms.read(x, y, sample_weight)
-            return self._step(Source.of(samples.columns), samples)
-
-    def _step(self, source: Source, samples: Samples | None = None) -> float:
-        run, engine, saver = self._run_state, self._engine, self._stages.saver
-        engine.processes.require_same(
-            lambda: {"the size of the batch": source.shape.size, "the step": run.progress.steps}
-        )
-        self._copies.warn_of_edits()
-        self._stages.script.enter_step()
-        if run.chooses and not run.turn.is_calling_back:  # a step in a callback belongs to that fit
-            outlook = Outlook(update_size=source.shape.size * run.options.accumulate)
-            run.steering.choose_for(outlook, is_streamed=True)
-        engine.refresh()
-
-        def take() -> Outcome:
-            commits = run.progress.pending + 1 >= run.options.accumulate
-            outcome = engine.with_census(lambda: engine.update([source], commits), [source])
-            if samples and not outcome.is_skipped:
-                samples.give_names_to(run.model)
-            return outcome
-
-        if saver.path:
-            saver.claim()
-            had_finished = run.has_finished
-            run.book(take)
-            saver.save_if_due(is_due=run.has_finished and not had_finished)
-        else:
-            run.book(take)
-        if engine.may_skip_holding:
-            engine.open_tab(saver.horizon)
-        return run.loss
+                source, samples = stepping.with_own_gradient(
+                    self._run_state, x, y, sample_weight, output_grad
+                )
+            elif not (source and self._forms.is_current):
+                source = Source.of((samples := self._forms.read(x, y, sample_weight)).columns)
+            self._copies.warn_of_edits()
+            return stepping.step(self._engine, self._stages, source, samples)
 
     @with_advice
     def fit(
@@ -372,14 +331,14 @@ class Trainer:
                 f"fit never calls {type(self).__name__}.step; call it in a loop, or use a Callback"
             )
         self._copies.warn_of_edits()
-        if self._stages.passes_over(request.epochs, request.steps):
+        if self._stages.passes_over(*request.target):
             return run.history.copied()
         with self._stages.training():
-            if self._stages.repeats.enter(request.epochs, request.steps):
+            if self._stages.repeats.enter(*request.target):
                 hooks = Callbacks(callbacks, self, run, processes)
                 Fit(request, hooks, self._net, self._engine, self._stages, self._feeds).train()
             else:
-                reason = run.progress.reached(request.epochs, request.steps) or "it has already stopped early"
+                reason = run.progress.reached(*request.target) or "it has already stopped early"
                 processes.warn(f"fit took no step: {reason}")
         return run.history.copied()
 
@@ -400,9 +359,7 @@ class Trainer:
         `report()[path]` is a dict. Its "lr" includes the schedule and the multipliers, "grad_norm" is taken before
         clipping, and "update_ratio" is the norm of the weight's change over that of the weight before it.
         """
-        return report(
-            self._run_state, self._engine.step.parameters if hasattr(self._engine, "step") else None
-        )
+        return report(self._run_state, self._engine.planner.parameters)
 
     def plot(self, path: AnyPath | None = None) -> Any:
         """Draw the loss, the rate and each layer's update ratio through the run.
@@ -466,7 +423,7 @@ class Trainer:
         saver = self._stages.saver
         if self._stages.script.is_repeating and saver.is_ours(path):  # which has nothing new to save
             return
-        if not is_repeated_save(self._run_state.model, path):
+        if not self._run_state.model.save_guard.is_repeated(path):
             self._stages.undo_repeated_edits()
             saver.save_as(path)
 
@@ -563,8 +520,7 @@ def rebuilt(
 ) -> Trainer:
     """The trainer in a pickle, whose settings and arrays are those of a file of that format."""
     storage.migrate(version, settings, arrays)
-    for key, array in model_of(net).arrays().items():  # the net may have been pickled some steps later
-        if (weights := arrays.get(f"layers/{key}")) is not None:
-            model_of(net).backend.write(array, weights)
+    # The net may have been pickled some steps later.
+    model_of(net).write(Record(settings, arrays).folder("layers/"))
     with preferring(classes):
         return cls._restored(net, records.halves(settings, arrays)[1], SingleProcess())

@@ -186,7 +186,7 @@ def test_a_net_has_the_references_outputs_and_true_gradients(target, seed, monke
         for nudge in (1e-8, -2e-8):
             for array, way in zip(arrays, ways, strict=True):
                 array += nudge * way
-            model_of(net).draws = 0  # the same dropout
+            model_of(net).draws.count = 0  # the same dropout
             sums.append((net(x, training=True) * dy).sum())
         terms = [(gradient * way).sum() for gradient, way in zip(found[2:], ways, strict=True)]
         assert (sums[0] - sums[1]) / 2e-8 == pytest.approx(sum(terms), abs=1e-4 * (1 + np.abs(terms).sum()))
