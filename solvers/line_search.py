@@ -11,6 +11,8 @@ RESOLUTION = 1e-9  # in the parameters; a narrower bracket ends the search
 
 
 class Point(NamedTuple):
+    """The loss at one step length along the search direction, with its derivative there."""
+
     length: float
     loss: float
     slope: float

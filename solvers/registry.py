@@ -71,7 +71,7 @@ def warn_of_namesakes(things: Iterable[object]) -> None:
             )
 
 
-def travelling(things: Iterable[object]) -> list[type]:
+def classes_to_pickle(things: Iterable[object]) -> list[type]:
     """For `__reduce__`: the users' classes among those of the things, if they can go along.
 
     They can in a copy, and with cloudpickle, which takes them to joblib's workers. A plain pickle has only

@@ -15,6 +15,8 @@ Strength = NonNegative | Annotated[np.ndarray, MustBe("0 or more", lambda x: x >
 
 
 class Regularizer(Configurable):
+    """The base of the priors. Two are equal if they are of one class and have the same options."""
+
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, type(self)):
             return False

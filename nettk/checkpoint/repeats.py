@@ -20,6 +20,8 @@ A_RATE = re.compile(r"lr_scale|.*: (lr|lr_mult|bias_lr_mult)")  # among a script
 
 
 class Repeats:
+    """Tells which of a script's fits its run has done already, where no stage names them."""
+
     def __init__(self, script: Script) -> None:
         self.script, self.saver, self.run, self.processes = script, script.saver, script.run, script.processes
         self.is_unsure = False  # whether the script's first fit after resuming was really the run's latest
@@ -79,7 +81,7 @@ class Repeats:
         self.script.begin_training()
         if target == latest.target:
             self._warn_of_twin(latest, has_passed)
-        if changes and self._is_undone(latest, changes, has_passed, target == latest.target):
+        if changes and self._undo_if_repeated(latest, changes, has_passed, target == latest.target):
             changes = {}
         else:
             followed_edits = bool(latest.steps) and STATE in latest.settings
@@ -108,7 +110,7 @@ class Repeats:
                 f"this one is taken for the second. {NAME_THEM}"
             )
 
-    def _is_undone(
+    def _undo_if_repeated(
         self, latest: LatestFit, changes: dict[str, str], has_passed: bool, is_same_fit: bool
     ) -> bool:
         """Go back to the checkpoint if these changes repeat those that led to its latest fit."""

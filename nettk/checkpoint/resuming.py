@@ -74,7 +74,10 @@ def _refuse_edits(given: Run, saved: Run, path: Path) -> None:
 
 
 def _warn_of_other_weights(engine: Engine, saved: Run, path: Path) -> None:
-    """It is only a warning, since a script may draw them at random, and a notebook may hold later ones."""
+    """Warn if the run began with other weights than the net has.
+
+    It is only a warning, since a script may draw them at random, and a notebook may hold later ones.
+    """
     weights = engine.run.provenance.began[START]
     if saved.provenance.began.get(START, weights) != weights and weights != weights_checksum(saved.model):
         engine.processes.warn(

@@ -14,6 +14,8 @@ SHUFFLED = ", in changing order"
 
 
 class SameData:
+    """Warns if the first fit after resuming has other data, or another order, than the run had."""
+
     def __init__(self, saver: Saver) -> None:
         self.saver, self.run, self.processes = saver, saver.engine.run, saver.processes
         self.is_expected = False  # from resuming until the next fit has seen its data

@@ -24,6 +24,8 @@ SHARE = 0.05  # of the time, at most, that such saves take
 
 
 class Saver:
+    """Writes a run to its checkpoint when that is due, holds the file's lock, and resumes from it."""
+
     def __init__(self, engine: Engine, path: AnyPath | None, loaded_from: AnyPath | None = None) -> None:
         self.engine, self.processes, self.progress = engine, engine.processes, engine.run.progress
         self.file = None if path is None else storage.Checkpoint(path)

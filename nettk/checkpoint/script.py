@@ -13,6 +13,8 @@ NAME_THEM = "Put each fit, with the changes before it, under `if trainer.stage(n
 
 
 class Script:
+    """What the user's script has done to its run in this process. None of it is saved."""
+
     def __init__(self, saver: Saver) -> None:
         self.saver, self.run, self.processes = saver, saver.engine.run, saver.processes
         self.resumed_at: int | None = None  # the step, until the script has caught up with the run

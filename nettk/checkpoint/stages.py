@@ -17,7 +17,10 @@ from .script import NAME_THEM, STATE, Script
 
 
 class Stages:
-    """Within one stage, and in a script that names none, `Repeats` tells the fits apart."""
+    """Decides which of a script's stages and fits are to be trained, and which passed over.
+
+    Within one stage, and in a script that names none, `Repeats` tells the fits apart.
+    """
 
     def __init__(self, saver: Saver) -> None:
         self.saver, self.run, self.processes = saver, saver.engine.run, saver.processes

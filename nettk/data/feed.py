@@ -16,7 +16,7 @@ from solvers.compiler.backend import Upcoming, is_on_gpu, on_card_of, to_host
 from .batch import Batch, BatchShape, Source
 from .columns import Column, Field, X, checksum, inputs_and_targets
 from .order import permutation
-from .recent import Recent
+from .recent import PlanCache
 from .sparse import SparseColumn, is_sparse
 from .sparse_feed import SparseRows
 
@@ -30,7 +30,7 @@ class Reader(NamedTuple):
 
     cursor: Any  # a place in the window, and the distance to the next batch's
     gather: Segment
-    programs: Recent
+    programs: PlanCache
 
 
 class ArrayFeed:
@@ -217,7 +217,7 @@ class ArrayFeed:
             for k, sparse in self.sparse.items():
                 sparse.gather(plan, batch.arrays[k], start, batch.size, plan.array(self.order))
         plan.assign((start, start + stride))
-        return Reader(cursor, plan.compile(), Recent())
+        return Reader(cursor, plan.compile(), PlanCache())
 
     def sources(
         self, backend: Backend, epoch: int, position: int, size: int, count: int

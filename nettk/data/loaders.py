@@ -130,7 +130,7 @@ def concatenated(parts: Sequence[Any]) -> Any:
 
 
 def _parts(batch: Any, needs_y: bool) -> Sequence[Any]:
-    """Its x and any y and weights; or nothing, if it is no batch."""
+    """A batch's x, and any y and weights; or nothing, if it is no batch."""
     if isinstance(batch, tuple | list):
         return batch if 1 + needs_y <= len(batch) <= 3 else ()
     return () if needs_y else (batch,)

@@ -18,8 +18,9 @@ from .recent import size_to_plan
 
 @dataclass
 class RaggedColumn(Column):
-    """Its source has each sequence's first position in `values`, its length, and the room that it asks for.
+    """Sequences of unequal lengths, which lie end to end in `values`.
 
+    For each, the source has its first position, its length, and the padded length, or *room*, that it asks for.
     A batch has the most room that any of its sequences asks for. Padding repeats the last position, so that
     it holds nothing that a layer or a loss could not take.
     """
@@ -83,7 +84,7 @@ def end_to_end(sequences: Any, axis: int, what: str) -> tuple[np.ndarray, np.nda
 
 
 class RaggedFeed(ArrayFeed):
-    """Its batches differ in shape, so the host makes each of them."""
+    """A feed of sequences of unequal lengths. Its batches differ in shape, so the host makes each of them."""
 
     def seek(self, backend: Backend, epoch: int, position: int) -> tuple[int, int]:
         if self.loaded != (epoch, 0):

@@ -32,8 +32,8 @@ class Joined(NamedTuple):
     segments: Sequence[Segment]  # kept, so that their ids stay theirs
 
 
-class Recent:
-    """No two of its plans may run at the same time."""
+class PlanCache:
+    """Keeps the plans that were used most recently. They share scratch memory, so no two may run at once."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()

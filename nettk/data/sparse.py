@@ -32,7 +32,7 @@ def rounded_up(entries: int) -> int:
 
 @dataclass
 class SparseColumn(Column):
-    """Its source is a CSR matrix of finite values, in range, sorted and without repeats."""
+    """Sparse inputs. The source is a CSR matrix of finite values, in range, sorted and without repeats."""
 
     def __len__(self) -> int:
         return self.source.shape[0]

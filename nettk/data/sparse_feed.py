@@ -15,7 +15,10 @@ LONGEST = 16  # entries to a run
 
 
 class SparseRows:
-    """Each row is cut into runs of one length, the last of them padded. Places are in the epoch's order."""
+    """A sparse matrix on the device.
+
+    Each row is cut into runs of one length, the last of them padded. Places are in the epoch's order.
+    """
 
     def __init__(self, backend: Backend, x: SparseColumn, first_order: np.ndarray) -> None:
         matrix, self.backend = x.source, backend

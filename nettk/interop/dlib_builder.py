@@ -35,6 +35,8 @@ _LOSS_OPTIONS = {"distance_threshold": "threshold", "lambda": "off_diagonal"}  #
 
 
 class Built(NamedTuple):
+    """The parts of a net, with the values that each layer's arrays are to have."""
+
     layers: list[Layer]
     arrays: dict[Layer, dict[str, np.ndarray]]
     loss: losses.Loss | None

@@ -89,7 +89,10 @@ class _Repeat:
 
 
 class _Parser:
-    """It keeps its own stack of the versions whose layers are still to come, as nets nest hundreds deep."""
+    """Reads one serialized net from a stream.
+
+    It keeps its own stack of the versions whose layers are still to come, as nets nest hundreds deep.
+    """
 
     def __init__(self, stream: Stream) -> None:
         self.stream, self.stack, self.count = stream, list[int | _Repeat](), 0

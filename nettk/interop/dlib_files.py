@@ -38,6 +38,8 @@ class DlibRun:
 
 
 class Contents(NamedTuple):
+    """What a file holds: the net's records, and the run if a trainer wrote it."""
+
     records: list[Record]
     run: DlibRun | None = None
 

@@ -112,7 +112,7 @@ def _con(graph: Graph, record: Record) -> None:
 
 
 def _window(graph: Graph, record: Record) -> tuple[Shape, Shape, Shape]:
-    """Its size, in which 0 means the whole input, its stride and its padding."""
+    """A window's size, in which 0 means the whole input, its stride and its padding."""
     shape = graph.as_image()
     size = tuple(record.number(name, int) or graph.fixed(shape)[k] for k, name in ((1, "nr"), (2, "nc")))
     return size, record.pair("stride_{}"), record.pair("padding_{}")

@@ -91,7 +91,10 @@ def _stretched(shape: Any, place: int) -> Any:
 
 
 class _Writer:
-    """It follows all the traces at once. `names` are by the variables of the first."""
+    """Turns each traced variable into nodes of the graph.
+
+    It follows all the traces at once. `names` are by the variables of the first.
+    """
 
     def __init__(
         self, graph: Graph, names: dict[Variable, str], sizes: dict[Sizes, Callable[[], str]]

@@ -92,7 +92,7 @@ def swap_inside(layer: Layer, swaps: Mapping[Layer, Layer]) -> None:
 
 
 class Sequential(Container):
-    """Its layers, one after another."""
+    """Applies its layers one after another."""
 
     layers: Sequence[Layer]
 

@@ -27,7 +27,7 @@ def _points(places: int) -> tuple[float, ...]:
 
 
 class _Places(Correlation):
-    """Its groups lie apart, so that a transform walks along whole rows however few the channels are."""
+    """A correlation whose groups lie apart, so that a transform walks along whole rows however few the channels are."""
 
     def image(self, channels: int, positions: Shape) -> Tensor:
         if self.block > 1:

@@ -80,6 +80,8 @@ class Slide(NamedTuple):
 
 
 class Windows(tuple[Slide, ...]):
+    """A window's path along each axis after the channels."""
+
     @staticmethod
     def over(
         shape: Shape, size: Sizes, stride: Sizes, padding: Margins | str, dilation: Sizes = 1

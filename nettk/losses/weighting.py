@@ -20,6 +20,8 @@ SHORT = 1024  # terms whose sum is accurate as it is
 
 
 class Sums(NamedTuple):
+    """One head's totals over a batch. Its mean loss is loss / weight."""
+
     loss: Any
     weight: Any
     hits: Any  # a classifier's accuracy is hits / counted

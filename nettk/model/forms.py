@@ -23,7 +23,7 @@ MOST_FORMS = 1024
 Form = tuple[Any, ...]
 
 
-class _Reading(NamedTuple):
+class _Conversion(NamedTuple):
     """How one of a batch's arrays is made from the user's."""
 
     place: int  # among the user's arrays
@@ -35,24 +35,24 @@ class Recipe(NamedTuple):
     """How a batch is made from arrays of one form."""
 
     shape: BatchShape
-    readings: list[_Reading]
+    conversions: list[_Conversion]
 
     @staticmethod
     def of(columns: Sequence[Column], form: Form, arrays: Sequence[np.ndarray]) -> Recipe | None:
         """None unless each of these checked columns reads one of the arrays as it is."""
-        places, size, readings = {entry[:2]: k for k, entry in enumerate(form)}, len(columns[0]), []
+        places, size, conversions = {entry[:2]: k for k, entry in enumerate(form)}, len(columns[0]), []
         for column in columns:
             place = places.get(column.role, places.get((column.role.kind, None)))
             if place is None or column.source is not arrays[place]:
                 return None
-            readings.append(_Reading(place, column.convert, (size, *column.shape)))
-        return Recipe(BatchShape.of(columns, 0, size), readings)
+            conversions.append(_Conversion(place, column.convert, (size, *column.shape)))
+        return Recipe(BatchShape.of(columns, 0, size), conversions)
 
     def parts(self, arrays: Sequence[np.ndarray]) -> list[np.ndarray] | None:
         """The batch's arrays; or None if a value is bad, which the full check will then explain."""
         parts = []
         try:
-            for place, convert, shape in self.readings:
+            for place, convert, shape in self.conversions:
                 part = convert(arrays[place], 0) if convert else arrays[place]
                 parts.append(part if part.shape == shape else part.reshape(shape))
         except ValueError:

@@ -15,6 +15,8 @@ from .wiring import Wiring
 
 
 class Head(NamedTuple):
+    """A loss, and the output that it judges."""
+
     loss: Loss
     node: int  # whose output it judges
     class_count: int  # that the outputs tell apart: 0 unless it is a classifier
@@ -39,7 +41,7 @@ def checked_losses(loss: Any) -> dict[str, Loss]:
 
 
 def heads_of(wiring: Wiring, losses: Mapping[str, Loss]) -> dict[str, Head]:
-    """This raises unless each loss has one layer's output to judge, and of a shape that it can take."""
+    """Each loss with its output. This raises unless each has one layer's output to judge, in a shape that it takes."""
     heads = {}
     for path, loss in losses.items():
         if path and path not in wiring.layers:

@@ -12,7 +12,7 @@ from .wiring import Node, Wiring
 
 
 def warn_of_mistakes(wiring: Wiring, heads: Mapping[str, Head]) -> None:
-    """These show only once it is known which outputs have a loss."""
+    """Warn of outputs that are squashed twice or never used, which shows only once the losses are known."""
     for loss, node, class_count in heads.values():
         if class_count and isinstance(wiring.nodes[node].layer, Sigmoid | Softmax):
             warn(

@@ -45,8 +45,9 @@ Fill = Callable[[str, str, Declaration, Array], None]  # gives an array its valu
 
 
 class Model:
-    """It has no arrays until `allocate`, so that a file's shapes can be checked before memory is taken.
+    """A net's layers, their wiring, its losses and its arrays: all the state behind a `Net`.
 
+    It has no arrays until `allocate`, so that a file's shapes can be checked before memory is taken.
     Inputs and heads are kept by name. A net's one unnamed input, and its one loss, have the name "".
     """
 

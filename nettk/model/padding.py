@@ -198,7 +198,7 @@ class Padding:
         if number not in self.axes and None in self.wiring.free_shape(number):
             return False
         shorter = [wiring.shape_of(self.wiring.nodes[number].sources) for wiring in wirings[1:]]
-        return self._trial(layer, number, training, wirings[0]).is_blind(fill, shorter)
+        return self._trial(layer, number, training, wirings[0]).ignores_padding(fill, shorter)
 
     def _trial(self, layer: Layer, number: int, training: bool, padded: Wiring) -> Trial:
         sources, first = self.wiring.nodes[number].sources, self.sequences_into(number)[0]

@@ -39,7 +39,7 @@ class Trial:
         self._is_own = not is_built_in(type(layer))
         self._named = arguments_of(layer.function) if is_function(layer) else []  # type: ignore[attr-defined]
 
-    def is_blind(self, fill: float | None, shorter: Sequence[Shape]) -> bool:
+    def ignores_padding(self, fill: float | None, shorter: Sequence[Shape]) -> bool:
         """Whether samples of these shapes keep their results when padded with `fill`, or with anything if None."""
         kinds = list(self._kinds_of_rows())
         with np.errstate(all="ignore"):
@@ -149,7 +149,7 @@ class Trial:
 
 @dataclass
 class _Steady(Pass):
-    """Its random numbers do not follow an element's place in the flattened batch, which padding changes."""
+    """A pass whose random numbers do not follow an element's place in the flattened batch, which padding changes."""
 
     draw: float | None = None  # all of them, if it is given
 

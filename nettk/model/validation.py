@@ -15,7 +15,7 @@ from .samples import Samples, is_data, labelled, takes_targets
 
 
 def held_out(model: Model, validation: Any, after: Samples | None = None) -> tuple[list[Any], list[Samples]]:
-    """Its batches as a loader would give them, and as checked samples. They are joined if that changes no score."""
+    """Validation data as a loader's batches, and as checked samples. Batches are joined if that changes no score."""
     known = after or Samples([], model.classes, model.column_names)
     seen, needs_y = dict(known.column_names), takes_targets(model)
 

@@ -12,7 +12,7 @@ from solvers import NonFiniteError
 from solvers.checks import nearest
 from solvers.compiler import Array, backend_for
 from solvers.compiler.backend import on_card_of, to_host
-from solvers.registry import preferring, travelling
+from solvers.registry import classes_to_pickle, preferring
 
 from .. import storage
 from ..data import loaders
@@ -342,7 +342,7 @@ class Net:
             return restored, (
                 *model_file.described(self._model).copied(),
                 self.device,
-                travelling(self._model.parts),
+                classes_to_pickle(self._model.parts),
             )
 
 

@@ -39,7 +39,7 @@ def _is_counter(name: str) -> bool:
 
 
 def _without_pytorchs_nesting(name: object) -> str:
-    """There a recurrent layer numbers its levels, and attention's output projection is a layer of its own."""
+    """Our name for one of PyTorch's, which numbers a recurrent layer's levels and nests attention's `out_proj`."""
     return re.sub(r"\.out_proj\.(?=\w+$)", ".out_proj_", str(name).removesuffix("_l0"))
 
 

@@ -46,7 +46,10 @@ def _attribute(mpi: Any) -> int:
 
 
 class Replicas(SingleProcess):
-    """All ranks call these methods in the same order. One that waits for a rank that will never come ends the job."""
+    """The ranks of an MPI communicator, as one run's processes.
+
+    All ranks call these methods in the same order. One that waits for a rank that will never come ends the job.
+    """
 
     has_communicator = True
 

@@ -115,7 +115,7 @@ class Assignment:
         if self.whole_net:
             self.whole_net.state = {}
 
-    def forget_starts(self) -> None:
+    def drop_unused_buffers(self) -> None:
         """After a failed update, buffers that were only started from the weights must not outlast those weights."""
         for trainee in self.trainees().values():
             if callable(trainee.solver.buffers) and not trainee.has_started:

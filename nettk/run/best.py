@@ -11,6 +11,8 @@ from ..storage import Record
 
 
 class BestWeights:
+    """A host copy of the model's arrays at the lowest score so far."""
+
     def __init__(self, model: Model) -> None:
         self._model = model
         self.clear()

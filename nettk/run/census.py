@@ -30,8 +30,9 @@ LEEWAY = 1.5  # by which a figure must move before all is chosen again
 
 @dataclass
 class Census:
-    """It marks a few samples of ever rarer batches and sees how many come again, as one counts the fish in a pond.
+    """Estimates the size of a loop's updates and the length of its epochs, from how often its samples recur.
 
+    It marks a few samples of ever rarer batches and sees how many come again, as one counts the fish in a pond.
     With k looks in the first 0.4·k² batches, even data in a fixed order is met again about once an epoch.
     """
 

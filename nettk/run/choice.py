@@ -42,7 +42,10 @@ SavedOutlook = tuple[
 
 
 class Choice:
-    """Each layer's solver follows from the net, from what its weights were like, from the outlook and the loss."""
+    """Holds the evidence by which a trainer with no solver chooses, and asks its edition of the rules.
+
+    Each layer's solver follows from the net, from what its weights were like, from the outlook and the loss.
+    """
 
     def __init__(self, model: Model) -> None:
         self._model, self.outlook, self._edition = model, Outlook(), max(EDITIONS)
@@ -93,7 +96,7 @@ class Choice:
         return renews
 
     @property
-    def counts_on_taper(self) -> bool:
+    def assumes_chosen_schedule(self) -> bool:
         """Whether its rates are those for a run of unknown length under its own schedule."""
         return self._rules.completes_outlook and not (self.outlook.steps or self.outlook.has_own_schedule)
 

@@ -25,7 +25,7 @@ class Cue:
 
     def give(self, step: PlannedStep, count: int, pending: int, drawn: int, first_sample: int) -> None:
         """Make the step ready for up to `count` updates. If all goes well with them, call `advance`."""
-        run, is_ready = self._run, self.spare(step, pending, drawn, first_sample) >= count
+        run, is_ready = self._run, self.updates_ready(step, pending, drawn, first_sample) >= count
         self._start, self._place = (run.progress.steps_in_stage, pending, drawn), None
         if not is_ready:
             basis = id(step), Edits.count, run.options.lr_scale, first_sample
@@ -44,7 +44,7 @@ class Cue:
                     return self._run.factors(ahead)
             return self._run.factors(count)
 
-    def spare(self, step: PlannedStep, pending: int, drawn: int, first_sample: int) -> int:
+    def updates_ready(self, step: PlannedStep, pending: int, drawn: int, first_sample: int) -> int:
         """For how many updates the step is ready as it stands."""
         run = self._run
         basis = (id(step), Edits.count, run.options.lr_scale, first_sample), step.resets

@@ -181,7 +181,7 @@ class Engine:
                 try:
                     recover(self.run, step, self.processes, diagnose(step, batch, drawn, share.start), source)
                 finally:
-                    self.run.solvers.forget_starts()
+                    self.run.solvers.drop_unused_buffers()
                 return self._outcome(0, len(sources), 0, nan)._replace(is_skipped=True)
         loss = None if is_given else step.loss_of(totals, is_latest=True)
         outcome = self._outcome(int(commit), len(sources), 0 if commit else pending + 1, loss)
@@ -251,7 +251,7 @@ class Engine:
             return
         with run.turn.lock:
             if not (run.tab or run.turn.is_calling_back) and (
-                spare := cue.spare(step, 0, run.progress.drawn, 0)
+                spare := cue.updates_ready(step, 0, run.progress.drawn, 0)
             ):
                 to_an_end = run.scheduler.steps_to_an_end(run.progress.steps_in_stage)
                 horizon = min(due, self.horizon(), self.to_log_point, run.steering.census_wait + 1, to_an_end)

@@ -18,6 +18,8 @@ STRETCH = 8  # points over which the loss is steady enough to be judged
 
 
 class Point(NamedTuple):
+    """The run as a whole at one of the steps that are logged."""
+
     step: float
     loss: float  # the mean since the point before
     factor: float  # the schedule's, times lr_scale
@@ -33,6 +35,8 @@ def next_point(step: int) -> int:
 
 
 class Log:
+    """The loss and each parameter's figures through the run, from which the report and the plots are made."""
+
     def __init__(self) -> None:
         self._reader: FigureReader | None = None
         self.clear()
@@ -67,7 +71,7 @@ class Log:
         self._add(losses[low:], weights[low:])
 
     def _add(self, losses: np.ndarray, weights: np.ndarray) -> None:
-        self.loss, self.weight = added(self.loss, losses), added(self.weight, weights)
+        self.loss, self.weight = sum_in_order(self.loss, losses), sum_in_order(self.weight, weights)
 
     def _point(self, step: int, factor: float) -> Point:
         return Point(step, self.loss / self.weight if self.weight else nan, factor)
@@ -132,7 +136,7 @@ class Log:
         }
 
 
-def added(total: float, terms: np.ndarray) -> float:
+def sum_in_order(total: float, terms: np.ndarray) -> float:
     """Unlike `sum`, this adds one by one, so that the result does not depend on where a run was stopped."""
     if len(terms) > 100:  # from where NumPy is quicker
         return np.concatenate([[total], terms], dtype=float).cumsum().item(-1)

@@ -35,6 +35,8 @@ class Watch(NamedTuple):
 
 
 class Loop:
+    """Takes a fit's batches from its feed, has the engine train on them, and has the run book the updates."""
+
     def __init__(
         self, engine: Engine, augment: Callable[..., Any] | None = None, is_streamed: bool = False
     ) -> None:

@@ -51,6 +51,6 @@ def novelty(
 
 
 def _balance(labels: np.ndarray) -> float:
-    """Their entropy, as a share of what it would be if those that occur were equally common."""
+    """The labels' entropy, as a share of what it would be if those that occur were equally common."""
     shares = np.unique(labels, return_counts=True)[1] / labels.size
     return float(-shares @ np.log(shares) / np.log(max(len(shares), 2)))

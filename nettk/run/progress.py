@@ -14,6 +14,8 @@ from ..storage import Record
 
 @dataclass
 class Progress:
+    """A run's counters, and its place in the epoch under way."""
+
     steps: int = 0
     epochs: int = 0
     drawn: int = 0  # batches, skipped ones included
@@ -76,6 +78,8 @@ class Progress:
 
 
 class History:
+    """The loss and the scores at the end of each epoch."""
+
     def __init__(self) -> None:
         self.columns: dict[str, list[float]] = {"loss": []}  # each has an entry for every epoch
         self.first_epochs: dict[str, int] = {}  # in which each was measured

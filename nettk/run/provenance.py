@@ -13,6 +13,8 @@ from .progress import saved_fields
 
 @dataclass
 class LatestFit:
+    """Where the run's latest fit began, how far it was to go, and what the script had changed before it."""
+
     epochs: int  # done in its stage when it began
     steps: int
     target: tuple[int | None, int | None]  # its `epochs` and `steps`
@@ -23,7 +25,7 @@ class LatestFit:
 
 
 class Provenance:
-    """It is held against that script when it is run again."""
+    """A run's first settings, its stages and its latest fit, against which its script is held when run again."""
 
     def __init__(self) -> None:
         self.began: dict[str, str] = {}  # its settings at the start

@@ -22,7 +22,7 @@ from .assignment import Assignment
 from .average import Average
 from .best import BestWeights
 from .choice import Choice
-from .log import Log, added
+from .log import Log, sum_in_order
 from .options import Clipping, Options
 from .outcome import Outcome, Stride, Tab
 from .progress import History, Progress
@@ -32,6 +32,8 @@ from .steering import Steering
 
 
 class Part(Protocol):
+    """A piece of a run's state that goes into its checkpoint."""
+
     def save(self, record: Record) -> None:
         """Add its settings and arrays to the record. The arrays need not be copies."""
 
@@ -40,6 +42,8 @@ class Part(Protocol):
 
 
 class Run:
+    """All the state behind a `Trainer`. Every update is counted here, by `book` or from the tab."""
+
     def __init__(self, model: Model, options: Options | None = None) -> None:
         self.model, self.options = model, options or Options()
         self.clipping = Clipping()
@@ -101,7 +105,7 @@ class Run:
 
     @property
     def steering(self) -> Steering:
-        """It is made anew at each use, since a kept one would make a cycle, and so keep a dropped run in memory."""
+        """The run's `Steering`. It is made at each use, as a kept one would hold a dropped run in a cycle."""
         records = self.progress, self.history, self.log
         return Steering(self.choice, self.solvers, self.scheduler, self.options, *records, self.operation)
 
@@ -199,8 +203,8 @@ class Run:
         if stride:
             progress.position += stride.distance or count * self.options.update_size
             progress.signature, progress.epoch_steps = stride.signature, progress.epoch_steps + count
-            progress.epoch_loss = added(progress.epoch_loss, losses)
-            progress.epoch_weight = added(progress.epoch_weight, weights)
+            progress.epoch_loss = sum_in_order(progress.epoch_loss, losses)
+            progress.epoch_weight = sum_in_order(progress.epoch_weight, weights)
             if outcome.loss_weights or progress.epoch_heads:
                 progress.epoch_heads = self._head_sums(outcome)
         if count:
@@ -219,7 +223,7 @@ class Run:
         """Each named head's loss, weight, hits and labels counted, over the epoch so far."""
         heads = outcome.step.by_head(outcome.totals)[..., [0, 1, -2, -1]].transpose(1, 2, 0)
         return {
-            path: list(map(added, self.progress.epoch_heads.get(path, (0,) * 4), terms))
+            path: list(map(sum_in_order, self.progress.epoch_heads.get(path, (0,) * 4), terms))
             for path, terms in zip(outcome.loss_weights, heads, strict=False)
         }
 

@@ -20,7 +20,10 @@ LAST_TRY = 0.1  # the factor on the rate in the last epoch that early stopping a
 
 
 class Steering(NamedTuple):
-    """It has no state of its own. Each method gives the choice some news, and has the solvers and schedule follow."""
+    """Updates the chosen solvers and schedule as the run learns more of its length, its data and its loss.
+
+    It has no state of its own. Each method gives the choice some news, and has the solvers and schedule follow.
+    """
 
     choice: Choice
     solvers: Assignment
@@ -70,7 +73,7 @@ class Steering(NamedTuple):
 
     def follow_own_schedule(self, is_provisional: bool = False) -> None:
         """A run of unknown length has other rates if the user has given it a schedule."""
-        if self.scheduler.is_all_given and self.choice.counts_on_taper:
+        if self.scheduler.is_all_given and self.choice.assumes_chosen_schedule:
             with self.operation():
                 left = self.scheduler.steps_of_decay(self.progress.steps_in_stage)
                 self.choice.follow_own_schedule(

@@ -17,6 +17,8 @@ OUTLYING = 1e6  # times the median sample's size, from which one that may overfl
 
 
 class Finding(NamedTuple):
+    """The place at which a value first stopped being finite, in words."""
+
     where: str
     row: int | None = None  # of the batch, if the data itself is at fault
 

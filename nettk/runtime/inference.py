@@ -13,7 +13,7 @@ from solvers.registry import is_built_in
 
 from ..data.batch import Batch, BatchShape
 from ..data.columns import Column, Field, Role
-from ..data.recent import Recent, size_to_plan
+from ..data.recent import PlanCache, size_to_plan
 from ..layers import Activation
 from ..layers.passes import Pass
 from ..model.forms import Form, Recipe, form_of, from_torch
@@ -35,7 +35,7 @@ class Inference:
     """A model's plans for outputs and scores."""
 
     def __init__(self, model: Model) -> None:
-        self.model, self._plans = model, Recent()
+        self.model, self._plans = model, PlanCache()
         # Two short ways for an x like one that has passed the checks and needed one batch. The first, by an
         # array's shape and type, is for one that fills a plan's batch.
         self._exact: dict[object, Callable[[np.ndarray], np.ndarray]] = {}

@@ -8,7 +8,7 @@ from .inference import Inference
 
 
 class Plans:
-    """They are made when first asked for, and hold for one structure of the model."""
+    """A net's plans for inference and gradients. They are made on demand, and hold for one structure of the model."""
 
     def __init__(self, model: Model) -> None:
         self.model, self.structure = model, model.structure

@@ -20,7 +20,7 @@ from solvers.update import Rows, Update, is_elementwise, scaled
 
 from ..data.batch import Batch, BatchShape
 from ..data.columns import OUTPUT_GRAD, Role, X
-from ..data.recent import Recent
+from ..data.recent import PlanCache
 from ..data.sparse import SparseTensor
 from ..layers.parameters import LayerParameter
 from ..layers.passes import Pass, Statistic, Watch
@@ -105,7 +105,7 @@ class PlannedStep:
         self.store = GradientStore(
             self.model, wanted, self.batches, shares, bool(self.update), self.is_private
         )
-        self.plans = Recent()
+        self.plans = PlanCache()
         self.resets = 0  # how often the host has set the counters
         self._products: Products = {}  # of the latest shape to be asked for
         self._commits: dict[object, Segment] = {}
@@ -120,7 +120,7 @@ class PlannedStep:
         self.resets += 1
 
     def get_counters(self) -> Counters:
-        """This waits for the device."""
+        """Read the counters, which waits for the device."""
         return Counters(*self.backend.read(self.counters).tolist())
 
     def succeeds(self, program: Program, times: int) -> bool:

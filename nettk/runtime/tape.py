@@ -18,7 +18,7 @@ from ..model.model import Model
 
 
 class Tape:
-    """Each node is traced once, however many layers take it."""
+    """One batch's forward pass, kept so that it can be run backward. Each node is traced once, however many take it."""
 
     def __init__(
         self, model: Model, batch: Mapping[Role, Tensor], run: Pass, ends: Iterable[int] | None = None

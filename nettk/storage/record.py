@@ -8,7 +8,7 @@ from .reader import StoredArray
 
 
 class Record(NamedTuple):
-    """Its arrays may be someone's live ones, or still be lying in an open file."""
+    """Settings and named arrays. The arrays may be someone's live ones, or still be lying in an open file."""
 
     settings: dict[str, Any]
     arrays: dict[str, Any]

@@ -21,7 +21,7 @@ class Option(Generic[T]):
         setattr(trainer._run_options, self.name, value)
 
 
-class Reading(Generic[T]):
+class ReadOnly(Generic[T]):
     """A read-only property of a trainer, whose name a subclass may still use for an attribute of its own."""
 
     def __init__(self, read: Callable[[Any], T]) -> None:

@@ -20,7 +20,7 @@ MOST_TURNING = 0.1  # beyond it, averaged statistics cost over a tenth of the lo
 
 
 def averaged(net: Net, run: Run) -> Net:
-    """It warns if the averaged statistics are unlikely to suit the averaged weights."""
+    """A new net with the averaged weights. It warns if the averaged statistics are unlikely to suit them."""
     twin = _with_averages(net, run)
     if _turning(run.model, model_of(twin)) > MOST_TURNING:
         warn(

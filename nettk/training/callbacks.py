@@ -88,7 +88,7 @@ class _Monitor(Callback):
         return next(iter(self._scores(run, run.progress.epochs - 1)), np.nan)
 
     def _scanned(self, run: Run, margin: float = 0.0) -> _Scan:
-        """It goes on from where it last stopped in the same history, or a long fit would slow down."""
+        """The best score and the epochs since. It goes on from where it last stopped, or a long fit would slow down."""
         column, terms = run.history.columns.get(self.monitor, []), (self.mode, margin, self._first_epoch(run))
         scan = self._scan if self._scan.column is column and self._scan.terms == terms else _Scan()
         best, since, stalls = scan.best, scan.since, scan.stalls
@@ -100,7 +100,7 @@ class _Monitor(Callback):
         self._scan = _Scan(column, terms, len(column), best, since, stalls)
         return self._scan
 
-    def _blindness(self, run: Run) -> str | None:
+    def _why_no_score(self, run: Run) -> str | None:
         """If there have been epochs, and none had a score, a sentence that says so."""
         if (scores := self._scores(run)) and not np.isfinite(scores).any():
             return f"{self.monitor!r} was not finite in any of {len(scores)} epochs; look at that metric and its data"
@@ -141,7 +141,7 @@ class EarlyStopping(_Monitor):
         return self._scanned(run, self.min_delta).since >= self.patience
 
     def _impatience(self, run: Run) -> float:
-        """Its stalls, over those in a row that leave one more epoch. It is below 2 for as long as the fit goes on."""
+        """How near it is to stopping: 0 while the score improves, 1 with one epoch left, and never over 2."""
         return min(self._scanned(run, self.min_delta).stalls / max(self.patience - 1, 1), 2)
 
     @property
@@ -164,7 +164,7 @@ class KeepBest(_Monitor):
             raise FileNotFoundError(f"KeepBest's folder {path.parent} does not exist; make it first")
         if run.checkpoint and path == run.checkpoint.resolve():
             raise ValueError(f"KeepBest would overwrite the checkpoint {path}; give it a file of its own")
-        if self._scanned(run).since and not (path.exists() or self._blindness(run)):
+        if self._scanned(run).since and not (path.exists() or self._why_no_score(run)):
             processes.warn(
                 f"KeepBest writes {path} only when an epoch beats all of trainer.history[{self.monitor!r}]; "
                 "to judge a new phase alone, begin it with trainer.stage(name)",
@@ -173,7 +173,7 @@ class KeepBest(_Monitor):
     def __call__(self, trainer: Any) -> None:
         if np.isfinite(self._latest_score(run := trainer._run_state)) and not self._scanned(run).since:
             trainer.net.save(self.path)
-        elif run.progress.epochs == self._first_epoch(run) + 1 and (why := self._blindness(run)):
+        elif run.progress.epochs == self._first_epoch(run) + 1 and (why := self._why_no_score(run)):
             warn(f"KeepBest has not written {self.path}: {why}")
 
 
@@ -207,7 +207,7 @@ class Callbacks:
 
     def explain_stop(self) -> None:
         for each in self._stoppers:
-            if each._is_done(self._run) and (why := each._blindness(self._run)):
+            if each._is_done(self._run) and (why := each._why_no_score(self._run)):
                 self._processes.warn(f"EarlyStopping ended the fit: {why}")
 
     def begin(self) -> None:

@@ -15,7 +15,7 @@ from ..net import Net
 from ..parallel.hogwild import Hogwild
 from ..run.engine import Engine
 from ..run.foresight import outlook_for
-from ..run.log import added
+from ..run.log import sum_in_order
 from ..run.loop import Loop, Watch
 from ..run.outcome import Outcome
 from ..run.recovery import Divergence, refuse_overflow
@@ -31,6 +31,8 @@ LONGER = 1.05  # times its foreseen length, from which a fit's end is worked out
 
 
 class Fit:
+    """Runs the epochs of one `fit`, with their scores, callbacks and saves."""
+
     def __init__(
         self, request: Request, callbacks: Callbacks, net: Net, engine: Engine, stages: Stages, feeds: Feeds
     ) -> None:
@@ -295,7 +297,7 @@ class Fit:
 
     def _show(self, outcome: Outcome, samples: int) -> None:
         rate = outcome.factor * max(outcome.rates)[0]
-        loss, weight = (added(0.0, terms) for terms in outcome.sums)
+        loss, weight = (sum_in_order(0.0, terms) for terms in outcome.sums)
         self.display.advance(self.progress.steps, self.progress.epochs + 1, samples, loss, weight, rate)
 
     def _foresee_end(self) -> None:

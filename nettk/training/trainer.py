@@ -12,7 +12,7 @@ from solvers import Solver
 from solvers.checks import checked, nearest
 from solvers.compiler import backend_for
 from solvers.options import UnknownOptionError
-from solvers.registry import overrides, preferring, travelling
+from solvers.registry import classes_to_pickle, overrides, preferring
 
 from .. import storage
 from ..checkpoint import outline
@@ -39,7 +39,7 @@ from ..tuning.range_test import RangeTest, TrialSteps
 from ..tuning.report import Report, report
 from ..tuning.trials import Trials
 from . import averaging, stepping
-from .attributes import Copies, Option, Reading
+from .attributes import Copies, Option, ReadOnly
 from .callbacks import Callbacks
 from .fit import Fit
 from .habits import with_advice
@@ -50,8 +50,9 @@ OVERRIDES = (*OPTIONS, "schedule", "clip_norm", "checkpoint", "comm")  # what `l
 
 
 class Trainer:
-    """Each layer gets its own clone of `solver`, or of the last entry of `per_layer` that matches it.
+    """Trains a net, and keeps all that is needed to stop and carry on.
 
+    Each layer gets its own clone of `solver`, or of the last entry of `per_layer` that matches it.
     With no `solver` it chooses them itself, and the schedule unless one is given; `report()` shows the choices.
     `schedule` may map selectors to schedules. `average` is the decay of a running average of the weights.
     `clip_norm` bounds the norm of all gradients, or maps selectors to bounds on theirs. If the `checkpoint`
@@ -146,7 +147,7 @@ class Trainer:
             raise UnknownOptionError(f"a Trainer has no option {name!r}; {nearest(name, OVERRIDES)}")
         if name == "average" and (type(self) is Trainer or self._run_options.average is not None):
             return setattr(self._run_options, name, value)  # else it is a subclass's own attribute
-        if type(self) is Trainer and isinstance(vars(Trainer).get(name), Reading):
+        if type(self) is Trainer and isinstance(vars(Trainer).get(name), ReadOnly):
             raise UnknownOptionError(f"a Trainer's {name} can only be read")
         super().__setattr__(name, value)
 
@@ -176,30 +177,30 @@ class Trainer:
         """The updates lost to non-finite values."""
         return self._run_state.progress.skipped
 
-    @Reading
+    @ReadOnly
     def loss(self) -> float:
         """The latest batch's loss: NaN before the first, and if it was skipped."""
         return self._engine.run.latest_loss
 
-    @Reading
+    @ReadOnly
     def lr_factor(self) -> float:
         """The factor on the rates at the next update: the schedule's, or the highest of several, times `lr_scale`."""
         run = self._engine.run
         return run.scheduler.factor_at(run.steps - run.progress.stage_steps) * self.lr_scale
 
-    @Reading
+    @ReadOnly
     def finished(self) -> bool:
         """Whether the schedule has run out: a `Plateau` has reached its floor, or another its length."""
         self._stages.end_edits()
         self._stages.note_look()
         return self._engine.run.has_finished  # no tab runs past a schedule's end
 
-    @Reading
+    @ReadOnly
     def average(self) -> float | None:
         """The decay of the weights' running average, if one is kept. It may be set at any time."""
         return self._run_options.average
 
-    @Reading
+    @ReadOnly
     def averaged(self) -> Net:
         """A new net with the running average of the weights, and of batch norm's statistics."""
         return averaging.averaged(self._net, self._run_state)
@@ -475,12 +476,18 @@ class Trainer:
         functions = {k: x.schedule for k, x in enumerate(scheduler.all) if x.function_name}
         return (
             rebuilt,
-            (type(self), *record, self._net, travelling(self._run_state.configured), storage.FORMAT_VERSION),
+            (
+                type(self),
+                *record,
+                self._net,
+                classes_to_pickle(self._run_state.configured),
+                storage.FORMAT_VERSION,
+            ),
             functions or None,
         )
 
     def __setstate__(self, functions: Mapping[Any, Any]) -> None:
-        """They are keyed by their schedules' places, or in a pickle from 0.1.0 by a name."""
+        """Take back the schedules that are functions, by their places; or in a pickle from 0.1.0, by a name."""
         for key, function in functions.items():
             self._run_state.scheduler.all[0 if key == "_schedule" else key].schedule = function
 

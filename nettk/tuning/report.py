@@ -144,7 +144,7 @@ def _choices(run: Run) -> list[str]:
 
 
 def _size_of_inputs(run: Run) -> float:
-    """Their rough RMS, or NaN. A weight's gradient is its bias's times its input, so the log has it already."""
+    """The rough RMS of a layer's inputs, or NaN. A weight's gradient is its bias's times the input."""
     first, *later = dropwhile(lambda place: not place.layer.params, run.model.wiring.places)
     is_normalised = later and isinstance(later[0].layer, BatchNorm | GroupNorm | LayerNorm | RMSNorm)
     weight, bias = (run.log.series_of(first.path, [name]) for name in ("weight", "bias"))

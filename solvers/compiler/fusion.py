@@ -24,7 +24,7 @@ def optimized(instructions: Sequence[Instruction | None]) -> list[Instruction]:
 
 
 def _without_dead_work(instructions: Sequence[Any], needed: set[Buffer] | None = None) -> list[Any]:
-    """This is why a frozen prefix costs no backward work: nothing reads its gradients."""
+    """Drop the stores that nothing reads. This is why a frozen prefix costs no backward work."""
     needed, alive = set() if needed is None else needed, []
     for instruction in reversed(instructions):
         if isinstance(instruction, Loop):

@@ -77,7 +77,7 @@ class Node:
 
 
 class _Existing(threading.local):
-    """Each thread traces its own plans, so it keeps its own nodes and needs no lock."""
+    """The nodes that are alive. Each thread traces its own plans, so it keeps its own and needs no lock."""
 
     def __init__(self) -> None:
         self.nodes: dict[object, ref[Node]] = {}  # a WeakValueDictionary would take twice as long
@@ -99,7 +99,7 @@ def walk(roots: Iterable[Node], stop: Sequence[str] = ()) -> list[Node]:
 
 
 def _visit(nodes: Iterable[Node], stop: Sequence[str], seen: dict[Node, None]) -> None:
-    """It is no closure, since a recursive one is a cycle, which would keep the nodes' arrays in memory."""
+    """The recursion of `walk`. As a closure it would be a cycle, which would keep the nodes' arrays in memory."""
     for node in nodes:
         if node not in seen:
             if node.args and node.op not in stop:
@@ -125,6 +125,8 @@ def rewritten(
 
 
 class Store(NamedTuple):
+    """A value, and the place to which a kernel writes it."""
+
     target: Node  # the load that would read it back; a negative offset stores nothing
     value: Node
 

@@ -51,6 +51,8 @@ class TraceError(TypeError):
 
 
 class Tensor(NDArrayOperatorsMixin):
+    """An array that is not computed yet: an expression over views of memory, with NumPy's methods and operators."""
+
     is_array = False  # even if it has no axes; otherwise that makes it a number, which `+=` does not change
     _aliases: list[ref[Tensor]] | None = None  # all that NumPy would have share this one's memory
 

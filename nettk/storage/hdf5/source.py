@@ -11,6 +11,8 @@ UNDEFINED = 2**64 - 1
 
 
 class Message(IntEnum):
+    """The types of message in an object's header, by HDF5's own numbers."""
+
     DATASPACE = 1
     LINK_INFO = 2
     DATATYPE = 3

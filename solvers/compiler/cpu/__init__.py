@@ -22,6 +22,8 @@ WORTH_BORROWING = 2**17  # bytes. A copy of more costs mostly in taking its line
 
 
 class Launch(NamedTuple):
+    """One entry for the thread pool, with the memory that it points at."""
+
     entry: pool.Entry
     records: np.ndarray  # (chunks, calls, fields), at which the entry points
     symbols: np.ndarray  # for each field, the number of the target that it points into

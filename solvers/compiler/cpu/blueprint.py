@@ -33,6 +33,8 @@ class Table(NamedTuple):
 
 
 class Blueprint(NamedTuple):
+    """All that is needed to run a plan, once each symbol has been given an address."""
+
     symbols: list[Buffer | Address | None]  # the first stands for 0, and so for any plain number
     in_use: list[list[Buffer]]  # at each stage; scratch memory may serve again after its last
     steps: list[Call | list[Table]]  # a loop has several tables, which alternate turn by turn

@@ -28,6 +28,8 @@ CACHE = 128 * 1024  # elements that a product's chunk may touch, to stay in any 
 
 
 class Job(NamedTuple):
+    """A tiled kernel, cut into chunks of calls."""
+
     kernel: Kernel
     tiling: Tiling
     offsets: np.ndarray  # (chunks, calls, views): where each call starts in each view

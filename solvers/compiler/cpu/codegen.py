@@ -36,6 +36,8 @@ BLOCK = 12  # terms that are worth a sum of their own, as a sum of sums rounds l
 
 
 class Tile(NamedTuple):
+    """The part of a kernel's loops that is held in registers at one time."""
+
     starts: dict[int, Value]  # by the place of a view that is its own anchor
     extents: tuple[int, ...]
     later: dict[int, Value] | None = None  # the starts a few indexed rows on
@@ -79,6 +81,8 @@ def _indexed_rows(kernel: Kernel) -> tuple[int | None, int]:
 
 
 class LoopWriter(Writer):
+    """Writes the LLVM function for one kernel, under one tiling."""
+
     def __init__(self, kernel: Kernel, tiling: Tiling, host: Host) -> None:
         super().__init__()
         self.kernel, self.tiling, self.host = kernel, tiling, host

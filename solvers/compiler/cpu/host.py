@@ -7,6 +7,8 @@ import llvmlite.binding as llvm
 
 
 class Host(NamedTuple):
+    """A processor, in LLVM's terms."""
+
     triple: str
     name: str
     features: str

@@ -37,6 +37,8 @@ _C_NAMES = {"power": "pow", "arctan": "atan"}
 
 
 class Value(NamedTuple):
+    """A scalar or a vector in the function being written."""
+
     name: str
     dtype: np.dtype
     lanes: int = 1
@@ -70,6 +72,8 @@ def constant(dtype: np.dtype, *numbers: float) -> Value:
 
 
 class Writer:
+    """Collects the lines of one function. Each method adds instructions, and returns any `Value` that they make."""
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.stack: set[str] = set()

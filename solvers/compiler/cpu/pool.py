@@ -31,6 +31,8 @@ CLAIM, CLAIM_FIELDS = 1, 5  # what a claim has in place of a function's address,
 
 
 class Entry(NamedTuple):
+    """One launch as the native pool reads it: addresses and sizes alone."""
+
     records: int  # each is a function's address, and then its arguments
     chunks: int
     chunk_size: int  # in bytes: one record for each of its calls

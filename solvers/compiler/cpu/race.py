@@ -16,7 +16,7 @@ HOPE = 0.995  # on the idle way's pace at each lap, so that it is tried again no
 
 
 class Race:
-    """Each call goes the way that has the lower pace, in seconds a step."""
+    """A program that can run on one thread or on several. Each call goes the way that has taken less time a step."""
 
     def __init__(self, shared: Program, alone: Program) -> None:
         self._leader, self._other = shared, alone

@@ -30,6 +30,8 @@ CYCLES = {"const": 0, "load": 2, "sqrt": 16, "divide": 10, **dict.fromkeys(TRANS
 
 
 class Tiling(NamedTuple):
+    """How a kernel's loops are laid onto vectors and registers."""
+
     vector: int | None  # the loop along the lanes
     lanes: int
     steps: tuple[int, ...]  # a tile's extent along each loop
@@ -45,6 +47,8 @@ class Tiling(NamedTuple):
 
 
 class Choice(NamedTuple):
+    """A tiling, with its estimated cost."""
+
     cycles: float
     tiling: Tiling
     repacked: tuple[int, ...] = ()  # which factors to copy first, so that they lie along the lanes

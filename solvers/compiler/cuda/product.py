@@ -25,6 +25,8 @@ _TEMPLATE = Template(files(__package__).joinpath("product.cu").read_text("utf-8"
 
 
 class Tile(NamedTuple):
+    """The part of a product that one block computes, and the part of that which is one thread's own."""
+
     rows: int
     columns: int
     own_rows: int

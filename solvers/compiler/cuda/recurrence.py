@@ -52,7 +52,10 @@ def _cuts(loop: Loop) -> dict[Kernel, int]:
 
 
 class _Recurrence(Arguments):
-    """Each kernel becomes a local function. Its sizes are text, so that the compiler can unroll its sums."""
+    """Writes the CUDA source of a whole loop.
+
+    Each kernel becomes a local function. Its sizes are text, so that the compiler can unroll its sums.
+    """
 
     def __init__(self, loop: Loop, index: np.dtype, cuts: dict[Kernel, int], slices: int) -> None:
         super().__init__(loop, index)

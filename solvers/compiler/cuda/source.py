@@ -53,6 +53,8 @@ Place = Callable[[View], str]  # how far from a view's first element the current
 
 
 class Parameter(NamedTuple):
+    """One argument of a CUDA kernel."""
+
     name: str
     dtype: np.dtype
     is_pointer: bool = False

@@ -9,7 +9,7 @@ from typing import Any
 
 
 class Streams:
-    """All work goes on the caller's current stream, behind whatever we left running on others.
+    """Puts all work on the caller's current stream, behind whatever we left running on others.
 
     CuPy gives a dropped array's memory to the next user of the stream that allocated it, though another stream
     may still be using it. So once there is a second stream, what work uses is kept until that work is done.

@@ -353,8 +353,10 @@ def test_a_window_is_found_although_another_input_cannot_be_so_long():
 
 
 def test_long_sequences_are_not_tried_at_their_full_length(monkeypatch):
-    tried, is_blind = [], Trial.is_blind
-    monkeypatch.setattr(Trial, "is_blind", lambda *args: tried.extend(args[2]) or is_blind(*args))
+    tried, ignores_padding = [], Trial.ignores_padding
+    monkeypatch.setattr(
+        Trial, "ignores_padding", lambda *args: tried.extend(args[2]) or ignores_padding(*args)
+    )
     net = nt.Net([layer_of(np.tanh)], (None, 2), device="numpy")
     net(counts([3000, 2000]))
     count = len(tried)

@@ -34,7 +34,7 @@ def test_neither_sharing_nor_dropping_plans_changes_a_bit(device, monkeypatch):
 
 
 def test_large_plans_are_let_go_oldest_first():
-    plans, made = recent.Recent(), []
+    plans, made = recent.PlanCache(), []
     for key in [*range(20), 19, 12, 0]:
         plans.get_or_make(key, lambda key=key: made.append(key), recent.MOST_BYTES // 10)
     assert made == [*range(20), 0]
