@@ -107,23 +107,26 @@ class _Estimator(BaseEstimator):
 
     def _checked(self, x: Any, y: Any, **options: Any) -> tuple[Any, np.ndarray]:
         y = y.toarray() if is_sparse(y) else y
-        x, y = validate_data(self, x, y, accept_sparse="csr", dtype=FLOATS, multi_output=True, **options)
-        layers = inside(*self._hidden())
-        if any(layer.params for layer in layers):
-            warn(
-                f"{type(self).__name__} trains new layers with these options, so their weights and any freezing are "
-                "not used; to fine-tune a net, use nt.Trainer"
-            )
-        if any(isinstance(layer, Embedding) for layer in layers):
-            # A bad index must be found while the rows are still in the user's order.
-            samples.inputs(Model(_copies(self._hidden()), x.shape[1], None, 0, "numpy", float), x)
-        return x, y
+        return validate_data(self, x, y, accept_sparse="csr", dtype=FLOATS, multi_output=True, **options)
+
+    def _ordered(self, x: Any, y: np.ndarray, weights: Any) -> tuple[Any, np.ndarray, np.ndarray | None]:
+        """See `_in_order`. A bad index is found here, while the rows that count still have the user's numbers."""
+        ordered, hidden = _in_order(x, y, weights), self._hidden()
+        if any(isinstance(layer, Embedding) for layer in inside(*hidden)) and not is_sparse(x):
+            counted = x if weights is None else x * (np.asarray(weights, float) > 0).reshape(-1, 1)
+            samples.inputs(Model(_copies(hidden), x.shape[1], None, 0, "numpy", float), counted)
+        return ordered
 
     def _hidden(self) -> Sequence[Layer]:
         return HIDDEN if self.layers is None else checked("layers", Sequence[Layer], self.layers)
 
     def _train(self, x: Any, y: np.ndarray, weights: Any, loss: type[Loss], outputs: int, dtype: Any) -> Net:
         hidden, scaling, given_type = self._hidden(), [], x.dtype
+        if any(layer.params for layer in inside(*hidden)):
+            warn(
+                f"{type(self).__name__} trains new layers with these options, so their weights and any freezing are "
+                "not used; to fine-tune a net, use nt.Trainer"
+            )
         if any(isinstance(layer, Embedding) or getattr(layer, "lazy", False) for layer in inside(*hidden)):
             hidden = [*hidden, Flatten()]
         elif checked("standardize", bool, self.standardize) and not is_sparse(x):
@@ -192,7 +195,7 @@ class Classifier(ClassifierMixin, _Estimator):
         else:
             raise ValueError("y must have one label for each sample, or be a matrix of 0 and 1")
         self.net_ = self._train(
-            *_in_order(x, labels, sample_weight), loss, max(2, len(classes)), np.dtype(np.float32)
+            *self._ordered(x, labels, sample_weight), loss, max(2, len(classes)), np.dtype(np.float32)
         )
         self.classes_ = classes
         if classes.dtype.kind in "UO" and len(classes) > 1:
@@ -222,7 +225,7 @@ class Regressor(RegressorMixin, _Estimator):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         x, y = self._checked(X, y, y_numeric=True)
-        x, targets, weights = _in_order(x, y.reshape(len(y), -1).astype(float), sample_weight)
+        x, targets, weights = self._ordered(x, y.reshape(len(y), -1).astype(float), sample_weight)
         mean, std = _moments(targets, weights)
         net = self._train(
             x, (targets - mean) / std, weights, MeanSquaredError, len(mean), _type_for(mean, std)

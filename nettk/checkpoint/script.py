@@ -99,9 +99,9 @@ class Script:
             )
             if is_repeated or (self.resumed_at is not None and (self.is_repeating or STATE in changes)):
                 self.warn_of_repeat()
-            elif self.resumed_at is not None and self.run.provenance.latest_fit:
+            elif self.resumed_at is not None and (fit := self.run.provenance.latest_fit) and fit.steps:
                 self.processes.warn(
-                    f"{self.saver.path} has come as far as a fit, so if this step came before that the first time, "
+                    f"{self.saver.path} has gone on from its first steps to a fit, so if this is one of those, "
                     "it is now taken twice; put it and the fit each under `if trainer.stage(name):`"
                 )
             began |= labels

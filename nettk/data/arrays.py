@@ -1,6 +1,6 @@
 """Data as people hold it: lists, arrays and tensors of any kind, memory maps, h5py datasets and data frames."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from itertools import product
 from numbers import Real
 from typing import Any, TypeGuard
@@ -95,41 +95,28 @@ def check_columns(names: Names, known: Names, what: str) -> None:
     With no name in common they count as renamed, as in a frame made from a bare array. A wrong count is an error
     elsewhere.
     """
-    if names and known and (pair := first_difference(names, known)):
-        advice = "put them in that order" if set(names) == set(known) else "give it the same columns"
-        warn(
-            f"columns are taken by position, and {what} has {pair[0]!r} where the net was trained on "
-            f"{pair[1]!r}; {advice}: {list(known)!r:.200}"
-        )
+    if not (names and known) or names == known or len(names) != len(known) or set(names).isdisjoint(known):
+        return
+    place = next(k for k, name in enumerate(names) if name != known[k])
+    advice = "put them in that order" if set(names) == set(known) else "give it the same columns"
+    warn(
+        f"columns are taken by position, and {what} has {names[place]!r} where the net was trained on "
+        f"{known[place]!r}; {advice}: {list(known)!r:.200}"
+    )
 
 
-def first_difference(names: Sequence[str], others: Sequence[str]) -> tuple[str, str] | None:
-    """The first two in one place that differ, if the lists are equally long and have any name in common."""
-    if len(names) != len(others) or set(names).isdisjoint(others):
-        return None
-    return next((pair for pair in zip(names, others, strict=True) if pair[0] != pair[1]), None)
-
-
-def labels_of(values: Any) -> Names:
-    """The index of a pandas Series, or None for anything else. False and 0.0 are both "0", as among labels."""
-    if not (hasattr(type(values), "iloc") and values.ndim == 1):
-        return None
-    return tuple(f"{x:g}" if isinstance(x, bool | float) else str(x) for x in values.index.tolist())
+def labels_of(values: Any) -> list[Any]:
+    """The index of a pandas Series. Anything else has none."""
+    return values.index.tolist() if hasattr(type(values), "iloc") and values.ndim == 1 else []
 
 
 def check_row_order(given: Mapping[Role, Any]) -> None:
-    """Warn if pandas objects have row labels in different orders, as after one was sorted, or each split alone."""
+    """Warn if pandas objects have the same row labels in different orders, as after one of them was sorted."""
     indexes = [(role, x.index) for role, x in given.items() if hasattr(type(x), "iloc")]
     for (first, index), (second, other) in product(indexes[:1], indexes[1:]):
         is_comparable = (index.dtype, index.nlevels) == (other.dtype, other.nlevels)
-        if not is_comparable or index.equals(other):
-            continue
-        # Ordered ones that only overlap are usual in forecasting, where y lags behind x.
-        are_shuffled = not (index.is_monotonic_increasing or other.is_monotonic_increasing)
-        is_same = index.isin(other).all() and other.isin(index).all()
-        if is_same or (are_shuffled and index.isin(other).any()):
-            how = "the same index in different orders" if is_same else "different rows of one index"
+        if is_comparable and not index.equals(other) and index.isin(other).all() and other.isin(index).all():
             warn(
-                f"rows are paired by position, but {first} and {second} have {how}; "
+                f"rows are paired by position, but {first} and {second} have the same index in different orders; "
                 "align them with .loc, or if the positions are right, pass one as .to_numpy()"
             )

@@ -85,12 +85,10 @@ def length_of(batches: Any) -> int | None:
         return None
 
 
-def gathered(
-    batches: Iterable[Any], look: Callable[[Any], object], needs_y: bool, may_join: bool
-) -> list[Any]:
+def gathered(batches: Iterable[Any], look: Callable[..., object], needs_y: bool, may_join: bool) -> list[Any]:
     """Copies of the batches. If it `may_join` them, there is one for all whose samples have the same shape.
 
-    `look` is shown each x while a frame has its names.
+    `look` is shown each x and y while a frame has its names.
     """
     groups: dict[object, list[Any]] = {}
     for number, batch in enumerate(batches):
@@ -98,7 +96,7 @@ def gathered(
             raise TypeError(
                 f"validation takes batches (x, y) or (x, y, sample_weight), but number {number} is {batch!r:.80}"
             )
-        look(parts[0])
+        look(*parts[:2])
         copies = [_each(_copied, part) for part in parts]
         shapes = [_each(lambda x: getattr(x, "shape", [0, None])[1:], part) for part in copies]
         groups.setdefault(repr(shapes) if may_join else number, []).append(copies)

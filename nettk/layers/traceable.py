@@ -18,7 +18,7 @@ from solvers.compiler.autodiff import Variable, constant
 from solvers.options import Edits, attributes_of, options_of
 from solvers.registry import is_built_in, overrides
 
-from ..data.arrays import Names, first_difference, labels_of
+from ..data.arrays import labels_of
 
 TUNABLE = ("lr_mult", "wd_mult", "bias_lr_mult", "bias_wd_mult", "regularizers")
 
@@ -45,7 +45,7 @@ class Traceable:
     """A mixin for a `Configurable`. Its `function` is not declared here, since a user's option may be so named."""
 
     _floats_are_built_in = False  # since its code needs their values, as for an `if`
-    _option_labels: Mapping[str, Names] = {}  # the index of each that was given as a pandas Series
+    _option_labels: Mapping[str, list[Any]] = {}  # the index of each that was given as a pandas Series
 
     def _checked(self, name: str, value: Any) -> Any:
         if (labels := labels_of(value)) or name in self._option_labels:
@@ -121,12 +121,13 @@ class Traceable:
 
 
 def warn_of_other_order(traceable: Traceable, names: Sequence[object], what: str) -> None:
-    """Warn if one of its options was given with labels, which are not these names in this order."""
+    """Warn if one of its options was labelled with these names, or their texts, but in another order."""
     for option, labels in traceable._option_labels.items():
-        if pair := first_difference(labels or (), wanted := list(map(str, names))):
+        given = labels if set(labels) == set(names) else list(map(str, labels))
+        if set(given) == set(names) and given != list(names):
             warn(
-                f"{type(traceable).__name__}'s {option} is taken by position, and has {pair[0]!r} where {what} have "
-                f"{pair[1]!r}; put it in their order, as with .loc: {wanted!r:.200}"
+                f"{type(traceable).__name__}'s {option} is taken by position, but its index is {labels!r:.200} "
+                f"while {what} are {list(names)!r:.200}; put it in their order, as with .loc"
             )
 
 

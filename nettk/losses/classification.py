@@ -18,6 +18,8 @@ from ..layers.axes import Axis, FeaturesLast, SequenceShape
 from ..layers.traceable import warn_of_other_order
 from .loss import Classes, Loss, Terms
 
+TELLING_LABELS = 32  # fewer say too little of which class is the commoner
+
 ClassWeights = Annotated[np.ndarray, MustBe("a list of numbers, 0 or more", lambda w: w.ndim == 1 and w >= 0)]
 
 
@@ -63,14 +65,14 @@ class SoftmaxCrossEntropy(_Classifier):
     axis: Axis = None
 
     def _checked(self, name: str, value: Any) -> Any:
-        if name != "class_weights" or not isinstance(value, Mapping):
-            return super()._checked(name, value)
-        is_named = all(isinstance(label, str) for label in value)
-        if not is_named and set(value) != set(range(len(value))):
-            raise ValueError(f"class_weights needs a key for each class from 0 on, not {list(value)!r:.200}")
-        weights = super()._checked(name, [value[label] for label in sorted(value)])
-        self._option_labels = {name: tuple(sorted(value)) if is_named else None}
-        return weights
+        if name == "class_weights" and isinstance(value, Mapping):
+            if set(value) != set(range(len(value))):
+                raise ValueError(
+                    f"class_weights needs a key for each class number from 0 on, not {list(value)!r:.200}; "
+                    "for named classes give a list, in the order of the sorted names or of net.classes"
+                )
+            value = [value[number] for number in range(len(value))]
+        return super()._checked(name, value)
 
     def _check(self) -> None:
         if self.soft_labels and self.ignore_label is not None:
@@ -214,7 +216,8 @@ class BinaryCrossEntropy(_Binary):
             return rows
 
         labels, found = self._numbered(y, shape, classes)
-        if found and not classes and np.all(np.greater(self.pos_weight, 1)) and labels.mean() > 0.5:
+        is_newly_named = not classes and labels.size >= TELLING_LABELS
+        if found and is_newly_named and np.all(np.greater(self.pos_weight, 1)) and labels.mean() > 0.5:
             warn(
                 f"pos_weight weighs up {found[1]!r}, which is the later name but the commoner class; "
                 f"to make {found[0]!r} the positive one, set net.classes = {[*found[::-1]]}"

@@ -44,7 +44,8 @@ def warn_of_mixed_up_axes(wiring: Wiring) -> None:
         elif isinstance(node.layer, Softmax) and (hider := _hider_of_channels(wiring, node)):
             warn(
                 f"layer {node.path!r} works along the last axis, since {hider.path!r} does not say that its channels "
-                "are still first; have its build return the shape that it is given, or follow it with AvgPool(1)"
+                "are still first; have its build return the shape that it is given, or follow it with AvgPool(1). "
+                "If this is meant, follow it with Transpose((0, 1))"
             )
 
 
@@ -53,7 +54,7 @@ def _hider_of_channels(wiring: Wiring, node: Node) -> Node | None:
     while node.layer and type(node.shape) is tuple and len(node.shape) == 2:
         source = wiring.nodes[members(node.sources)[0]]
         if not is_built_in(type(node.layer)) and isinstance(source.shape, Channels):
-            return node if source.shape[1:] == node.shape[1:] else None
+            return node if source.shape == node.shape else None
         if source.shape != node.shape or isinstance(node.layer, Transpose):
             break
         node = source

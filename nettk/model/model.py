@@ -15,7 +15,7 @@ from solvers.compiler import Array, Backend
 from solvers.options import Edits, attributes_of, is_alike, with_attributes
 
 from ..data.arrays import Names, is_named
-from ..data.columns import Role
+from ..data.columns import Role, Y
 from ..interrupts import Uninterrupted, new_lock
 from ..layers import Layer
 from ..layers.axes import marked_like
@@ -303,6 +303,7 @@ class Model:
                 is_reshaped = self.wiring.free_shape(head.node) != before.free_shape(self.heads[name].node)
                 if is_reshaped or set(last) & set(inside(layer)):
                     self.classes.pop(name, None)  # a new head answers a new question
+                    self.column_names.pop(Role(Y, name), None)
             self.loads += 1
             self._take_heads(heads)
 

@@ -19,10 +19,11 @@ def held_out(model: Model, validation: Any, after: Samples | None = None) -> tup
     known = after or Samples([], model.classes, model.column_names)
     seen, needs_y = dict(known.column_names), takes_targets(model)
 
-    def look(x: Any) -> None:
-        for name, values in x.items() if arrays.is_named(x) else [("", x)]:
-            if names := arrays.column_names(values):
-                arrays.check_columns(names, seen.setdefault(Role(X, name), names), X)
+    def look(x: Any, y: Any = None) -> None:
+        for kind, part in (X, x), (Y, y):
+            for name, values in part.items() if arrays.is_named(part) else [("", part)]:
+                if names := arrays.column_names(values):
+                    arrays.check_columns(names, seen.setdefault(Role(kind, name), names), kind)
 
     if is_data(model, validation, None):
         batches = [(validation,)]

@@ -16,7 +16,7 @@ from solvers.compiler.backend import to_host
 from ..data.arrays import as_array
 from ..data.columns import Column, Shape, fits
 from ..data.loaders import concatenated
-from ..layers.axes import marked_like
+from ..layers.axes import has_channels, marked_like
 from ..losses.weighting import weight_shape
 from ..model.samples import Samples
 from ..model.validation import held_out
@@ -40,7 +40,9 @@ class Scorer:
             self.seen, self.held_out = checked[-1], [samples.columns for samples in checked]
         self.validation = self.batches if self.held_out else None
         self.metrics = _by_head(metrics, self.model.loss_weights, "val_" if self.held_out else "")
-        for name in self.metrics.keys() & {f"val_{name}" for name in score_names(self.model)}:
+        for name in self.metrics.keys() & {
+            f"val_{name}" for name in score_names(self.model) if name.endswith("loss")
+        }:
             warn(
                 f"the metric {name!r} takes the place of the built-in score; to keep both, give it another name"
             )
@@ -59,7 +61,7 @@ class Scorer:
         scores = {f"val_{name}": value for name, value in own.items()}
         judged = cache(partial(Judged, self.net, self.batches))
         for name, (path, metric) in self.metrics.items():
-            if np.size(value := judged(path, _is_scikit_learns(metric)).by(metric, name)) != 1:
+            if np.size(value := judged(path, _wants_rows(metric)).by(metric, name)) != 1:
                 raise ValueError(
                     f"the metric {name!r} must give one number, not an array of shape {np.shape(value)}"
                 )
@@ -102,7 +104,7 @@ class Judged:
         elif self.classes == [-1, 1]:  # a hinge's labels, of which 0 is another name for the first
             truth = np.where(truth > 0, 1, -1)
         has_label_maps = heads[path].class_count and truth.ndim == len(output) > 1
-        has_number_maps = truth.ndim > 2 and 1 in (truth.shape[1], truth.shape[-1])
+        has_number_maps = truth.ndim > 2 and truth.shape[1 if has_channels(output) else -1] == 1
         has_ignored = ignored is not None and (truth == ignored).any()
         if has_ignored or (wants_rows and (has_label_maps or has_number_maps)):
             along_samples = (*self.counted.shape, *[1] * (truth.ndim - self.counted.ndim))
@@ -183,10 +185,14 @@ def _completed(weights: Sequence[Any], targets: Sequence[Any]) -> Sequence[Any]:
     return [np.ones((len(y), *np.shape(given[0][0]))) if x is None else x for x, y in pairs]
 
 
-def _is_scikit_learns(metric: Metric) -> bool:
-    """Those would take a sequence of labels for one sample's tags, and cannot take an image of them at all."""
-    function = metric.func if isinstance(metric, partial) else metric
-    return str(getattr(function, "__module__", "")).startswith("sklearn.")
+def _wants_rows(metric: Metric) -> bool:
+    """Whether it is one of scikit-learn's, and was not asked for a mean over whole samples.
+
+    Those would take a sequence of labels for one sample's tags, and cannot take an image of them at all.
+    """
+    if isinstance(metric, partial):
+        return metric.keywords.get("average") != "samples" and _wants_rows(metric.func)
+    return str(getattr(metric, "__module__", "")).startswith("sklearn.")
 
 
 def _arguments(metric: Metric) -> Mapping[str, inspect.Parameter]:

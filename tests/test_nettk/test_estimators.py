@@ -140,6 +140,7 @@ def test_a_bad_index_is_named_by_the_users_own_row(kind):
     x[7, 1] = 9
     with pytest.raises(ValueError, match="in row 7 "):
         kind([nt.Embedding(5, 4)]).fit(x, np.arange(40) % 2)
+    kind([nt.Embedding(5, 4)], epochs=1).fit(x, np.arange(40) % 2, sample_weight=np.arange(40) != 7)
 
 
 def test_trained_layers_are_not_thrown_away_in_silence():

@@ -288,3 +288,14 @@ def test_a_step_that_comes_before_the_resumed_fit_is_warned_of(tmp_path):
     with pytest.warns(UserWarning, match="it is now taken twice|fit took no step") as warned:
         run()
     assert "taken twice" in str(warned[0].message)
+
+
+def test_steps_that_follow_a_guarded_fit_are_not(tmp_path):
+    for steps in 13, 15:
+        if not (trainer := dropout_run(checkpoint=tmp_path / "run.h5")).steps:
+            fit(trainer, epochs=1)
+        while trainer.steps < steps:
+            trainer.step(X[:8], Y[:8])
+        trainer.save(tmp_path / "run.h5")
+        del trainer
+    assert nt.Trainer.load(tmp_path / "run.h5").steps == 15

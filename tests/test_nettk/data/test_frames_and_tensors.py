@@ -1,5 +1,6 @@
 """Data as pandas, polars, Arrow, h5py, PyTorch and JAX hold it."""
 
+import copy
 import warnings
 
 import h5py
@@ -259,11 +260,12 @@ def test_a_frame_of_targets_in_another_order_warns_even_after_loading(heads, tmp
 
     loss = dict.fromkeys(heads, nt.MeanSquaredError()) if heads else nt.MeanSquaredError()
     net = nt.Net([nt.Dense(2, name="a"), nt.Dense(2, name="b")], 3, loss, device="numpy")
-    with pytest.warns(UserWarning, match="y has 'size' where the net was trained on 'price'"):
-        validation = X, targets(["size", "price"])
-        nt.Trainer(net).fit(X, targets(["price", "size"]), steps=1, validation=validation, progress=False)
-    with warnings.catch_warnings(action="ignore"):
-        nt.Trainer(net).fit(X, targets(["price", "size"]), steps=1, progress=False)
+    for validation in (batch := (X, targets(["size", "price"]))), [batch, batch, batch, batch]:
+        with pytest.warns(UserWarning, match="y has 'size' where the net was trained on 'price'"):
+            nt.Trainer(copy.copy(net)).fit(
+                X, targets(["price", "size"]), steps=1, validation=validation, progress=False
+            )
+    nt.Trainer(net).fit(X, targets(["price", "size"]), steps=1, progress=False)
     net.save(tmp_path / "net.h5")
     with pytest.warns(UserWarning, match="y has 'size' where"):
         nt.load(tmp_path / "net.h5").evaluate(X, targets(["size", "price"]))
@@ -283,20 +285,18 @@ def test_class_weights_by_label(labels):
     with pytest.warns(UserWarning, match="class_weights is taken by position.*the classes"):
         assert loss_with(backward) == loss_with([9, 1]) != loss_with([1, 9])
     with warnings.catch_warnings(action="error"):
-        assert loss_with(backward.sort_index()) == loss_with(backward.to_dict()) == loss_with([1, 9])
+        assert loss_with(backward.sort_index()) == loss_with({1: 9, 0: 1}) == loss_with([1, 9])
+        assert loss_with(pd.Series([1, 9], [1, 2])) == loss_with([1, 9])
 
 
-def test_a_dict_of_class_weights_must_fit_the_classes():
-    with pytest.raises(ValueError, match=r"a key for each class from 0 on, not \[1, 2\]"):
-        nt.SoftmaxCrossEntropy({1: 1, 2: 5})
-    net = nt.Net([nt.Dense(2)], 3, nt.SoftmaxCrossEntropy({"café": 1, "thé": 5}))
-    net.classes = ["thé", "café"]
-    with pytest.warns(UserWarning, match="has 'café' where the classes have 'thé'"):
-        net.evaluate(X, LABELS)
+@pytest.mark.parametrize("keys", [[1, 2], ["café", "thé"], ["0", "1"]])
+def test_a_dict_of_class_weights_needs_the_class_numbers(keys):
+    with pytest.raises(ValueError, match="a key for each class number from 0 on"):
+        nt.SoftmaxCrossEntropy(dict.fromkeys(keys, 1))
 
 
 def test_a_series_of_means_or_pos_weights_in_another_order_than_the_columns_warns():
-    x, y = frame(pd.DataFrame, "cab"), frame(pd.DataFrame, "zxy") > 0
+    x, y = frame(pd.DataFrame, [402.0, 400.5, 401.0]), frame(pd.DataFrame, "zxy") > 0
 
     def evaluate(means, weights):
         return nt.Net([nt.Normalize(means, 1)], 3, nt.BinaryCrossEntropy(pos_weight=weights)).evaluate(x, y)
@@ -304,28 +304,30 @@ def test_a_series_of_means_or_pos_weights_in_another_order_than_the_columns_warn
     with warnings.catch_warnings(action="error"):
         evaluate(x.mean(), y.mean())
         evaluate(pd.Series([1, 2, 3]), pd.Series([1, 2, 3]))
-    with pytest.warns(UserWarning, match="Normalize's mean .* 'a' where the columns of x have 'c'"):
+    with pytest.warns(
+        UserWarning, match=r"Normalize's mean .* \[400.5, 401.0, 402.0\] while the columns of x"
+    ):
         evaluate(x.mean().sort_index(), y.mean())
-    with pytest.warns(UserWarning, match="pos_weight .* 'x' where the columns of y have 'z'"):
+    with pytest.warns(UserWarning, match="pos_weight .* while the columns of y"):
         evaluate(x.mean(), y.mean().sort_index())
 
 
 def test_a_pos_weight_that_falls_on_the_commoner_name_warns_and_its_advice_holds():
-    net, labels = nt.Net([nt.Dense(1)], 3, nt.BinaryCrossEntropy(pos_weight=7)), ["fraud", *["ok"] * 7] * 2
+    net, labels = nt.Net([nt.Dense(1)], 3, nt.BinaryCrossEntropy(pos_weight=7)), ["fraud", *["ok"] * 7] * 4
+    x = np.tile(X, (2, 1))
     with pytest.warns(UserWarning, match=r"weighs up 'ok'.*net.classes = \['ok', 'fraud'\]"):
-        net.evaluate(X, labels)
-    expected, net.classes = net.evaluate(X, np.equal(labels, "fraud")), ["ok", "fraud"]
+        net.evaluate(x, labels)
+    expected, net.classes = net.evaluate(x, np.equal(labels, "fraud")), ["ok", "fraud"]
     with warnings.catch_warnings(action="error"):
-        assert net.evaluate(X, labels) == expected
+        assert net.evaluate(x, labels) == expected
 
 
-def test_rows_from_two_different_splits_warn_but_a_lag_does_not():
-    x, y, net = pd.DataFrame(X), pd.Series(Y), trainer().net
-    with pytest.warns(UserWarning, match="x and y have different rows of one index"):
-        net.evaluate(x.sample(12, random_state=0), y.sample(12, random_state=1))
+def test_a_new_head_may_have_other_targets():
+    net, y = nt.Net([nt.Dense(2, name="head")], 3, nt.MeanSquaredError()), frame(pd.DataFrame, "abc")
+    nt.Trainer(net).fit(X, y[["a", "b"]], steps=1, progress=False)
+    net.replace("head", nt.Dense(2))
     with warnings.catch_warnings(action="error"):
-        net.evaluate(x[:-1], y[1:])
-        net.evaluate(x.sample(12, random_state=0), y.sample(12, random_state=0).reset_index(drop=True))
+        net.evaluate(X, y[["b", "c"]])
 
 
 def test_an_empty_frame_of_mixed_types_has_no_predictions():

@@ -66,7 +66,7 @@ def test_softmax_warns_if_a_users_layer_has_hidden_where_the_channels_are_and_it
     for mended in [Gain(True)], [Gain(), nt.AvgPool(1)]:
         net = quiet_net([nt.Conv(4, 1), *mended, nt.Softmax()], (3, 4))
         np.testing.assert_allclose(net(x), softmax(scores, 1), rtol=1e-5)
-    quiet_net([nt.Conv(4, 1), Gain(), nt.Transpose(), nt.Softmax()], (3, 4))
+    quiet_net([nt.Conv(4, 1), Gain(), nt.Transpose((0, 1)), nt.Softmax()], (3, 4))
 
 
 @pytest.mark.parametrize("width", [8, 64])

@@ -1,8 +1,10 @@
 """A metric counts the same targets, with the same weights, as the built-in score beside it."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from sklearn.metrics import accuracy_score, log_loss, mean_squared_error
+from sklearn.metrics import accuracy_score, f1_score, log_loss, mean_squared_error
 
 import nettk as nt
 import solvers
@@ -96,10 +98,19 @@ def test_scikit_learns_metrics_count_each_position_and_ones_own_get_the_maps(
     assert found["val_axes"] == y.ndim
 
 
-def test_a_metric_that_hides_a_built_in_score_warns():
-    x, y, net = RNG.normal(size=(9, 3)), np.arange(9) % 2, nt.Net([nt.Dense(2)], 3, nt.SoftmaxCrossEntropy())
-    with pytest.warns(UserWarning, match="'val_accuracy' takes the place of the built-in score"):
-        assert scores(net, x, y, validation=(x, y), metrics={"accuracy": lambda *_: 7})["val_accuracy"] == 7
+def test_positions_are_not_made_of_features_or_of_what_is_averaged_by_sample():
+    x, y = RNG.normal(size=(9, 1, 3)), RNG.integers(2, size=(9, 5))
+    with pytest.raises(ValueError, match="dim 3"):
+        scores(nt.Net([nt.Dense(3)], (1, 3), nt.MeanSquaredError()), x, x, metrics=[mean_squared_error])
+    net = nt.Net([nt.Embedding(2, 3), nt.GRU(2)], 5, nt.SoftmaxCrossEntropy())
+    f1 = partial(f1_score, average="samples", zero_division=0)
+    assert scores(net, y, y, metrics={"f1": f1})["f1"] == f1(y, net.predict(y))
+
+
+def test_a_metric_that_hides_a_heads_loss_warns():
+    x, net = np.ones((9, 1)), nt.Net([nt.Dense(1, name="a")], 1, {"a": nt.MeanSquaredError()})
+    with pytest.warns(UserWarning, match="'val_a_loss' takes the place of the built-in score"):
+        scores(net, x, {"a": x}, validation=(x, {"a": x}), metrics={"a_loss": lambda *_: 7})
 
 
 def test_a_head_whose_samples_all_weigh_nothing_gives_its_metric_none():
