@@ -61,6 +61,13 @@ def _options(trainee: Trainee, change: Callable[[float], Any]) -> dict[str, Any]
     return {name: _with_floats(change, value) for name, value in values.items()}
 
 
+def _in_full(value: Any) -> object:
+    """A form that can be compared. A `repr` would round an array, and leave out the middle of a long one."""
+    if isinstance(value, Mapping | list | tuple):
+        return list(map(_in_full, value.items() if isinstance(value, Mapping) else value))
+    return (value.shape, value.dtype, value.tobytes()) if isinstance(value, np.ndarray) else repr(value)
+
+
 def _stand_in(original: T, options: Mapping[str, Any]) -> T:
     copy = object.__new__(type(original))
     vars(copy).update(vars(original), **options)
@@ -99,7 +106,7 @@ class Update:
         for trainee in trainees:
             solver, name, parameter, _ = trainee
             things = (parameter.value, *parameter.regularizers, *trainee.held.values())
-            structure.append((id(solver), name, list(map(id, things)), repr(_options(trainee, noted))))
+            structure.append((id(solver), name, list(map(id, things)), _in_full(_options(trainee, noted))))
         return structure, np.array(numbers)
 
     def adapt(self, trainees: Sequence[Trainee]) -> bool:

@@ -101,3 +101,17 @@ def test_only_options_can_be_changed_and_any_of_them_takes_hold():
     assert net([[2]]) == 7
     with pytest.raises(AttributeError, match="Line.bend is no option"):
         line.bend = 2.0
+
+
+def test_an_edit_to_the_middle_of_a_long_array_option_takes_hold():
+    class Masked(solvers.Solver):
+        mask: np.ndarray | None = None
+
+        def direction(self, w, g, state):
+            return g * self.mask
+
+    solver, w = Masked(1), solvers.Parameter(np.zeros(2000))
+    w.grad = 1
+    for solver.mask in np.ones(2000), np.arange(2000) != 1000:
+        solver.step({"w": w})
+    assert w.value[999:1002].tolist() == [-2, -1, -2]
