@@ -124,6 +124,7 @@ class Configurable:
             )
         if not (is_built_in(cls) or _is_at_work(self)):
             self._assigned |= {name}
+            Edits.count += self._is_copied
             if not _is_data(value) and not isinstance(getattr(cls, name, None), property | None):
                 warn(
                     f"{cls.__name__}.{name} is no number, string or array, so copies and files will not have it"

@@ -115,3 +115,20 @@ def test_an_edit_to_the_middle_of_a_long_array_option_takes_hold():
     for solver.mask in np.ones(2000), np.arange(2000) != 1000:
         solver.step({"w": w})
     assert w.value[999:1002].tolist() == [-2, -1, -2]
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_an_attribute_that_is_first_set_after_a_step_takes_hold(is_alone):
+    class Amplified(solvers.Solver):
+        factor = None
+
+        def direction(self, w, g, state):
+            return np.ones_like(g) * (self.factor or 1)
+
+    solver, net = Amplified(1), nt.Net([nt.Dense(1, False, init=np.zeros((1, 1)))], 1, nt.MeanSquaredError())
+    trainer = nt.Trainer(net, solver)
+    step = (lambda: solver.step(net.params)) if is_alone else lambda: trainer.step([[1.0]], [1.0])
+    step()
+    (solver if is_alone else trainer.solvers["dense1"]).factor = 10
+    step()
+    assert net([[1.0]]) == -11
