@@ -12,6 +12,7 @@ from zlib import crc32
 import numpy as np
 
 from solvers import Parameter
+from solvers.checks import warn
 from solvers.compiler import Array, Plan, Tensor, scramble
 from solvers.compiler.autodiff import Unknown, Variable
 
@@ -151,6 +152,11 @@ class Random:
 
     def random(self, size: Any = ()) -> Any:
         """Uniform numbers from 0 to just below 1."""
+        if self._run.plan.is_looping:
+            warn(
+                "scan's step is traced once, so rng gives it the same numbers at every position; "
+                "draw them before the scan, and for fresh ones at each position pass them with x"
+            )
         shape, self._draws = np.broadcast_shapes(size or ()), self._draws + 1
         bits = self._run.random_bits(scramble(self._key, self._draws), shape, shape[:1] == (self._batch,))
         return Variable((bits >> 8) * 2.0**-24, "random")

@@ -359,3 +359,11 @@ def test_a_dict_with_numbers_for_keys_comes_back_from_a_file(tmp_path):
     assert trainer().steps == 2
     with pytest.warns(UserWarning, match="the keys of ByColumn's other as strings"):
         nt.Net([ByColumn({}, {1: 2})], 4).save(tmp_path / "net.h5")
+
+
+def test_a_draw_in_a_scans_step_is_pointed_out():
+    def walk(self, x, rng):
+        return nt.ops.scan(lambda h, here: h + here + rng.standard_normal(h.shape), x[:, 0], x)
+
+    with pytest.warns(UserWarning, match="same numbers at every position"):
+        nt.Net([made(nt.Layer, walk)], 4)
