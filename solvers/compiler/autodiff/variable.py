@@ -106,6 +106,11 @@ class Variable(NDArrayOperatorsMixin):
                 "this uses an array that was changed in place under another name or through a view, "
                 "which cannot be traced; write `x = x + y` for `x += y`"
             )
+        if self.is_in_loop and not self.plan.is_looping:
+            raise TraceError(
+                "this uses an array from inside scan's step, which is traced only once; "
+                "make it a part of the state, to have it at each position"
+            )
 
     # NumPy's methods and protocols
 

@@ -185,6 +185,12 @@ def in_place(self, x):
     return x
 
 
+def leaking(self, x):
+    products = []
+    nt.ops.scan(lambda h, here: products.append(h * here) or h + here, x[:, 0], x)
+    return np.stack(products, 1)
+
+
 @pytest.mark.parametrize(
     "function, words",
     [
@@ -214,6 +220,7 @@ def test_what_cannot_be_traced_is_named_with_its_line(function, words):
         (lambda self, x: x.T, lambda self, shape: None, "first axis must stay"),
         (lambda self, x: None, lambda self, shape: None, "must return one array"),
         (in_place, lambda self, shape: None, "in place"),
+        (leaking, lambda self, shape: None, "inside scan's step"),
     ],
 )
 def test_a_faulty_layer_is_refused_at_once(function, build, words):
