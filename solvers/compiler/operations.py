@@ -39,8 +39,9 @@ def _apply(op: str, *operands: Any) -> Tensor:
             kinds.append(x.node.dtype)
             shapes.append(x.shape)
         elif isinstance(x, np.ndarray):
-            plan = next(x.plan for x in operands if isinstance(x, Tensor))
-            return _apply(op, *(plan.constant(x) if isinstance(x, np.ndarray) else x for x in operands))
+            constant = next(x.plan for x in operands if isinstance(x, Tensor)).constant(x)
+            constant = constant.astype(BOOL) if x.dtype == BOOL else constant
+            return _apply(op, *(constant if each is x else each for each in operands))
         else:
             kinds.append(type(x))
     conditions = int(op == "where")
@@ -66,9 +67,12 @@ def _extreme(a: Any, b: Any, loses: Callable[[Any, Any], Any]) -> Any:
     return np.where(loses(a, b), b, a)
 
 
+def _are_truths(*operands: Any) -> bool:
+    return all(isinstance(x, bool) or getattr(x, "dtype", None) == BOOL for x in operands)
+
+
 def _add(a: Any, b: Any) -> Any:
-    are_truths = all(isinstance(x, Tensor) and x.dtype == BOOL for x in (a, b))
-    return _apply("bitwise_or" if are_truths else "add", a, b)
+    return _apply("bitwise_or" if _are_truths(a, b) else "add", a, b)
 
 
 def _norm(x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Any:

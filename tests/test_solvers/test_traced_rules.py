@@ -36,6 +36,8 @@ MATRICES = [
     "return np.outer(g[:, 0], [1, 2, 3]) / g.std(0, ddof=1) * np.var(w, axis=1, keepdims=True)",
     "n = (g @ g.T).sum(); g /= n; return g",
     "return g / np.linalg.norm(g, 2, 1, True) / np.linalg.norm(g, 'fro')",
+    "return np.where(~((g > 0) & np.tri(12, 3, dtype=bool)), g, 0)",
+    "return g * ((g > 0) + np.tri(12, 3, dtype=bool)) + ((w > 0) + True)",
 ]
 
 
