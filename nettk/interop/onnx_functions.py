@@ -134,8 +134,8 @@ class _Writer:
                 return inputs[0]
             case "floor" | "rint" if x.dtype.kind != "f":
                 return inputs[0]
-            case "add" if x.dtype.kind == "b":
-                return op("Or", *inputs)
+            case "add" | "multiply" if x.dtype.kind == "b":
+                return op("Or" if kind == "add" else "And", *inputs)
             case "bitwise_and" | "bitwise_or" | "bitwise_xor" if x.dtype.kind != "b":
                 raise ValueError(f"np.{kind} can be exported only for truth values; use astype(bool)")
             case "not_equal":

@@ -75,6 +75,11 @@ def _add(a: Any, b: Any) -> Any:
     return _apply("bitwise_or" if _are_truths(a, b) else "add", a, b)
 
 
+def _multiply(a: Any, b: Any) -> Any:
+    """A product of truths is a truth, as in NumPy, where a square of one is a number."""
+    return _apply("bitwise_and" if a is not b and _are_truths(a, b) else "multiply", a, b)
+
+
 def _norm(x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Any:
     is_vector = x.ndim == 1 or isinstance(axis, int)
     if ord not in (None, 2 if is_vector else "fro"):
@@ -166,6 +171,7 @@ OPERATIONS |= {
     "reciprocal": lambda x: 1 / x,
     "positive": Tensor.copy,
     "add": _add,
+    "multiply": _multiply,
     "fabs": abs,
     "sign": lambda x: np.where(x > 0, 1, np.where(x < 0, -1, x)),
     "ceil": lambda x: -np.floor(-x),

@@ -38,6 +38,7 @@ MATRICES = [
     "return g / np.linalg.norm(g, 2, 1, True) / np.linalg.norm(g, 'fro')",
     "return np.where(~((g > 0) & np.tri(12, 3, dtype=bool)), g, 0)",
     "return g * ((g > 0) + np.tri(12, 3, dtype=bool)) + ((w > 0) + True)",
+    "return g * ((g > 0) * (w > 0) + (g > -1) * (w > -1)) + w * ~((g > 0) * (w > 0))",
 ]
 
 

@@ -260,6 +260,7 @@ def test_random_numbers_stay_random(tmp_path):
 @pytest.mark.parametrize(
     "function",
     [
+        lambda x: x * ~((x > 0) * (x < 1)),
         lambda x: nt.ops.softmax(x, (1, 2)),
         lambda x: nt.ops.log_softmax(x, (-1, 1)),
         lambda x: x[:, :1500].mean(1),

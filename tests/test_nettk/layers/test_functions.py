@@ -292,6 +292,8 @@ def test_code_that_looks_at_a_float_option_itself_takes_the_right_branch(cls):
         lambda x: x.ravel("F").reshape(len(x), -1),
         lambda x: x.ravel("K").reshape(len(x), -1),
         lambda x: np.einsum("bi,bi->b", x > 0, x < 1)[:, None] * x,
+        lambda x: x * ((x > 0) * (x < 1) + (x > 0.5) * (x < 2)),
+        lambda x: x * ((x > 0) * (x < 1) | (x < -1)) + ((x > 0) ** 2 + (x > 1) ** 2),
     ],
 )
 def test_orders_and_truths_are_as_in_numpy(function):
