@@ -9,7 +9,7 @@ import numpy as np
 
 from . import kernel
 from .kernel import BOOL, UINT32, Node
-from .tracer import OPERATIONS, Axes, Tensor, untraceable
+from .tracer import OPERATIONS, Axes, Tensor, TraceError, untraceable
 from .view import common_shape
 
 DEEPEST = 48  # a longer chain is stored rather than recomputed by each of its users
@@ -46,6 +46,8 @@ def _apply(op: str, *operands: Any) -> Tensor:
             kinds.append(type(x))
     conditions = int(op == "where")
     dtype, shape = _common_type(op, tuple(kinds[conditions:]), plan.dtype), common_shape(*shapes)
+    if op in kernel.BITWISE and dtype.kind == "f":
+        raise TraceError("&, |, ^ and ~ cannot be traced on what is held as floats; use astype(bool) on it")
     args = []
     for place, x in enumerate(operands):
         wanted = BOOL if place < conditions else dtype
@@ -177,7 +179,7 @@ OPERATIONS |= {
     "ceil": lambda x: -np.floor(-x),
     "isnan": lambda x: x != x,
     "isfinite": lambda x: abs(x) < np.inf,
-    "invert": lambda x: x ^ (True if x.dtype == BOOL else ~x.dtype.type(0)),
+    "invert": lambda x: x ^ (True if x.dtype == BOOL else np.array(-1).astype(x.dtype)[()]),
     "logical_not": lambda x: ~x.astype(BOOL),
     "logical_and": lambda a, b: a.astype(BOOL) & b.astype(BOOL),
     "logical_or": lambda a, b: a.astype(BOOL) | b.astype(BOOL),

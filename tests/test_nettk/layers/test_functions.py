@@ -199,6 +199,8 @@ def leaking(self, x):
         (lambda self, x: x * math.exp(x.sum()), "not math's"),
         (lambda self, x: x[x > 0], "np.where"),
         (lambda self, x: x.argmax(1), "compare with the max"),
+        (lambda self, x: np.where(x > 0, x < 1, x < -1) & (x > -2), r"astype\(bool\)"),
+        (lambda self, x: ~(x > 0).max(1), r"astype\(bool\)"),
         (lambda self, x: np.eye(4)[x.astype(int)], "cannot become a NumPy array"),
         (lambda self, x: np.array([x, x]), "np.stack"),
         (lambda self, x: x @ np.ones((5, 2)), "do not fit"),
