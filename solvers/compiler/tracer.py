@@ -21,7 +21,6 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from .backend import Array, Backend, Segment
 from .kernel import (
-    BOOL,
     FLOAT32,
     FLOAT64,
     INT64,
@@ -211,7 +210,8 @@ class Tensor(NDArrayOperatorsMixin):
         axes = sorted(normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim))
         kept = tuple(1 if index in axes else size for index, size in enumerate(self.shape))
         shape = kept if keepdims else tuple(size for index, size in enumerate(kept) if index not in axes)
-        terms = self.astype(self.plan.dtype) if self.dtype == BOOL else self
+        wide = {"b": self.plan.dtype, "f": self.dtype}.get(self.dtype.kind, INT64)
+        terms = self.astype(wide, copy=False)
         count = self.size // math.prod(kept)
         if count > 1 and (like is not None or count > UNROLLED or count == self.size):
             return self.plan.reduce(op, terms, axes, like).reshape(shape)
@@ -230,7 +230,7 @@ class Tensor(NDArrayOperatorsMixin):
         return self._reduced("max", axis, keepdims)
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return -(-self).max(axis, keepdims)
+        return -(-(self.astype(INT64) if self.dtype.kind in "iu" else self)).max(axis, keepdims)
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         total = self.sum(axis, keepdims)

@@ -39,6 +39,8 @@ MATRICES = [
     "return np.where(~((g > 0) & np.tri(12, 3, dtype=bool)), g, 0)",
     "return g * ((g > 0) + np.tri(12, 3, dtype=bool)) + ((w > 0) + True)",
     "return g * ((g > 0) * (w > 0) + (g > -1) * (w > -1)) + w * ~((g > 0) * (w > 0))",
+    "return g * (abs(g) + 3).astype(np.int32).min() + (abs(g) * 50).astype(np.uint8).sum()",
+    "return g * abs((abs(g) * 3).astype(np.uint8)).min(0)",
 ]
 
 

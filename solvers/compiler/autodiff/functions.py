@@ -24,6 +24,11 @@ def _variables(*arrays: Any) -> list[Variable]:
     return [constant(plan, x) for x in arrays]
 
 
+def _widened(x: Variable) -> Variable:
+    """Narrow or unsigned integers would wrap around."""
+    return x.astype(np.int64, copy=False) if x.dtype.kind in "iu" else x
+
+
 def _stand_in(x: Variable) -> np.ndarray:
     """An array of the same shape and no memory, on which NumPy can check arguments and work out shapes."""
     return np.broadcast_to(False, x.shape)
@@ -86,7 +91,7 @@ def _picked(x: Variable, parts: list[Any]) -> Variable:
     for axis in axes:
         if not isinstance(parts[axis], Variable):
             np.arange(x.shape[axis])[parts[axis]]  # NumPy's checks
-        index, size = constant(x.plan, parts[axis]), x.shape[axis]
+        index, size = _widened(constant(x.plan, parts[axis])), x.shape[axis]
         if index.dtype.kind not in "iu":
             raise TraceError(
                 "an index must be whole numbers; use astype(int), or a loss's integer_targets = True"
@@ -234,7 +239,7 @@ FUNCTIONS |= {
 FUNCTIONS |= {
     "sum": lambda x, axis=None, *, keepdims=False: reduced("sum", x, axis, keepdims),
     "max": lambda x, axis=None, *, keepdims=False: reduced("max", x, axis, keepdims),
-    "min": lambda x, axis=None, *, keepdims=False: -reduced("max", -x, axis, keepdims),
+    "min": lambda x, axis=None, *, keepdims=False: -reduced("max", -_widened(x), axis, keepdims),
     "ravel": _ravel,
     "mean": _mean,
     "var": _var,

@@ -254,7 +254,7 @@ class Writer:
             return result
         if dtype.kind != "f":  # negative, absolute or a rounding
             negated = self.apply("subtract", constant(dtype, 0), *args)
-            if op == "absolute":
+            if op == "absolute" and dtype.kind == "i":
                 return self.apply("where", self.apply("less", args[0], negated), negated, args[0])
             return negated if op == "negative" else args[0]
         if op == "negative":
