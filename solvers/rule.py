@@ -10,7 +10,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from .checks import NonNegative, nearest
+from .checks import NonNegative, nearest, warn
 from .compiler import Array, Tensor, TraceError, backend_for
 from .compiler.backend import to_host
 from .options import Configurable, Edits
@@ -316,6 +316,7 @@ class Trainee(NamedTuple):
         w, kind = w.copy(), type(rule).__name__
         for array in (w, g, *(x for name, x in vars(state).items() if name != "step")):
             array.is_array = True
+        step = state.step
         try:
             d = rule.direction(w, g, state)
         except (TraceError, AttributeError) as error:
@@ -327,6 +328,8 @@ class Trainee(NamedTuple):
             ) from error
         if d is None:
             raise TypeError(f"{kind}.direction must return the direction")
+        if state.step is not step:
+            warn(f"{kind}.direction sets state.step, which is lost; steps are counted for it, from 1")
         self.check_results("direction", vars(state), shapes)
         if not isinstance(d, Divided):
             d = Divided(d[0] / d[1], d[1]) if isinstance(d, tuple) else Divided(d, None)

@@ -137,3 +137,8 @@ def test_an_attribute_that_is_first_set_after_a_step_takes_hold(is_alone):
     (solver if is_alone else trainer.solvers["dense1"]).factor = 10
     step()
     assert net([[1.0]]) == -11
+
+
+def test_a_rule_that_counts_its_own_steps_is_pointed_out():
+    with pytest.warns(UserWarning, match="sets state.step"):
+        solver_of("state.step += 1; return g / state.step").step({"w": solvers.Parameter(np.ones(2))})
