@@ -218,7 +218,7 @@ class Rule(Configurable):
 
     def __getstate__(self) -> dict[str, Any]:
         state = {
-            name: {key: to_host(array) for key, array in held.items()} for name, held in self._state.items()
+            name: {key: np.array(to_host(x)) for key, x in held.items()} for name, held in self._state.items()
         }
         nowhere = dict.fromkeys(self._devices, "")  # they are still its own, and so follow edited options
         return vars(self) | {

@@ -306,3 +306,11 @@ def test_one_solver_for_two_layers_is_pointed_out():
 def test_every_nan_stays_one_in_bfloat16():
     nans = np.array([0x7FC00000, 0xFFC00000, 0x7FFFFFFF], np.uint32).view(np.float32)  # the last is a GPU's
     assert np.isnan(state.widened(state.narrowed(nans, state.BFLOAT16))).all()
+
+
+def test_a_shallow_copy_keeps_its_state_while_the_original_goes_on():
+    solver, w = Adam(), ones()
+    descend(solver, w, 1)
+    kept = copy.copy(solver)
+    descend(solver, w, 1)
+    assert kept.state["w"]["step"] == 1
