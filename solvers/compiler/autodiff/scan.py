@@ -80,8 +80,8 @@ class Scan(Variable):
         inputs = [old for old, _ in self.memories] + [_by_position(x.tensor) for x in sequences]
         with plan.loop(turns):
             inner = [Variable.input(plan.at_turn(x), needs_gradient=True) for x in inputs]
-            for x in inner:
-                x.is_in_loop = True
+            for x, source in zip(inner, states + sequences, strict=True):
+                x.is_in_loop, x.may_be_infinite = True, source.may_be_infinite
             self.before, self.rows = inner[: len(states)], inner[len(states) :]
             self.after = [constant(plan, x).astype(float) for x in step(self.before, self.rows)]
             for x, (_, new) in zip(self.after, self.memories, strict=True):

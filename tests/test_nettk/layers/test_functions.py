@@ -383,3 +383,15 @@ def test_a_draw_in_a_scans_step_is_pointed_out():
 
     with pytest.warns(UserWarning, match="same numbers at every position"):
         nt.Net([made(nt.Layer, walk)], 4)
+
+
+def test_no_nan_comes_back_from_a_branch_that_a_scan_did_not_take():
+    def function(self, x, w):
+        def step(h, here):
+            return np.where(here[0] > 0, h + here[1] @ w, h)
+
+        return nt.ops.scan(step, x[:, :1], (x[..., None], np.log(x)[..., None]))[:, -1]
+
+    net = nt.Net([made(nt.Layer, function, build=lambda self, shape: self.add_param("w", (1, 1)))], 4)
+    net.backward(X, np.ones((12, 1)))
+    assert host(net.params["mine1.w"].grad).item() == pytest.approx(np.log(X[X > 0]).sum(), rel=1e-5)
