@@ -57,7 +57,7 @@ def _along(x: Variable, axis: int, part: Any) -> Variable:
 
 def _indexing(x: Variable, key: Any) -> Variable:
     parts = [
-        np.asarray(k) if isinstance(k, list | range) else k
+        np.asarray(k) if isinstance(k, list | range | tuple) else k
         for k in (key if isinstance(key, tuple) else [key])
     ]
     if any(isinstance(k, bool) or getattr(k, "dtype", None) == np.bool_ for k in parts):
