@@ -193,7 +193,10 @@ OPERATIONS |= {
     "std": lambda *args, **options: np.sqrt(_variance(*args, **options)),
     "where": lambda condition, a, b: _apply("where", condition, a, b),
     "norm": _norm,
-    "zeros_like": lambda x: x.plan.full(x.shape, 0, x.dtype),
-    "ones_like": lambda x: x.plan.full(x.shape, 1, x.dtype),
-    **{name: getattr(Tensor, name) for name in ("sum", "max", "min", "mean", "clip", "reshape", "transpose")},
+    "zeros_like": lambda x, dtype=None: x.plan.full(x.shape, 0, x.dtype).astype(dtype or x.dtype),
+    "ones_like": lambda x, dtype=None: x.plan.full(x.shape, 1, x.dtype).astype(dtype or x.dtype),
+    "clip": lambda x, a_min=None, a_max=None, **ends: Tensor.clip(x, **{"min": a_min, "max": a_max} | ends),
+    "reshape": lambda x, shape: x.reshape(shape),
+    "transpose": lambda x, axes=None: x.T if axes is None else x.transpose(axes),
+    **{name: getattr(Tensor, name) for name in ("sum", "max", "min", "mean")},
 }

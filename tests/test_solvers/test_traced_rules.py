@@ -41,6 +41,8 @@ MATRICES = [
     "return g * ((g > 0) * (w > 0) + (g > -1) * (w > -1)) + w * ~((g > 0) * (w > 0))",
     "return g * (abs(g) + 3).astype(np.int32).min() + (abs(g) * 50).astype(np.uint8).sum()",
     "return g * abs((abs(g) * 3).astype(np.uint8)).min(0)",
+    "return np.clip(g, a_min=-1, a_max=0.5) + np.clip(w, 0, None) + np.ones_like(g > 0, dtype=float)",
+    "return np.transpose(g, axes=(1, 0)).T + np.transpose(np.reshape(w, (3, 12)), None)",
 ]
 
 

@@ -310,6 +310,7 @@ def test_code_that_looks_at_a_float_option_itself_takes_the_right_branch(cls):
         lambda x: (abs(x) * 3).astype(np.uint8).min(1, keepdims=True),
         lambda x: np.take_along_axis(x, abs(x).astype(np.uint8), 1),
         lambda x: x[:, (0, 2)],
+        lambda x: x + np.ones_like(x > 0, np.float32),
     ],
 )
 def test_orders_and_truths_are_as_in_numpy(function):
