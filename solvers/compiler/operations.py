@@ -140,7 +140,7 @@ def _floor_divide(a: Any, b: Any) -> Any:
 
 
 def _variance(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    total = ((x - x.mean(axis, keepdims=True)) ** 2).sum(axis, keepdims)
+    total = ((x - x.mean(axis, keepdims=True)) ** 2).sum(axis, keepdims=keepdims)
     return total / (x.size // total.size - ddof)
 
 

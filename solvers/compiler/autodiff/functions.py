@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from math import log, prod
+from math import log
 from operator import index as whole_number
 from string import ascii_letters
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.array_utils import normalize_axis_index
 
 from ..operations import OPERATIONS
 from ..tracer import TraceError
@@ -180,16 +180,9 @@ def _dot(a: Any, b: Any) -> Any:
     return _matmul(a, b)
 
 
-def _count(x: Variable, axis: Any) -> int:
-    return x.size if axis is None else prod(x.shape[k] for k in normalize_axis_tuple(axis, x.ndim))
-
-
 def _mean(x: Variable, axis: Any = None, *, keepdims: bool = False) -> Variable:
-    return x.sum(axis, keepdims=keepdims) / _count(x, axis)
-
-
-def _var(x: Variable, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Variable:
-    return ((x - x.mean(axis, keepdims=True)) ** 2).sum(axis, keepdims=keepdims) / (_count(x, axis) - ddof)
+    total = x.sum(axis, keepdims=keepdims)
+    return total / (x.size // total.size)
 
 
 def _root(x: Any) -> Any:
@@ -226,7 +219,7 @@ def _full_like(x: Variable, fill_value: Any, dtype: Any = None) -> Variable:
     return primitives.broadcast_to(constant(x.plan, fill_value).astype(dtype or x.dtype), x.shape)
 
 
-_DERIVED = """greater greater_equal square reciprocal fabs ceil isnan isfinite invert logical_not"""
+_DERIVED = """greater greater_equal square reciprocal fabs ceil isnan isfinite invert logical_not var"""
 
 FUNCTIONS |= {name: partial(elementwise, name) for name in primitives.ELEMENTWISE if name != "sigmoid"}
 FUNCTIONS |= {name: OPERATIONS[name] for name in _DERIVED.split()}  # written in terms of the others
@@ -242,8 +235,7 @@ FUNCTIONS |= {
     "min": lambda x, axis=None, *, keepdims=False: -reduced("max", -_widened(x), axis, keepdims),
     "ravel": _ravel,
     "mean": _mean,
-    "var": _var,
-    "std": lambda x, axis=None, **options: _root(_var(x, axis, **options)),
+    "std": lambda x, axis=None, **options: _root(x.var(axis, **options)),
     "norm": _norm,
     "clip": _clip,
     "power": _power,
