@@ -367,4 +367,4 @@ class LoopWriter(Writer):
 def _identity(reduction: Node) -> float:
     if reduction.op == "sum":
         return 0
-    return float("-inf") if reduction.dtype.kind == "f" else -(2**63) if reduction.dtype == INT64 else 0
+    return float("-inf") if reduction.dtype.kind == "f" else -(2**63)
