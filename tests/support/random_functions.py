@@ -165,6 +165,16 @@ OPERATIONS = [
         lambda x, y, k: torch.einsum("...i,...j->j...", x, y),
     ),
     Operation(recurrence, unrolled),
+    exact(lambda x, y, k: np.flip(x, k) - np.flip(x), lambda x, y, k: x.flip(k) - x.flip(*range(x.ndim))),
+    exact(
+        lambda x, y, k: np.roll(x, (1, -5), (k, -1)) * np.roll(x, 2),
+        lambda x, y, k: x.roll((1, -5), (k, -1)) * x.roll(2),
+    ),
+    exact(
+        lambda x, y, k: np.repeat(x, 2, k) - np.repeat(x, 2).reshape(np.repeat(x, [2], k).shape),
+        lambda x, y, k: (z := x.repeat_interleave(2, k)) - x.repeat_interleave(2).reshape(z.shape),
+    ),
+    exact(lambda x, y, k: np.tile(x, (2, 1, 2)), lambda x, y, k: x.tile(2, 1, 2)),
 ]
 SHARE = 10  # operations that each seed takes in turn, so that the usual seeds have them all
 SEEDS = range(*map(int, os.environ.get("RANDOM_SEEDS", f"0-{-(-len(OPERATIONS) // SHARE)}").split("-")))

@@ -10,7 +10,7 @@ from string import ascii_letters
 from typing import Any
 
 import numpy as np
-from numpy.lib.array_utils import normalize_axis_index
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from ..operations import OPERATIONS
 from ..tracer import TraceError
@@ -123,6 +123,42 @@ def _split(ary: Variable, indices_or_sections: Any, axis: int = 0) -> list[Varia
 
 def _stack(arrays: Sequence[Any], axis: int = 0) -> Any:
     return np.concatenate([np.expand_dims(x, axis) for x in arrays], axis)
+
+
+def _flip(m: Variable, axis: Any = None) -> Variable:
+    axes = normalize_axis_tuple(range(m.ndim) if axis is None else axis, m.ndim)
+    return m[tuple(slice(None, None, -1 if k in axes else 1) for k in range(m.ndim))]
+
+
+def _roll(a: Variable, shift: Any, axis: Any = None) -> Variable:
+    if axis is None:
+        return _roll(a.ravel(), shift, 0).reshape(a.shape)
+    for steps, k in np.broadcast(shift, axis):
+        if cut := -int(steps) % a.shape[k]:
+            a = primitives.concatenate([_along(a, k, slice(cut, None)), _along(a, k, slice(cut))], k)
+    return a.copy()
+
+
+def _repeat(a: Variable, repeats: Any, axis: int | None = None) -> Variable:
+    a, k = (a.ravel(), 0) if axis is None else (a, normalize_axis_index(axis, a.ndim))
+    if np.ndim(repeats):
+        return _along(a, k, np.repeat(np.arange(a.shape[k]), repeats))
+    return _copies(a, k, whole_number(repeats), k + 1)
+
+
+def _tile(A: Variable, reps: Any) -> Variable:
+    counts = np.atleast_1d(reps).tolist()
+    A = A.reshape(*[1] * (len(counts) - A.ndim), *A.shape)
+    for k, count in enumerate(counts, A.ndim - len(counts)):
+        A = _copies(A, k, count, k)
+    return A
+
+
+def _copies(x: Variable, axis: int, count: int, place: int) -> Variable:
+    """x with that axis `count` times as long. The copies lie along a new axis at `place`, which is joined to it."""
+    before, after = x.shape[:place], x.shape[place:]
+    spread = primitives.broadcast_to(x.reshape(*before, 1, *after), (*before, count, *after))
+    return spread.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :]).copy()
 
 
 def _pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Variable:
@@ -254,6 +290,10 @@ FUNCTIONS |= {
     "take_along_axis": _take_along_axis,
     "split": _split,
     "stack": _stack,
+    "flip": _flip,
+    "roll": _roll,
+    "repeat": _repeat,
+    "tile": _tile,
     "pad": _pad,
     "matmul": _matmul,
     "einsum": _einsum,

@@ -30,6 +30,7 @@ INSTEAD = {
         ("argmax", "argmin"), "np.{} cannot be differentiated; compare with the max or min instead"
     ),
     "cumsum": "np.cumsum cannot be traced; use nt.ops.scan, or multiply by np.tri(n)",
+    "repeat": "x.repeat means one thing in NumPy and another in PyTorch; use np.repeat or np.tile",
 }
 _serials = count()
 
