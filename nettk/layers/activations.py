@@ -5,6 +5,7 @@ import numpy as np
 
 from solvers.compiler import Tensor
 from solvers.compiler.autodiff import Variable, erf, sigmoid, softmax
+from solvers.registry import overrides
 
 from .axes import has_channels
 from .layer import Layer, Plain, Shape, Traced
@@ -25,7 +26,9 @@ class Activation(Plain):
 
     @property
     def _is_derived(self) -> bool:
-        return type(self).derivative is Activation.derivative
+        cls = type(self)  # a built-in derivative is not that of a user's function
+        is_stale = overrides(cls, "function") and not overrides(cls, "derivative")
+        return is_stale or cls.derivative is Activation.derivative
 
     def _is_editable(self, name: str) -> bool:
         return name != "name" or not self._path

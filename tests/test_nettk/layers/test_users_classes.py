@@ -59,6 +59,15 @@ def test_a_forward_on_a_built_in_layer_is_refused(base):
         cls()
 
 
+@pytest.mark.parametrize("base", [nt.ReLU, nt.Tanh])
+def test_a_function_on_a_built_in_activation_does_not_inherit_its_slope(base):
+    class Stretched(base):
+        def function(self, x):
+            return 1.7 * super().function(x / 3)
+
+    assert nt.check_layer(Stretched(), 8)
+
+
 def test_a_built_in_class_is_not_told_to_define_forward():
     for call in (lambda: nt.Huber().forward(X, X), lambda: nt.Dense(2).forward(X)):
         with pytest.raises(TypeError, match="runs as compiled kernels"):
