@@ -7,6 +7,7 @@ import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from types import FrameType, NoneType, UnionType
 from typing import Any, Self, TypeVar, Union, get_args, get_origin
 
@@ -74,6 +75,12 @@ class Traceable:
         if name in getattr(self, "_assigned", ()) and self._has_function:
             Edits.count += 1
         self._upload_floats()
+
+    def __copy__(self) -> Self:
+        """Two that shared their tables would write each other's parameters and floats."""
+        twin = object.__new__(type(self))
+        vars(twin).update({name: copy(x) if isinstance(x, dict) else x for name, x in vars(self).items()})
+        return twin
 
     def _upload_floats(self) -> None:
         for (name, backend, _), array in vars(self).get("_floats_on_devices", {}).items():

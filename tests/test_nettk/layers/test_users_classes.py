@@ -86,6 +86,25 @@ def test_an_attribute_goes_into_copies_and_files(beta, tmp_path):
         net.loss.beta = abs
 
 
+def test_shallow_copies_of_a_new_layer_get_weights_of_their_own():
+    dense = nt.Dense(4)
+    net, expected = nt.Net([copy.copy(dense), copy.copy(dense)], 4), nt.Net([nt.Dense(4), nt.Dense(4)], 4)
+    np.testing.assert_array_equal(net(X), expected(X))
+
+
+def test_an_edit_of_a_shallow_copy_leaves_the_original_alone():
+    class Times(nt.Loss):
+        factor: float = 1.0
+
+        def function(self, outputs):
+            return self.factor * outputs.sum(1)
+
+    net = nt.Net([], 4, Times())
+    before = net.evaluate(X)
+    copy.copy(net.loss).factor = 5
+    assert net.evaluate(X) == before
+
+
 def test_an_attribute_that_a_callback_anneals_resumes(tmp_path):
     def script(checkpoint, epochs, first=1.0):
         (loss := Scaled()).beta = first
