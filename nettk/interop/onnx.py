@@ -89,6 +89,7 @@ class _NetGraph(Graph):
         assert layer
         self.layer, self.number = layer, number
         self.input_shape: Any = self.model.wiring.shape_of(self.sources)
+        layer._meet(self.input_shape)
         if type(layer) in (layers.Take, layers.Embedding):
             inputs = [self._values[self.sources]]
         else:

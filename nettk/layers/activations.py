@@ -127,11 +127,10 @@ class PReLU(Layer):
 class Softmax(Plain):
     """eˣ/Σeˣ, over the channels of an image or a convolution's output, and otherwise over the last axis."""
 
-    _axes = dict[Shape | int, int]()  # by input shape, as one layer may be used in two places, and by rank
+    _axis = -1
 
-    def build(self, shape: Shape) -> Shape:
-        self._axes = self._axes | dict.fromkeys([shape, len(shape)], 1 if has_channels(shape) else -1)
-        return shape
+    def _meet(self, shape: Shape) -> None:
+        self._axis = 1 if has_channels(shape) else -1
 
     def function(self, x: Any) -> Any:
-        return softmax(x, self._axes.get(x.shape[1:], self._axes[x.ndim - 1]))
+        return softmax(x, self._axis)

@@ -198,6 +198,9 @@ class Layer(Traceable, Configurable):
         y, backward = call.trace(x, self._build(shape), run)
         return y, lambda dy: self._handed_over(backward(dy), x, run)
 
+    def _meet(self, shape: Shape) -> None:
+        """Before each use is traced, it is shown the wiring's shape, whose class tells what a batch's cannot."""
+
     def _build(self, shape: Shape) -> Shape:
         self._built_for = shape
         return self.build(shape)

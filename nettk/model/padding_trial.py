@@ -35,6 +35,7 @@ class Trial:
     def __init__(self, layer: Layer, shape: Shape, first: int, axis: int, training: bool) -> None:
         self._rng = np.random.default_rng(0)
         self._layer = with_random_arrays(layer, shape, self._rng)
+        self._layer._meet(shape)
         self._shape, self._first, self._axis, self._training = shape, first, axis, training
         self._is_own = not is_built_in(type(layer))
         self._named = arguments_of(layer.function) if is_function(layer) else []  # type: ignore[attr-defined]

@@ -50,6 +50,7 @@ class Tape:
         if self._is_ragged and (sequences := self.model.padding.sequences_into(number)):
             fill = self.model.padding.fill_for(number, run.training)
             run.mask = self._mask(sequences[0])
+        layer._meet(self._wiring.shape_of(sources))
         y, backward = trace_layer(layer, each(lambda k: self._filled(k, self.values[k], fill), sources), run)
         if fill is None:
             return y, backward

@@ -41,6 +41,22 @@ def test_normalize_asks_which_axis_is_meant_where_features_are_last(before):
     np.testing.assert_allclose(host(net(x)), (host(net(x, layer="before")) - MEAN) / STD, atol=1e-4)
 
 
+@pytest.mark.parametrize("length", [4, None])
+def test_a_softmax_used_twice_keeps_to_each_places_axis(length):
+    layers = [nt.Conv(4, 1), shared := nt.Softmax(), nt.Transpose(), shared]
+    net, x = nt.Net(layers, (2, length)), RNG.normal(size=(3, 2, 4))
+    expected = torch.tensor(host(net(x, layer="conv1"))).softmax(1).mT.softmax(-1)
+    np.testing.assert_allclose(host(net(x)), expected, atol=1e-6)
+    np.testing.assert_allclose(host(net([x[0], x[1, :, : length or 2]])[0]), expected[0], atol=1e-6)
+
+
+def test_a_replacement_that_fails_leaves_a_softmax_its_axis():
+    net, x = nt.Net([nt.Conv(4, 1), nt.Softmax()], (4, 5)), RNG.normal(size=(3, 4, 5))
+    with pytest.raises(ValueError, match="init gives shape"):
+        net.replace("conv1", nt.Dense(5, init=np.zeros((2, 2))))
+    np.testing.assert_allclose(host(net(x)).sum(1), 1, atol=1e-6)
+
+
 def test_a_users_layer_that_keeps_the_shape_keeps_the_channels():
     class Gain(nt.Layer):
         def build(self, shape):
