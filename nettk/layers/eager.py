@@ -18,6 +18,7 @@ class Eager(NamedTuple):
     """One layer's `forward`, with the names of the arguments that it takes."""
 
     path: str
+    prepare: Callable[[], None]  # before each call, in either direction
     forward: Callable[..., Any]
     arguments: Collection[str]
     params: Mapping[str, Parameter]
@@ -35,6 +36,7 @@ class Eager(NamedTuple):
                 rng = np.random.default_rng(int(key))
                 extras["rng"] = _Uploading(rng, backend) if is_on_gpu(y) else rng
             values = {name: p.value for name, p in self.params.items()}
+            self.prepare()
             result = self.forward(tuple(inputs) if is_tuple else inputs[0], **values, **extras)
             if not (isinstance(result, tuple) and len(result) == 2 and callable(result[1])):
                 raise TypeError(f"{where}: forward must return the outputs and a backward function")
@@ -42,6 +44,7 @@ class Eager(NamedTuple):
             latest["backward"] = result[1]
 
         def backward(dy: Array, *arrays: Array) -> None:
+            self.prepare()
             results = latest["backward"](dy)
             results = results if isinstance(results, tuple | list) else (results,)
             if is_tuple and results and isinstance(results[0], tuple | list):

@@ -189,12 +189,11 @@ class Layer(Traceable, Configurable):
         """Add the layer to a plan. Built-in layers do so with kernels; this calls `forward` between them."""
         shape = sample_shape(x)
 
-        def forward(x: Any, **arguments: Any) -> Any:
+        def prepare() -> None:
             if self._built_for != shape:  # what its `build` works out must suit these sizes
                 self._build(shape)
-            return self.forward(x, **arguments)
 
-        call = Eager(self._path, forward, arguments_of(self.forward), self._params)
+        call = Eager(self._path, prepare, self.forward, arguments_of(self.forward), self._params)
         y, backward = call.trace(x, self._build(shape), run)
         return y, lambda dy: self._handed_over(backward(dy), x, run)
 

@@ -109,6 +109,18 @@ def test_check_layer_passes_right_layers_and_catches_wrong_ones():
         nt.check_layer(Forgetful(), 4)
 
 
+def test_a_forward_used_at_two_sizes_goes_backward_at_each():
+    class Share(nt.Layer):
+        def build(self, shape):
+            self.count = shape[0]
+            return shape
+
+        def forward(self, x):
+            return x / self.count, lambda dy: dy / self.count
+
+    assert nt.check_layer(nt.Sequential([shared := Share(), nt.Dense(2), shared]), 5)
+
+
 def test_a_layer_may_ask_for_the_mode_and_a_generator(device):
     class Noise(nt.Layer):
         def forward(self, x, training, rng):
