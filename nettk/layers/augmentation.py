@@ -16,6 +16,8 @@ class RandomFlip(Plain):
 
     rate: Fraction = 0.5
 
+    _adjustable = ("rate",)
+
     def function(self, x: Any, training: bool, rng: Any) -> Any:
         if not training:
             return x

@@ -24,6 +24,8 @@ class GroupNorm(Layer):
     wd_mult: NonNegative = 0.0
     bias_wd_mult: NonNegative = 1.0
 
+    _adjustable = ("eps",)
+
     def build(self, shape: Shape) -> Shape:
         if not shape or shape[0] % self.groups:
             raise ValueError(f"its {self.groups} groups must divide the number of channels")
@@ -48,6 +50,8 @@ class L2Normalize(Plain):
     """y = x/√(Σx² + eps), where the sum is over the whole sample, as in dlib's `l2normalize`."""
 
     eps: Positive = 1e-5
+
+    _adjustable = ("eps",)
 
     def build(self, shape: Shape) -> Shape:
         if self.eps in (1, 2):

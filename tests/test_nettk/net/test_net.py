@@ -175,6 +175,21 @@ def test_plans_read_live_parameters_and_follow_edits():
     assert net(x) == copy.deepcopy(net)(x) == -1
 
 
+@pytest.mark.parametrize(
+    ("layer", "option", "value"),
+    [(nt.GroupNorm(1), "eps", 0.5), (nt.L2Normalize(), "eps", 0.5), (nt.RandomFlip(0), "rate", 1)],
+)
+def test_options_that_change_no_shape_may_be_set(layer, option, value):
+    net, x = nt.Net([layer.clone()], (2, 3)), np.linspace(0, 1, 48).reshape(8, 2, 3)
+    before, expected = (
+        net(x, training=True),
+        nt.Net([layer.clone(**{option: value})], (2, 3))(x, training=True),
+    )
+    setattr(net.layers[0], option, value)
+    assert not np.allclose(before, expected)
+    np.testing.assert_array_equal(net(x, training=True), expected)
+
+
 def test_a_prediction_is_never_made_from_nan():
     x = np.zeros((3, 1, 4, 4))
     x[2, 0, 1, 1] = np.nan
