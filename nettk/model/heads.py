@@ -56,7 +56,8 @@ def heads_of(wiring: Wiring, losses: Mapping[str, Loss]) -> dict[str, Head]:
         node = wiring.node_at(path) if path else wiring.output
         try:
             counts = set()
-            for shape in (each.nodes[node].shape for each in (wiring, wiring.twin or wiring)):
+            shapes = (each.nodes[node].shape for each in (wiring, wiring.twin or wiring))
+            for shape in sorted(shapes, key=lambda x: x[:1] == x[-1:]):  # a square one cannot settle an axis
                 if isinstance(size := loss.target_shape(shape), int) and loss.takes_targets():
                     raise ValueError(f"its target_shape must return a tuple, like ({size},)")
                 counts.add(loss._class_count(shape))

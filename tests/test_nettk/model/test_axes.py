@@ -97,6 +97,16 @@ def test_pos_weight_goes_with_a_dense_layers_outputs(loss, length, middle):
     assert net.evaluate(x, y)["loss"] == pytest.approx(expected.item(), rel=1e-5)
 
 
+@pytest.mark.parametrize("outputs", [64, 128])
+def test_pos_weights_may_be_as_many_as_a_trial_size(outputs):
+    weight, x, y = RNG.random(outputs), RNG.normal(size=(2, 64, 3)), RNG.random((2, 64, outputs))
+    net = nt.Net([nt.Dense(outputs)], (None, 3), nt.BinaryCrossEntropy(pos_weight=weight))
+    expected = torch.nn.functional.binary_cross_entropy_with_logits(
+        torch.tensor(host(net(x))).double(), torch.tensor(y), pos_weight=torch.tensor(weight)
+    )
+    assert net.evaluate(x, y)["loss"] == pytest.approx(expected.item(), rel=1e-5)
+
+
 def test_pos_weight_that_fits_either_axis_is_pointed_out():
     with pytest.warns(UserWarning, match="pos_weight lies along axis 1"):
         nt.Net([nt.Dense(3)], (3, 3), nt.BinaryCrossEntropy(pos_weight=[1, 5, 9]))
