@@ -26,10 +26,10 @@ def check_layer(layer: Layer, input_shape: int | Sequence[int], seed: int = 0) -
     net = Net(
         [checked("layer", Layer, layer).clone()], input_shape, seed=seed, device="numpy", dtype="float64"
     )
-    rng, shape = np.random.default_rng(seed), (BATCH, *net.input_shape)
-    indices = model_of(net).wiring.index_count
+    rng, wiring = np.random.default_rng(seed), model_of(net).wiring  # which has a number for each None
+    shape, indices = (BATCH, *wiring.shape_of(0)), wiring.index_count
     x = rng.integers(indices, size=shape) if indices else rng.standard_normal(shape)
-    dy = rng.standard_normal((BATCH, *net.output_shape))
+    dy = rng.standard_normal((BATCH, *wiring.shape_of(wiring.output)))
     for parameter in net.params.values():  # zeros and ones would hide a missing factor
         parameter.value += 0.1 * rng.standard_normal(parameter.value.shape)
 
@@ -52,7 +52,7 @@ def check_layer(layer: Layer, input_shape: int | Sequence[int], seed: int = 0) -
 def check_loss(loss: Loss, output_shape: int | Sequence[int], seed: int = 0, targets: Any = None) -> bool:
     """As `check_layer`, for a loss on outputs of this shape. Give a few `targets` if random ones will not do."""
     loss, rng = checked("loss", Loss, loss).clone(), np.random.default_rng(seed)
-    shape = Net([], output_shape, loss, device="numpy").output_shape
+    shape = model_of(Net([], output_shape, loss, device="numpy")).wiring.shape_of(0)
     y = _random_targets(loss, shape, rng) if targets is None else targets
     x = np.zeros((BATCH if y is None else len(y), *shape))
     net = Net([_Offsets(len(x))], shape, loss, seed=seed, device="numpy", dtype="float64")

@@ -121,6 +121,10 @@ def test_a_forward_used_at_two_sizes_goes_backward_at_each():
     assert nt.check_layer(nt.Sequential([shared := Share(), nt.Dense(2), shared]), 5)
 
 
+def test_the_checks_take_a_free_size():
+    assert nt.check_layer(nt.Conv(2, 3), (2, None)) and nt.check_loss(nt.Huber(), (None, 2))
+
+
 def test_a_layer_may_ask_for_the_mode_and_a_generator(device):
     class Noise(nt.Layer):
         def forward(self, x, training, rng):
