@@ -218,8 +218,8 @@ class Wiring:
 
     @property
     def index_count(self) -> int | None:
-        """If all of the first input's numbers are indices, a bound that suits them all."""
-        return int(np.min(limits)) if np.isfinite(limits := self.index_limits[0]).all() else None
+        """If any of the first input's numbers are indices, a bound that suits them all."""
+        return int(least) if np.isfinite(least := np.min(self.index_limits[0])) else None
 
     def require_sparse_readers(self, number: int, ends: Collection[int]) -> None:
         """Raise unless only Dense layers take this input."""

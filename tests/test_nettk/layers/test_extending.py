@@ -125,6 +125,10 @@ def test_the_checks_take_a_free_size():
     assert nt.check_layer(nt.Conv(2, 3), (2, None)) and nt.check_loss(nt.Huber(), (None, 2))
 
 
+def test_check_layer_takes_indices_beside_numbers():
+    assert nt.check_layer(nt.Concat([[nt.Take(0), nt.Embedding(3, 2)], [nt.Take([1, 2]), nt.Dense(2)]]), 3)
+
+
 def test_a_layer_may_ask_for_the_mode_and_a_generator(device):
     class Noise(nt.Layer):
         def forward(self, x, training, rng):
