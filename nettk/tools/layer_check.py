@@ -54,7 +54,7 @@ def check_loss(loss: Loss, output_shape: int | Sequence[int], seed: int = 0, tar
     loss, rng = checked("loss", Loss, loss).clone(), np.random.default_rng(seed)
     shape = model_of(Net([], output_shape, loss, device="numpy")).wiring.shape_of(0)
     y = _random_targets(loss, shape, rng) if targets is None else targets
-    x = np.zeros((BATCH if y is None else len(y), *shape))
+    x = np.zeros((2 * BATCH if y is None else len(y), *shape))  # without y, it may need pairs of views
     net = Net([_Offsets(len(x))], shape, loss, seed=seed, device="numpy", dtype="float64")
     (outputs,) = net.params.values()
 

@@ -265,6 +265,10 @@ def test_check_loss_passes_right_losses(loss):
     assert nt.check_loss(loss, 4)
 
 
+def test_check_loss_takes_a_loss_on_pairs():
+    assert nt.check_loss(nt.BarlowTwins(), 4)
+
+
 def test_check_loss_catches_a_gradient_that_is_off_by_the_batch_size():
     class Averaged(nt.Loss):
         def forward(self, outputs, targets):
