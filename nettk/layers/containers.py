@@ -10,7 +10,7 @@ import numpy as np
 
 from solvers.compiler import Backend
 from solvers.compiler.autodiff import Variable, gradients
-from solvers.options import values_of
+from solvers.options import attributes_of, values_of, with_attributes
 
 from .axes import AlongAxis, Axis, FeaturesLast, SequenceShape, marked_like
 from .layer import Layer, Plain, Shape, Traced, inside
@@ -71,7 +71,7 @@ class Container(Plain):
                 copies[layer] = layer._copy(copies, {}) if isinstance(layer, Container) else layer.clone()
             return copies[layer]
 
-        return type(self)(**{**self._mapped(copy), **changes})
+        return with_attributes(type(self)(**{**self._mapped(copy), **changes}), attributes_of(self))
 
 
 def _changed(value: Any, change: Callable[[Layer], Any]) -> Any:

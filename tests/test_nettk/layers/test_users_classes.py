@@ -105,6 +105,14 @@ def test_an_edit_of_a_shallow_copy_leaves_the_original_alone():
     assert net.evaluate(X) == before
 
 
+def test_an_attribute_of_a_container_goes_into_its_clone():
+    class Block(nt.Residual):
+        pass
+
+    (block := Block([nt.Dense(4)])).depth = 3
+    assert block.clone().depth == 3
+
+
 def test_an_attribute_that_a_callback_anneals_resumes(tmp_path):
     def script(checkpoint, epochs, first=1.0):
         (loss := Scaled()).beta = first
