@@ -46,15 +46,8 @@ class RandomCrop(Plain):
         x = np.pad(x, [(0, 0), (0, 0), *((margin, margin) for margin in margins)])
         spares = np.subtract(x.shape[2:], sizes).tolist()
         if not training:
-            return x[
-                (
-                    ...,
-                    *(
-                        slice(spare // 2, spare // 2 + size)
-                        for spare, size in zip(spares, sizes, strict=True)
-                    ),
-                )
-            ]
+            centre = (slice(spare // 2, spare // 2 + size) for spare, size in zip(spares, sizes, strict=True))
+            return x[(..., *centre)]
         starts = (rng.random((len(x), len(sizes))) * np.add(spares, 1)).astype(int)
         samples, *places = np.ix_(np.arange(len(x)), *map(np.arange, sizes))
         places = [starts[:, k].reshape(samples.shape) + place for k, place in enumerate(places)]

@@ -1,7 +1,7 @@
 from collections.abc import Iterable
 from dataclasses import KW_ONLY
 from math import prod
-from typing import Annotated, Any, TypeGuard
+from typing import Annotated, Any, ClassVar, TypeGuard
 
 import numpy as np
 
@@ -26,6 +26,8 @@ class _Norm(Layer):
     _: KW_ONLY
     wd_mult: NonNegative = 0.0
     bias_wd_mult: NonNegative = 1.0
+
+    _adjustable: ClassVar[tuple[str, ...]] = ("eps",)
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
@@ -151,8 +153,6 @@ def measure_statistics(layer: BatchNorm, batches: Iterable[Array], backend: Back
 class RMSNorm(_Norm):
     """y = weight·x/√(mean(x²) + eps), over each sample's last axis."""
 
-    _adjustable = ("eps",)
-
     def build(self, shape: Shape) -> Shape:
         self.add_param("weight", _last_axis(shape), 1.0)
         return shape
@@ -163,8 +163,6 @@ class RMSNorm(_Norm):
 
 class LayerNorm(_Norm):
     """y = weight·(x − mean)/√(variance + eps) + bias, with the statistics of each sample's last axis."""
-
-    _adjustable = ("eps",)
 
     def build(self, shape: Shape) -> Shape:
         self.add_param("weight", _last_axis(shape), 1.0)
