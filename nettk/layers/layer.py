@@ -200,6 +200,9 @@ class Layer(Traceable, Configurable):
     def _meet(self, shape: Shape) -> None:
         """Before each use is traced, it is shown the wiring's shape, whose class tells what a batch's cannot."""
 
+    def _forget_shapes(self) -> None:
+        """Its net is about to be wired anew, so it drops whatever it has concluded from the shapes that it met."""
+
     def _build(self, shape: Shape) -> Shape:
         self._built_for = shape
         return self.build(shape)

@@ -199,6 +199,9 @@ class Normalize(Plain):
             self._has_features_last |= isinstance(shape, FeaturesLast)
         return shape
 
+    def _forget_shapes(self) -> None:
+        self._is_along_last = self._has_features_last = False
+
     def _fitted(self, shape: Shape) -> list[np.ndarray]:
         """The mean and the std, shaped to broadcast over a sample."""
         fitted, is_last = [], self._is_along_last and len(shape) == 2 and shape[0] == shape[1]

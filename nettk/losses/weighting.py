@@ -155,5 +155,6 @@ def weight_shape(loss: Loss, given: Shape, output: Shape) -> Shape:
             return tuple(shape)
     raise ValueError(
         f"sample_weight has rows of shape {given}; give one number for each sample, "
-        f"or for each position of outputs of shape {tuple(output)}"
+        f"or for each position of outputs of shape {tuple(output)}. They cannot vary along the classes, or along "
+        "a pos_weight for each output; multiply that into them instead"
     )

@@ -292,8 +292,11 @@ class Model:
                     warn_of_mistakes(self.wiring, heads)
                 self.allocate()
             except BaseException:
-                self._swap({layer: old}, before)
                 layer.name = given_name
+                try:
+                    self._swap({layer: old})
+                finally:
+                    self.wiring = before  # for which its plans were made
                 raise
             for name, head in heads.items():
                 leading = (
@@ -307,12 +310,14 @@ class Model:
             self.loads += 1
             self._take_heads(heads)
 
-    def _swap(self, swaps: dict[Layer, Layer], wiring: Wiring | None = None) -> None:
+    def _swap(self, swaps: dict[Layer, Layer]) -> None:
         """Put layers in the place of others, wherever those are used."""
         self.chain = tuple(swaps.get(layer, layer) for layer in self.chain)
         for layer in self.layers.values():
             swap_inside(layer, swaps)
-        self.wiring = wiring or wired(self.chain, self.inputs)
+        for layer in inside(*self.chain):
+            layer._forget_shapes()
+        self.wiring = wired(self.chain, self.inputs)
 
     def _check_others_fit(self, before: Wiring) -> None:
         for path, layer in self.layers.items():

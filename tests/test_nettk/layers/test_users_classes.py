@@ -218,3 +218,13 @@ def test_a_dict_option_may_have_the_keys_that_files_use(table, tmp_path):
 def test_a_dict_option_that_a_file_would_take_for_an_object_warns(tmp_path):
     with pytest.warns(UserWarning, match="cannot give back the key 'class' of Keyed's table"):
         nt.Net([Keyed({"class": "cat"})], 3).save(tmp_path / "net.h5")
+
+
+def test_a_subclass_of_an_activation_may_keep_its_derivative_on_purpose():
+    class Rounding(nt.ReLU):
+        derivative = nt.ReLU.derivative
+
+        def function(self, x):
+            return np.ceil(np.maximum(x, 0))
+
+    assert nt.Net([Rounding()], 2).backward([[-0.5, 0.5]], [[3, 3]]).tolist() == [[0, 3]]

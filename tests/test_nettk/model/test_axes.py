@@ -148,3 +148,19 @@ def test_a_users_loss_may_give_one_answer_for_a_whole_sequence(answer):
     net = nt.Net([nt.Dense(2)], (None, 2), Summing(), device="cpu")
     sequences = [RNG.normal(size=(length, 2)) for length in (1, 3)]
     assert net.predict(sequences) == [answer(y[None])[0] for y in net(sequences)]
+
+
+def test_normalize_follows_the_shapes_after_a_replace_and_keeps_its_axis_if_that_fails():
+    x, mean = np.random.default_rng(0).normal(size=(2, 16)), np.arange(4.0)
+    by_row = x.reshape(2, 4, 4) - mean[:, None]
+
+    def net(first, *more):
+        return nt.Net([nt.Sequential(first, name="first"), nt.Normalize(mean, 1), *more], 16, device="numpy")
+
+    square, oblong = [nt.Reshape((4, 4))], [nt.Take(slice(12)), nt.Reshape((3, 4))]
+    (replaced := net([layer.clone() for layer in oblong])).replace("first", nt.Sequential(square).clone())
+    np.testing.assert_allclose(replaced(x), by_row, atol=1e-6)
+    kept = net(square, nt.Reshape(16))
+    with pytest.raises(ValueError, match="12 numbers cannot take the shape"):
+        kept.replace("first", nt.Sequential(oblong))
+    np.testing.assert_allclose(kept(x), by_row.reshape(2, 16), atol=1e-6)
