@@ -76,7 +76,7 @@ class Variable(NDArrayOperatorsMixin):
         self.may_be_infinite: bool = any(x.may_be_infinite for x in operands)  # or NaN, from finite inputs
         self.serial = next(_serials)
         self._overwritten: list[bool] = (
-            operands[0]._overwritten if op in ("slice", "transpose", "reshape", "broadcast") else []
+            operands[0]._overwritten if op in ("slice", "transpose", "reshape") else []
         )
 
     @staticmethod

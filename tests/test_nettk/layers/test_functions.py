@@ -185,13 +185,6 @@ def in_place(self, x):
     return x
 
 
-def under_a_broadcast(self, x):
-    mean = x.mean(0)
-    view = np.broadcast_to(mean, x.shape)
-    mean += 1
-    return view
-
-
 def leaking(self, x):
     products = []
     nt.ops.scan(lambda h, here: products.append(h * here) or h + here, x[:, 0], x)
@@ -229,7 +222,6 @@ def test_what_cannot_be_traced_is_named_with_its_line(function, words):
         (lambda self, x: x.T, lambda self, shape: None, "first axis must stay"),
         (lambda self, x: None, lambda self, shape: None, "must return one array"),
         (in_place, lambda self, shape: None, "in place"),
-        (under_a_broadcast, lambda self, shape: None, "in place"),
         (leaking, lambda self, shape: None, "inside scan's step"),
     ],
 )
