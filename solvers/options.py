@@ -56,6 +56,7 @@ class Configurable:
     _most_positional: ClassVar[int] = 99
     _is_copied: ClassVar[bool] = False  # into kernels or clones, which see a change only to an option
     _assigned = frozenset[str]()  # the attributes that `attributes_of` looks at
+    _revision = 0  # how often those have been assigned, if it is copied into kernels
     _edited = frozenset[str]()  # the options that have been assigned since it was made
 
     def __init_subclass__(cls) -> None:
@@ -124,7 +125,8 @@ class Configurable:
             )
         if not (is_built_in(cls) or _is_at_work(self)):
             self._assigned |= {name}
-            Edits.count += self._is_copied
+            if self._is_copied:
+                self._revision, Edits.count = self._revision + 1, Edits.count + 1
             if not _is_data(value) and not isinstance(getattr(cls, name, None), property | None):
                 warn(
                     f"{cls.__name__}.{name} is no number, string or array, so copies and files will not have it"
@@ -177,6 +179,11 @@ def values_of(thing: Configurable) -> dict[str, Any]:
 def is_alike(first: Configurable, second: Configurable) -> bool:
     """Whether they have the same class and options."""
     return type(first) is type(second) and encoded(first._values()) == encoded(second._values())
+
+
+def revision_of(thing: Configurable) -> int:
+    """A count that moves whenever a user assigns an attribute that is no option."""
+    return thing._revision
 
 
 def attributes_of(thing: Configurable) -> dict[str, Any]:

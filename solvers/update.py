@@ -17,7 +17,7 @@ import numpy as np
 
 from .compiler import Array, Plan, Tensor, TraceError, backend_for
 from .compiler.kernel import Kernel
-from .options import Configurable, attributes_of, values_of
+from .options import Configurable, revision_of, values_of
 from .periodic import jobs_of, run_jobs
 from .registry import is_built_in, overrides
 from .regularizers import Regularizer
@@ -106,7 +106,7 @@ class Update:
         for trainee in trainees:
             solver, name, parameter, _ = trainee
             things = (parameter.value, *parameter.regularizers, *trainee.held.values())
-            settings = _options(trainee, noted) | attributes_of(solver)
+            settings = _options(trainee, noted), revision_of(solver)
             structure.append((id(solver), name, list(map(id, things)), _in_full(settings)))
         return structure, np.array(numbers)
 

@@ -3,7 +3,7 @@ from typing import Any
 
 import numpy as np
 
-from solvers.compiler import Tensor
+from solvers.compiler import Plan, Tensor, backend_for
 from solvers.compiler.autodiff import Variable, erf, sigmoid, softmax
 from solvers.registry import overrides
 
@@ -26,9 +26,17 @@ class Activation(Plain):
 
     @property
     def _is_derived(self) -> bool:
-        cls = type(self)  # a built-in derivative is not that of a user's function
-        is_stale = overrides(cls, "function") and not overrides(cls, "derivative")
-        return is_stale or cls.derivative is Activation.derivative
+        """A built-in derivative is not that of a user's function, but may stand in for one that has no slope."""
+        cls = type(self)
+        if cls.derivative is Activation.derivative:
+            return True
+        return overrides(cls, "function") and not overrides(cls, "derivative") and self._has_slope()
+
+    def _has_slope(self) -> bool:
+        """False for a function of steps alone, such as one that rounds."""
+        plan = Plan(backend_for("numpy"), np.float32)
+        x = Variable.input(plan.empty((2, 3)), needs_gradient=True)
+        return self._apply(x, {}, Pass(plan, training=True)).needs_gradient
 
     def _is_editable(self, name: str) -> bool:
         return name != "name" or not self._path
@@ -127,10 +135,19 @@ class PReLU(Layer):
 class Softmax(Plain):
     """eˣ/Σeˣ, over the channels of an image or a convolution's output, and otherwise over the last axis."""
 
-    _axis = -1
+    _axis = 0  # of the use that is being traced
+    _built_axis = -1  # for a user's code that calls `build` and `function` itself
+
+    def build(self, shape: Shape) -> Shape:
+        self._built_axis = _softmax_axis(shape)
+        return shape
 
     def _meet(self, shape: Shape) -> None:
-        self._axis = 1 if has_channels(shape) else -1
+        self._axis = _softmax_axis(shape)
 
     def function(self, x: Any) -> Any:
-        return softmax(x, self._axis)
+        return softmax(x, self._axis or self._built_axis)
+
+
+def _softmax_axis(shape: Shape) -> int:
+    return 1 if has_channels(shape) else -1

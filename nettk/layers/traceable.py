@@ -76,11 +76,10 @@ class Traceable:
             Edits.count += 1
         self._upload_floats()
 
-    def __copy__(self) -> Self:
-        """Two that shared their tables would write each other's parameters and floats."""
-        twin = object.__new__(type(self))
-        vars(twin).update({name: copy(x) if isinstance(x, dict) else x for name, x in vars(self).items()})
-        return twin
+    def __getstate__(self) -> dict[str, Any]:
+        """A shallow copy that shared these tables would write the original's parameters and floats."""
+        tables = ("_params", "_buffers", "_declared", "_floats_on_devices")
+        return {name: copy(x) if name in tables else x for name, x in vars(self).items()}
 
     def _upload_floats(self) -> None:
         for (name, backend, _), array in vars(self).get("_floats_on_devices", {}).items():

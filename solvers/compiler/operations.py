@@ -78,8 +78,12 @@ def _add(a: Any, b: Any) -> Any:
 
 
 def _multiply(a: Any, b: Any) -> Any:
-    """A product of truths is a truth, as in NumPy, where a square of one is a number."""
-    return _apply("bitwise_and" if a is not b and _are_truths(a, b) else "multiply", a, b)
+    return _apply("bitwise_and" if _are_truths(a, b) else "multiply", a, b)
+
+
+def as_number(x: Any) -> Any:
+    """Truths become 0 and 1, as they do in NumPy's powers but not in its products."""
+    return x * 1 if _are_truths(x) else x
 
 
 def _norm(x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Any:
@@ -99,7 +103,11 @@ def _divide(a: Any, b: Any) -> Any:
 
 def _power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and exponent in (0.5, 1, 2, 3, 4):
-        return np.sqrt(base) if exponent == 0.5 else reduce(np.multiply, [base] * int(exponent)).copy()
+        return (
+            np.sqrt(base)
+            if exponent == 0.5
+            else reduce(np.multiply, [as_number(base)] * int(exponent)).copy()
+        )
     return _apply("power", base, exponent)
 
 
@@ -169,7 +177,7 @@ OPERATIONS |= {
     "minimum": lambda a, b: _extreme(a, b, np.greater),
     "divide": _divide,
     "power": _power,
-    "square": lambda x: x * x,
+    "square": lambda x: as_number(x) * x,
     "reciprocal": lambda x: 1 / x,
     "positive": Tensor.copy,
     "add": _add,

@@ -1,5 +1,6 @@
 """A user's rule means what it would in plain NumPy, or is refused."""
 
+import warnings
 from types import SimpleNamespace
 
 import numpy as np
@@ -144,3 +145,27 @@ def test_an_attribute_that_is_first_set_after_a_step_takes_hold(is_alone):
 def test_a_rule_that_counts_its_own_steps_is_pointed_out():
     with pytest.warns(UserWarning, match="sets state.step"):
         solver_of("state.step += 1; return g / state.step").step({"w": solvers.Parameter(np.ones(2))})
+
+
+def test_a_rule_is_traced_again_when_an_attribute_is_assigned_and_not_when_a_list_grows():
+    traces = []
+
+    class Noting(solvers.Solver):
+        table = None
+
+        def direction(self, w, g, state):
+            traces.append(1)
+            return np.ones_like(g) * (self.table["factor"] if self.table else 1)
+
+    solver, parameters = Noting(1), {"w": solvers.Parameter(np.zeros(1))}
+    with warnings.catch_warnings(action="ignore"):  # that no file will have the table
+        for solver.table in None, {"factor": 10}, {"factor": 100}:
+            solver.step(parameters)
+    assert parameters["w"].value == -111
+    solver.rates = []
+    solver.step(parameters)
+    traces.clear()
+    solver.lr = 0.5
+    solver.rates.append(solver.lr)
+    solver.step(parameters)
+    assert not traces

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ..operations import OPERATIONS
+from ..operations import OPERATIONS, as_number
 from ..tracer import TraceError
 from . import primitives
 from .primitives import constant, elementwise, product, reduced, reshape, sliced
@@ -245,7 +245,7 @@ def _logaddexp(a: Any, b: Any) -> Any:
 
 def _power(base: Any, exponent: Any) -> Any:
     if np.isscalar(exponent) and exponent in (1, 2, 3, 4):
-        return reduce(np.multiply, [base] * int(exponent)).copy()  # type: ignore[arg-type]
+        return reduce(np.multiply, [as_number(base)] * int(exponent)).copy()  # type: ignore[arg-type]
     if np.isscalar(exponent) and exponent in (-0.5, -1, -2):
         return 1 / base**-exponent  # type: ignore[operator]
     return elementwise("power", base, exponent)

@@ -300,6 +300,8 @@ def test_code_that_looks_at_a_float_option_itself_takes_the_right_branch(cls):
         lambda x: np.einsum("bi,bi->b", x > 0, x < 1)[:, None] * x,
         lambda x: x * ((x > 0) * (x < 1) + (x > 0.5) * (x < 2)),
         lambda x: x * ((x > 0) * (x < 1) | (x < -1)) + ((x > 0) ** 2 + (x > 1) ** 2),
+        lambda x: x * (((x > 0) * (x < 5)) ** 1 + (x > 0.5)) + x * (np.square(x > 0) + (x > 0.5)),
+        lambda x: x * ((m := x > 0) * m + (x > 0.5)),
         lambda x: (
             np.ones_like(x) * (abs(x) + 3).astype(np.int32).min() * (abs(x) * 50).astype(np.uint8).sum()
         ),

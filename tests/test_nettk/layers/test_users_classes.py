@@ -220,11 +220,22 @@ def test_a_dict_option_that_a_file_would_take_for_an_object_warns(tmp_path):
         nt.Net([Keyed({"class": "cat"})], 3).save(tmp_path / "net.h5")
 
 
-def test_a_subclass_of_an_activation_may_keep_its_derivative_on_purpose():
+def test_a_function_with_no_slope_keeps_its_activations_as_a_straight_through_estimate():
     class Rounding(nt.ReLU):
-        derivative = nt.ReLU.derivative
-
         def function(self, x):
             return np.ceil(np.maximum(x, 0))
 
     assert nt.Net([Rounding()], 2).backward([[-0.5, 0.5]], [[3, 3]]).tolist() == [[0, 3]]
+
+
+def test_a_softmax_inside_a_users_layer_takes_its_axis_from_its_build():
+    class Tempered(nt.Layer):
+        def build(self, shape):
+            self._softmax = nt.Softmax()
+            return self._softmax.build(shape)
+
+        def function(self, x):
+            return self._softmax.function(x / 2)
+
+    x = np.random.default_rng(0).normal(size=(1, 3, 4, 4))
+    np.testing.assert_allclose(nt.Net([Tempered()], (3, 4, 4))(x).sum(1), 1, rtol=1e-6)
