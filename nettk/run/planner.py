@@ -67,7 +67,9 @@ class Planner:
         self._plan_for(trainees)
         self.unsized = run.solvers.unsized_ends()
         self.rates = [trainee.rates for trainee in trainees.values()]
-        if run.options.on_nonfinite == "rollback" and not run.snapshots.match(arrays := run.moving_arrays()):
+        if run.options.on_nonfinite != "rollback":
+            run.snapshots.clear()  # or they would be stale if it were set again
+        elif not run.snapshots.match(arrays := run.moving_arrays()):
             run.snapshots.take(arrays, model.backend)
         self._edits = Edits.count
         return self._structure is not structure

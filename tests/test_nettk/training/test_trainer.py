@@ -418,6 +418,17 @@ def test_a_rollback_does_not_undo_a_load():
     assert trainer.net.state_dict() == {"dense1.weight": 7, "dense1.bias": 8}
 
 
+def test_a_rollback_does_not_undo_the_steps_for_which_it_was_off():
+    trainer = nt.Trainer(nt.Net([nt.Dense(1)], 1, nt.MeanSquaredError()), SGD(), on_nonfinite="rollback")
+    trainer.step([[1]], [1])
+    trainer.on_nonfinite = "raise"
+    trainer.fit([[1]], [1], steps=300, progress=False)
+    trained, trainer.on_nonfinite = trainer.net.state_dict(), "rollback"
+    with pytest.warns(RuntimeWarning, match="Rolled back"):
+        trainer.step([[1e30]], [1])
+    assert trainer.net.state_dict() == trained
+
+
 def test_what_would_be_silently_wrong_is_said():
     spoilt = X.copy()
     spoilt[3, 0, 1] = np.nan
