@@ -64,10 +64,10 @@ class Scheduler:
         return selector, next(kept, None) or Track(schedule)
 
     def amend(self, schedule: AnySchedule) -> None:
-        """Like `set`, but a selector that keeps its `Plateau` also keeps what the losses have shown it."""
-        earlier = {repr((selector, x.plateau)): x for selector, x in self.rules if x.plateau}
+        """Like `set`, but a selector that keeps its schedule also keeps what fits and losses have shown it."""
+        earlier = {repr((selector, x.schedule)): x for selector, x in self.rules if x.plateau or x.is_fitted}
         self.set(schedule)
-        self.rules = [(selector, earlier.get(repr((selector, x.plateau)), x)) for selector, x in self.rules]
+        self.rules = [(selector, earlier.get(repr((selector, x.schedule)), x)) for selector, x in self.rules]
 
     def set_each(self, schedules: Sequence[Schedule]) -> None:
         """Put these in the places of `all`, for the same layers."""

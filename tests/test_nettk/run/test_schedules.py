@@ -111,6 +111,15 @@ def test_a_plateau_beside_a_function_is_loaded_whole(tmp_path):
     np.testing.assert_equal(resumed.net.state_dict(), whole.net.state_dict())
 
 
+def test_a_fitted_length_beside_a_function_is_fitted_again_in_the_next_stage(tmp_path):
+    whole = fit(scheduled({"head": lambda step: 0.5, "conv": Cosine()}), steps=5)
+    whole.save(tmp_path / "run.h5")
+    loaded = nt.Trainer.load(tmp_path / "run.h5", "cpu", schedule=whole.schedule)  # as its error would advise
+    for trainer in whole, loaded:
+        trainer.stage("longer")
+        assert fit(trainer, steps=12).schedule["conv"] == Cosine(12)
+
+
 def test_the_solvers_have_no_one_rate():
     with pytest.raises(AttributeError, match=r"trainer.solvers\[path\].lr"):
         scheduled(None).solvers.lr = 1
