@@ -171,7 +171,8 @@ def _rms_norm(graph: Graph, record: Record) -> None:
     count, channels = prod(graph.fixed(graph.top.shape)), graph.top.shape[0]
     graph.add_helper(layers.L2Normalize(count * record.number("eps")))
     layer = layers.BatchNorm(1e-30, fixed_statistics=True, **_multipliers(record, bias_lr_mult=0))
-    graph.add(layer, weight=record.take(channels), running_var=np.full(channels, 1 / count))
+    weight, bias = record.take(channels), np.zeros(channels)
+    graph.add(layer, weight=weight, bias=bias, running_var=np.full(channels, 1 / count))
 
 
 @_reads("embeddings")

@@ -10,6 +10,7 @@ from support import snapshot
 from support.dlib_files import FOLDER, SHAPE, noise, numbers
 
 import nettk as nt
+from nettk.interop.dlib_files import read
 from solvers import SGD
 
 BATCHES, K = noise(72).reshape(9, 8, *SHAPE), np.arange(8)
@@ -91,6 +92,18 @@ def test_the_newer_of_dlibs_two_files_is_taken_unless_it_is_cut_short(tmp_path):
 def test_dlibs_slip_with_a_disabled_bias_is_told():
     with pytest.warns(UserWarning, match="the last few weights of layer 'fc1'"):
         imported(FOLDER / "no_bias.sync")
+
+
+def test_the_state_of_an_rms_norm_carries_over(monkeypatch):
+    """No run of dlib 20's is at hand, so one of its nets is given solvers."""
+    records, saved = read(FOLDER / "version20.dat").records, read(FOLDER / "squares.sync").run
+    saved.solvers = [("sgd2", [np.ones_like(x.numbers), 0.0, 0.9]) for x in records[1:-1]]
+    monkeypatch.setattr("nettk.interop.dlib_trainer.read", lambda path: (records, saved))
+    trainer = nt.import_dlib_trainer("sync", SHAPE, pixels="float", wiring=FOLDER / "version20.xml")
+    (path,) = trainer.net.select("rms_norm?")
+    np.testing.assert_array_equal(trainer.solvers[path].state["weight"]["momentum"], [-1, -1, -1])
+    trainer.step(BATCHES[0], output_grad=np.ones((8, *trainer.net.output_shape)))
+    assert not trainer.net.state_dict()[f"{path}.bias"].any()
 
 
 def test_a_net_alone_is_no_run_but_a_run_has_a_net():
