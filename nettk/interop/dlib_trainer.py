@@ -61,7 +61,8 @@ def import_dlib_trainer(
     run = run_of(trainer)
     run.progress.steps, run.gradient_factor = saved.steps, _gradient_factor(records[-1].kind, net)
     if losses := [float(loss) for loss in saved.losses if np.isfinite(loss)]:
-        run.scheduler.observe_steps(np.array(losses), np.ones(len(losses)), saved.steps)
+        weights = np.full(len(losses), float(_loss_factor(records[-1].kind, net)))
+        run.scheduler.observe_steps(np.array(losses), weights, saved.steps)
     return trainer
 
 
@@ -135,10 +136,14 @@ def _schedule(saved: DlibRun) -> Schedule | None:
     return Table(np.concatenate([np.ones(steps + 1), np.divide(saved.schedule, rate)]))
 
 
+def _loss_factor(loss: str, net: Net) -> int:
+    """dlib's loss over ours. It sums over outputs that are no pixels."""
+    return prod(net.output_shape) if loss in ("loss_mean_squared_multioutput", "loss_multibinary_log") else 1
+
+
 def _gradient_factor(loss: str, net: Net) -> float:
-    """dlib's gradient over ours. It leaves out a square's factor of 2, and sums over outputs that are no pixels."""
+    """dlib's gradient over ours. It also leaves out a square's factor of 2."""
     if loss == "loss_barlow_twins" or isinstance(net.loss, FocalLoss):
         warn(f"nettk takes the true gradient of {loss}, so its steps may differ from dlib's")
-    is_summed = loss in ("loss_mean_squared_multioutput", "loss_multibinary_log")
     is_halved = loss.startswith(("loss_mean_squared", "loss_metric"))
-    return (prod(net.output_shape) if is_summed else 1) * (0.5 if is_halved else 1.0)
+    return _loss_factor(loss, net) * (0.5 if is_halved else 1.0)

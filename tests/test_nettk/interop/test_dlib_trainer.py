@@ -70,6 +70,18 @@ def test_the_plateau_counts_the_losses_that_dlib_had_seen():
     assert (trainer.steps, trainer.lr_factor) == (50, 0.5)
 
 
+@pytest.mark.parametrize("name", ["squares", "multibinary", "pixel_squares"])
+def test_the_plateau_sees_no_fall_where_dlib_sums_what_we_average(name, monkeypatch):
+    (y, scale), contents = RUNS[name], read(FOLDER / f"{name}.sync")
+    loss = imported(FOLDER / f"{name}.sync").step(BATCHES[0], y)
+    contents.run.losses = list(np.linspace(0.9, 0.99, 45) * scale * loss)
+    monkeypatch.setattr("nettk.interop.dlib_trainer.read", lambda path: contents)
+    (trainer := imported("sync")).lr_scale = 1e-9
+    for _ in range(5):  # which fill its patience of 50
+        trainer.step(BATCHES[0], y)
+    assert trainer.lr_factor == 0.5e-9
+
+
 def test_a_schedule_of_rates_ends_where_dlibs_does():
     trainer, rates = imported(FOLDER / "scheduled.sync"), []
     while not trainer.finished:
