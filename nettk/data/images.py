@@ -70,10 +70,13 @@ class Pictures:
     def __getitem__(self, key: Any) -> np.ndarray:
         first, *rest = key if isinstance(key, tuple) else (key,)
         paths = np.asarray(self._paths[first], object)
-        pixels = np.empty((*paths.shape, *self.shape[1:]), self.dtype)
-        for place, path in np.ndenumerate(paths):
+        pixels = np.empty((paths.size, *self.shape[1:]), self.dtype)
+        for place, path in enumerate(paths.flat):
             pixels[place] = _read(path, *self.shape[2:])
-        return pixels[key] if first is ... else pixels[(*[slice(None)] * paths.ndim, *rest)]
+        if first is ... or first is None:
+            return pixels[key]
+        places = slice(None) if isinstance(first, slice) else np.arange(paths.size).reshape(paths.shape)
+        return pixels[(places, *rest)]
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return self[:]

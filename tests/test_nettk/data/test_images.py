@@ -71,6 +71,8 @@ def test_stray_files_are_passed_over_and_x_acts_as_an_array(folder):
     assert (whole := np.asarray(pictures.x)).shape == pictures.x.shape == (4, 3, 3, 3)
     for key in np.s_[-1, 1:, [3, 0], pictures.y == "dog", (..., 0), (2, 1), (slice(2), 0)]:
         np.testing.assert_array_equal(pictures.x[key], whole[key])
+    for key in np.s_[[3, 0], [0, 1]], np.s_[1, :, [0, 2]], np.s_[None, 1]:
+        np.testing.assert_array_equal(pictures.x[key], whole[key], strict=True)
 
 
 @pytest.mark.parametrize("is_large", [False, True])
