@@ -18,8 +18,9 @@ T = TypeVar("T")
 
 
 def has_random_sampler(batches: Any) -> bool:
-    """Whether it is a DataLoader that shuffles."""
-    return "Random" in type(getattr(batches, "sampler", None)).__name__
+    """Whether it is a DataLoader that shuffles, itself or by the sampler within a `BatchSampler`."""
+    own = [getattr(batches, name, None) for name in ("sampler", "batch_sampler")]
+    return any("Random" in type(x).__name__ for each in own for x in (each, getattr(each, "sampler", None)))
 
 
 def is_stream(x: Any, axes: int) -> bool:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 import torch
 from support import snapshot
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
 
 import nettk as nt
 import solvers
@@ -244,6 +244,10 @@ def test_batches_that_cannot_be_answered_in_order_say_so():
     net = trainer().net
     with pytest.warns(UserWarning, match="shuffle=False"):
         net.predict(DataLoader(X, 4, shuffle=True))
+    rows = BatchSampler(RandomSampler(X), 4, drop_last=False)
+    for loader in DataLoader(X, batch_sampler=rows), DataLoader(X, None, sampler=rows):
+        with pytest.warns(UserWarning, match="shuffle=False"):
+            net.predict(loader)
     with pytest.raises(ValueError, match="only once"):
         net.predict(iter([]))
     with pytest.raises(ValueError, match="batch 1: x has shape"):
