@@ -39,7 +39,8 @@ class Scheduler:
         own = {decode_selector(selector): track.given for selector, track in self.rules}
         if self.is_chosen and self.main.schedule:
             self._shown[id(self.main.schedule)] = self.main.schedule
-        return ({"*": self.main.given} if self.main.schedule else {}) | own if own else self.main.given
+        others = {"*": self.main.given} if self.main.schedule and "*" not in own else {}
+        return others | own if own else self.main.given
 
     def set(self, schedule: AnySchedule) -> None:
         """A mapping leaves a chosen schedule to the layers that it does not match.

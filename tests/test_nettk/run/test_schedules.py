@@ -120,6 +120,13 @@ def test_a_fitted_length_beside_a_function_is_fitted_again_in_the_next_stage(tmp
         assert fit(trainer, steps=12).schedule["conv"] == Cosine(12)
 
 
+def test_a_dict_keeps_the_order_of_its_entries_beside_a_chosen_schedule():
+    trainer = nt.Trainer(conv_net(), schedule={"head": Table([1]), "*": Table([0.5])})
+    assert trainer.lr_factor == 0.5  # as the last entry wins
+    trainer.schedule = trainer.schedule
+    assert trainer.lr_factor == 0.5
+
+
 def test_the_solvers_have_no_one_rate():
     with pytest.raises(AttributeError, match=r"trainer.solvers\[path\].lr"):
         scheduled(None).solvers.lr = 1
