@@ -91,8 +91,8 @@ class Track:
         """The schedule's factor for each of `count` steps, from `first`."""
         if self.schedule is None:
             return np.ones(count)
-        factors = self.schedule.at(np.arange(first, first + count) - self.origin)
-        if np.shape(factors) != (count,) or not np.all((factors >= 0) & (factors < np.inf)):
+        factors = np.asarray(self.schedule.at(np.arange(first, first + count) - self.origin))
+        if factors.shape != (count,) or not np.all((factors >= 0) & (factors < np.inf)):
             raise ValueError(
                 f"{self.schedule!r} must give a finite factor, 0 or more, for each step from {first} on"
             )

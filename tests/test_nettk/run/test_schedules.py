@@ -127,6 +127,15 @@ def test_a_dict_keeps_the_order_of_its_entries_beside_a_chosen_schedule():
     assert trainer.lr_factor == 0.5
 
 
+def test_a_schedule_may_give_its_factors_as_a_list():
+    class Listed(nt.schedules.Schedule):
+        def at(self, steps):
+            return [0.5**step for step in steps]
+
+    listed, built_in = (fit(scheduled(x), steps=5) for x in (Listed(), Exponential(1)))
+    np.testing.assert_equal(listed.net.state_dict(), built_in.net.state_dict())
+
+
 def test_the_solvers_have_no_one_rate():
     with pytest.raises(AttributeError, match=r"trainer.solvers\[path\].lr"):
         scheduled(None).solvers.lr = 1
