@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from solvers.checks import Count, checked
+from solvers.checks import Count, checked, warn
 
 from ..extras import require
 
@@ -95,7 +95,12 @@ def _read(path: Path, rows: int, columns: int) -> np.ndarray:
             if picture.mode == "F":
                 raise ValueError("its pixels are floats, of no known range")
             if picture.mode.startswith("I"):  # 16-bit grey, which Pillow would clip at 255
-                picture = Image.fromarray((np.asarray(picture).clip(0, 65535) >> 8).astype(np.uint8))
+                levels = np.asarray(picture).clip(0, 65535)
+                if 0 < levels.max() < 256:
+                    warn(
+                        f"{path} has no level over 255 of 65535, so it is read as black; save it with 8 bits"
+                    )
+                picture = Image.fromarray((levels >> 8).astype(np.uint8))
             if picture.has_transparency_data:
                 picture = Image.alpha_composite(
                     Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")

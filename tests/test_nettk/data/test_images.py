@@ -115,3 +115,10 @@ def test_a_folder_without_pictures_and_a_missing_pillow(folder, monkeypatch):
     monkeypatch.setitem(sys.modules, "PIL", None)
     with pytest.raises(ImportError, match="pip install pillow"):
         ImageFolder(folder, 3)
+
+
+@pytest.mark.parametrize("dtype", [np.uint16, np.int32])
+def test_a_deep_picture_that_holds_only_8_bits_is_not_blackened_in_silence(dtype, tmp_path):
+    Image.fromarray(np.full((4, 4), 200, dtype)).save(tmp_path / "dim.tif")
+    with pytest.warns(UserWarning, match="dim.tif has no level over 255"):
+        assert not nt.ImageFolder(tmp_path, 4).x[0].any()
