@@ -1,14 +1,18 @@
 """How far a script that is run again has caught up with its run, and what it has changed since it last trained."""
 
+import numpy as np
+
 from solvers.compiler.backend import to_host
 
 from ..data.columns import checksum
+from ..run.traits import is_as_drawn
 from . import outline
 from .saver import Saver
 
 STATE = "the state"  # weights, solvers' buffers and the like, which a script either edits or does not
 TRIALS = "the trials"  # of find_lr or the tuner, which give other rates once the run has moved on
 BEFORE_LOOP = "before a loop, {} became {}."  # a label among the settings that the run began with
+LOADED = "the weights loaded before the first step"  # another such label, with their arrays' checksums
 NAME_THEM = "Put each fit, with the changes before it, under `if trainer.stage(name):`."
 
 
@@ -23,6 +27,8 @@ class Script:
         self.has_made_trials = False  # since the mark
         self._marked: dict[str, str] = {}
         self._loads = 0  # the model's, at the mark
+        self._loads_seen = 0  # the model's, at the latest `note_starting_weights`
+        self._resumed_weights: set[str] = set()  # the checksums of the checkpoint's arrays
         self._is_training = False  # whether a fit or a step has begun since the mark
 
     # Its changes
@@ -50,6 +56,30 @@ class Script:
         """Whether it has loaded weights, or replaced a layer, since the mark."""
         return self._loads != self.run.model.loads
 
+    def note_starting_weights(self) -> None:
+        """Remember weights that are loaded before the run's first step. A script that resumes should load the same.
+
+        It may load only some arrays, over the checkpoint's, so each is known by its own checksum.
+        """
+        model, began, is_new = self.run.model, self.run.provenance.began, not self.run.progress.drawn
+        is_at_start = is_new or (self.resumed_at is not None and LOADED in began and not self.is_repeating)
+        if not (is_at_start and self.saver.path and self.has_loaded) or self._loads_seen == model.loads:
+            return
+        self._loads_seen, first = model.loads, set(began.get(LOADED, "").split())
+        if is_new:
+            began[LOADED] = " ".join(sorted(first | self._weights()))
+        elif self._weights() - self._resumed_weights - first:
+            self.processes.warn(
+                f"{self.saver.path} holds a run that began with other weights than this script loads; "
+                "to start from these, delete the file or name another"
+            )
+
+    def _weights(self) -> set[str]:
+        """The checksums of the parameters, but for layers as they were drawn, such as one from `replace`."""
+        model = self.run.model
+        layers = (layer for path, layer in model.layers_with_params.items() if not is_as_drawn(model, path))
+        return {checksum(np.ascontiguousarray(to_host(p.value))) for x in layers for p in x.params.values()}
+
     def warn_of_repeat(self) -> None:
         self.processes.warn(
             f"the run had just carried on from its checkpoint, at step {self.run.progress.steps}, and its weights, "
@@ -61,6 +91,7 @@ class Script:
 
     def note_resumed(self) -> None:
         self.resumed_at = self._read_at = self.run.progress.steps
+        self._resumed_weights = self._weights() if LOADED in self.run.provenance.began else set()
         self.mark()
 
     def note_loaded(self) -> None:

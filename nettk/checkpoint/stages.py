@@ -94,6 +94,8 @@ class Stages:
 
     def undo_repeated_edits(self) -> None:
         """If the script is making the edits that its stage began with, go back to the run that has them already."""
+        if not (self._has_entered and self.run.progress.stage_steps):
+            self.script.note_starting_weights()
         self._has_undone = bool(self._before_edits)
         if self._before_edits and (changes := self.script.changes()):
             name, first = self.run.provenance.stages[-1], self.run.provenance.stage_edits or {}

@@ -299,3 +299,23 @@ def test_steps_that_follow_a_guarded_fit_are_not(tmp_path):
         trainer.save(tmp_path / "run.h5")
         del trainer
     assert nt.Trainer.load(tmp_path / "run.h5").steps == 15
+
+
+@pytest.mark.parametrize("place", ["no stages", "before a stage", "in a stage"])
+def test_starting_weights_that_are_loaded_after_the_trainer_is_made_must_stay_the_same(place, tmp_path):
+    def run(scale, path="run.h5", stop=None):
+        trainer = dropout_run(checkpoint=tmp_path / path)
+        if place == "in a stage":
+            trainer.stage("only")
+        trainer.net.load_state_dict({"conv1.weight": scale * X[:3, :, :3]}, strict=False)
+        if place == "before a stage":
+            trainer.stage("only")
+        return fit(trainer, epochs=2, callbacks=[crash_at(stop)]).net.evaluate(X, Y)
+
+    with pytest.raises(Crash):
+        run(1, stop=5)
+    with pytest.raises(Crash):
+        run(1, stop=8)
+    with pytest.warns(UserWarning, match="began with other weights than this script loads"):
+        resumed = run(2)
+    assert resumed == run(1, "whole.h5")
