@@ -2,6 +2,7 @@
 
 from functools import partial
 
+from ..data.columns import WEIGHTS
 from ..data.feed import fingerprint
 from ..data.iterable_feed import IterableFeed
 from ..data.loaders import has_random_sampler
@@ -11,6 +12,7 @@ from .saver import Saver
 from .script import NAME_THEM
 
 SHUFFLED = ", in changing order"
+WEIGHTED = "the sample weights"  # a label among the settings of the run's latest fit
 
 
 class SameData:
@@ -39,6 +41,15 @@ class SameData:
                 f"{self.saver.path} was trained on other data ({progress.data}, and now {data}); "
                 "if this is meant to be a new run, delete the file or name another",
             )
+            self.is_expected = False
+        if data and (fit := self.run.provenance.latest_fit):
+            weights = fingerprint(feed.columns, [WEIGHTS])
+            if self.is_expected and progress.data and fit.settings.get(WEIGHTED, weights) != weights:
+                self.processes.warn(
+                    f"sample_weight has been added, removed or changed since {self.saver.path} was trained; "
+                    "if this is meant to be a new run, delete the file or name another"
+                )
+            fit.settings = {**fit.settings, WEIGHTED: weights}
         self.is_expected, progress.data = False, data
 
     def _check_order(self, is_shuffled: bool, first_batch: str) -> None:

@@ -14,7 +14,7 @@ from solvers.compiler import Backend, Plan, Program, Segment
 from solvers.compiler.backend import Upcoming, is_on_gpu, on_card_of, to_host
 
 from .batch import Batch, BatchShape, Source
-from .columns import Column, Field, X, checksum, inputs_and_targets
+from .columns import Column, Field, X, Y, checksum, inputs_and_targets
 from .order import permutation
 from .recent import PlanCache
 from .sparse import SparseColumn, is_sparse
@@ -234,10 +234,10 @@ class ArrayFeed:
         return Source(self._shape(start, stop, size), fill, lambda index: f"row {self.rows[start + index]}")
 
 
-def fingerprint(columns: Sequence[Column]) -> str:
+def fingerprint(columns: Sequence[Column], kinds: Sequence[str] = (X, Y)) -> str:
     """Text that tells this data from other data, by its size and a few samples, whatever their form."""
     count = len(columns[0])
-    rows = [x.read(k, k + 1) for x in inputs_and_targets(columns) for k in (0, count // 2, count - 1)]
+    rows = [x.read(k, k + 1) for x in columns if x.role.kind in kinds for k in (0, count // 2, count - 1)]
     values = [np.float32(row.sum() if is_sparse(row) else to_host(row)) for row in rows]
     return f"{count} samples with checksum {checksum(*map(np.ascontiguousarray, values))}"
 

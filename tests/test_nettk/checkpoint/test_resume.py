@@ -362,3 +362,13 @@ def test_other_starting_weights_are_pointed_out(path):
     (net := conv_net()).params["head.bias"].value = 1
     with pytest.warns(UserWarning, match="began with other weights"):
         nt.Trainer(net, Adam(), checkpoint=path)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize(("first", "later"), [(None, Y + 1), (Y + 1, None), (Y + 1, Y + 2)])
+def test_other_sample_weights_under_the_same_checkpoint_are_pointed_out(first, later, path):
+    for epochs in 1, 2:
+        fit(dropout_run(checkpoint=path, schedule=None), epochs=epochs, sample_weight=first)
+    with pytest.warns(UserWarning, match="sample_weight has been added, removed or changed"):
+        trainer = fit(dropout_run(checkpoint=path, schedule=None), epochs=3, sample_weight=later)
+    fit(trainer, epochs=4, sample_weight=first)
