@@ -36,6 +36,8 @@ class Assignment:
         self._originals: list[tuple[Solver, Solver]] = []  # what the user gave, and what it was then
         self.resets = 0  # how often solvers have started afresh
         self._trained: list[bool] | None = None  # for each parameter, when the choice was last followed
+        self._newcomers: set[Layer] = set()  # which have taken another's place since the latest step
+        self._loads = model.loads  # when the choice last looked at those
 
     @property
     def whole_net(self) -> LBFGS | None:
@@ -60,9 +62,12 @@ class Assignment:
 
     def by_path(self) -> dict[str, Solver]:
         layers = self._model.layers_with_params
+        has_loaded, self._loads = self._loads != self._model.loads, self._model.loads
+        stale = {path for path, layer in layers.items() if layer in self._newcomers} if has_loaded else set()
         if fresh := {path for path, layer in layers.items() if layer not in self._owned}:
             if self.chooses:
                 self._choice.look_at_weights(fresh)
+                self._newcomers |= {layers[path] for path in fresh if self._owned}
             for selector, solver in self._rules:
                 paths = fresh & matching(self._model.layers, selector)
                 new = {path: solver.clone() for path in paths} if solver else self._choice.solvers_for(paths)
@@ -70,12 +75,17 @@ class Assignment:
                     self._owned[layers[path]] = self.whole_net or own
             self.forget_curvature()
             self._owned = {layer: self._owned[layer] for layer in layers.values()}
+        if stale and self.chooses:  # a save or a report came between the new layers and their weights
+            self._choice.look_at_weights(stale)
+            self._revise(stale)
         return {path: self._owned[layer] for path, layer in layers.items()}
 
     def follow_freezing(self) -> None:
         """The choice depends on which parameters are trained. Only a step takes that up, so no look changes a run."""
         if self.chooses and self._now_trained() != self._trained:
             self.follow_choice()
+        self.by_path()
+        self._newcomers.clear()
 
     def _now_trained(self) -> list[bool]:
         return [parameter.is_trained for parameter in self._model.parameters.values()]
@@ -145,18 +155,21 @@ class Assignment:
         A save or a look would resize a solver's state, so a provisional choice leaves the whitening as it is,
         and a frozen layer waits until it is trained again.
         """
-        free, layers = self._unedited(), self._model.layers
-        trained = [path for path in free if any(p.is_trained for p in layers[path].params.values())]
-        for path, new in self._choice.solvers_for(trained).items():
-            own = self._owned[layers[path]]
+        layers = self._model.layers_with_params.items()
+        self._revise({k for k, x in layers if any(p.is_trained for p in x.params.values())}, is_provisional)
+        if not is_provisional:
+            self._trained = self._now_trained()
+        Edits.count += 1
+
+    def _revise(self, paths: set[str], is_provisional: bool = False) -> None:
+        free = self._unedited()
+        for path, new in self._choice.solvers_for([path for path in free if path in paths]).items():
+            own = self._owned[self._model.layers[path]]
             if "lr" not in free[path]:
                 new.weight_decay = self._choice.decay_at(own.lr, new)
             for name in free[path]:
                 if getattr(own, name) != getattr(new, name) and not (is_provisional and name in SHAPING):
                     revise(own, name, getattr(new, name))
-        if not is_provisional:
-            self._trained = self._now_trained()
-        Edits.count += 1
 
     def unsized_ends(self) -> list[EndLayer]:
         """The first and last layers whose chosen rates wait for their first batch."""

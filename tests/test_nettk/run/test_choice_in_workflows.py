@@ -497,3 +497,19 @@ def test_dlibs_slow_statistics_keep_up_with_the_weights():
     net, images = nt.Net(layers, (1, 8, 8), nt.SoftmaxCrossEntropy()), PIXELS.reshape(-1, 1, 8, 8)
     fit(nt.Trainer(net, batch_size=64), images[:900], DIGITS[:900], epochs=30)
     assert net.evaluate(images[900:], DIGITS[900:])["accuracy"] > 0.96
+
+
+@pytest.mark.parametrize("is_loop", [False, True])
+def test_a_save_between_a_new_layer_and_its_weights_changes_no_choice(is_loop, tmp_path):
+    weights = fit(nt.Trainer(classifier(seed=1), batch_size=32), *TRAINING, epochs=5).net.state_dict()
+
+    def ending(saves):
+        trainer = fit(nt.Trainer(classifier(), batch_size=32), *FEW, epochs=3)
+        trainer.net.replace("head", nt.Dense(10))
+        if saves:
+            trainer.save(tmp_path / "run.h5")
+        trainer.net.load_state_dict(weights)
+        trainer.step(*FEW) if is_loop else fit(trainer, *FEW, epochs=5)
+        return options(trainer), trainer.net.evaluate(*FEW)
+
+    assert ending(saves=True) == ending(saves=False)
