@@ -15,6 +15,8 @@ from .schedules import Function, Schedule
 
 OneSchedule = Schedule | Callable[[int], float] | None
 
+FARTHEST = 2**22  # steps that are searched for a peak, since a schedule may be all but endless
+
 
 class Track:
     """One schedule, which some of the layers follow."""
@@ -105,7 +107,8 @@ class Track:
         """
         if getattr(self.schedule, "steps", 0) is None:
             return 1
-        return float(self.factors(step, max(1, self.end - step) if self.end else count).max()) or 1
+        count = min(max(1, self.end - step), FARTHEST) if self.end else count
+        return float(self.factors(step, count).max()) or 1
 
     def save(self, record: Record, array: str = "plateau") -> None:
         schedule = None if self.function_name else encoded(self.schedule, record.arrays)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ..data.arrays import as_array, is_named
-from ..data.columns import Column
+from ..data.columns import WEIGHTS, Column, Role, Y
 from ..data.order import permutation
 from ..data.ragged import is_ragged
 from ..data.sparse import SparseColumn, is_sparse
@@ -39,12 +39,17 @@ def split_batches(batches: list[Any]) -> tuple[list[Any], list[Any]]:
 
 
 def _finite_rows(columns: Sequence[Column]) -> np.ndarray:
-    flags = [
-        np.concatenate([np.isfinite(rows).reshape(len(rows), -1).all(1) for rows in column.pieces()])
-        for column in columns
-        if not isinstance(column, SparseColumn)
-    ]
-    return np.all([np.ones(len(columns[0]), bool), *flags], 0)
+    """Those that can be scored. In an array of targets, one of weight 0 may be missing."""
+    weights = {Role(Y, x.role.name): x for x in columns if x.role.kind == WEIGHTS and type(x) is Column}
+    flags = np.ones(len(columns[0]), bool)
+    for column in (x for x in columns if not isinstance(x, SparseColumn)):
+        stop = 0
+        for rows in column.pieces():
+            start, stop, is_sound = stop, stop + len(rows), np.isfinite(rows)
+            if column.role in weights and type(column) is Column and not is_sound.all():
+                is_sound |= (np.isnan(rows).T & (weights[column.role].read(start, stop).T == 0)).T
+            flags[start:stop] &= is_sound.reshape(len(rows), -1).all(1)
+    return flags
 
 
 def _taken(values: Any, rows: np.ndarray) -> Any:

@@ -328,3 +328,17 @@ def test_the_range_test_gives_the_rates_that_chosen_solvers_really_had():
     for path, solver in trainer.solvers.items():
         solver.lr = free.per_layer[path]
     assert trainer.find_lr(X, prices[::-1].copy() - prices).lr == pytest.approx(free.lr, rel=0.2)
+
+
+def test_a_schedule_may_be_all_but_endless():
+    trainers = (trainer_of(schedule=x) for x in (nt.schedules.Cosine(10**12, warmup=50), None))
+    endless, constant = (x.tune_multipliers(X, Y, steps=20, progress=False) for x in trainers)
+    assert endless.previous_loss == constant.previous_loss
+
+
+def test_targets_that_are_missing_with_no_weight_are_held_out_like_any_others():
+    weights = np.eye(3)[Y % 3]
+    net, y = nt.Net([nt.Dense(3)], 64, nt.MeanSquaredError()), np.where(weights, X[:, 20:23], np.nan)
+    trainers = (nt.Trainer(net, solvers.SGD(0.01), on_nonfinite=x) for x in ("skip", "raise"))
+    skipping, raising = (x.tune_multipliers(X, y, sample_weight=weights, steps=20) for x in trainers)
+    assert skipping.loss == raising.loss
