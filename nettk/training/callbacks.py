@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable, Sequence
+from numbers import Real
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +19,9 @@ from ..run.state import Run
 from ..storage import AnyPath
 
 Mode = Literal["auto", "min", "max"]
+
+# What an option may later be set to. A patience of 0 or infinity ends a fit at once, or never.
+ASSIGNABLE = {"monitor": str, "mode": Mode, "start_epoch": Whole, "patience": Real, "min_delta": Real}
 
 
 class Callback:
@@ -57,10 +62,31 @@ class _Monitor(Callback):
 
     def __init__(self, monitor: str, mode: Mode) -> None:
         self.monitor, self.mode = checked("monitor", str, monitor), checked("mode", Mode, mode)
-        if mode == "auto" and not monitor.endswith(("loss", "accuracy")):
-            raise ValueError(f'say whether a good {monitor!r} is low or high, with mode="min" or mode="max"')
+        if doubt := self._doubt:
+            raise ValueError(doubt)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """A subclass may have attributes of its own, and its own meanings for these."""
+        if type(self) in (EarlyStopping, KeepBest) and not name.startswith("_"):
+            options = {"every", *inspect.signature(type(self)).parameters}
+            if name not in options:
+                warn(
+                    f"{type(self).__name__} has no option {name!r}, so it does nothing; {nearest(name, options)}"
+                )
+            elif name in ASSIGNABLE:
+                checked(name, ASSIGNABLE[name], value)
+        super().__setattr__(name, value)
+
+    @property
+    def _doubt(self) -> str | None:
+        """If nothing says which way the monitor should go, a sentence that asks."""
+        if self.mode == "auto" and not self.monitor.endswith(("loss", "accuracy")):
+            return f'say whether a good {self.monitor!r} is low or high, with mode="min" or mode="max"'
+        return None
 
     def _require(self, run: Run, names: list[str], processes: SingleProcess) -> None:
+        if doubt := self._doubt:
+            processes.warn(f"{type(self).__name__} takes the lowest score for the best; {doubt}")
         if self.monitor not in names:
             hint = (
                 "pass validation=(x, y) to fit"

@@ -150,3 +150,17 @@ def test_one_monitor_judges_each_trainer_and_stage_afresh():
     assert [fit(trainer, callbacks=[stopping]).epochs for trainer in trainers] == [4, 4]
     trainers[1].stage("again")
     assert fit(trainers[1], callbacks=[stopping]).epochs == 8
+
+
+def test_an_option_of_early_stopping_is_checked_when_it_is_assigned():
+    stopping = nt.EarlyStopping(1)
+    with pytest.raises(ValueError, match="mode"):
+        stopping.mode = "maximize"
+    with pytest.raises(TypeError, match="patience"):
+        stopping.patience = "3"
+    with pytest.warns(UserWarning, match="no option 'restore_best_weights'.*restore_best"):
+        stopping.restore_best_weights = True
+    stopping.monitor, stopping.patience = "auc", float("inf")
+    with pytest.warns(UserWarning, match="whether a good 'auc' is low or high"):
+        trainer = fit(nt.Trainer(dense_net()), epochs=3, metrics={"auc": lambda *_: 1}, callbacks=[stopping])
+    assert trainer.epochs == 3
