@@ -19,6 +19,7 @@ from ..data.loaders import concatenated
 from ..layers.axes import has_channels, marked_like
 from ..losses.weighting import weight_shape
 from ..model.samples import Samples
+from ..model.sizes import FreeShape
 from ..model.validation import held_out
 from ..net.net import Net, model_of, sums_of
 from ..runtime.sums import evaluated, score_names
@@ -72,28 +73,33 @@ class Scorer:
 class Judged:
     """A net's answers for some samples, or one head's, in the forms that scikit-learn's metrics take.
 
-    As in the built-in scores, ignored labels and samples of no weight are left out. Dicts, and lists of samples
-    of unequal sizes, are handed on as they are.
+    As in the built-in scores, ignored labels and samples of no weight are left out. Dicts are handed on as they
+    are, and so are lists of samples of unequal sizes, unless it wants rows.
     """
 
     def __init__(self, net: Net, batches: Sequence[Sequence[Any]], path: str, wants_rows: bool) -> None:
         """If it `wants_rows`, each pixel or position that has one label or number is a sample of its own."""
         self.net, self.path, self._inputs = net, path, [batch[0] for batch in batches]
+        self._free: FreeShape = ()  # the head's output shape, if its samples are taken apart into rows
         targets, given = (self._own([[*batch, None, None][k] for batch in batches]) for k in (1, 2))
         y, sample_weight = concatenated(targets), concatenated(_completed(given, targets))
         self.predicted, self.truth, self.weights = self._answers(net.predict), y, sample_weight
         heads = model_of(net).heads
         self._has_probabilities = any(x.has_probabilities for k, x in heads.items() if path in ("", k))
-        self.is_plain = y is not None and not isinstance(self.predicted, dict | list)
+        self.is_plain = y is not None and not isinstance(self.predicted, dict if wants_rows else dict | list)
         if not self.is_plain:
             return
         self.loss, self.classes = heads[path].loss, list(model_of(net).classes.get(path) or ())
+        output = model_of(net).wiring.shape_of(heads[path].node)
+        if isinstance(self.predicted, list):
+            self._free = model_of(net).wiring.free_shape(heads[path].node)
+            self.predicted, y, sample_weight = self._unrolled(y, sample_weight)
+            output = np.shape(self.predicted)[1:]
         truth = to_host(as_array(y, "y")[:])
         if truth.size > self.predicted.size and getattr(self.loss, "soft_labels", False):
             truth = self.loss.predict(truth)
         # In the predictions' shape, so that comparing them can never broadcast
         truth = truth.reshape(self.predicted.shape) if truth.size == self.predicted.size else truth
-        output = model_of(net).wiring.shape_of(heads[path].node)
         if sample_weight is not None:
             weights = to_host(as_array(sample_weight, "sample_weight")[:])
             self.weights = self._laid_out(weights, truth.shape, output)
@@ -119,6 +125,22 @@ class Judged:
             weights = self.weights[self.counted]
             self.weights = weights if weights.size and np.ptp(weights) else None
 
+    def _unrolled(self, y: Any, weights: Any) -> tuple[Any, np.ndarray, Any]:
+        """The predictions, targets and weights of samples of unequal sizes, laid end to end."""
+        if weights is not None and not np.ndim(next(iter(weights))):
+            weights = np.repeat(weights, [len(self._rows([sample])) for sample in self.predicted])
+        elif weights is not None:
+            weights = self._rows(weights)
+        return self._rows(self.predicted), self._rows(y), weights
+
+    def _rows(self, samples: Any) -> np.ndarray:
+        """A row for each position or pixel of each sample, with its features if it has an axis of them."""
+        parts = [to_host(as_array(sample, "y")) for sample in samples]
+        if not parts[0].ndim == len(self._free) > 1:
+            return np.concatenate(parts, axis=None)
+        axis = 0 if self._free[0] else -1
+        return np.concatenate([np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in parts])
+
     def _own(self, parts: Sequence[Any]) -> list[Any]:
         return [x.get(self.path) if self.path and isinstance(x, Mapping) else x for x in parts]
 
@@ -134,6 +156,7 @@ class Judged:
 
     def _answers(self, ask: Callable[[Any], Any]) -> Any:
         found = concatenated(self._own(list(map(ask, self._inputs))))
+        found = self._rows(found) if self._free else found
         return found if isinstance(found, dict | list) else to_host(found)
 
     def by(self, metric: Metric, name: str) -> Any:

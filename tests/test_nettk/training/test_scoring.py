@@ -68,3 +68,21 @@ def test_evaluate_takes_batches():
         net.evaluate(X)
     with pytest.raises(ValueError, match="no batches"):
         net.evaluate([])
+
+
+@pytest.mark.parametrize("weighting", [None, "sequences", "positions"])
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("has_labels", [False, True])
+def test_scikit_learns_metrics_get_a_row_for_each_position_of_unequal_sequences(has_labels, axis, weighting):
+    rng, lengths = np.random.default_rng(0), [1, 3, 2, 7, 3, 5]
+    x = [np.moveaxis(rng.normal(size=(n, 3)), 0, axis) for n in lengths]
+    y = [np.array(list("cab"))[sequence.argmax(1 - axis)] for sequence in x] if has_labels else x
+    weights = {"sequences": np.arange(6), "positions": [rng.integers(3, size=n) for n in lengths]}
+    layer, shape = (nt.Conv(3, 1), (3, None)) if axis else (nt.GRU(3), (None, 3))
+    net = nt.Net([layer], shape, nt.SoftmaxCrossEntropy() if has_labels else nt.MeanSquaredError())
+    named = {"own": metrics.log_loss, "hits": metrics.accuracy_score}
+    named = named if has_labels else {"own": metrics.mean_squared_error}
+    validation = x, y, weights.get(weighting)
+    history = fit(nt.Trainer(net, SGD(0.3)), x, y, epochs=2, validation=validation, metrics=named).history
+    assert history["val_own"] == pytest.approx(history["val_loss"], rel=1e-5)
+    assert history.get("val_hits", []) == pytest.approx(history.get("val_accuracy", []))
