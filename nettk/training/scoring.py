@@ -78,9 +78,12 @@ class Judged:
     """
 
     def __init__(self, net: Net, batches: Sequence[Sequence[Any]], path: str, wants_rows: bool) -> None:
-        """If it `wants_rows`, each pixel or position that has one label or number is a sample of its own."""
+        """If it `wants_rows`, each pixel or position is a sample of its own."""
         self.net, self.path, self._inputs = net, path, [batch[0] for batch in batches]
         self._free: FreeShape = ()  # the head's output shape, if its samples are taken apart into rows
+        self._row_axis = (
+            0  # if a metric needs a table of an array with more axes, the one that gives its columns
+        )
         targets, given = (self._own([[*batch, None, None][k] for batch in batches]) for k in (1, 2))
         y, sample_weight = concatenated(targets), concatenated(_completed(given, targets))
         self.predicted, self.truth, self.weights = self._answers(net.predict), y, sample_weight
@@ -121,6 +124,8 @@ class Judged:
         if self.predicted.dtype.kind == "U" and truth.dtype.kind != "U":
             self.truth = np.array(self.classes)[self.truth.astype(int)]
         self.predicted, self._label_axes = self.predicted[self.counted], self.predicted.ndim
+        if wants_rows and self.truth.ndim > 2:  # each position has several numbers or tags
+            self._row_axis = 1 if has_channels(output) else -1
         if self.weights is not None:
             weights = self.weights[self.counted]
             self.weights = weights if weights.size and np.ptp(weights) else None
@@ -167,15 +172,19 @@ class Judged:
             given = self._answers(self.net if is_raw else self.net.predict_proba)
             positive = arguments["pos_label"].default if "pos_label" in arguments else None
             given = self._class_scores(given, is_raw, positive) if self.is_plain else given
-        if self.weights is not None:
+        truth, weights = self.truth, self.weights
+        if axis := self._row_axis:
+            truth, given = (np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in (truth, given))
+            weights = None if weights is None else np.repeat(weights, len(truth) // len(weights))
+        if weights is not None:
             if "sample_weight" in arguments:
-                extra["sample_weight"] = self.weights
+                extra["sample_weight"] = weights
             else:
                 warn(
                     f"the metric {name!r} weighs all samples alike, unlike the loss; give it a sample_weight argument"
                 )
         try:
-            return metric(copy(self.truth), copy(given), **extra)
+            return metric(copy(truth), copy(given), **extra)
         except Exception as error:
             form = f"shape {given.shape}" if hasattr(given, "shape") else f"a {type(given).__name__}"
             advice = "; for one head's, give metrics={path: metrics}" if isinstance(given, dict) else ""

@@ -86,3 +86,16 @@ def test_scikit_learns_metrics_get_a_row_for_each_position_of_unequal_sequences(
     history = fit(nt.Trainer(net, SGD(0.3)), x, y, epochs=2, validation=validation, metrics=named).history
     assert history["val_own"] == pytest.approx(history["val_loss"], rel=1e-5)
     assert history.get("val_hits", []) == pytest.approx(history.get("val_accuracy", []))
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS])
+@pytest.mark.parametrize("axis", [1, 2])
+def test_scikit_learns_metrics_get_a_column_for_each_of_a_positions_outputs(axis, weights):
+    x, layer = X.reshape(-1, 2, 3), nt.Conv(2, 1) if axis == 1 else nt.GRU(3)
+    net, y = nt.Net([layer], (2, 3), nt.MeanSquaredError()), x * [1, 2, 3]
+    first = partial(metrics.mean_squared_error, multioutput=np.eye(x.shape[axis])[0])
+    history = fit(
+        nt.Trainer(net), x, y, epochs=1, validation=(x, y, weights), metrics={"first": first}
+    ).history
+    errors = ((net(x) - y) ** 2).take(0, axis).mean(1)
+    assert history["val_first"] == pytest.approx([np.average(errors, weights=weights)], rel=1e-5)

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
-from sklearn.metrics import accuracy_score, f1_score, log_loss, mean_squared_error
+from sklearn.metrics import accuracy_score, f1_score, log_loss, mean_squared_error, r2_score
 
 import nettk as nt
 import solvers
@@ -100,8 +100,8 @@ def test_scikit_learns_metrics_count_each_position_and_ones_own_get_the_maps(
 
 def test_positions_are_not_made_of_features_or_of_what_is_averaged_by_sample():
     x, y = RNG.normal(size=(9, 1, 3)), RNG.integers(2, size=(9, 5))
-    with pytest.raises(ValueError, match="dim 3"):
-        scores(nt.Net([nt.Dense(3)], (1, 3), nt.MeanSquaredError()), x, x, metrics=[mean_squared_error])
+    net = nt.Net([nt.Dense(3)], (1, 3), nt.MeanSquaredError())
+    assert scores(net, x, x, metrics=[r2_score])["r2_score"] == pytest.approx(r2_score(x[:, 0], net(x)[:, 0]))
     net = nt.Net([nt.Embedding(2, 3), nt.GRU(2)], 5, nt.SoftmaxCrossEntropy())
     f1 = partial(f1_score, average="samples", zero_division=0)
     assert scores(net, y, y, metrics={"f1": f1})["f1"] == f1(y, net.predict(y))
