@@ -37,6 +37,10 @@ def step(engine: Engine, stages: Stages, source: Source, samples: Samples | None
     if run.chooses and not run.turn.is_calling_back:  # a step in a callback belongs to that fit
         outlook = Outlook(update_size=source.shape.size * run.options.accumulate)
         run.steering.choose_for(outlook, is_streamed=True)
+    if any(x.monitor == "val_loss" for x in run.scheduler.plateaus) and not run.turn.is_calling_back:
+        warn(
+            'this Plateau watches the validation loss, which only fit measures; for step, use monitor="loss"'
+        )
     engine.refresh()
 
     def take() -> Outcome:

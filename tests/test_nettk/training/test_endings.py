@@ -164,3 +164,9 @@ def test_an_option_of_early_stopping_is_checked_when_it_is_assigned():
     with pytest.warns(UserWarning, match="whether a good 'auc' is low or high"):
         trainer = fit(nt.Trainer(dense_net()), epochs=3, metrics={"auc": lambda *_: 1}, callbacks=[stopping])
     assert trainer.epochs == 3
+
+
+def test_a_loop_that_could_never_finish_under_its_plateau_is_told():
+    trainer = nt.Trainer(dense_net(), SGD(0.1), schedule=nt.schedules.Plateau(monitor="val_loss"))
+    with pytest.warns(UserWarning, match="which only fit measures"):
+        trainer.step(X, Y)
