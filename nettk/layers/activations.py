@@ -5,7 +5,6 @@ import numpy as np
 
 from solvers.compiler import Plan, Tensor, backend_for
 from solvers.compiler.autodiff import Variable, erf, sigmoid, softmax
-from solvers.registry import overrides
 
 from .axes import has_channels
 from .layer import Layer, Plain, Shape, Traced
@@ -26,11 +25,12 @@ class Activation(Plain):
 
     @property
     def _is_derived(self) -> bool:
-        """A built-in derivative is not that of a user's function, but may stand in for one that has no slope."""
+        """A derivative belongs to the function beside it, but may stand in for a subclass's that has no slope."""
         cls = type(self)
         if cls.derivative is Activation.derivative:
             return True
-        return overrides(cls, "function") and not overrides(cls, "derivative") and self._has_slope()
+        writer, deriver = (next(x for x in cls.__mro__ if k in vars(x)) for k in ("function", "derivative"))
+        return writer is not deriver and "function" in vars(deriver) and self._has_slope()
 
     def _has_slope(self) -> bool:
         """False for a function of steps alone, such as one that rounds."""

@@ -59,8 +59,16 @@ def test_a_forward_on_a_built_in_layer_is_refused(base):
         cls()
 
 
-@pytest.mark.parametrize("base", [nt.ReLU, nt.Tanh])
-def test_a_function_on_a_built_in_activation_does_not_inherit_its_slope(base):
+class Sine(nt.Activation):
+    def function(self, x):
+        return np.sin(x)
+
+    def derivative(self, x, y):
+        return np.cos(x)
+
+
+@pytest.mark.parametrize("base", [nt.ReLU, nt.Tanh, Sine])
+def test_a_function_on_another_activation_does_not_inherit_its_slope(base):
     class Stretched(base):
         def function(self, x):
             return 1.7 * super().function(x / 3)
@@ -226,6 +234,18 @@ def test_a_function_with_no_slope_keeps_its_activations_as_a_straight_through_es
             return np.ceil(np.maximum(x, 0))
 
     assert nt.Net([Rounding()], 2).backward([[-0.5, 0.5]], [[3, 3]]).tolist() == [[0, 3]]
+
+
+def test_a_derivative_that_is_written_for_no_one_function_is_inherited():
+    class PassedThrough(nt.Activation):
+        def derivative(self, x, y):
+            return 0 * x + 1
+
+    class Pruning(PassedThrough):
+        def function(self, x):
+            return np.where(abs(x) < 1, 0, x)
+
+    assert nt.Net([Pruning()], 2).backward([[0.5, 2]], [[3, 3]]).tolist() == [[3, 3]]
 
 
 def test_a_softmax_inside_a_users_layer_takes_its_axis_from_its_build():
