@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import KW_ONLY
 from itertools import count
 from types import MappingProxyType
@@ -227,6 +228,12 @@ class Layer(Traceable, Configurable):
     def clone(self, **changes: Any) -> Self:
         """A fresh layer with the same options, but for those changed."""
         return with_attributes(type(self)(**(super()._values() | changes)), attributes_of(self))
+
+    def __copy__(self) -> Self:
+        """It shares the arrays, but not the parameters that hold them, since those follow its multipliers."""
+        twin = object.__new__(type(self))
+        vars(twin).update(self.__getstate__(), _params={name: copy(x) for name, x in self._params.items()})
+        return twin
 
     # What its net does to it
 

@@ -77,8 +77,8 @@ class Traceable:
         self._upload_floats()
 
     def __getstate__(self) -> dict[str, Any]:
-        """A shallow copy that shared these tables would write the original's parameters and floats."""
-        tables = ("_params", "_buffers", "_declared", "_floats_on_devices")
+        """A shallow copy that shared these tables would write the original's statistics and floats."""
+        tables = ("_buffers", "_declared", "_floats_on_devices")
         return {name: copy(x) if name in tables else x for name, x in vars(self).items()}
 
     def _upload_floats(self) -> None:

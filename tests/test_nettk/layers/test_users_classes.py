@@ -113,6 +113,15 @@ def test_an_edit_of_a_shallow_copy_leaves_the_original_alone():
     assert net.evaluate(X) == before
 
 
+def test_the_multipliers_of_a_shallow_copy_do_not_reach_the_originals_net():
+    edited, plain = (nt.Net([nt.Dense(4)], 4, nt.Huber()) for _ in range(2))
+    (twin := copy.copy(edited["dense1"])).lr_mult = 0
+    for net in edited, plain:
+        nt.Trainer(net, solvers.SGD(0.1)).step(X, X)
+    np.testing.assert_equal(edited.state_dict(), plain.state_dict())
+    assert twin.params["weight"].lr_mult == 0
+
+
 def test_an_attribute_of_a_container_goes_into_its_clone():
     class Block(nt.Residual):
         pass
