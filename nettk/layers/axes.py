@@ -73,7 +73,9 @@ class AlongAxis:
             return self._feature_axis
         name, found = type(self).__name__, -1 if isinstance(shape, SequenceShape) else 1
         if self._default_axis == -found:
-            raise ValueError(f"this {name} is also used with axis={-found}; make another, or give it an axis")
+            raise ValueError(
+                f"this {name} has been used with axis={-found}, but would take axis={found} here; make another"
+            )
         if type(shape) is FeaturesLast and not self._default_axis and hasattr(self, "axis"):
             warn(
                 f"{name} works along axis 1, but the features of samples of shape {shape} are last; "
@@ -81,6 +83,9 @@ class AlongAxis:
             )
         self._default_axis = found
         return found
+
+    def _forget_shapes(self) -> None:
+        self._default_axis = 0
 
     @property
     def _feature_axis(self) -> int:

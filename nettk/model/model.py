@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from typing import Any, TypeVar
+from warnings import catch_warnings
 
 import numpy as np
 
@@ -294,7 +295,8 @@ class Model:
             except BaseException:
                 layer.name = given_name
                 try:
-                    self._swap({layer: old})
+                    with catch_warnings(action="ignore"):  # as errors, they would leave it half wired
+                        self._swap({layer: old})
                 finally:
                     self.wiring = before  # for which its plans were made
                 raise
@@ -315,8 +317,6 @@ class Model:
         self.chain = tuple(swaps.get(layer, layer) for layer in self.chain)
         for layer in self.layers.values():
             swap_inside(layer, swaps)
-        for layer in inside(*self.chain):
-            layer._forget_shapes()
         self.wiring = wired(self.chain, self.inputs)
 
     def _check_others_fit(self, before: Wiring) -> None:
@@ -351,8 +351,9 @@ class Model:
         self.chain = tuple(kept.get(layer, layer) for layer in saved.chain)
         self.wiring, losses = wired(self.chain, self.inputs), saved.losses
         for path, own_loss in self.losses.items():
-            if path in losses and is_alike(own_loss, losses[path]):
-                losses[path] = with_attributes(own_loss, attributes_of(losses[path]))
+            loss = losses.get(path)
+            if loss and is_alike(own_loss, loss) and own_loss._feature_axis == loss._feature_axis:
+                losses[path] = with_attributes(own_loss, attributes_of(loss))
         self._take_heads(heads_of(self.wiring, losses))
         self.loss_weights.assign(saved.loss_weights)
         self.classes, self.column_names, self.draws = saved.classes, saved.column_names, saved.draws

@@ -7,7 +7,7 @@ from solvers.checks import Count, checked, warn
 
 from ..layers import Layer
 from ..layers.axes import marked_like
-from ..layers.layer import Name, Shape
+from ..layers.layer import Name, Shape, inside
 from .wiring import Wiring, shapes_of
 
 FreeShape = tuple[Any, ...]  # with None for a size that may differ between batches
@@ -35,6 +35,8 @@ def checked_inputs(input_shape: Any) -> dict[str, FreeShape]:
 
 def wired(layers: Sequence[Layer], inputs: Mapping[str, FreeShape]) -> Wiring:
     """The net's wiring. If any size is free, it is for the first trial size that fits, with a twin for the second."""
+    for layer in inside(*layers):
+        layer._forget_shapes()
     if not any(None in shape for shape in inputs.values()):
         return Wiring(layers, inputs)
     found: list[Wiring] = []

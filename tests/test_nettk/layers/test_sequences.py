@@ -70,7 +70,7 @@ def test_a_copy_task_whose_length_is_its_number_of_classes_is_learnt():
         ([nt.GRU(3)], 5, r"\(length, features\)"),
         ([nt.Conv(2, 1), nt.GRU(3)], (5, 4), "Transpose"),
         ([nt.Conv(2, 2, padding="causal")], (1, 4, 4), r"\(channels, length\)"),
-        ([norm := nt.BatchNorm(), nt.GRU(4), norm], (4, 4), "also used with axis=1"),
+        ([norm := nt.BatchNorm(), nt.GRU(4), norm], (4, 4), "has been used with axis=1"),
     ],
 )
 def test_a_misfit_is_named(layers, shape, words):

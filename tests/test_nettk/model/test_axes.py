@@ -8,6 +8,7 @@ import torch
 from support import host
 
 import nettk as nt
+import solvers
 
 RNG = np.random.default_rng(0)
 MEAN, STD = np.arange(8.0) * 10, np.arange(1.0, 9)
@@ -164,3 +165,44 @@ def test_normalize_follows_the_shapes_after_a_replace_and_keeps_its_axis_if_that
     with pytest.raises(ValueError, match="12 numbers cannot take the shape"):
         kept.replace("first", nt.Sequential(oblong))
     np.testing.assert_allclose(kept(x), by_row.reshape(2, 16), atol=1e-6)
+
+
+def convolving():
+    return nt.Sequential([nt.Transpose(), nt.Conv(4, 3, padding=1)], name="body")
+
+
+@pytest.mark.parametrize("length", [4, 6, None])
+def test_default_axes_follow_a_replace_and_stay_if_that_fails(length):
+    def net(body):
+        return nt.Net([body, nt.BatchNorm(), nt.GlobalAvgPool(), nt.Dense(2)], (length, 3))
+
+    replaced, x = net(nt.GRU(4, name="body")), RNG.normal(size=(2, length or 5, 3))
+    with pytest.raises(ValueError, match="would need"):
+        replaced.replace("body", nt.Sequential([nt.Transpose(), nt.Conv(5, 1)]))
+    np.testing.assert_array_equal(host(replaced(x)), host(net(nt.GRU(4, name="body"))(x)))
+    replaced.replace("body", convolving())
+    np.testing.assert_array_equal(host(replaced(x)), host(net(convolving())(x)))
+
+
+def test_a_dense_in_the_place_of_a_gru_is_warned_of_as_in_a_new_net():
+    net = nt.Net([nt.GRU(4, name="body"), nt.GlobalAvgPool()], (6, 3))
+    with pytest.warns(UserWarning, match="GlobalAvgPool works along axis 1.*give it axis=-1"):
+        net.replace("body", nt.Dense(4))
+
+
+def test_a_run_resumes_after_a_replace_that_moved_the_classes(tmp_path):
+    x, y = RNG.normal(size=(8, 6, 3)), RNG.integers(4, size=(8, 6))
+
+    def script(checkpoint, epochs):
+        net = nt.Net([nt.GRU(4, name="body"), nt.BatchNorm()], (6, 3), nt.SoftmaxCrossEntropy())
+        trainer = nt.Trainer(net, solvers.SGD(0.1), checkpoint=checkpoint)
+        if trainer.stage("convolve"):
+            net.loss = None
+            net.replace("body", convolving())
+            net.loss = nt.SoftmaxCrossEntropy()
+        if trainer.stage("train"):
+            trainer.fit(x, y, epochs=epochs, progress=False)
+        return net.state_dict()
+
+    script(tmp_path / "run.h5", 1)
+    np.testing.assert_equal(script(tmp_path / "run.h5", 2), script(None, 2))
