@@ -1,4 +1,4 @@
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY
 from functools import partial
 from math import prod
@@ -8,9 +8,10 @@ import numpy as np
 
 from solvers.checks import Fraction, MustBe, NonNegative, nearest, warn
 from solvers.compiler import Array, Tensor
-from solvers.compiler.autodiff import log_softmax, sigmoid
+from solvers.compiler.autodiff import Variable, log_softmax, sigmoid
 from solvers.compiler.backend import to_host
 from solvers.compiler.view import LINE, fills_vectors_better
+from solvers.registry import is_built_in
 
 from ..data.arrays import as_array, numbers
 from ..data.columns import Column, Shape, indices, refuse_rows
@@ -189,6 +190,8 @@ class BinaryCrossEntropy(_Binary):
     _: KW_ONLY
     pos_weight: NonNegative | ClassWeights = 1.0
 
+    _laid_out: Tensor | None = None  # the pos_weight of each number in a rearranged batch
+
     def target_shape(self, shape: Shape) -> Shape:
         if not (given := np.shape(self.pos_weight)):
             return shape
@@ -226,9 +229,17 @@ class BinaryCrossEntropy(_Binary):
 
     def _pos_weight_for(self, outputs: Any) -> Any:
         """Shaped to broadcast over such a batch."""
+        if self._laid_out is not None:
+            return Variable(self._laid_out) if isinstance(outputs, Variable) else self._laid_out
         if np.ndim(weight := self.pos_weight) and self._feature_axis == 1:
             return np.reshape(weight, (-1, *[1] * (outputs.ndim - 2)))
         return weight
+
+    def _rearranged(self, outputs: Tensor, rearrange: Callable[[Tensor], Tensor]) -> Loss:
+        if not (np.ndim(self.pos_weight) and is_built_in(type(self))):
+            return self
+        weight = outputs.plan.constant(self._pos_weight_for(outputs)).broadcast_to(outputs.shape)
+        return self._stand_in({"_laid_out": rearrange(weight)})
 
     def _trace(self, outputs: Tensor, targets: Tensor) -> Terms:
         weight = self._pos_weight_for(outputs)

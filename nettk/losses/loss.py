@@ -127,6 +127,10 @@ class Loss(AlongAxis, Traceable, Configurable):
             found.tensor.broadcast_to(batch), plan.full(batch, 1), gradient, is_per_sample=bool(found.ndim)
         )
 
+    def _rearranged(self, outputs: Tensor, rearrange: Callable[[Tensor], Tensor]) -> Loss:
+        """The loss for these outputs, once their features have been moved like this."""
+        return self
+
     def _targets(self, y: Any, shape: Shape, dtype: np.dtype, classes: Classes) -> tuple[Column, Classes]:
         """The targets for outputs of this shape, and the classes as they stand having seen them."""
         array = numbers(y, "y")

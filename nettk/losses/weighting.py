@@ -14,6 +14,7 @@ from ..layers.axes import FeaturesLast, marked_like
 from ..layers.layer import Shape
 from ..layers.passes import widened
 from ..layers.traceable import arguments_of, is_function
+from .classification import BinaryCrossEntropy
 from .loss import Loss, trace_loss
 
 SHORT = 1024  # terms whose sum is accurate as it is
@@ -51,6 +52,8 @@ def trace_sums(
         targets = (
             None if targets is None else _folded(targets, _target_axes(loss, shape, targets.shape, axes))
         )
+        if loss._feature_axis % len(shape) in axes:
+            loss = loss._rearranged(outputs, lambda x: _folded(x, axes))
         outputs = _folded(outputs, axes)
     weights = None if weights is None else _folded(weights, axes).reshape(-1)
     if weights is not None and targets is not None and targets.dtype.kind == "f":
@@ -149,12 +152,12 @@ def weight_shape(loss: Loss, given: Shape, output: Shape) -> Shape:
         if [size for size in shape if size > 1] == [size for size in given if size > 1]:
             folded = (1 if own > 1 else size for own, size in zip(shape, output, strict=True))
             try:
-                loss.target_shape(marked_like(output, folded))
+                if not (isinstance(loss, BinaryCrossEntropy) and is_built_in(type(loss))):
+                    loss.target_shape(marked_like(output, folded))
             except ValueError:  # the weights would lie along its classes
                 continue
             return tuple(shape)
     raise ValueError(
         f"sample_weight has rows of shape {given}; give one number for each sample, "
-        f"or for each position of outputs of shape {tuple(output)}. They cannot vary along the classes, or along "
-        "a pos_weight for each output; multiply that into them instead"
+        f"or for each position of outputs of shape {tuple(output)}. They cannot vary along the classes"
     )

@@ -208,3 +208,30 @@ def test_refusals_of_losses_on_embeddings():
         loss_and_gradient(nt.MetricLoss(), np.ones((2, 2)), [0, np.nan])
     with pytest.raises(ValueError, match="two views of each sample"):
         loss_and_gradient(nt.BarlowTwins(), np.ones((3, 2)), np.zeros(3))
+
+
+@pytest.mark.parametrize("loss", [nt.BinaryCrossEntropy, lambda **options: nt.FocalLoss(0, **options)])
+@pytest.mark.parametrize(
+    "layer, shape, given, along",
+    [
+        (nt.Dense(3), (3,), (3,), (3,)),
+        (nt.GRU(3), (4, 3), (4, 3), (3,)),
+        (nt.GRU(3), (4, 3), (1, 3), (3,)),
+        (nt.Dense(3), (4, 3), (4, 3), (3,)),
+        (nt.Conv(3, 1), (3, 2, 5), (3, 2, 5), (3, 1, 1)),
+        (nt.Conv(3, 1), (3, 3), (3, 1), (3, 1)),
+    ],
+)
+def test_a_pos_weight_for_each_output_goes_with_a_weight_for_each(loss, layer, shape, given, along, device):
+    rng = np.random.default_rng(0)
+    (x, y), weights = rng.random((2, 6, *shape)), rng.integers(3, size=(6, *given))
+    net = nt.Net([layer.clone()], shape, loss(pos_weight=WEIGHTS), device=device, dtype="float64")
+    z, spread = torch.tensor(host(net(x)), requires_grad=True), np.broadcast_to(weights, y.shape)
+    expected = F.binary_cross_entropy_with_logits(
+        z, torch.tensor(y), torch.tensor(spread / spread.mean()), pos_weight=torch.tensor(WEIGHTS).view(along)
+    )
+    net.backward(x, torch.autograd.grad(expected, z)[0].numpy())
+    gradients = [host(p.grad).copy() for p in net.params.values()]
+    assert net.compute_gradients(x, y, weights) == pytest.approx(expected.item())
+    for parameter, gradient in zip(net.params.values(), gradients, strict=True):
+        np.testing.assert_allclose(host(parameter.grad), gradient, atol=1e-12)
