@@ -150,7 +150,9 @@ class SoftmaxCrossEntropy(_Classifier):
         is_narrow = outputs.ndim == 2 and count < LINE and fills_vectors_better(len(outputs), than=count)
         if is_narrow and plan.backend.lanes > 1:
             outputs = outputs.stored(plan.empty(outputs.shape[::-1]).T)  # so that vectors run along the batch
-        log_p = log_softmax(outputs, 1)
+        log_p: Any = log_softmax(outputs, 1)
+        if self.ignore_label is not None:  # an ignored sample may have all its classes ruled out
+            log_p = np.where(outputs == -np.inf, -np.inf, log_p)
         hits = counted * (likeliest(outputs) == label)
         # A class that is ruled out costs nothing.
         losses: Any = np.where((q == 0) & (log_p == -np.inf), 0, -q * log_p)

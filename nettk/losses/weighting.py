@@ -56,8 +56,10 @@ def trace_sums(
             loss = loss._rearranged(outputs, lambda x: _folded(x, axes))
         outputs = _folded(outputs, axes)
     weights = None if weights is None else _folded(weights, axes).reshape(-1)
+    if weights is not None and loss._is_classifier:  # a mask may rule out all the classes of a filler
+        outputs = _zeroed(outputs, outputs == -np.inf, weights)
     if weights is not None and targets is not None and targets.dtype.kind == "f":
-        targets = _filled_in(targets, weights)
+        targets = _zeroed(targets, np.isnan(targets), weights)
     terms = trace_loss(loss, outputs, targets, None if mask is None else mask.reshape(len(mask), -1))
     if weights is not None and not terms.is_per_sample:
         raise ValueError(
@@ -93,18 +95,12 @@ def weighted(terms: Tensor, weights: Tensor | None) -> Tensor:
 
 def _dropped(terms: Tensor, weights: Tensor | None) -> Any:
     """With 0 for what has no weight and is not finite, as a user's loss may be on padding."""
-    if weights is None:
-        return terms
-    return np.where(_is_unused(terms, weights) & ~np.isfinite(terms), 0, terms)
+    return terms if weights is None else _zeroed(terms, ~np.isfinite(terms), weights)
 
 
-def _filled_in(targets: Any, weights: Tensor) -> Any:
-    """A missing target of weight 0 becomes 0, since 0·NaN would spoil the sums."""
-    return np.where(_is_unused(targets, weights) & np.isnan(targets), 0, targets)
-
-
-def _is_unused(terms: Tensor, weights: Tensor) -> Any:
-    return weights.reshape(-1, *[1] * (terms.ndim - 1)) == 0
+def _zeroed(x: Any, is_missing: Any, weights: Tensor) -> Any:
+    """What is missing and has a weight of 0 becomes 0, since 0·NaN would spoil the sums."""
+    return np.where((weights.reshape(-1, *[1] * (x.ndim - 1)) == 0) & is_missing, 0, x)
 
 
 def _total(terms: Tensor, weights: Tensor | None) -> Any:

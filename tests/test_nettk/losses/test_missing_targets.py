@@ -1,7 +1,8 @@
-"""A target of weight 0 may be NaN."""
+"""A target of weight 0 may be NaN, and its classes may all be ruled out."""
 
 import numpy as np
 import pytest
+from support import host
 
 import nettk as nt
 from solvers import SGD
@@ -42,3 +43,22 @@ def test_it_is_not_blamed_for_a_divergence():
     with pytest.raises(nt.NonFiniteError) as caught:
         trained(nt.MeanSquaredError, np.where(weights[:, None], Y, np.nan), weights, lr=1e12)
     assert "target" not in str(caught.value)
+
+
+class Allowed(nt.Layer):
+    def function(self, x):
+        return np.where(x[1] > 0, x[0], -np.inf)
+
+
+@pytest.mark.parametrize("labels, weights", [([2, 0, 1, -1], None), ([2, 0, 1, 0], [1, 1, 1, 0])])
+def test_a_sample_that_does_not_count_may_have_no_class_left(labels, weights, device):
+    layers = [nt.From("x"), nt.Dense(3, name="scores"), nt.From("scores", "allowed"), Allowed()]
+    loss = nt.SoftmaxCrossEntropy(ignore_label=None if weights else -1)
+    net = nt.Net(layers, {"x": 3, "allowed": 3}, loss, device=device, dtype="float64")
+    batch = {"x": X[:4], "allowed": np.array([[1, 0, 1], [1, 1, 1], [0, 1, 1], [0, 0, 0]])}
+    expected = net.compute_gradients({name: x[:3] for name, x in batch.items()}, labels[:3])
+    gradient = host(net.params["scores.weight"].grad).copy()
+    with pytest.raises(nt.NonFiniteError):
+        net.compute_gradients(batch, [2, 0, 1, 0])
+    assert net.compute_gradients(batch, labels, weights) == pytest.approx(expected)
+    np.testing.assert_allclose(host(net.params["scores.weight"].grad), gradient)
