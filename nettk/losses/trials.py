@@ -2,10 +2,11 @@
 
 import random
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from math import isclose, prod
+from typing import Any
 
 import numpy as np
 
@@ -55,6 +56,25 @@ def compares_samples(loss: Loss, shape: Shape, backend: Backend) -> bool:
         whole, *halves = _losses(loss, batches, backend)
         found.append(abs(whole - np.mean(halves)) > 1e-4 * abs(whole))
     return any(found)
+
+
+def changes_when_cut(
+    loss: Loss, outputs: Shape, targets: Shape, cut: Callable[[Any, Any], Sequence[Any]], places: int
+) -> bool:
+    """Whether a user's function is no mean or sum over the places into which cut(outputs, targets) parts a sample.
+
+    The shapes are one sample's. Two batches are set against each other, so that an added constant does not count.
+    """
+    if is_built_in(type(loss)) or not (is_function(loss) and _can_be_tried(loss, outputs)):
+        return False
+    rng, batches = np.random.default_rng(0), []
+    for _ in range(2):
+        x, y = (rng.uniform(0.1, 0.9, (2, *shape)) for shape in (outputs, targets))
+        batch = x, y.round().astype(np.int64) if loss.integer_targets else y
+        batches += [batch, cut(*batch)]
+    whole, parted = np.subtract(*np.reshape(_losses(loss, batches, backend_for("numpy")), (2, 2))).tolist()
+    summed = (count for count in range(1, places + 1) if not places % count)
+    return all(abs(whole - count * parted) > 1e-6 * abs(whole) + 1e-12 for count in summed)
 
 
 def classes_told_apart(loss: Loss, shape: Shape, backend: Backend) -> int:

@@ -16,6 +16,7 @@ from ..layers.passes import widened
 from ..layers.traceable import arguments_of, is_function
 from .classification import BinaryCrossEntropy
 from .loss import Loss, trace_loss
+from .trials import changes_when_cut
 
 SHORT = 1024  # terms whose sum is accurate as it is
 
@@ -39,22 +40,12 @@ def trace_sums(
     """
     takes_mask = is_function(loss) and "mask" in arguments_of(loss.function)  # type: ignore[attr-defined]
     is_by_position = weights is not None and weights.ndim > 1
-    if takes_mask and is_by_position:
-        warn(
-            f"{type(loss).__name__} names `mask`, but with a weight for each position it is shown each position "
-            "alone; for whole sequences, give one weight for each sample, or put the weights in the targets"
-        )
     if mask is not None and (is_by_position or not takes_mask):
         weights, mask = weighted(mask, weights), None
     shape = outputs.shape
     axes = [] if weights is None else [k for k in range(1, weights.ndim) if weights.shape[k] > 1]
     if axes:
-        targets = (
-            None if targets is None else _folded(targets, _target_axes(loss, shape, targets.shape, axes))
-        )
-        if loss._feature_axis % len(shape) in axes:
-            loss = loss._rearranged(outputs, lambda x: _folded(x, axes))
-        outputs = _folded(outputs, axes)
+        loss, outputs, targets = _by_position(loss, outputs, targets, axes, takes_mask)
     weights = None if weights is None else _folded(weights, axes).reshape(-1)
     if weights is not None and loss._is_classifier:  # a mask may rule out all the classes of a filler
         outputs = _zeroed(outputs, outputs == -np.inf, weights)
@@ -82,6 +73,27 @@ def trace_sums(
     parts = losses, terms.weights, *((terms.hits, terms.counted) if counts_hits else (None, None))
     summed, weight, hits, counted = (0 if part is None else _total(part, weights) for part in parts)
     return Sums(summed, weight, hits, counted, gradient)
+
+
+def _by_position(
+    loss: Loss, outputs: Tensor, targets: Any, axes: Sequence[int], takes_mask: bool
+) -> tuple[Loss, Tensor, Any]:
+    """The three, with each place along these axes of the outputs as a sample of its own."""
+    shape, wanted = outputs.shape, (outputs if targets is None else targets).shape
+    target_axes = _target_axes(loss, shape, wanted, axes)
+
+    def cut(outputs: Tensor, targets: Any) -> tuple[Tensor, Any]:
+        return _folded(outputs, axes), None if targets is None else _folded(targets, target_axes)
+
+    if takes_mask or changes_when_cut(loss, shape[1:], wanted[1:], cut, prod(shape[k] for k in axes)):
+        warn(
+            f"{type(loss).__name__} {'names `mask`' if takes_mask else 'needs whole samples'}, but with a weight "
+            "for each output or position, or with unequal lengths, it is shown each alone; give one weight for "
+            "each sample and put any others in the targets, and for unequal lengths use `mask` in its function"
+        )
+    if loss._feature_axis % len(shape) in axes:
+        loss = loss._rearranged(outputs, lambda x: _folded(x, axes))
+    return loss, *cut(outputs, targets)
 
 
 def weighted(terms: Tensor, weights: Tensor | None) -> Tensor:

@@ -395,3 +395,38 @@ def test_usual_masks_and_dropouts_pass_their_trials(layer):
     for found, trained, each in zip(net(x), net(x, training=True), x, strict=True):
         np.testing.assert_allclose(found, net(each[None])[0], atol=1e-5)
         assert trained.shape == found.shape
+
+
+def loss_of(formula):
+    return type("Mine", (nt.Loss,), {"function": lambda self, outputs, targets: formula(outputs, targets)})()
+
+
+@pytest.mark.parametrize(
+    "formula, x, weights",
+    [
+        (lambda z, y: (np.array([1, 10, 100]) * (z - y) ** 2).mean(1), np.ones((4, 3)), np.ones((4, 3))),
+        (lambda z, y: -(y * nt.ops.log_softmax(z, 1)).sum(1), np.ones((4, 3)), np.ones((4, 3))),
+        (lambda z, y: -(z * y).sum((1, 2)) / (z + y).sum((1, 2)), np.ones((4, 5, 3)), np.ones((4, 5))),
+        (lambda z, y: ((z - y) ** 2).max((1, 2)), [np.ones((2, 3)), np.ones((5, 3))], None),
+    ],
+)
+def test_a_loss_that_changes_when_samples_are_cut_up_warns(formula, x, weights):
+    net = nt.Net([], (None, 3)[-x[0].ndim :], loss_of(formula), device="numpy")
+    with pytest.warns(UserWarning, match="Mine needs whole samples"):
+        net.evaluate(x, x, weights)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda z, y: (np.array([1, 10, 100]) * (z - y) ** 2).mean((1, 2)),
+        lambda z, y: abs(z - y).sum((1, 2)) + 0.9,
+        lambda z, y: -(y * nt.ops.log_softmax(z, 2)).sum(2).mean(1),
+        lambda z, y: np.log(z - y).mean((1, 2)),
+    ],
+)
+def test_a_mean_or_sum_over_the_positions_does_not(formula):
+    net, x = nt.Net([], (None, 3), loss_of(formula), device="numpy"), [np.ones((2, 3)), np.ones((5, 3))]
+    expected = formula(np.ones((1, 1, 3)), np.full((1, 1, 3), 0.5))
+    assert net.evaluate(x, [each / 2 for each in x])["loss"] == pytest.approx(expected.item())
