@@ -12,7 +12,7 @@ from .dense import Affine
 from .layer import Shape, Traced
 from .passes import Pass
 from .strips import Strips
-from .windows import Margins, Sizes, Slide, Windows, per_axis
+from .windows import Margins, Sizes, Slide, Sliding, Windows, per_axis
 from .winograd import Tiles
 
 PLANNING = 10**5  # vector multiply-adds that a method must save, for its further kernels to plan and compile
@@ -46,7 +46,7 @@ class _Convolution(Affine):
         self._leading = ()
 
 
-class Conv(_Convolution):
+class Conv(Sliding, _Convolution):
     """y[o, p] = b[o] + Σ W[o, i, t]·x[i, p·stride + t·dilation − padding], in 1-D or 2-D by its input.
 
     W has shape (filters, inputs/groups, *size). `padding="same"` gives ⌈length/stride⌉ outputs. So does

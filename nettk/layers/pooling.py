@@ -12,10 +12,10 @@ from .axes import AlongAxis, Axis, Channels
 from .layer import Plain, Shape, Traced
 from .passes import Pass
 from .resizing import resized
-from .windows import Margins, Sizes, Windows, per_axis
+from .windows import Margins, Sizes, Sliding, Windows, per_axis
 
 
-class _Pool(Plain):
+class _Pool(Sliding, Plain):
     size: Sizes
     stride: Sizes | None = None
     padding: Margins = 0
@@ -81,6 +81,8 @@ def _largest(patches: Any, windows: Windows) -> tuple[Tensor, Tensor]:
 
 class MaxPool(_Pool):
     """The largest in each window, and the gradient to the first of them. The stride defaults to the size."""
+
+    _blank = -np.inf
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         windows = self._windows(x.shape[1:])

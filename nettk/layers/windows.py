@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import product
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from solvers.checks import Count, Whole
 from solvers.compiler import Tensor
@@ -77,6 +77,26 @@ class Slide(NamedTuple):
                 )
             )
         return result
+
+
+class Sliding:
+    """A mixin for a layer whose outputs each come from one window of its input."""
+
+    _blank: ClassVar[float] = 0.0  # what its padding holds
+
+    def _windows(self, shape: Shape) -> Windows:
+        raise NotImplementedError
+
+    def _fills(self, shape: Shape, axis: int) -> list[float | None]:
+        """A list of what must follow a sequence along this axis for it to keep its results, if anything will do so.
+
+        That is None if no window reaches past its end.
+        """
+        lengths = range(shape[axis], shape[axis] + self._windows(shape)[axis - 1].stride)
+        slides = [self._windows((*shape[:axis], n, *shape[axis + 1 :]))[axis - 1] for n in lengths]
+        if len({slide.before for slide in slides}) > 1:
+            return []
+        return [self._blank if any(slide.after for slide in slides) else None]
 
 
 class Windows(tuple[Slide, ...]):

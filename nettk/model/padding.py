@@ -16,6 +16,7 @@ from ..layers import Embedding, Layer, RandomCrop, RandomFlip
 from ..layers.axes import members
 from ..layers.layer import Shape
 from ..layers.traceable import build_in_floats, with_floats_nudged
+from ..layers.windows import Sliding
 from .padding_trial import Trial
 from .sizes import FreeShape, filled
 from .wiring import Wiring
@@ -157,7 +158,10 @@ class Padding:
 
     def _fills_for(self, number: int, training: bool) -> list[float | None]:
         """A list of the first fill that suits, if any does."""
-        layer = self._layer(number)
+        layer, source = self._layer(number), self.sequences_into(number)[0]
+        if isinstance(layer, Sliding) and not layer._is_derived and self.axes[source]:
+            # No trial would do, as its windows may reach the padding only at some lengths.
+            return layer._fills(self.wiring.shape_of(source), self.axes[source])
         may_differ = training and not (is_built_in(type(layer)) or layer.buffers)  # from its inference
 
         def suits(layer: Layer, fill: float | None) -> bool:

@@ -430,3 +430,29 @@ def test_a_mean_or_sum_over_the_positions_does_not(formula):
     net, x = nt.Net([], (None, 3), loss_of(formula), device="numpy"), [np.ones((2, 3)), np.ones((5, 3))]
     expected = formula(np.ones((1, 1, 3)), np.full((1, 1, 3), 0.5))
     assert net.evaluate(x, [each / 2 for each in x])["loss"] == pytest.approx(expected.item())
+
+
+def assert_each_as_alone(layers, lengths):
+    net = nt.Net([nt.Conv(2, 1), *layers], (1, None), device="numpy")
+    for sample, y in zip(x := sequences((1, None), lengths), net(x), strict=True):
+        np.testing.assert_allclose(y, net(sample[None])[0], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    "layers, lengths",
+    [
+        ([nt.Conv(2, 3, padding="same", dilation=128)], [300, 500]),
+        ([nt.AvgPool(32), nt.Conv(2, 3, padding=4, dilation=4)], [300, 500]),
+        ([nt.Conv(2, 12, stride=10, padding=1)], range(40, 51)),
+        ([nt.AvgPool(9, padding=2)], range(40, 50)),
+        ([nt.AvgPool(32), nt.MaxPool(3, 2, 1)], [96, 170, 300]),
+        ([nt.Conv(2, 4, stride=2, padding="same")], [5, 8, 11]),
+    ],
+)
+def test_a_window_that_reaches_the_padding_only_at_some_lengths_finds_it_blank(layers, lengths):
+    assert_each_as_alone(layers, lengths)
+
+
+def test_a_same_padding_that_shifts_with_the_length_is_refused_at_any_depth():
+    with pytest.raises(ValueError, match="'conv2' cannot give each"):
+        assert_each_as_alone([nt.AvgPool(15), nt.Conv(2, 3, stride=2, padding="same")], [75, 90])
