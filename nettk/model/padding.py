@@ -107,7 +107,8 @@ class Padding:
             if node.layer and not is_built_in(type(node.layer)) and (sources := self.sequences_into(number)):
                 own, rooms = found[origin := self._origins[sources[0]]]
                 inputs_at = partial(self._inputs_at, shapes, _group(lengths, origin))
-                self._require_blind(number, own.min().item(), rooms.max().item(), inputs_at)
+                stride = -(-rooms.max() // found[self.tracks[sources[0]]][1].max())
+                self._require_blind(number, own.min().item(), rooms.max().item(), stride.item(), inputs_at)
         return found
 
     def _inputs_at(self, shapes: Sequence[Shape], group: Sequence[int], length: int) -> dict[str, Shape]:
@@ -177,15 +178,23 @@ class Padding:
         return fills[may_differ]
 
     def _require_blind(
-        self, number: int, shortest: int, room: int, inputs_at: Callable[[int], Mapping[str, Shape]]
+        self,
+        number: int,
+        shortest: int,
+        room: int,
+        stride: int,
+        inputs_at: Callable[[int], Mapping[str, Shape]],
     ) -> None:
-        """A user's layer may have a window, which shows only at lengths like those of the data."""
+        """A user's layer may have a window, which shows only at lengths like those of the data.
+
+        The lengths are the input's, of whose positions `stride` make one of the layer's.
+        """
         layer, fills = self._layer(number), self._fills_for(number, training=False)
         spans = self._findings_of(number).spans
         if not fills or any(low <= shortest and room <= high for low, high in spans):
             return
         # Past twice the widest window, greater lengths would show nothing new, and only cost more.
-        reach = 2 * self._trial(layer, number, False, self._trials[0]).widest_window(room)
+        reach = 2 * stride * self._trial(layer, number, False, self._trials[0]).widest_window(room)
         try:
             sizes = min(room, reach), min(shortest, reach // 2)
             wirings = [Wiring(self._chain, inputs_at(size)) for size in sizes]

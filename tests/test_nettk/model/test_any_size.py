@@ -456,3 +456,9 @@ def test_a_window_that_reaches_the_padding_only_at_some_lengths_finds_it_blank(l
 def test_a_same_padding_that_shifts_with_the_length_is_refused_at_any_depth():
     with pytest.raises(ValueError, match="'conv2' cannot give each"):
         assert_each_as_alone([nt.AvgPool(15), nt.Conv(2, 3, stride=2, padding="same")], [75, 90])
+
+
+def test_a_users_window_is_found_behind_a_long_stride():
+    ahead = layer_of(lambda x: np.pad(x, [(0, 0), (0, 0), (0, 8)])[:, :, 8:])
+    with pytest.raises(ValueError, match="cannot give each"):
+        assert_each_as_alone([nt.AvgPool(32), ahead], [700, 2000])
