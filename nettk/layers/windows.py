@@ -17,6 +17,10 @@ Margins = Whole | tuple[Whole, ...]
 CHANNELS_LAST = "; if samples are (height, width, channels), transpose them"
 
 
+class TooShort(ValueError):
+    """A window does not fit, as it might in a larger input."""
+
+
 def per_axis(name: str, value: int | Sequence[int], shape: Shape) -> tuple[int, ...]:
     if len(shape) not in (2, 3):
         raise ValueError("it needs samples of shape (channels, length) or (channels, height, width)")
@@ -121,7 +125,7 @@ class Windows(tuple[Slide, ...]):
         windows = Windows(Slide(*axis, *margin) for axis, margin in zip(axes, margins, strict=True))
         if min(windows.outputs) < 1:
             hint = CHANNELS_LAST if len(shape) == 3 and shape[2] in (1, 3, 4) and shape[0] > 4 else ""
-            raise ValueError(
+            raise TooShort(
                 f"its window of {sizes} does not fit in {shape[1:]}; add padding or use a smaller one{hint}"
             )
         return windows

@@ -462,3 +462,22 @@ def test_a_users_window_is_found_behind_a_long_stride():
     ahead = layer_of(lambda x: np.pad(x, [(0, 0), (0, 0), (0, 8)])[:, :, 8:])
     with pytest.raises(ValueError, match="cannot give each"):
         assert_each_as_alone([nt.AvgPool(32), ahead], [700, 2000])
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [nt.Conv(2, 5, stride=4, padding=2) for _ in range(4)],
+        [nt.Conv(2, 80, stride=16), nt.MaxPool(4), nt.MaxPool(4), nt.Conv(2, 3), nt.MaxPool(16)],
+    ],
+)
+def test_a_length_stays_free_behind_the_strides_of_a_net_for_sound(layers):
+    assert nt.Net([layer.clone() for layer in layers], (1, None)).output_shape == (2, None)
+    assert_each_as_alone(layers, [8000, 16000, 12345])
+
+
+def test_a_net_that_fits_no_size_is_not_tried_at_vast_ones():
+    lengths = []
+    with pytest.raises(ValueError, match="3 heads must divide"):
+        nt.Net([layer_of(lambda x: lengths.append(x.shape[1]) or x), nt.Attention(3)], (None, 4))
+    assert max(lengths) == 2048
