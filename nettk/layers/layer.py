@@ -112,9 +112,8 @@ class Layer(Traceable, Configurable):
             raise ValueError(
                 f"a parameter's name must be an identifier other than x, training and rng, not {name!r}"
             )
-        shape = checked(
-            f"the shape of {name}", tuple[int, ...], (shape,) if isinstance(shape, int) else shape
-        )
+        sizes = (shape,) if isinstance(shape, int | np.integer) else shape
+        shape = checked(f"the shape of {name}", tuple[int, ...], sizes)
         # A traced `init` is a float option, in a stand-in whose values are long since set.
         is_traced = isinstance(init, Variable)
         self._declared[name] = Declaration(shape, init if is_traced else checked("init", float | Init, init))

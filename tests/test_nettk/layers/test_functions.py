@@ -213,6 +213,13 @@ def test_what_cannot_be_traced_is_named_with_its_line(function, words):
     assert f"{__file__}, line {function.__code__.co_firstlineno}," in str(raised.value)
 
 
+def test_a_parameters_size_may_come_from_numpy():
+    layer = made(
+        nt.Layer, lambda self, x, w: x * w, build=lambda self, s: self.add_param("w", np.prod(s), 2.0)
+    )
+    assert nt.Net([layer], 3, device="numpy")([[1, 2, 3]]).tolist() == [[2, 4, 6]]
+
+
 @pytest.mark.parametrize(
     "function, build, words",
     [
