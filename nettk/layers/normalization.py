@@ -1,4 +1,4 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY
 from math import prod
 from typing import Annotated, Any, ClassVar, TypeGuard
@@ -28,6 +28,13 @@ class _Norm(Layer):
     bias_wd_mult: NonNegative = 1.0
 
     _adjustable: ClassVar[tuple[str, ...]] = ("eps",)
+
+    def _begin(self, args: Sequence[Any]) -> None:
+        super()._begin(args)
+        if args and self.eps == 1:
+            warn(
+                f"{type(self).__name__} takes no number of channels, so this one has an eps of 1; leave it out"
+            )
 
 
 def _moments(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -50,7 +50,7 @@ MORE_CASES = {
     "empty_containers": (lambda: [nt.Sequential([]), nt.Residual([]), nt.Concat([[], []])], (3,)),
     "shared_and_oddly_named": (shared_twice, (4,)),
     "dropout_is_off": (lambda: [nt.Dropout(0.5)], (9,)),
-    "large_eps": (lambda: [nt.BatchNorm(0.5), nt.LayerNorm(0.25), nt.RMSNorm(1)], (3, 4)),
+    "large_eps": (lambda: [nt.BatchNorm(0.5), nt.LayerNorm(0.25), nt.RMSNorm(eps=1)], (3, 4)),
     "softmax_after_conv_1d": (lambda: [nt.Conv(3, 2), nt.Softmax()], (2, 5)),
     "same_with_stride": (lambda: [nt.Conv(3, 4, 2, "same", 2)], (2, 9, 8)),
     "upsample_1d": (lambda: [nt.Upsample(7), nt.GlobalAvgPool(), nt.Normalize(1, 2)], (2, 41)),

@@ -79,3 +79,10 @@ def test_a_gate_that_ties_the_free_axis_to_its_own_size_warns_and_its_advice_hol
     x = np.random.default_rng(0).normal(size=(2, width, width))
     net = quiet_net(gated(nt.Reshape((1, width))), (None, width))
     np.testing.assert_allclose(net(x), x * x.mean(1, keepdims=True), atol=1e-5)
+
+
+def test_one_channel_given_to_a_norm_as_in_pytorch_warns():
+    with pytest.warns(UserWarning, match="BatchNorm takes no number of channels"):
+        nt.BatchNorm(1)
+    with warnings.catch_warnings(action="error"):
+        nt.BatchNorm(eps=1).clone(), nt.BatchNorm(1e-3)
