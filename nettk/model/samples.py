@@ -125,11 +125,12 @@ class _Reader:
                     "x has samples of unequal sizes, which can share a batch only if one axis is None; "
                     "give it batches that each have one size"
                 )
+            first = tuple(arrays.as_array(next(iter(x)), "row 0 of x").shape)
+            if all(first) and not columns.fits(first, shape):
+                raise ValueError(f"x has sequences of shape {first}, but the net takes {shape}; reshape each")
             positions, self._ragged[number] = end_to_end(x, free[0], X)
-            if positions.shape[1:] != (wanted := with_length(shape, free[0], 1)):
-                raise ValueError(f"x has sequences of shape {np.shape(x[0])}, but the net takes {shape}")
             with _by_position(self._ragged[number]):
-                return columns.samples(positions, wanted, model.dtype, limits)
+                return columns.samples(positions, with_length(shape, free[0], 1), model.dtype, limits)
         array = arrays.numbers(x, X)
         if is_any_size and prod(given := array.shape[1:]) != 1 and not columns.fits(given, shape):
             shape, self._is_resized = given, True

@@ -481,3 +481,9 @@ def test_a_net_that_fits_no_size_is_not_tried_at_vast_ones():
     with pytest.raises(ValueError, match="3 heads must divide"):
         nt.Net([layer_of(lambda x: lengths.append(x.shape[1]) or x), nt.Attention(3)], (None, 4))
     assert max(lengths) == 2048
+
+
+@pytest.mark.parametrize("shape", [(1, None), (None, 1)])
+def test_sequences_that_lack_an_axis_are_named(shape):
+    with pytest.raises(ValueError, match=r"sequences of shape \(5,\), but the net takes"):
+        nt.Net([], shape)(sequences((None,)))
