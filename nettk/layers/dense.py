@@ -57,7 +57,8 @@ class Dense(Affine):
     def build(self, shape: Shape) -> Shape:
         if has_channels(shape) or not shape:
             raise ValueError(
-                "Dense acts on the last axis alone, which holds no features here; add Flatten() before it"
+                "Dense acts on the last axis alone, which holds no features here; add Flatten() before it, "
+                "or to mix the channels at each position use a Conv of size 1"
             )
         inputs, outputs = shape[-1], self.outputs
         # The backward products run along the weight's last axis in memory, which a few classes would not fill.

@@ -283,7 +283,7 @@ class Net:
         sums = sums_of(self, data.columns)
         if not np.isfinite(sums[:, 0]).all():
             self._answers(x, lambda path, outputs: outputs, self._model.ends)  # which names the row
-            raise NonFiniteError("the loss is not finite; look for NaN in y")
+            raise NonFiniteError("the loss is not finite; look for NaN or a label out of range in y")
         return sums
 
     def compute_gradients(self, x: Any, y: Any = None, sample_weight: Any = None) -> float:
