@@ -112,9 +112,11 @@ def _losses(loss: Loss, batches: Sequence[Sequence[np.ndarray]], backend: Backen
     backend = backend if overrides(type(loss), "forward") else backend_for("numpy")
     plan, losses = Plan(backend, np.float64), backend.zeros((len(batches),), np.float64)
     with _leaving_no_trace():
-        loss = deepcopy(loss.clone())  # for it may keep counts of what it meets
+        twin = deepcopy(loss.clone())  # for it may keep counts of what it meets
+        if loss._feature_axis == -1:  # which a clone forgets
+            twin._axis_for(SequenceShape((1, 1)))
         for k, (outputs, targets) in enumerate(batches):
-            terms = trace_loss(loss, plan.constant(outputs), plan.constant(targets))
+            terms = trace_loss(twin, plan.constant(outputs), plan.constant(targets))
             plan.assign((plan.array(losses)[k], terms.losses.sum() / terms.weights.sum()))
         backend.program(plan.compile())(1)
     return backend.read(losses).tolist()

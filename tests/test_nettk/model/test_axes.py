@@ -206,3 +206,13 @@ def test_a_run_resumes_after_a_replace_that_moved_the_classes(tmp_path):
 
     script(tmp_path / "run.h5", 1)
     np.testing.assert_equal(script(tmp_path / "run.h5", 2), script(None, 2))
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_users_loss_is_tried_along_its_own_axis():
+    class Doubled(nt.FocalLoss):
+        def function(self, outputs, targets):
+            return 2 * super().function(outputs, targets)
+
+    net, (x, y) = nt.Net([nt.GRU(3)], (3, 3), Doubled(pos_weight=[1, 2, 3])), RNG.random((2, 4, 3, 3))
+    assert net.evaluate(x, y, np.ones((4, 3))) == pytest.approx(net.evaluate(x, y))
