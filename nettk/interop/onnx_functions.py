@@ -111,7 +111,12 @@ class _Writer:
         _require_alike(tapes)
         for traces in zip(*tapes, strict=True):
             if traces[0].op != "input":
-                self.bind(traces, self._result(traces))
+                self.bind(traces, self._wrapped(self._result(traces), traces[0].dtype))
+
+    def _wrapped(self, x: str, dtype: np.dtype) -> str:
+        """Whole numbers are held as int64, which all operators take, but must overflow as their own type does."""
+        is_narrow = dtype.kind in "iu" and dtype.itemsize < 8
+        return self.graph.cast(self.graph.cast(x, dtype), np.int64) if is_narrow else x
 
     def _operands(self, x: Variable, dtypes: Sequence[Any]) -> list[str]:
         pairs = zip(x.operands, map(exported_type, dtypes), strict=False)

@@ -275,6 +275,21 @@ def test_several_axes_and_long_windows(function, tmp_path):
         assert_same_on(net, runtime, np.float32(np.random.default_rng(0).normal(size=(2, length, 2))))
 
 
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: x.astype(np.uint8) - 100,
+        lambda x: (x.astype(np.uint8) ** 2).sum(1),
+        lambda x: x.astype(np.int16) * 300 < 0,
+        lambda x: (x.astype(int) + 50).astype(np.int8),
+    ],
+)
+def test_narrow_integers_wrap_around_as_in_numpy(function, tmp_path):
+    runtime = session(nt.Net([layer_of(function)], 3, device="numpy"), tmp_path / "net.onnx")
+    x = np.float32([[3, 90, 120], [255, 0, 17]])
+    np.testing.assert_array_equal(runtime.run(None, {"input": x})[0], function(x))
+
+
 def behind_a_start(x):
     x = np.pad(x, ((0, 0), (1, 0), (0, 0)))
     return np.tri(x.shape[1]) @ x
