@@ -159,6 +159,8 @@ class _Writer:
                 return self.graph.cast(op("Range", 0, self._number(details[0]), 1), np.float32)
             case "random":
                 return op("RandomUniformLike", op("ConstantOfShape", self._shape(traces)))
+            case "reshape" if all(each.shape == each.operands[0].shape for each in traces):
+                return inputs[0]  # a slice may be empty at a size of 1, and Reshape then fails
             case "reshape" | "broadcast":
                 return op("Reshape" if kind == "reshape" else "Expand", *inputs, self._shape(traces))
             case "transpose":

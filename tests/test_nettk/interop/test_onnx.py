@@ -290,6 +290,15 @@ def test_narrow_integers_wrap_around_as_in_numpy(function, tmp_path):
     np.testing.assert_array_equal(runtime.run(None, {"input": x})[0], function(x))
 
 
+@pytest.mark.parametrize("shift, axis", [(1, 1), (-1, 1), (1, 0)])
+def test_a_roll_along_a_free_axis_of_one(shift, axis, tmp_path):
+    net = nt.Net([layer_of(lambda x: np.roll(x, shift, axis))], (None, 2), device="numpy")
+    runtime = session(net, tmp_path / "net.onnx")
+    for sizes in (1, 1), (3, 1), (1, 4):
+        x = np.random.default_rng(0).standard_normal((*sizes, 2), np.float32)
+        np.testing.assert_array_equal(runtime.run(None, {"input": x})[0], np.roll(x, shift, axis))
+
+
 def behind_a_start(x):
     x = np.pad(x, ((0, 0), (1, 0), (0, 0)))
     return np.tri(x.shape[1]) @ x
