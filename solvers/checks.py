@@ -58,6 +58,11 @@ def checked(where: str, hint: Any, value: Any) -> Any:
         raise kind(f"{where} must be {error}, not {value!r:.200}{hint}") from None
 
 
+def is_mixed(hint: Any) -> bool:
+    """Whether it is a union of more than numbers and None, so that code may ask which of them a value is."""
+    return get_origin(hint) in (typing.Union, UnionType) and bool({*get_args(hint)} - {NoneType, int, float})
+
+
 def _converted(hint: Any, value: Any) -> Any:
     origin, args = get_origin(hint), get_args(hint)
     shape = getattr(value, "shape", None) if hasattr(value, "item") and not inspect.isclass(value) else None

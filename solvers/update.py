@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
+from .checks import is_mixed
 from .compiler import Array, Plan, Tensor, TraceError, backend_for
 from .compiler.kernel import Kernel
-from .options import Configurable, revision_of, values_of
+from .options import Configurable, options_of, revision_of, values_of
 from .periodic import jobs_of, run_jobs
 from .registry import is_built_in, overrides
 from .regularizers import Regularizer
@@ -48,6 +49,11 @@ class _Number(Tensor):
     def __bool__(self) -> bool:
         return self.is_nonzero
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """To a user's `isinstance` it is the float that it stands for."""
+        return _Number if sys._getframe(1).f_globals.get("__name__", "").startswith("solvers.") else float
+
 
 def _with_floats(change: Callable[[float], Any], value: Any) -> Any:
     if isinstance(value, tuple):
@@ -55,10 +61,17 @@ def _with_floats(change: Callable[[float], Any], value: Any) -> Any:
     return change(value) if isinstance(value, float) else value
 
 
+@cache
+def _mixed_options(cls: type[Rule]) -> set[str]:
+    """These are built in, so that the rule's code for a plain number is given one."""
+    return {name for name, option in options_of(cls).items() if is_mixed(option.annotation)} - {"lr"}
+
+
 def _options(trainee: Trainee, change: Callable[[float], Any]) -> dict[str, Any]:
-    """The solver's options as they apply to this parameter, with each float changed."""
+    """The solver's options as they apply to this parameter, with each float that is read at run time changed."""
     values = values_of(trainee.solver) | dict(zip(("lr", "weight_decay"), trainee.rates, strict=True))
-    return {name: _with_floats(change, value) for name, value in values.items()}
+    mixed = _mixed_options(type(trainee.solver))  # type: ignore[arg-type]
+    return {name: x if name in mixed else _with_floats(change, x) for name, x in values.items()}
 
 
 def _in_full(value: Any) -> object:

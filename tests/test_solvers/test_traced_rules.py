@@ -1,7 +1,9 @@
 """A user's rule means what it would in plain NumPy, or is refused."""
 
 import warnings
+from numbers import Real
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 import pytest
@@ -109,6 +111,29 @@ def test_only_options_can_be_changed_and_any_of_them_takes_hold():
     assert net([[2]]) == 7
     with pytest.raises(AttributeError, match="Line.bend is no option"):
         line.bend = 2.0
+
+
+@pytest.mark.parametrize(
+    "hint, factor",
+    [
+        (float | None, lambda x: x if isinstance(x, float) else 1),
+        (Any, lambda x: x if isinstance(x, Real) else 1),
+        (float | tuple[float, float], lambda x: x if type(x) is float else x[0]),
+        (float | np.ndarray, lambda x: np.full(2, x) if np.isscalar(x) else x),
+    ],
+)
+def test_a_float_option_is_a_float_to_a_rule_that_asks(hint, factor):
+    class Scaled(solvers.Solver):
+        scale: hint = 1.0
+
+        def direction(self, w, g, state):
+            return g * factor(self.scale)
+
+    solver, w = Scaled(1), solvers.Parameter(np.zeros(2))
+    w.grad = 1
+    for solver.scale in 10.0, 200.0:
+        solver.step({"w": w})
+    assert w.value.tolist() == [-210, -210]
 
 
 def test_an_edit_to_the_middle_of_a_long_array_option_takes_hold():
