@@ -24,6 +24,8 @@ class RMSprop(WithMomentum):
     lr_in_momentum: bool = False
 
     buffers = property(lambda self: ("m", "v") if self.centered else ("v",))
+    # Step 1 sets it too, but a lazy layer's feature may first be touched later.
+    _fills = property(lambda self: {"v": self.initial_accumulator} if self.initial_accumulator else {})
 
     def direction(self, w: Any, g: Any, state: State) -> Any:
         if self.initial_accumulator:

@@ -77,6 +77,11 @@ class Rule(Configurable):
         return [] if callable(self.buffers) else list(self.buffers)
 
     @property
+    def _fills(self) -> dict[str, float]:
+        """Those of them that start at another number than 0."""
+        return {}
+
+    @property
     def _shares_norm(self) -> bool:
         """Whether the gradient is first divided by the norm of all gradients whose solvers say so."""
         return False
@@ -125,7 +130,8 @@ class Rule(Configurable):
 
     def _starts(self, w: np.ndarray) -> dict[str, np.ndarray]:
         """Each buffer's starting value, for these weights."""
-        own = self.buffers(w) if callable(self.buffers) else {}
+        fills = {key: np.broadcast_to(value, w.shape) for key, value in self._fills.items()}
+        own = self.buffers(w) if callable(self.buffers) else fills
         try:
             declared = dict.fromkeys(self._buffers, w.shape) | own
             starts = {
@@ -172,7 +178,8 @@ class Rule(Configurable):
         self._check_state(name, w.shape)
         shapes = self._buffer_shapes(w.shape) | {"step": ()}
         held = {key: x for key, x in self._state.get(name, {}).items() if x.shape == shapes.get(key)}
-        starts = self._starts(backend.read(w)) if callable(self.buffers) and shapes.keys() - held else {}
+        has_starts = callable(self.buffers) or self._fills
+        starts = self._starts(backend.read(w)) if has_starts and shapes.keys() - held else {}
         buffers = {}
         for key, shape in shapes.items():
             # Small buffers have no memory to save, and need their digits.

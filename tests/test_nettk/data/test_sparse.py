@@ -219,6 +219,15 @@ def test_a_lazy_update_is_the_dense_one_in_the_touched_columns_and_nothing_elsew
         before = [array.copy() for array in arrays(dense)]
 
 
+def test_a_feature_that_is_first_touched_late_starts_from_the_initial_accumulator(device):
+    layer = nt.Dense(1, False, lazy=True, init=np.zeros((1, 3)))
+    net = nt.Net([layer], 3, nt.MeanSquaredError(), device=device)
+    trainer = nt.Trainer(net, solvers.RMSprop(0.1, alpha=0.9, initial_accumulator=4))
+    for row in np.eye(3):
+        trainer.step(sparse.csr_matrix(row[None]), [0.5])  # a gradient of -1
+    np.testing.assert_allclose(host(net.state_dict()["dense1.weight"]), 0.1 / (0.9 * 4 + 0.1) ** 0.5, 1e-5)
+
+
 def test_a_lazy_embedding_is_pytorchs_sparse_adam(device):
     import torch
 
