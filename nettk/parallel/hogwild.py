@@ -13,6 +13,7 @@ import numpy as np
 
 from ..data.batch import BatchShape
 from ..data.feed import ArrayFeed
+from ..data.per_class import PerClassFeed
 from ..data.ragged import RaggedFeed
 from ..run.engine import Engine
 from ..run.loop import Feed, Loop, Watch
@@ -32,10 +33,10 @@ class Hogwild(Loop):
         self._errors: list[Exception] = []  # from a user's layer, held until the round's updates are booked
         if engine.processes.has_communicator:
             _refuse("comm", "replicas must all take the same steps")
-        if augment or not isinstance(feed, ArrayFeed):
-            _refuse("augment or an iterable of batches", "Python would make the batches on one thread")
-        if isinstance(feed, RaggedFeed):
-            _refuse("sequences of unequal lengths", "Python would make the batches on one thread")
+        if augment or type(feed) is not ArrayFeed:
+            kinds = {PerClassFeed: "per_class", RaggedFeed: "sequences of unequal lengths"}
+            what = kinds.get(type(feed), "augment or an iterable of batches")
+            _refuse(what, "Python would make the batches on one thread")
         self._check_run()
 
     def _check_run(self) -> None:

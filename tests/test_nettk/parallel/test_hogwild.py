@@ -131,6 +131,9 @@ def test_what_cannot_be_right_is_refused():
         assert trainer.steps == 0
     with pytest.raises(ValueError, match="hogwild"):
         linear().fit(x, y, epochs=1, hogwild=0)
+    trainer = nt.Trainer(nt.Net([nt.Dense(2)], COUNT, nt.SoftmaxCrossEntropy(), device="cpu"), batch_size=4)
+    with pytest.raises(ValueError, match="hogwild does not combine with per_class"):
+        trainer.fit(x, np.arange(len(y)) % 2, epochs=1, per_class=2, hogwild=2)
 
 
 def test_a_gpu_is_refused(cupy):
