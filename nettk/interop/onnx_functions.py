@@ -28,6 +28,7 @@ NOT_FREE = (
     "depends on the batch's size or a free size in a way that ONNX cannot follow; "
     "build it from nt.ops.positions, or give input_shape fixed sizes"
 )
+ONLY_OF_NUMBERS = ("add", "multiply", "maximum", "minimum", "max", "where")  # which NumPy takes of truths too
 RENAMED = {"subtract": "Sub", "multiply": "Mul", "divide": "Div", "negative": "Neg", "absolute": "Abs"}
 RENAMED |= {"maximum": "Max", "minimum": "Min", "power": "Pow", "rint": "Round", "arctan": "Atan"}
 RENAMED |= {"less_equal": "LessOrEqual", "matmul": "MatMul"}
@@ -111,12 +112,13 @@ class _Writer:
         _require_alike(tapes)
         for traces in zip(*tapes, strict=True):
             if traces[0].op != "input":
-                self.bind(traces, self._wrapped(self._result(traces), traces[0].dtype))
+                self.bind(traces, self._in_its_type(self._result(traces), traces[0]))
 
-    def _wrapped(self, x: str, dtype: np.dtype) -> str:
+    def _in_its_type(self, name: str, x: Variable) -> str:
         """Whole numbers are held as int64, which all operators take, but must overflow as their own type does."""
-        is_narrow = dtype.kind in "iu" and dtype.itemsize < 8
-        return self.graph.cast(self.graph.cast(x, dtype), np.int64) if is_narrow else x
+        if x.dtype.kind in "iu" and x.dtype.itemsize < 8:
+            return self.graph.cast(self.graph.cast(name, x.dtype), np.int64)
+        return self.graph.cast(name, bool) if x.dtype == bool and x.op in ONLY_OF_NUMBERS else name
 
     def _operands(self, x: Variable, dtypes: Sequence[Any]) -> list[str]:
         pairs = zip(x.operands, map(exported_type, dtypes), strict=False)
@@ -130,6 +132,8 @@ class _Writer:
         kind, dtypes = x.op, [x.dtype] * len(x.operands)
         if kind in COMPARISONS:
             dtypes = [float if any(each.dtype.kind == "f" for each in x.operands) else int] * 2
+        elif x.dtype == bool and kind in ONLY_OF_NUMBERS:
+            dtypes = [float] * len(dtypes)
         dtypes = {"where": [bool, *dtypes], "rows": [x.dtype, int], "scan": [], "state": []}.get(kind, dtypes)
         inputs = self._operands(x, dtypes)
         details = list(zip(*(each.details for each in traces), strict=True)) if kind != "constant" else []
@@ -139,8 +143,6 @@ class _Writer:
                 return inputs[0]
             case "floor" | "rint" if x.dtype.kind != "f":
                 return inputs[0]
-            case "add" | "multiply" if x.dtype.kind == "b":
-                return op("Or" if kind == "add" else "And", *inputs)
             case "bitwise_and" | "bitwise_or" | "bitwise_xor" if x.dtype.kind != "b":
                 raise ValueError(f"np.{kind} can be exported only for truth values; use astype(bool)")
             case "not_equal":

@@ -1,15 +1,16 @@
 """What NumPy's ufuncs and functions do to a traced tensor, and a few functions that NumPy lacks."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cache, partial, reduce
 from typing import Any
 
 import numpy as np
 
 from . import kernel
+from .formulas import FORMULAS, are_truths, as_number
 from .kernel import BOOL, UINT32, Node
-from .tracer import OPERATIONS, Axes, Tensor, TraceError, untraceable
+from .tracer import OPERATIONS, Tensor, TraceError, untraceable
 from .view import common_shape
 
 DEEPEST = 48  # a longer chain is stored rather than recomputed by each of its users
@@ -69,28 +70,17 @@ def _extreme(a: Any, b: Any, loses: Callable[[Any, Any], Any]) -> Any:
     return np.where(loses(a, b), b, a)
 
 
-def _are_truths(*operands: Any) -> bool:
-    return all(isinstance(x, bool) or getattr(x, "dtype", None) == BOOL for x in operands)
+def _where(condition: Any, a: Any, b: Any) -> Tensor:
+    chosen = _apply("where", condition, a, b)
+    return chosen.astype(BOOL) if are_truths(a, b) else chosen
 
 
 def _add(a: Any, b: Any) -> Any:
-    return _apply("bitwise_or" if _are_truths(a, b) else "add", a, b)
+    return _apply("bitwise_or" if are_truths(a, b) else "add", a, b)
 
 
 def _multiply(a: Any, b: Any) -> Any:
-    return _apply("bitwise_and" if _are_truths(a, b) else "multiply", a, b)
-
-
-def as_number(x: Any) -> Any:
-    """Truths become 0 and 1, as they do in NumPy's powers but not in its products."""
-    return x * 1 if _are_truths(x) else x
-
-
-def _norm(x: Tensor, ord: Any = None, axis: Axes = None, keepdims: bool = False) -> Any:
-    is_vector = x.ndim == 1 or isinstance(axis, int)
-    if ord not in (None, 2 if is_vector else "fro"):
-        raise untraceable(f"np.linalg.norm with ord={ord!r}")
-    return np.sqrt((x * x).sum(axis, keepdims))
+    return _apply("bitwise_and" if are_truths(a, b) else "multiply", a, b)
 
 
 def _divide(a: Any, b: Any) -> Any:
@@ -120,36 +110,19 @@ def matmul(a: Tensor, b: Tensor, like: Tensor | None = None) -> Tensor:
     return (a.stored().repeated(b.shape[1:]) * b.stored()).sum(1, like=like)
 
 
-def _traced(arrays: Sequence[Any]) -> list[Any]:
-    """With constants in the place of any that are plain arrays."""
-    plan = next(x.plan for x in arrays if isinstance(x, Tensor))
-    return [x if isinstance(x, Tensor) else plan.constant(np.asarray(x, float)) for x in arrays]
-
-
-def _outer(*factors: Any) -> Any:
-    a, b = _traced(factors)
-    return a.reshape(-1, 1) * b.reshape(1, -1)
-
-
-def _product(*factors: Any) -> Tensor:
+def _product(*factors: Any) -> Any:
     """a @ b, where either may be a vector, or a NumPy array."""
-    a, b = _traced(factors)
+    plan = next(x.plan for x in factors if isinstance(x, Tensor))
+    a, b = (x if isinstance(x, Tensor) else plan.constant(np.asarray(x, float)) for x in factors)
     if {a.ndim, b.ndim} - {1, 2}:
         raise untraceable("a matrix product of anything but matrices and vectors")
     if a.shape[-1] != len(b):
         raise ValueError(f"the shapes {a.shape} and {b.shape} do not fit a matrix product")
+    if are_truths(*factors):
+        return _product(a * 1, b * 1) > 0
     if b.ndim == 1:
         return (a * b).sum(-1)
     return matmul(a, b) if a.ndim == 2 else (a[:, None] * b).sum(0)
-
-
-def _floor_divide(a: Any, b: Any) -> Any:
-    return np.floor(_apply("divide", a, b))
-
-
-def _variance(x: Any, axis: Axes = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
-    total = ((x - x.mean(axis, keepdims=True)) ** 2).sum(axis, keepdims=keepdims)
-    return total / (x.size // total.size - ddof)
 
 
 def erf(x: Any) -> Any:
@@ -170,41 +143,23 @@ def scramble(*words: Any) -> Any:
 
 _PRIMITIVES = {*kernel.ARITHMETIC, *kernel.BITWISE, *kernel.COMPARISONS, *kernel.TRANSCENDENTAL} - {"erf"}
 OPERATIONS |= {name: partial(_apply, name) for name in _PRIMITIVES}
-OPERATIONS |= {
-    "greater": lambda a, b: np.less(b, a),
-    "greater_equal": lambda a, b: np.less_equal(b, a),
+OPERATIONS |= FORMULAS | {
     "maximum": lambda a, b: _extreme(a, b, np.less),
     "minimum": lambda a, b: _extreme(a, b, np.greater),
     "divide": _divide,
     "power": _power,
-    "square": lambda x: as_number(x) * x,
-    "reciprocal": lambda x: 1 / x,
     "positive": Tensor.copy,
     "add": _add,
     "multiply": _multiply,
-    "fabs": abs,
     "sign": lambda x: np.where(x > 0, 1, np.where(x < 0, -1, x)),
-    "ceil": lambda x: -np.floor(-x),
-    "isnan": lambda x: x != x,
-    "isfinite": lambda x: abs(x) < np.inf,
-    "invert": lambda x: x ^ (True if x.dtype == BOOL else np.array(-1).astype(x.dtype)[()]),
-    "logical_not": lambda x: ~x.astype(BOOL),
-    "logical_and": lambda a, b: a.astype(BOOL) & b.astype(BOOL),
-    "logical_or": lambda a, b: a.astype(BOOL) | b.astype(BOOL),
     "matmul": _product,
     "dot": _product,
-    "outer": _outer,
     "ravel": lambda x: x.reshape(-1),
-    "floor_divide": _floor_divide,
-    "remainder": lambda a, b: a - b * _floor_divide(a, b),
-    "var": _variance,
-    "std": lambda *args, **options: np.sqrt(_variance(*args, **options)),
-    "where": lambda condition, a, b: _apply("where", condition, a, b),
-    "norm": _norm,
+    "where": _where,
     "zeros_like": lambda x, dtype=None: x.plan.full(x.shape, 0, x.dtype).astype(dtype or x.dtype),
     "ones_like": lambda x, dtype=None: x.plan.full(x.shape, 1, x.dtype).astype(dtype or x.dtype),
     "clip": lambda x, a_min=None, a_max=None, **ends: Tensor.clip(x, **{"min": a_min, "max": a_max} | ends),
     "reshape": lambda x, shape: x.reshape(shape),
     "transpose": lambda x, axes=None: x.T if axes is None else x.transpose(axes),
-    **{name: getattr(Tensor, name) for name in ("sum", "max", "min", "mean")},
+    **{name: getattr(Tensor, name) for name in ("sum", "max", "mean")},
 }

@@ -227,10 +227,11 @@ class Tensor(NDArrayOperatorsMixin):
         return self._reduced("sum", axis, keepdims, like)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return self._reduced("max", axis, keepdims)
+        largest = self._reduced("max", axis, keepdims)
+        return largest.astype(bool) if self.dtype == bool else largest
 
     def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        return -(-(self.astype(INT64) if self.dtype.kind in "iu" else self)).max(axis, keepdims)
+        return OPERATIONS["min"](self, axis, keepdims)
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         total = self.sum(axis, keepdims)
@@ -240,7 +241,8 @@ class Tensor(NDArrayOperatorsMixin):
         raised = self if min is None else np.maximum(self, min)
         return raised if max is None else np.minimum(raised, max)
 
-    ravel, dot, var, std = np.ravel, np.dot, np.var, np.std  # which bind as methods
+    # NumPy's functions bind as methods.
+    ravel, dot, var, std, round, any, all = np.ravel, np.dot, np.var, np.std, np.round, np.any, np.all
 
     def flatten(self) -> Tensor:
         return self.reshape(-1).copy()

@@ -78,6 +78,11 @@ def unrolled(x, y, k):
     return torch.stack([states[t] for t in sorted(states)], 1)
 
 
+def remainders(x, y, k):
+    """PyTorch has no derivative for `//`, nor for a number's remainder by a tensor."""
+    return x % 1.5 + torch.tensor(3.0) % (y * y + 1) + y * (x.detach() // -0.5)
+
+
 def padded(mode):
     return exact(
         lambda x, y, k: np.pad(x, [(2, 1) if axis == k else (0, 0) for axis in range(x.ndim)], mode),
@@ -175,6 +180,42 @@ OPERATIONS = [
         lambda x, y, k: (z := x.repeat_interleave(2, k)) - x.repeat_interleave(2).reshape(z.shape),
     ),
     exact(lambda x, y, k: np.tile(x, (2, 1, 2)), lambda x, y, k: x.tile(2, 1, 2)),
+    *(
+        named(name, lambda x: x / (1 + x * x))
+        for name in ("sinh", "cosh", "tan", "arcsin", "arccos", "arctanh")
+    ),
+    *(named(name, lambda x: x * x + 0.5) for name in ("log2", "log10")),
+    named("isinf", **CORNERS),
+    cornered(lambda x, y, k: x.round() + y.round(decimals=-1)),
+    cornered(lambda x, y, k: x % 1.5 + 3 % (y * y + 1) + y * (x // -0.5), remainders),
+    cornered(lambda x, y, k: (x > 0).any(k) | (y != 0).all()),
+    cornered(lambda x, y, k: x.argmax(k) - y.argmin()),
+    exact(lambda x, y, k: x.cumsum(k)),
+    exact(lambda x, y, k: np.hstack([x, 2 * x]), lambda x, y, k: torch.hstack([x, 2 * x])),
+    Operation(lambda x, y, k: scipy.special.expit(x), lambda x, y, k: x.sigmoid()),
+    Operation(
+        lambda x, y, k: sum(np.linalg.norm(x, order, k) for order in (1, 1.5, 3, np.inf)),
+        lambda x, y, k: sum(x.norm(order, k) for order in (1, 1.5, 3, np.inf)),
+        has_corners=True,
+    ),
+    Operation(lambda x, y, k: (x / (1 + x * x)).cumprod(k) + (y / (1 + y * y)).prod()),
+    exact(lambda x, y, k: np.outer(x[..., 0], y), lambda x, y, k: x[..., 0].ravel().outer(y.ravel())),
+    exact(
+        lambda x, y, k: np.diff(np.concatenate([x, x * x], k), axis=k),
+        lambda x, y, k: torch.cat([x, x * x], k).diff(dim=k),
+    ),
+    exact(
+        lambda x, y, k: np.tril(rows(x), k - 1) - 2 * np.triu(rows(x)),
+        lambda x, y, k: rows(x).tril(k - 1) - 2 * rows(x).triu(),
+    ),
+    exact(
+        lambda x, y, k: np.diag(np.diag(rows(x)), k - 1) * rows(x).trace() + x[None].diagonal(0, 0, -1).sum(),
+        lambda x, y, k: rows(x).diag().diag(k - 1) * rows(x).trace() + x[None].diagonal(0, 0, -1).sum(),
+    ),
+    cornered(
+        lambda x, y, k: np.where(x > 0, y > 0, x < -1) + np.maximum(x > 1, y > 1) + (x > 0).max(),
+        lambda x, y, k: torch.where(x > 0, y > 0, x < -1) + torch.maximum(x > 1, y > 1) + (x > 0).max(),
+    ),
 ]
 SHARE = 10  # operations that each seed takes in turn, so that the usual seeds have them all
 SEEDS = range(*map(int, os.environ.get("RANDOM_SEEDS", f"0-{-(-len(OPERATIONS) // SHARE)}").split("-")))

@@ -45,6 +45,11 @@ MATRICES = [
     "return g * (abs(g) + 3).astype(np.int32).min() + (abs(g) * 50).astype(np.uint8).sum()",
     "return g * abs((abs(g) * 3).astype(np.uint8)).min(0)",
     "return np.clip(g, a_min=-1, a_max=0.5) + np.clip(w, 0, None) + np.ones_like(g > 0, dtype=float)",
+    "return g * (np.maximum(g > 0, w > 0) + np.where(g > w, w > 0, True) + (g > 1).max(0) + (w > 0).min())",
+    "return g * ((g > 0).T @ (w > 0))[0] + w * (g > 1).any(0) + np.all(w > -2) + g.round(1)",
+    "return np.arccos(np.tanh(g)) * np.sinh(w) + np.log10(np.cosh(g)) + np.logaddexp(g, w)",
+    "return g / np.linalg.norm(g, 1, 0) + w * np.linalg.norm(g.ravel(), np.inf) / np.linalg.norm(w[0], 3)",
+    "return g * ((g * 9).astype(int) // -4) + w * ((w * 9).astype(int) % 4)",
     "return np.transpose(g, axes=(1, 0)).T + np.transpose(np.reshape(w, (3, 12)), None)",
 ]
 

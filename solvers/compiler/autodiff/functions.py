@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import partial, reduce
-from math import log
 from operator import index as whole_number
 from string import ascii_letters
 from typing import Any
@@ -12,21 +11,18 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ..operations import OPERATIONS, as_number
+from ..formulas import FORMULAS, as_number
+from ..operations import OPERATIONS
 from ..tracer import TraceError
 from . import primitives
 from .primitives import constant, elementwise, product, reduced, reshape, sliced
+from .scan import scan
 from .variable import FUNCTIONS, Variable, refusal
 
 
 def _variables(*arrays: Any) -> list[Variable]:
     plan = next(x.plan for x in arrays if isinstance(x, Variable))
     return [constant(plan, x) for x in arrays]
-
-
-def _widened(x: Variable) -> Variable:
-    """Narrow or unsigned integers would wrap around."""
-    return x.astype(np.int64, copy=False) if x.dtype.kind in "iu" else x
 
 
 def _stand_in(x: Variable) -> np.ndarray:
@@ -91,11 +87,12 @@ def _picked(x: Variable, parts: list[Any]) -> Variable:
     for axis in axes:
         if not isinstance(parts[axis], Variable):
             np.arange(x.shape[axis])[parts[axis]]  # NumPy's checks
-        index, size = _widened(constant(x.plan, parts[axis])), x.shape[axis]
+        index, size = constant(x.plan, parts[axis]), x.shape[axis]
         if index.dtype.kind not in "iu":
             raise TraceError(
                 "an index must be whole numbers; use astype(int), or a loss's integer_targets = True"
             )
+        index = index.astype(np.int64, copy=False)  # a narrow one would wrap around
         is_valid = (index >= -size) & (index < size) & (place >= 0)
         place = np.where(is_valid, place * size + np.where(index < 0, index + size, index), -1)
     table = FUNCTIONS["moveaxis"](x, axes, range(len(axes)))
@@ -111,7 +108,7 @@ def _take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Variable:
     x = _variables(arr, indices)[0]
     if np.ndim(indices) != x.ndim:
         raise ValueError(f"take_along_axis needs indices with {x.ndim} axes, not of shape {indices.shape}")
-    key = [primitives.positions(x, k).astype(int).reshape(-1, *[1] * (x.ndim - 1 - k)) for k in range(x.ndim)]
+    key = [_indices(x, k).astype(int) for k in range(x.ndim)]
     key[axis] = indices
     return x[tuple(key)]
 
@@ -175,6 +172,62 @@ def _pad(array: Any, pad_width: Any, mode: str = "constant", constant_values: An
     return array
 
 
+def _diff(a: Any, n: int = 1, axis: int = -1) -> Variable:
+    between = np.not_equal if a.dtype == bool else np.subtract
+    for _ in range(n):
+        a = between(_along(a, axis, slice(1, None)), _along(a, axis, slice(-1)))
+    return a
+
+
+def _accumulated(step: np.ufunc, a: Variable, axis: int | None = None) -> Variable:
+    """Running sums or products. They are a scan, so a later term never reaches an earlier result."""
+    a, axis = (a.ravel(), 0) if axis is None else (a, axis)
+    terms = FUNCTIONS["moveaxis"](a, axis, 0)[None]
+    results = scan(step, np.full_like(terms[:, 0], step.identity), terms)[0]
+    return np.moveaxis(results, 0, axis).astype(float if a.dtype.kind == "f" else int)
+
+
+def _prod(a: Variable, axis: Any = None, *, keepdims: bool = False) -> Variable:
+    axes = normalize_axis_tuple(range(a.ndim) if axis is None else axis, a.ndim)
+    for k in axes:
+        a = _along(a.cumprod(k), k, slice(-1, None))
+    return a if keepdims else a.squeeze(axes)
+
+
+def _place_of(extreme: str, a: Variable, axis: int | None = None, *, keepdims: bool = False) -> Variable:
+    """The index of the first "max" or "min", or of the first NaN. It has no gradient."""
+    if axis is None:
+        return _place_of(extreme, a.ravel(), 0).reshape((1,) * a.ndim * keepdims)
+    is_extreme, is_nan = a == FUNCTIONS[extreme](a, axis, keepdims=True), np.isnan(a)
+    is_found = np.where(is_nan.any(axis, keepdims=True), is_nan, is_extreme)
+    return np.where(is_found, _indices(a, axis), np.inf).min(axis, keepdims=keepdims).astype(int)
+
+
+def _indices(x: Variable, axis: int) -> Any:
+    """Each element's index along an axis, as floats in a shape that broadcasts to x's."""
+    return primitives.positions(x, axis).reshape(-1, *[1] * (x.ndim - 1 - normalize_axis_index(axis, x.ndim)))
+
+
+def _triangle(keeps: np.ufunc, m: Variable, k: int = 0) -> Any:
+    return np.where(keeps(_indices(m, -1), _indices(m, -2) + k), m, np.zeros((), m.dtype))
+
+
+def _diagonal(a: Variable, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Variable:
+    a = FUNCTIONS["moveaxis"](a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
+    places = primitives.positions(a, -1 if a.shape[-1] < a.shape[-2] else -2).astype(int)
+    return a[..., places, places]
+
+
+def _diag(v: Variable, k: int = 0) -> Any:
+    """A matrix's diagonal, or the matrix that has a vector for its diagonal."""
+    if v.ndim not in (1, 2):
+        raise ValueError(f"np.diag takes a vector or a matrix, not the shape {v.shape}; use np.diagonal")
+    if v.ndim == 2:
+        return _diagonal(v, k)
+    square = np.where(_indices(v, 0)[:, None] == _indices(v, 0), v, np.zeros((), v.dtype))
+    return np.pad(square, [(max(-k, 0), max(k, 0)), (max(k, 0), max(-k, 0))])
+
+
 def _matmul(a: Any, b: Any) -> Variable:
     a, b = _variables(a, b)
     if not (a.ndim and b.ndim):
@@ -221,26 +274,10 @@ def _mean(x: Variable, axis: Any = None, *, keepdims: bool = False) -> Variable:
     return total / (x.size // total.size)
 
 
-def _root(x: Any) -> Any:
-    """A norm or a deviation has a corner at 0, where its gradient is taken to be 0."""
-    return np.where(x == 0, 0, np.sqrt(x))
-
-
-def _norm(x: Variable, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
-    if ord not in (None, 2 if x.ndim == 1 or isinstance(axis, int) else "fro"):
-        raise TraceError(f"np.linalg.norm cannot be traced with ord={ord!r}; write it with abs, sum and max")
-    return _root((x * x).sum(axis, keepdims=keepdims))
-
-
 def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     low, high = a_min if min is None else min, a_max if max is None else max
     x = x if low is None else np.where(x < low, low, x)
     return x if high is None else np.where(x > high, high, x)
-
-
-def _logaddexp(a: Any, b: Any) -> Any:
-    """At a tie the maximum's halves are the whole gradient, and a − b may be ∞ − ∞."""
-    return np.maximum(a, b) + np.where(a == b, log(2), np.log1p(np.exp(-abs(a - b))))
 
 
 def _power(base: Any, exponent: Any) -> Any:
@@ -255,10 +292,8 @@ def _full_like(x: Variable, fill_value: Any, dtype: Any = None) -> Variable:
     return primitives.broadcast_to(constant(x.plan, fill_value).astype(dtype or x.dtype), x.shape)
 
 
-_DERIVED = """greater greater_equal square reciprocal fabs ceil isnan isfinite invert logical_not var"""
-
+FUNCTIONS |= FORMULAS
 FUNCTIONS |= {name: partial(elementwise, name) for name in primitives.ELEMENTWISE if name != "sigmoid"}
-FUNCTIONS |= {name: OPERATIONS[name] for name in _DERIVED.split()}  # written in terms of the others
 FUNCTIONS |= {name: _reshaping(getattr(np, name)) for name in ("expand_dims", "squeeze")}
 FUNCTIONS |= {name: _transposing(getattr(np, name)) for name in ("swapaxes", "moveaxis")}
 FUNCTIONS |= {
@@ -268,17 +303,12 @@ FUNCTIONS |= {
 FUNCTIONS |= {
     "sum": lambda x, axis=None, *, keepdims=False: reduced("sum", x, axis, keepdims),
     "max": lambda x, axis=None, *, keepdims=False: reduced("max", x, axis, keepdims),
-    "min": lambda x, axis=None, *, keepdims=False: -reduced("max", -_widened(x), axis, keepdims),
     "ravel": _ravel,
     "mean": _mean,
-    "std": lambda x, axis=None, **options: _root(x.var(axis, **options)),
-    "norm": _norm,
     "clip": _clip,
     "power": _power,
-    "logaddexp": _logaddexp,
     "sign": lambda x: OPERATIONS["sign"](primitives.stop_gradient(x)),
-    "logical_and": lambda a, b: OPERATIONS["logical_and"](*_variables(a, b)),
-    "logical_or": lambda a, b: OPERATIONS["logical_or"](*_variables(a, b)),
+    "expit": primitives.sigmoid,
     "copy": lambda x: x.astype(x.dtype),
     "positive": lambda x: x.copy(),
     "zeros_like": lambda x, dtype=None: _full_like(x, 0, dtype),
@@ -290,11 +320,23 @@ FUNCTIONS |= {
     "take_along_axis": _take_along_axis,
     "split": _split,
     "stack": _stack,
+    "hstack": lambda arrays: np.concatenate(arrays, int(np.ndim(arrays[0]) > 1)),
     "flip": _flip,
     "roll": _roll,
     "repeat": _repeat,
     "tile": _tile,
     "pad": _pad,
+    "diff": _diff,
+    "cumsum": partial(_accumulated, np.add),
+    "cumprod": partial(_accumulated, np.multiply),
+    "prod": _prod,
+    "argmax": partial(_place_of, "max"),
+    "argmin": partial(_place_of, "min"),
+    "tril": partial(_triangle, np.less_equal),
+    "triu": partial(_triangle, np.greater_equal),
+    "diagonal": _diagonal,
+    "diag": _diag,
+    "trace": lambda *args, **options: _diagonal(*args, **options).sum(-1),
     "matmul": _matmul,
     "einsum": _einsum,
     "dot": _dot,

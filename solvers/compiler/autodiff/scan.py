@@ -73,7 +73,7 @@ class Scan(Variable):
         plan = states[0].plan
         if plan.is_looping or not all(x.ndim for x in states):
             raise TraceError(
-                "scan takes states that start with the batch's axis, and no scan inside its step"
+                "scan takes states that start with the batch's axis, and no scan, cumsum or prod in its step"
             )
         self.turns, self.states, self.sequences = turns, states, sequences
         self.memories = [_carried(x.tensor, turns) for x in states]

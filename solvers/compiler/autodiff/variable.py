@@ -5,6 +5,7 @@ The tensor's own nodes would not do: a view or a store erases their history.
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -18,18 +19,14 @@ from ..tracer import Tensor, TraceError
 
 # NumPy's ufuncs and functions that can be differentiated, by name. `functions` fills it in.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
-METHODS = ("sum", "mean", "max", "min", "var", "std", "clip", "swapaxes", "squeeze", "astype", "ravel", "dot")
 
 INSTEAD = {
     "bool": "`if`, `and`, `or`, `max` or `min` on an array cannot be traced; use np.where, &, | or np.maximum",
     "float": "an array has no value while it is traced; use NumPy's functions, not math's, float() or int()",
-    "array": "a traced array cannot become a NumPy array, or index one; join arrays with np.stack",
+    "array": "a traced array cannot become a NumPy array, or index one; join arrays with np.stack, "
+    "make one-hot rows by comparing with np.arange, and use nt.ops in the place of SciPy",
     "assignment": "assignment to part of an array cannot be traced; use np.where or np.concatenate",
     "mask": "indexing by a mask gives a shape that cannot be traced; use np.where(mask, x, 0)",
-    **dict.fromkeys(
-        ("argmax", "argmin"), "np.{} cannot be differentiated; compare with the max or min instead"
-    ),
-    "cumsum": "np.cumsum cannot be traced; use nt.ops.scan, or multiply by np.tri(n)",
     "repeat": "x.repeat means one thing in NumPy and another in PyTorch; use np.repeat or np.tile",
 }
 _serials = count()
@@ -48,8 +45,11 @@ class Unknown(TraceError, AttributeError):
 
 def refusal(what: str) -> TraceError:
     known = ", ".join(sorted(FUNCTIONS))
-    advice = f"np.{what} cannot be traced; write it with operators, nt.ops and NumPy's {known}"
-    return TraceError(INSTEAD[what].format(what) if what in INSTEAD else advice)
+    name = f"np.{what}" if hasattr(np, re.split("[ .]", what)[0]) else what
+    advice = (
+        f"write it with operators, nt.ops and NumPy's {known}; or define `forward`, which may use anything"
+    )
+    return TraceError(INSTEAD.get(what, f"{name} cannot be traced; {advice}"))
 
 
 class Variable(NDArrayOperatorsMixin):
@@ -128,7 +128,7 @@ class Variable(NDArrayOperatorsMixin):
         return self.ravel().copy()
 
     def __getattr__(self, name: str) -> Any:
-        if name in METHODS:
+        if name in FUNCTIONS and name not in INSTEAD and hasattr(np.ndarray, name):
             return partial(FUNCTIONS[name], self)
         raise AttributeError(name) if name.startswith("_") else Unknown(*refusal(name).args)
 

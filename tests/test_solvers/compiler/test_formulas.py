@@ -1,0 +1,55 @@
+"""In a layer, the functions that are written in terms of others give NumPy's values and kinds of number."""
+
+import numpy as np
+import onnxruntime
+import pytest
+
+import nettk as nt
+
+X = np.random.default_rng(0).integers(-3, 4, (3, 4, 5)) / 2  # with ties and zeros
+
+
+def layer_of(function):
+    return type("Mine", (nt.Layer,), {"function": lambda self, x: function(x)})()
+
+
+def hashed(x):
+    return ((x * 2).astype(int) * 1_234_567_890_123_456_789 + 12_345) % (2**31 - 1) % 1000
+
+
+def picked(x, index):
+    return np.take_along_axis(x, index, 2)
+
+
+FUNCTIONS = [
+    hashed,
+    lambda x: picked(x, (x * 7).astype(int) % 5) + (x * 7).astype(int) // -3 + 7 % (x * x + 1),
+    lambda x: (x * 98) // 49 + (x * 98) % 49,
+    lambda x: picked(x, x.argmax(2, keepdims=True)) + np.argmin(x, -2)[:, None] + x.argmax(keepdims=True),
+    lambda x: np.where(x == 1, np.nan, x).argmin(1) + (x > 0).argmax(1),
+    lambda x: picked(x, (x > 0).cumsum(2) % 5) + x.cumsum().reshape(x.shape),
+    lambda x: np.minimum(np.cumsum(np.where(x > 1, np.inf, x), 1), 9),
+    lambda x: x.prod((1, -1), keepdims=True) + np.cumprod(x, -1) + np.prod(x + 2, 1)[:, None],
+    lambda x: np.diff(x, 2) + np.diff(x > 0)[..., 1:] + np.diff(x, axis=1).sum(),
+    lambda x: np.tril(x) + np.triu(x, 2) + (np.tril(x > 0, -1) + np.triu(x < 1)),
+    lambda x: np.diagonal(x, 2, 1, 2) + x.diagonal(-1, -2, -1) + np.trace(x, axis1=2, axis2=1)[:, None],
+    lambda x: x[:, :1, :1] * np.diag(x[0, 0], -2) + np.diag(x[0], 1).sum(),
+    lambda x: np.maximum(x > 0, x < -1) + np.minimum(x > 0, True) + np.where(x > 1, False, x == 0),
+    lambda x: ~(x > 1).max(1) + (x > -1).min(1) + x.any(1) * np.all(x, 1),
+    lambda x: np.logical_and(x, 2) + np.logical_or(np.eye(4, 5), x > 0),
+    lambda x: np.round(x * 1.2345, 2) + np.round(x) + (x * 17).round(-1),
+    lambda x: np.arccos(x / 1.5) + 2 * np.arcsin(x / 1.5) + np.sinh(x * 1e-6) * 1e6 + np.arctanh(x / 2),
+]
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_a_layer_gives_what_numpy_does(device, function):
+    net = nt.Net([layer_of(function)], X.shape[1:], device=device)
+    np.testing.assert_allclose(net(X), function(X), 2e-6, 2e-6)
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_so_does_its_onnx_graph(function, tmp_path):
+    nt.export_onnx(nt.Net([layer_of(function)], X.shape[1:], device="numpy"), tmp_path / "net.onnx")
+    (y,) = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(None, {"input": np.float32(X)})
+    np.testing.assert_allclose(y, function(X), 2e-6, 2e-6)
