@@ -4,10 +4,22 @@ Given a path, it loses write errors and crashes at exit. Given a file object tha
 or at Ctrl-C, it reports some other error and never closes. So it gets a file object that cannot raise.
 """
 
+import atexit
+import sys
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
+
+
+def _release_h5py() -> None:
+    """If the first save is made from `atexit`, h5py comes too late for its own hook, and crashes without it."""
+    with suppress(KeyError, AttributeError):
+        sys.modules["h5py"]._unregister_converters()
+
+
+if "h5py" not in sys.modules:
+    atexit.register(_release_h5py)
 
 
 @contextmanager

@@ -203,9 +203,13 @@ def test_a_temporary_file_is_swept_only_once_its_writer_is_dead(path):
     assert folder(path).keys() == {".nettk-mine.tmp", "run.h5", "slow"}
 
 
-def test_saving_at_exit(path):
-    program = "import atexit; atexit.register(storage.write, path, {'step': 3}, {}); sys.exit()"
-    with other_process(path, program):
+@pytest.mark.parametrize("earlier", ["", "storage.write(path, {'step': 2}, {})"])
+def test_saving_at_exit(path, earlier):
+    program = (
+        f"import atexit; atexit.register(storage.write, path, {{'step': 3}}, {{}})\n{earlier}\nsys.exit()"
+    )
+    with other_process(path, program) as (process, _):
+        assert process.wait(60) == 0
         assert step_of(path) == 3
 
 
