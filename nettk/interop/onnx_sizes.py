@@ -39,7 +39,10 @@ def trial_wirings(model: Model) -> list[Wiring]:
     if not (twin := model.wiring.twin):
         return [model.wiring] * WIRINGS
     found = [model.wiring, twin]
-    for sizes in _trial_sizes(list(model.inputs.values())):
+    shapes = list(model.inputs.values())
+    pairs = (zip(free, node.shape, strict=True) for free, node in zip(shapes, twin.nodes, strict=False))
+    fitting = max(size for pair in pairs for free, size in pair if free is None)
+    for sizes in _trial_sizes(shapes, fitting):
         with suppress(ValueError):
             found.append(model.sized(list(map(filled, model.inputs.values(), sizes))))
         if len(found) == WIRINGS:
@@ -47,11 +50,14 @@ def trial_wirings(model: Model) -> list[Wiring]:
     return found
 
 
-def _trial_sizes(shapes: Sequence[FreeShape]) -> Iterator[list[list[int]]]:
-    """A size for each axis of each input. A net may need them to be round, or the same in its inputs or axes."""
+def _trial_sizes(shapes: Sequence[FreeShape], fitting: int) -> Iterator[list[list[int]]]:
+    """A size for each axis of each input. A net may need them to be round, or the same in its inputs or axes.
+
+    It is known to take the size `fitting`, and a net for sound may take none that is much smaller.
+    """
     rng, axes = np.random.default_rng(0), max(map(len, shapes))
     roots = ((MOST_NUMBERS / prod(filter(None, x))) ** (1 / x.count(None)) for x in shapes if None in x)
-    longest = np.clip(min(roots), 64, LONGEST)
+    longest = 4 * fitting if fitting > LONGEST / 2 else np.clip(min(roots), 64, LONGEST)
     for trial, unit in enumerate([1, 1, 1, 12, 1, 16, 1, 10, 1, 64] * 100):
         distinct = [(len(shapes), axes), (1, axes), (len(shapes), axes), (1, 1)][rng.integers(4)]
         drawn = np.ceil(longest ** rng.uniform(0.01, 1, distinct) / unit) * unit

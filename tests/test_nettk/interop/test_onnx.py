@@ -349,3 +349,18 @@ def test_without_onnx_the_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "onnx", None)
     with pytest.raises(ImportError, match=r"\[onnx\]"):
         nt.export_onnx(nt.Net([], 3, device="numpy"), tmp_path / "net.onnx")
+
+
+def test_a_net_that_takes_only_long_signals_keeps_its_length_free(tmp_path):
+    blocks = [layer for _ in range(4) for layer in (nt.Conv(4, 3), nt.ReLU(), nt.MaxPool(4))]
+    layers = [
+        nt.Conv(4, 80, 16),
+        *blocks,
+        layer_of(lambda x: x - x.mean(2, keepdims=True) / 2),
+        nt.GlobalAvgPool(),
+    ]
+    net = nt.Net(layers, (1, None), device="numpy")
+    runtime = session(net, tmp_path / "net.onnx")
+    for length in 8000, 44_100:
+        x = np.random.default_rng(0).standard_normal((2, 1, length), np.float32)
+        np.testing.assert_allclose(runtime.run(None, {"input": x})[0], net(x), atol=1e-5)
