@@ -8,12 +8,12 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import copy
-from types import FrameType, NoneType, UnionType
-from typing import Any, Self, TypeVar, Union, get_args, get_origin
+from types import FrameType
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from solvers.checks import PACKAGES, warn
+from solvers.checks import PACKAGES, is_mixed, warn
 from solvers.compiler import Array, Backend, Plan, TraceError
 from solvers.compiler.autodiff import Variable, constant
 from solvers.options import Edits, attributes_of, options_of
@@ -40,6 +40,12 @@ class _Option(Variable):
         if _is_users(sys._getframe(1)):  # as in `self.p in {1, 2}`, which would be False
             raise TraceError("a set or a dict needs the option's value")
         return id(self)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        if _is_users(sys._getframe(1)):  # as in `isinstance(self.p, float)`
+            raise TraceError("its type needs the option's value")
+        return _Option
 
 
 class Traceable:
@@ -109,10 +115,7 @@ class Traceable:
 
     def _may_ask_types(self, names: Iterable[str]) -> bool:
         """Whether any of these options may be other than a number, so that its code would use `isinstance`."""
-        hints = (options_of(type(self))[name].annotation for name in names)  # type: ignore[arg-type]
-        return any(
-            get_origin(x) in (Union, UnionType) and {*get_args(x)} - {NoneType, int, float} for x in hints
-        )
+        return any(is_mixed(options_of(type(self))[name].annotation) for name in names)  # type: ignore[arg-type]
 
     def _stand_in(self, changes: dict[str, Any]) -> Self:
         stand_in = object.__new__(type(self))
@@ -170,18 +173,23 @@ def noting_lost_state(stand_in: Traceable) -> Iterator[None]:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in (*PACKAGES, "numpy", "contextlib")
+    return frame.f_globals.get("__name__", "").partition(".")[0] not in (
+        *PACKAGES,
+        "numpy",
+        "contextlib",
+        "abc",
+    )
 
 
 @contextmanager
 def _located() -> Iterator[None]:
-    """Begins the message of an error in traced code with the user's own file and line."""
+    """Begins the message of an error in traced code with the user's own file and line, rather than a library's."""
     try:
         yield
     except (TypeError, ValueError, IndexError) as error:
         frames = [(x.f_code, line) for x, line in traceback.walk_tb(error.__traceback__) if _is_users(x)]
         if not frames:
             raise
-        code, line = frames[-1]
+        code, line = ([x for x in frames if "-packages" not in x[0].co_filename] or frames)[-1]
         kind = next(x for x in (TraceError, TypeError, ValueError, IndexError) if isinstance(error, x))
         raise kind(f"{code.co_filename}, line {line}, in {code.co_qualname}: {error}") from error

@@ -7,6 +7,7 @@ import warnings
 
 import numpy as np
 import pytest
+import scipy.special
 import torch
 from support import host, snapshot
 
@@ -198,6 +199,8 @@ def leaking(self, x):
         (lambda self, x: x if x.sum() > 0 else -x, "use np.where"),
         (lambda self, x: x * math.exp(x.sum()), "not math's"),
         (lambda self, x: x[x > 0], "np.where"),
+        (lambda self, x: scipy.special.logsumexp(x, 1), "nt.ops in the place of SciPy"),
+        (lambda self, x: np.fft.rfft(x), ": rfft cannot be traced.*`forward`"),
         (lambda self, x: np.where(x > 0, x, 0) & (x > -2), r"astype\(bool\)"),
         (lambda self, x: np.eye(4)[x.astype(int)], "cannot become a NumPy array"),
         (lambda self, x: np.array([x, x]), "np.stack"),
@@ -408,3 +411,15 @@ def test_no_nan_comes_back_from_a_branch_that_a_scan_did_not_take():
     net = nt.Net([made(nt.Layer, function, build=lambda self, shape: self.add_param("w", (1, 1)))], 4)
     net.backward(X, np.ones((12, 1)))
     assert host(net.params["mine1.w"].grad).item() == pytest.approx(np.log(X[X > 0]).sum(), rel=1e-5)
+
+
+def test_an_optional_float_is_a_float_to_the_function():
+    class MaybeScaled(nt.Layer):
+        factor: float | None = 3.0
+
+        def function(self, x):
+            return x * (self.factor if isinstance(self.factor, float) else 1)
+
+    net = nt.Net([layer := MaybeScaled()], 4)
+    for layer.factor in 3.0, 2.0, None:
+        np.testing.assert_allclose(net(X), X * (layer.factor or 1), 1e-6)
