@@ -58,6 +58,21 @@ def compares_samples(loss: Loss, shape: Shape, backend: Backend) -> bool:
     return any(found)
 
 
+def levels_off(loss: Loss, shape: Shape, backend: Backend) -> bool:
+    """Whether a user's loss all but stops growing as the outputs go far wrong, as a Dice or Brier score does."""
+    if is_built_in(type(loss)) or not _can_be_tried(loss, shape):
+        return False
+    rng, dtype = np.random.default_rng(0), np.int64 if loss.integer_targets else float
+    outputs = rng.normal(size=(TRIAL_ROWS, *shape))
+    targets = rng.integers(2, size=(TRIAL_ROWS, *(loss.target_shape(shape) if loss.takes_targets() else ())))
+    near, far, farther = _losses(
+        loss, [(k * outputs, targets.astype(dtype)) for k in (1, 100, 1000)], backend
+    )
+    return abs(farther - far) < 20 * abs(
+        near
+    )  # one that grows in proportion would gain hundreds of times that
+
+
 def changes_when_cut(
     loss: Loss, outputs: Shape, targets: Shape, cut: Callable[[Any, Any], Sequence[Any]], places: int
 ) -> bool:

@@ -25,7 +25,7 @@ from ..layers.initializers import initial_values
 from ..layers.layer import Shape, arrays_of, inside, move, path_of
 from ..layers.parameters import Declaration, LayerParameter, is_bias
 from ..losses.loss import Classes, Loss
-from ..losses.trials import classes_told_apart, compares_samples
+from ..losses.trials import classes_told_apart, compares_samples, levels_off
 from .draws import Draws
 from .heads import Head, LossWeights, checked_losses, heads_of
 from .mistakes import warn_of_mistakes, warn_of_mixed_up_axes
@@ -202,6 +202,11 @@ class Model:
         """The name of any loss that compares a batch's samples, and so changes if the batch is cut or joined."""
         comparing = (head.loss for head in self.heads.values() if self._tried(compares_samples, head))
         return next((type(loss).__name__ for loss in comparing), None)
+
+    @property
+    def has_bounded_loss(self) -> bool:
+        """Whether any of its losses levels off, and so has next to no gradient for outputs that are far wrong."""
+        return any(self._tried(levels_off, head) for head in self.heads.values())
 
     def classes_of(self, head: Head) -> int:
         """Like the head's `class_count`, but a user's own loss counts too if it behaves as a classifier's does."""

@@ -21,7 +21,14 @@ from .traits import has_matrix, is_structured, matrices, weight_count
 from .whitening import BETAS
 
 
-class NinthEdition(Rules):
+class TenthEdition(Rules):
+    """That of releases 0.3.13 and 0.3.14, with no rule for a lone layer whose outputs can saturate."""
+
+    def _bearable_alone(self, path: str, reach: Reach) -> float:
+        return inf
+
+
+class NinthEdition(TenthEdition):
     """That of release 0.3.12, with no rules for a batch norm's slow statistics, or for faint features."""
 
     def _for_faint_features(self, last: str, reaches: Mapping[str, Reach]) -> float:
@@ -203,4 +210,5 @@ OLD_EDITIONS = (
     SeventhEdition,
     EighthEdition,
     NinthEdition,
+    TenthEdition,
 )

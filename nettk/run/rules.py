@@ -100,16 +100,19 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
             boost = boost.times(Boost(bias=self._bias_growth(path)))
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
             weight_growth = self._weight_growth(path, reaches, path in pretrained)
-            growth = (
-                weight_growth * reach.targets * (self._linear_boost(reach) if path == self.lone_layer else 1)
+            growth = weight_growth * reach.targets
+            own_decay = decay * (
+                self._for_other_task[1] if path in pretrained else self._for_layer(path, reach)
             )
+            if path == self.lone_layer:
+                linear = self._linear_boost(reach)
+                caution = min(self._bearable_alone(path, reach) / (usual_rate * linear), 1)
+                growth *= linear * caution
+                own_decay *= caution if reach.bias == 1 else 1  # beside large inputs its start must shrink
             rate = usual_rate * share * growth * boost.rate
             rate *= self._trained_share(path) if path in pretrained else 1
             rate = min(rate, self._bearable_when_brief(path) * reach.targets)
             rate *= self._for_reached_targets if reach.targets > 1 else 1
-            own_decay = decay * (
-                self._for_other_task[1] if path in pretrained else self._for_layer(path, reach)
-            )
             if isinstance(layer, Embedding) and path in pretrained:
                 chosen[path] = self._table_solver(layer, rate * self._trained_table_share(layer), 0)
             elif isinstance(layer, Embedding):

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from math import log, log2, prod, sqrt
+from math import inf, log, log2, prod, sqrt
 from typing import NamedTuple
 
 from solvers.registry import is_built_in
 
+from ..layers import Activation, Softmax
 from . import traits
 from .reach import Reach, normalised_nodes
 from .situation import Situation
@@ -15,6 +16,8 @@ from .situation import Situation
 SHRINKING_STEPS = 1000  # over which a weight is shrunk, if the run's length is unknown
 MOST_SHRINKING = 0.2  # the share of it that may go in one step
 FAINT_BOOST = 2  # on the rate of the last layer of a net that starts small throughout
+# The highest rates of a layer that is trained alone, if an activation follows it, or its loss levels off.
+BEFORE_ACTIVATION, BEFORE_BOUNDED_LOSS = 0.25, 1
 
 
 class Boost(NamedTuple):
@@ -49,11 +52,24 @@ class SizingRules(Situation):
     def _linear_boost(self, reach: Reach) -> float:
         """On the rate of a last layer that is trained alone, and so must do all the moving.
 
-        Large inputs make logits of small weights. But if only a few are large, the others' weights must still move.
+        Large inputs make logits of small weights.
         """
-        size = min(reach.bias, max(reach.bias**0.75, reach.columns / 2)) if self.has_labels else 1
+        size = _input_size(reach) if self.has_labels else 1
         boost = 4 * 2**self.outlook.repetition
         return boost / size if self.novelty is None else max(boost * self._way_to_go(min(self.novelty, 1)), 1)
+
+    def _bearable_alone(self, path: str, reach: Reach) -> float:
+        """Such a layer's highest rate. A linear model recovers if it overshoots, but an output that saturates dies."""
+        wiring, size = self.model.wiring, _input_size(reach)
+        is_bent = traits.leads_to(wiring, path, (Activation,))
+        if reach.targets > 1:  # that factor allows for the inputs' size, but has too wide a margin
+            size = 2
+        elif is_bent and path in self.regressing_layers:  # outputs that a ReLU passes on need time to shrink
+            size = sqrt(size)
+        if is_bent and not self.has_labels:
+            return BEFORE_ACTIVATION / size
+        can_saturate = is_bent or traits.leads_to(wiring, path, (Softmax,)) or self.model.has_bounded_loss
+        return BEFORE_BOUNDED_LOSS / size if can_saturate else inf
 
     def _way_to_go(self, novelty: float) -> float:
         """The share of that boost for a trained layer. A brief fit would keep its noise, so gets it only if it must.
@@ -122,3 +138,8 @@ class SizingRules(Situation):
         steps = self.outlook.steps or SHRINKING_STEPS
         share = min(5 * log(self._excess(path, reach)) / steps, MOST_SHRINKING) if self.is_first else 0
         return share / max(self.model.layers[path].wd_mult, 1)  # which is meant for the usual decay
+
+
+def _input_size(reach: Reach) -> float:
+    """By how much large inputs slow a linear model. If only a few are large, the others' weights must still move."""
+    return min(reach.bias, max(reach.bias**0.75, reach.columns / 2))

@@ -122,6 +122,12 @@ def lone_layer(wiring: Wiring) -> str | None:
     return trained[0] if is_lone else None
 
 
+def leads_to(wiring: Wiring, path: str, kinds: Kinds) -> bool:
+    """Whether a layer's outputs come to any layer of these kinds."""
+    ends = (number for number, node in enumerate(wiring.nodes) if isinstance(node.layer, kinds))
+    return any(wiring.nodes[number].path == path for number in wiring.ancestors(ends))
+
+
 def is_as_drawn(model: Model, path: str) -> bool:
     """Whether a layer's first weight is still the one that it started with, or a multiple of that.
 

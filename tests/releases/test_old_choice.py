@@ -115,6 +115,10 @@ def small_throughout():
     return nt.Net(layers, 40, nt.SoftmaxCrossEntropy(), device="numpy"), X, LABELS, 10
 
 
+def saturating():
+    return nt.Net([nt.Dense(1), nt.Tanh()], 40, SQUARES(), device="numpy"), X, X[:, :1], 10
+
+
 def chosen(task):
     net, x, y, epochs, *stages = task()
     (trainer := nt.Trainer(net, batch_size=16)).fit(x, y, epochs=epochs, progress=False)
@@ -124,7 +128,7 @@ def chosen(task):
     return [(solver.lr, solver.weight_decay, solver.betas[0]) for solver in trainer.solvers.values()]
 
 
-EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.12
+EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.14
     (1, table): [(0.48, 0.11, 0.9), (0.48, 0.11, 0.9)],
     (1, tokens): [(0.14, 0.0, 0.9), (0.024, 0.0, 0.9), (0.24, 0.045, 0.9)],
     (1, signals): [(0.16, 0.0, 0.8), (0.16, 0.0, 0.9)],
@@ -174,6 +178,7 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.12
     (8, in_other_units): [(0.29, 0.2, 0.875), (0.29, 0.2, 0.875)],
     (8, brief): [(0.37, 0.01, 0.875), (0.37, 0.01, 0.875)],
     (9, slow_statistics): [(0.54, 0.37, 0.875), (0.081, 0.0, 0.875), (1.1, 0.37, 0.875)],
+    (10, saturating): [(2.8, 0.011, 0.875)],
     (9, small_throughout): [(17.0, 0.005, 0.875), (69.0, 0.0025, 0.875)],
 }
 

@@ -513,3 +513,46 @@ def test_a_save_between_a_new_layer_and_its_weights_changes_no_choice(is_loop, t
         return options(trainer), trainer.net.evaluate(*FEW)
 
     assert ending(saves=True) == ending(saves=False)
+
+
+# A lone layer whose outputs can saturate
+
+
+class Brier(nt.Loss):
+    def function(self, outputs, targets):
+        return ((nt.ops.softmax(outputs, 1) - targets) ** 2).sum(1)
+
+
+ONE_HOT = np.eye(10)[DIGITS]
+
+
+@pytest.mark.parametrize(
+    "after, loss, y",
+    [
+        ([], Brier, ONE_HOT),
+        ([nt.Softmax], nt.MeanSquaredError, ONE_HOT),
+        ([nt.Tanh], nt.MeanSquaredError, ONE_HOT),
+        ([nt.ReLU], nt.MeanSquaredError, 100 * PIXELS[:, :32].mean(1, keepdims=True) + DIGITS[:, None]),
+    ],
+)
+def test_a_lone_layer_whose_outputs_can_saturate_ends_near_a_tuned_adamw(after, loss, y):
+    def ending(seed, *solver):
+        layers = [nt.Dense(y.shape[1]), *(kind() for kind in after)]
+        net = nt.Net(layers, 64, loss(), seed=seed, device="cpu")
+        trainer = nt.Trainer(net, *solver, schedule=Cosine() if solver else None, seed=seed)
+        return fit(trainer, PIXELS[:1280], y[:1280], epochs=10).net.evaluate(PIXELS[1280:], y[1280:])["loss"]
+
+    tuned = min(ending(0, AdamW(lr)) for lr in (0.01, 0.03, 0.1, 0.3, 1))
+    assert np.median([ending(seed) for seed in range(5)]) < 1.5 * tuned
+
+
+def test_a_loss_of_ones_own_that_keeps_growing_leaves_a_linear_model_its_rate():
+    class Squares(nt.Loss):
+        def function(self, outputs, targets):
+            return ((outputs - targets) ** 2).mean(1)
+
+    own, built_in = (
+        options(fit(nt.Trainer(nt.Net([nt.Dense(10)], 64, loss(), device="cpu")), PIXELS, ONE_HOT, epochs=10))
+        for loss in (Squares, nt.MeanSquaredError)
+    )
+    assert own == built_in and own["dense1"]["lr"] > 1
