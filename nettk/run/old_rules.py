@@ -22,7 +22,9 @@ from .whitening import BETAS
 
 
 class TenthEdition(Rules):
-    """That of releases 0.3.13 and 0.3.14, with no rule for a lone layer whose outputs can saturate."""
+    """That of releases 0.3.13 and 0.3.14, with no rules for a lone layer's large targets or saturating outputs."""
+
+    compounds_boosts = True
 
     def _bearable_alone(self, path: str, reach: Reach) -> float:
         return inf

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from math import inf, log, log2, prod, sqrt
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from solvers.registry import is_built_in
 
@@ -33,6 +33,10 @@ class Boost(NamedTuple):
 class SizingRules(Situation):
     """A weight that must grow gets larger steps. One that must shrink gets smaller ones, and a decay to shrink it."""
 
+    compounds_boosts: ClassVar[bool] = (
+        False  # whether that of a linear model multiplies that for large targets
+    )
+
     def _first_boost(self, path: str, reach: Reach, vector_scale: float) -> Boost:
         """Beside large inputs, or only one, a first layer's bias must move far, for its units to find their places.
 
@@ -52,8 +56,10 @@ class SizingRules(Situation):
     def _linear_boost(self, reach: Reach) -> float:
         """On the rate of a last layer that is trained alone, and so must do all the moving.
 
-        Large inputs make logits of small weights.
+        Large inputs make logits of small weights. For large targets it has a factor that moves it far enough.
         """
+        if self.novelty is None and reach.targets > 1 and reach.bias == 1 and not self.compounds_boosts:
+            return 1
         size = _input_size(reach) if self.has_labels else 1
         boost = 4 * 2**self.outlook.repetition
         return boost / size if self.novelty is None else max(boost * self._way_to_go(min(self.novelty, 1)), 1)

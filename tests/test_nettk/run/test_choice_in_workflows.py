@@ -556,3 +556,31 @@ def test_a_loss_of_ones_own_that_keeps_growing_leaves_a_linear_model_its_rate():
         for loss in (Squares, nt.MeanSquaredError)
     )
     assert own == built_in and own["dense1"]["lr"] > 1
+
+
+# Large targets
+
+
+def test_a_linear_model_of_large_targets_ends_near_the_least_absolute_error():
+    rng = np.random.default_rng(0)
+    x, noise = rng.normal(size=(1000, 10)), 100 * rng.normal(size=(1000, 1))
+    y = 3000 + x @ rng.normal(0, 300, (10, 1)) + noise
+
+    def error(seed):
+        net = nt.Net([nt.Dense(1)], 10, nt.Huber(), seed=seed, device="cpu")
+        return abs(fit(nt.Trainer(net, seed=seed), x, y, epochs=10).net(x) - y).mean()
+
+    assert np.mean([error(seed) for seed in range(4)]) < 1.3 * abs(noise).mean()
+
+
+def test_a_loss_that_only_ranks_gives_the_same_choice_for_targets_of_any_size():
+    class Cox(nt.Loss):
+        def function(self, risks, times):
+            at_risk = np.where(times <= times.T, np.exp(risks.T), 0)
+            return (np.log(at_risk.sum(1)) - risks[:, 0]).mean()
+
+    def chosen(unit):
+        net = nt.Net([nt.Dense(8), nt.Tanh(), nt.Dense(1)], 64, Cox(), device="cpu")
+        return options(fit(nt.Trainer(net), PIXELS, unit * (1 + DIGITS[:, None]) / 8, epochs=1))
+
+    assert all(chosen(2.0**power) == chosen(1) for power in range(2, 12))
