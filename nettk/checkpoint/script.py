@@ -1,11 +1,12 @@
 """How far a script that is run again has caught up with its run, and what it has changed since it last trained."""
 
+from collections.abc import Container
+
 import numpy as np
 
 from solvers.compiler.backend import to_host
 
 from ..data.columns import checksum
-from ..run.traits import is_as_drawn
 from . import outline
 from .saver import Saver
 
@@ -67,18 +68,16 @@ class Script:
             return
         self._loads_seen, first = model.loads, set(began.get(LOADED, "").split())
         if is_new:
-            began[LOADED] = " ".join(sorted(first | self._weights()))
-        elif self._weights() - self._resumed_weights - first:
+            began[LOADED] = " ".join(sorted(first | self._checksums(model.loaded)))
+        elif self._checksums(model.loaded) - self._resumed_weights - first:
             self.processes.warn(
                 f"{self.saver.path} holds a run that began with other weights than this script loads; "
                 "to start from these, delete the file or name another"
             )
 
-    def _weights(self) -> set[str]:
-        """The checksums of the parameters, but for layers as they were drawn, such as one from `replace`."""
-        model = self.run.model
-        layers = (layer for path, layer in model.layers_with_params.items() if not is_as_drawn(model, path))
-        return {checksum(np.ascontiguousarray(to_host(p.value))) for x in layers for p in x.params.values()}
+    def _checksums(self, names: Container[str]) -> set[str]:
+        arrays = (x.value for name, x in self.run.model.parameters.items() if name in names)
+        return {checksum(np.ascontiguousarray(to_host(x))) for x in arrays}
 
     def warn_of_repeat(self) -> None:
         self.processes.warn(
@@ -91,7 +90,8 @@ class Script:
 
     def note_resumed(self) -> None:
         self.resumed_at = self._read_at = self.run.progress.steps
-        self._resumed_weights = self._weights() if LOADED in self.run.provenance.began else set()
+        if LOADED in self.run.provenance.began:
+            self._resumed_weights = self._checksums(self.run.model.parameters)
         self.mark()
 
     def note_loaded(self) -> None:

@@ -69,6 +69,7 @@ class Model:
         self.column_names: dict[Role, Names] = {}  # of each frame of inputs or targets that it was trained on
         self.draws, self.save_guard = Draws(), SaveGuard()
         self.loads = 0  # of weights, or of a new layer
+        self.loaded: set[str] = set()  # the names of the arrays that those loads of weights have set
         self.in_use = new_lock()  # held while a plan of the net's own runs, or the structure changes
         self.updating = new_lock()  # held while a trainer moves the weights
         self.gradients_of: object = None  # who last wrote each `.grad`

@@ -85,6 +85,7 @@ def load_state_dict(model: Model, arrays: Any, strict: bool) -> Loaded:
     for name, value in values.items():
         model.backend.write(own[name], value)
     model.loads += 1
+    model.loaded |= values.keys()
     return Loaded(list(values), list(problems))
 
 

@@ -319,3 +319,16 @@ def test_starting_weights_that_are_loaded_after_the_trainer_is_made_must_stay_th
     with pytest.warns(UserWarning, match="began with other weights than this script loads"):
         resumed = run(2)
     assert resumed == run(1, "whole.h5")
+
+
+def test_a_script_may_edit_the_layers_that_it_does_not_load(tmp_path):
+    def run(path, stop=None):
+        trainer = dropout_run(checkpoint=tmp_path / path)
+        trainer.net.load_state_dict({"conv1.weight": X[:3, :, :3]}, strict=False)
+        trainer.net.params["head.weight"].value[...] *= 0.1
+        trainer.net.params["head.bias"].value[...] = -1
+        return fit(trainer, epochs=2, callbacks=[crash_at(stop)]).net.evaluate(X, Y)
+
+    with pytest.raises(Crash):
+        run("run.h5", stop=5)
+    assert run("run.h5") == run("whole.h5")
