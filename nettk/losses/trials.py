@@ -92,7 +92,8 @@ def changes_when_cut(
         batches += [batch, cut(*batch)]
     whole, parted = np.subtract(*np.reshape(_losses(loss, batches, backend_for("numpy")), (2, 2))).tolist()
     summed = (count for count in range(1, places + 1) if not places % count)
-    return all(abs(whole - count * parted) > 1e-6 * abs(whole) + 1e-12 for count in summed)
+    # The margin allows for a small number that keeps a divisor from being 0.
+    return all(abs(whole - count * parted) > 1e-3 * abs(whole) + 1e-12 for count in summed)
 
 
 def classes_told_apart(loss: Loss, shape: Shape, backend: Backend) -> int:

@@ -424,6 +424,7 @@ def test_a_loss_that_changes_when_samples_are_cut_up_warns(formula, x, weights):
         lambda z, y: abs(z - y).sum((1, 2)) + 0.9,
         lambda z, y: -(y * nt.ops.log_softmax(z, 2)).sum(2).mean(1),
         lambda z, y: np.log(z - y).mean((1, 2)),
+        lambda z, y: (abs(z - y) * (y >= 0)).sum((1, 2)) / ((y >= 0).sum((1, 2)) + 1e-5),
     ],
 )
 def test_a_mean_or_sum_over_the_positions_does_not(formula):
