@@ -173,12 +173,8 @@ def noting_lost_state(stand_in: Traceable) -> Iterator[None]:
 
 
 def _is_users(frame: FrameType) -> bool:
-    return frame.f_globals.get("__name__", "").partition(".")[0] not in (
-        *PACKAGES,
-        "numpy",
-        "contextlib",
-        "abc",
-    )
+    package = frame.f_globals.get("__name__", "").partition(".")[0]
+    return package not in (*PACKAGES, "numpy", "contextlib", "abc")
 
 
 @contextmanager

@@ -71,9 +71,8 @@ def levels_off(loss: Loss, shape: Shape, backend: Backend) -> bool:
     near, far, farther = _losses(
         loss, [(k * outputs, targets.astype(dtype)) for k in (1, 100, 1000)], backend
     )
-    return abs(farther - far) < 20 * abs(
-        near
-    )  # one that grows in proportion would gain hundreds of times that
+    # One that grows in proportion would gain hundreds of times its usual size.
+    return abs(farther - far) < 20 * abs(near)
 
 
 def changes_when_cut(

@@ -81,9 +81,7 @@ class Judged:
         """If it `wants_rows`, each pixel or position is a sample of its own."""
         self.net, self.path, self._inputs = net, path, [batch[0] for batch in batches]
         self._free: FreeShape = ()  # the head's output shape, if its samples are taken apart into rows
-        self._row_axis = (
-            0  # if a metric needs a table of an array with more axes, the one that gives its columns
-        )
+        self._row_axis = 0  # that of the features, if a metric's table must be made from more axes
         targets, given = (self._own([[*batch, None, None][k] for batch in batches]) for k in (1, 2))
         y, sample_weight = concatenated(targets), concatenated(_completed(given, targets))
         self.predicted, self.truth, self.weights = self._answers(net.predict), y, sample_weight
