@@ -68,11 +68,9 @@ def levels_off(loss: Loss, shape: Shape, backend: Backend) -> bool:
     rng, dtype = np.random.default_rng(0), np.int64 if loss.integer_targets else float
     outputs = rng.normal(size=(TRIAL_ROWS, *shape))
     targets = rng.integers(2, size=(TRIAL_ROWS, *(loss.target_shape(shape) if loss.takes_targets() else ())))
-    near, far, farther = _losses(
-        loss, [(k * outputs, targets.astype(dtype)) for k in (1, 100, 1000)], backend
-    )
-    # One that grows in proportion would gain hundreds of times its usual size.
-    return abs(farther - far) < 20 * abs(near)
+    batches = [(size * outputs, targets.astype(dtype)) for size in (1, 1000, 10_000)]
+    near, far, farther = _losses(loss, batches, backend)
+    return abs(farther - far) < abs(far - near) + 1e-6 * abs(near)  # which allows for rounding
 
 
 def changes_when_cut(

@@ -100,12 +100,12 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "var": _variance,
     "std": lambda *args, **options: _root(_variance(*args, **options)),
     "norm": _norm,
-    # Logarithms and angles
+    # Logarithms and angles. An unsigned x would wrap around if it were simply negated.
     "log2": lambda x: np.log(x) / log(2),
     "log10": lambda x: np.log(x) / log(10),
     "logaddexp": _logaddexp,
-    "sinh": lambda x: (np.expm1(x) - np.expm1(-x)) / 2,
-    "cosh": lambda x: (np.exp(x) + np.exp(-x)) / 2,
+    "sinh": lambda x: (np.expm1(x) - np.expm1(-1.0 * x)) / 2,
+    "cosh": lambda x: (np.exp(x) + np.exp(-1.0 * x)) / 2,
     "arctanh": lambda x: (np.log1p(x) - np.log1p(-x)) / 2,
     "tan": lambda x: np.sin(x) / np.cos(x),
     "arcsin": lambda x: 2 * np.arctan(x / (1 + np.sqrt((1 - x) * (1 + x)))),

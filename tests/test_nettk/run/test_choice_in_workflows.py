@@ -584,3 +584,20 @@ def test_a_loss_that_only_ranks_gives_the_same_choice_for_targets_of_any_size():
         return options(fit(nt.Trainer(net), PIXELS, unit * (1 + DIGITS[:, None]) / 8, epochs=1))
 
     assert all(chosen(2.0**power) == chosen(1) for power in range(2, 12))
+
+
+@pytest.mark.parametrize(
+    "function, is_bounded",
+    [
+        (lambda y, t: abs(y - t).sum(1) + 1000, False),
+        (lambda y, t: -(nt.ops.log_softmax(y, 1) * t).sum(1), False),
+        (lambda y, t: (np.exp(y) - y * t).sum(1), False),
+        (lambda y, t: 1 - 2 * (nt.ops.sigmoid(y) * t).sum() / (nt.ops.sigmoid(y) + t).sum(), True),
+        (lambda y, t: -(y * t).sum(1) / np.linalg.norm(y, axis=1), True),
+        (lambda y, t: np.log1p((y - t) ** 2).sum(1), True),
+    ],
+)
+@pytest.mark.parametrize("outputs", [2, 7])
+def test_a_loss_is_known_to_level_off(function, is_bounded, outputs):
+    loss = type("Tried", (nt.Loss,), {"function": lambda self, y, t: function(y, t)})()
+    assert model_of(nt.Net([nt.Dense(outputs)], 3, loss, device="numpy")).has_bounded_loss == is_bounded

@@ -53,3 +53,9 @@ def test_so_does_its_onnx_graph(function, tmp_path):
     nt.export_onnx(nt.Net([layer_of(function)], X.shape[1:], device="numpy"), tmp_path / "net.onnx")
     (y,) = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(None, {"input": np.float32(X)})
     np.testing.assert_allclose(y, function(X), 2e-6, 2e-6)
+
+
+def test_an_unsigned_number_is_not_negated_as_one():
+    net = nt.Net([layer_of(lambda x: np.sinh(n := x.astype(np.uint8)) + 2 * np.cosh(n))], 3)
+    x = np.array([[0.0, 1, 5]])
+    np.testing.assert_allclose(net(x), np.sinh(x) + 2 * np.cosh(x), 1e-6)
