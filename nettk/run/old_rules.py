@@ -22,9 +22,9 @@ from .whitening import BETAS
 
 
 class TenthEdition(Rules):
-    """That of releases 0.3.13 and 0.3.14, with no rules for a lone layer's large targets or saturating outputs."""
+    """That of releases 0.3.13 and 0.3.14, with no rules for curves, or for a lone layer's targets and outputs."""
 
-    compounds_boosts = True
+    compounds_boosts, _fits_a_curve = True, False
 
     def _bearable_alone(self, path: str, reach: Reach) -> float:
         return inf

@@ -75,7 +75,12 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
             return self.table_share * max(size, 0 if is_pretrained else SMALLEST_TABLE)
         if isinstance(layer, kinds.Positions) and not is_pretrained:
             return self.positions_share
-        return 1 if has_matrix(layer) else self.vector_share
+        return 1 if has_matrix(layer) or (self._fits_a_curve and not is_pretrained) else self.vector_share
+
+    @property
+    def _fits_a_curve(self) -> bool:
+        """Whether it has only vectors and single numbers, which must then do all the moving."""
+        return all(parameter.value.ndim < 2 for parameter in self.model.parameters.values())
 
     def solvers(
         self, shares: Mapping[str, float], reaches: Mapping[str, Reach], pretrained: set[str]

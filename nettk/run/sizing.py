@@ -33,9 +33,7 @@ class Boost(NamedTuple):
 class SizingRules(Situation):
     """A weight that must grow gets larger steps. One that must shrink gets smaller ones, and a decay to shrink it."""
 
-    compounds_boosts: ClassVar[bool] = (
-        False  # whether that of a linear model multiplies that for large targets
-    )
+    compounds_boosts: ClassVar[bool] = False  # a linear model's, and that for large targets
 
     def _first_boost(self, path: str, reach: Reach, vector_scale: float) -> Boost:
         """Beside large inputs, or only one, a first layer's bias must move far, for its units to find their places.
@@ -66,16 +64,16 @@ class SizingRules(Situation):
 
     def _bearable_alone(self, path: str, reach: Reach) -> float:
         """Such a layer's highest rate. A linear model recovers if it overshoots, but an output that saturates dies."""
-        wiring, size = self.model.wiring, _input_size(reach)
-        is_bent = traits.leads_to(wiring, path, (Activation,))
+        later, size = traits.layers_after(self.model.wiring, path), _input_size(reach)
+        is_bent = any(isinstance(layer, Activation) for layer in later)
         if reach.targets > 1:  # that factor allows for the inputs' size, but has too wide a margin
             size = 2
         elif is_bent and path in self.regressing_layers:  # outputs that a ReLU passes on need time to shrink
             size = sqrt(size)
         if is_bent and not self.has_labels:
             return BEFORE_ACTIVATION / size
-        can_saturate = is_bent or traits.leads_to(wiring, path, (Softmax,)) or self.model.has_bounded_loss
-        return BEFORE_BOUNDED_LOSS / size if can_saturate else inf
+        may_saturate = any(isinstance(x, Activation | Softmax) or not is_built_in(type(x)) for x in later)
+        return BEFORE_BOUNDED_LOSS / size if may_saturate or self.model.has_bounded_loss else inf
 
     def _way_to_go(self, novelty: float) -> float:
         """The share of that boost for a trained layer. A brief fit would keep its noise, so gets it only if it must.

@@ -122,10 +122,15 @@ def lone_layer(wiring: Wiring) -> str | None:
     return trained[0] if is_lone else None
 
 
-def leads_to(wiring: Wiring, path: str, kinds: Kinds) -> bool:
-    """Whether a layer's outputs come to any layer of these kinds."""
-    ends = (number for number, node in enumerate(wiring.nodes) if isinstance(node.layer, kinds))
-    return any(wiring.nodes[number].path == path for number in wiring.ancestors(ends))
+def layers_after(wiring: Wiring, path: str) -> list[Layer]:
+    """Those to which a layer's outputs come, directly or not."""
+    reached = {number for number, node in enumerate(wiring.nodes) if node.layer and node.path == path}
+    found = []
+    for number, node in enumerate(wiring.nodes):
+        if node.layer and reached.intersection(members(node.sources)):
+            reached.add(number)
+            found.append(node.layer)
+    return found
 
 
 def is_as_drawn(model: Model, path: str) -> bool:

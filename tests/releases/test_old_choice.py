@@ -119,6 +119,18 @@ def saturating():
     return nt.Net([nt.Dense(1), nt.Tanh()], 40, SQUARES(), device="numpy"), X, X[:, :1], 10
 
 
+class Line(nt.Layer):
+    def build(self, shape):
+        self.add_param("slope", 1, 0.0)
+
+    def function(self, x, slope):
+        return slope * x
+
+
+def curve():
+    return nt.Net([Line()], 40, SQUARES(), device="numpy"), X, 2 * X, 10
+
+
 def chosen(task):
     net, x, y, epochs, *stages = task()
     (trainer := nt.Trainer(net, batch_size=16)).fit(x, y, epochs=epochs, progress=False)
@@ -178,6 +190,7 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.14
     (8, in_other_units): [(0.29, 0.2, 0.875), (0.29, 0.2, 0.875)],
     (8, brief): [(0.37, 0.01, 0.875), (0.37, 0.01, 0.875)],
     (9, slow_statistics): [(0.54, 0.37, 0.875), (0.081, 0.0, 0.875), (1.1, 0.37, 0.875)],
+    (10, curve): [(0.061, 0.0, 0.875)],
     (10, linear): [(880.0, 9.8e-05, 0.875)],
     (10, saturating): [(2.8, 0.011, 0.875)],
     (9, small_throughout): [(17.0, 0.005, 0.875), (69.0, 0.0025, 0.875)],

@@ -523,15 +523,25 @@ class Brier(nt.Loss):
         return ((nt.ops.softmax(outputs, 1) - targets) ** 2).sum(1)
 
 
-ONE_HOT = np.eye(10)[DIGITS]
+class Exponent(nt.Layer):
+    def function(self, x):
+        return np.exp(x)
+
+
+INDICATORS = np.eye(10)[DIGITS]
 
 
 @pytest.mark.parametrize(
     "after, loss, y",
     [
-        ([], Brier, ONE_HOT),
-        ([nt.Softmax], nt.MeanSquaredError, ONE_HOT),
-        ([nt.Tanh], nt.MeanSquaredError, ONE_HOT),
+        ([], Brier, INDICATORS),
+        ([nt.Softmax], nt.MeanSquaredError, INDICATORS),
+        (
+            [Exponent],
+            nt.MeanSquaredError,
+            np.exp(4 * PIXELS[:, :8].mean(1, keepdims=True) - 2) + DIGITS[:, None] / 9,
+        ),
+        ([nt.Tanh], nt.MeanSquaredError, INDICATORS),
         ([nt.ReLU], nt.MeanSquaredError, 100 * PIXELS[:, :32].mean(1, keepdims=True) + DIGITS[:, None]),
     ],
 )
@@ -552,7 +562,9 @@ def test_a_loss_of_ones_own_that_keeps_growing_leaves_a_linear_model_its_rate():
             return ((outputs - targets) ** 2).mean(1)
 
     own, built_in = (
-        options(fit(nt.Trainer(nt.Net([nt.Dense(10)], 64, loss(), device="cpu")), PIXELS, ONE_HOT, epochs=10))
+        options(
+            fit(nt.Trainer(nt.Net([nt.Dense(10)], 64, loss(), device="cpu")), PIXELS, INDICATORS, epochs=10)
+        )
         for loss in (Squares, nt.MeanSquaredError)
     )
     assert own == built_in and own["dense1"]["lr"] > 1
@@ -601,3 +613,18 @@ def test_a_loss_that_only_ranks_gives_the_same_choice_for_targets_of_any_size():
 def test_a_loss_is_known_to_level_off(function, is_bounded, outputs):
     loss = type("Tried", (nt.Loss,), {"function": lambda self, y, t: function(y, t)})()
     assert model_of(nt.Net([nt.Dense(outputs)], 3, loss, device="numpy")).has_bounded_loss == is_bounded
+
+
+def test_a_net_of_single_numbers_fits_its_curve():
+    class Saturation(nt.Layer):
+        def build(self, shape):
+            self.add_param("top", 1, 1.0)
+            self.add_param("half", 1, 1.0)
+
+        def function(self, x, top, half):
+            return top * x / (abs(half) + x)
+
+    x = np.linspace(0, 10, 1000)[:, None]
+    net = nt.Net([Saturation()], 1, nt.MeanSquaredError(), device="cpu")
+    fit(nt.Trainer(net, batch_size=32), x, 8 * x / (2 + x), epochs=10)
+    np.testing.assert_allclose(net(x), 8 * x / (2 + x), atol=0.02)
