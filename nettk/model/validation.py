@@ -1,5 +1,6 @@
 """Checks data that is held out for scoring, which may come as a loader's batches."""
 
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,18 +47,21 @@ def held_out(model: Model, validation: Any, after: Samples | None = None) -> tup
     return batches, checked
 
 
-def _refuse_non_finite(data: list[Column]) -> None:
-    """One NaN would make every epoch's score NaN, and early stopping blind."""
+def finite_rows(data: Sequence[Column]) -> Iterator[tuple[Role, np.ndarray]]:
+    """For each dense column, which of its rows can be scored. A target of weight 0 may be missing."""
     weights = {Role(Y, x.role.name): x for x in data if x.role.kind == WEIGHTS and type(x) is Column}
-    for column in data:
-        start = 0
-        for rows in column.pieces() if not isinstance(column, SparseColumn) else ():
-            is_sound = np.isfinite(rows)
+    for column in (x for x in data if not isinstance(x, SparseColumn)):
+        flags, stop = np.ones(len(column), bool), 0
+        for rows in column.pieces():
+            start, stop, is_sound = stop, stop + len(rows), np.isfinite(rows)
             if column.role in weights and type(column) is Column and not is_sound.all():
-                is_unused = weights[column.role].read(start, start + len(rows)).T == 0
-                is_sound |= (np.isnan(rows).T & is_unused).T  # a missing target
-            if not (finite := is_sound.reshape(len(rows), -1).all(1)).all():
-                raise ValueError(
-                    f"{column.role} is not finite in row {start + int(finite.argmin())}; drop or fill it"
-                )
-            start += len(rows)
+                is_sound |= (np.isnan(rows).T & (weights[column.role].read(start, stop).T == 0)).T
+            flags[start:stop] = is_sound.reshape(len(rows), -1).all(1)
+        yield column.role, flags
+
+
+def _refuse_non_finite(data: Sequence[Column]) -> None:
+    """One NaN would make every epoch's score NaN, and early stopping blind."""
+    for role, is_finite in finite_rows(data):
+        if not is_finite.all():
+            raise ValueError(f"{role} is not finite in row {is_finite.argmin()}; drop or fill it")

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from ..data.arrays import as_array, is_named
-from ..data.columns import WEIGHTS, Column, Role, Y
+from ..data.columns import Column
 from ..data.order import permutation
 from ..data.ragged import is_ragged
-from ..data.sparse import SparseColumn, is_sparse
+from ..data.sparse import is_sparse
+from ..model.validation import finite_rows
 
 FOLDS = 5  # of which one is held out
 MOST_HELD = 4096  # samples, which are scored after every trial
@@ -23,7 +24,9 @@ def split_samples(data: Sequence[Any], columns: Sequence[Column], may_skip: bool
     """
     rows = permutation(count := len(columns[0]), 0)
     rows = rows[: max(FOLDS, MOST_BYTES // max(1, sum(column.row_bytes for column in columns)))]
-    usable = rows[_finite_rows(columns)[rows]] if may_skip else rows
+    usable = rows
+    for _, is_finite in finite_rows(columns) if may_skip else ():
+        usable = usable[is_finite[usable]]
     held = np.sort(usable[: min(len(rows) // FOLDS, MOST_HELD)])
     if not len(held):
         raise ValueError(f"of {count} samples, none can be held out to judge by; give validation=")
@@ -36,20 +39,6 @@ def split_batches(batches: list[Any]) -> tuple[list[Any], list[Any]]:
         raise ValueError("it takes two batches to hold one out to judge by; give validation=, or x and y")
     held = range(0, len(batches), FOLDS)
     return [batch for k, batch in enumerate(batches) if k not in held], [batches[k] for k in held]
-
-
-def _finite_rows(columns: Sequence[Column]) -> np.ndarray:
-    """Those that can be scored. In an array of targets, one of weight 0 may be missing."""
-    weights = {Role(Y, x.role.name): x for x in columns if x.role.kind == WEIGHTS and type(x) is Column}
-    flags = np.ones(len(columns[0]), bool)
-    for column in (x for x in columns if not isinstance(x, SparseColumn)):
-        stop = 0
-        for rows in column.pieces():
-            start, stop, is_sound = stop, stop + len(rows), np.isfinite(rows)
-            if column.role in weights and type(column) is Column and not is_sound.all():
-                is_sound |= (np.isnan(rows).T & (weights[column.role].read(start, stop).T == 0)).T
-            flags[start:stop] &= is_sound.reshape(len(rows), -1).all(1)
-    return flags
 
 
 def _taken(values: Any, rows: np.ndarray) -> Any:
