@@ -45,7 +45,7 @@ class Padding:
         self._origins: dict[int, int] = {}  # and the input that it comes from
         self._findings: dict[int, _Findings] = {}
         self._lengths: dict[tuple[Shape, ...], dict[int, int]] = {}  # of the tracks, by the inputs' shapes
-        self._trials = self._trial_wirings()
+        self._trials = {0: self._trial_wirings(0)}  # by the stride before the layer that is tried
         for number, node in enumerate(wiring.nodes):
             shape, sources = wiring.free_shape(number), self.sequences_into(number)
             if shape.count(None) == 1 and (sources or not node.layer):
@@ -57,14 +57,15 @@ class Padding:
     def sequences_into(self, number: int) -> list[int]:
         return [source for source in members(self.wiring.nodes[number].sources) if source in self.axes]
 
-    def _trial_wirings(self) -> list[Wiring]:
-        """For a few lengths, odd and even, and the longest first."""
+    def _trial_wirings(self, stride: int) -> list[Wiring]:
+        """For a few lengths that are odd and even, behind this stride too. The longest is first."""
         found, free = [], list(self._inputs.values())
         number = next(k for k, shape in enumerate(free) if None in shape)
         sizes = {
             x.nodes[number].shape[free[number].index(None)] for x in (self.wiring, self.wiring.twin) if x
         }
-        for size in sorted({*sizes, *range(max(1, min(sizes) - 3), min(sizes))}, reverse=True):
+        sizes |= {max(1, min(sizes) + k * step) for k in (1, 2, 3) for step in (-1, stride)}
+        for size in sorted(sizes, reverse=True):
             with suppress(ValueError):
                 found.append(
                     Wiring(self._chain, {k: filled(x, [size] * len(x)) for k, x in self._inputs.items()})
@@ -72,7 +73,16 @@ class Padding:
         return found
 
     def _trial_lengths(self, number: int) -> list[int]:
-        return [wiring.nodes[number].shape[self.axes[number]] for wiring in self._trials]
+        return [wiring.nodes[number].shape[self.axes[number]] for wiring in self._trials[0]]
+
+    def _trials_for(self, number: int) -> list[Wiring]:
+        """Those on which that node's layer is tried. A user's may have a stride, and mix at only some lengths."""
+        source = self.sequences_into(number)[0]
+        given, own = (np.ptp(self._trial_lengths(k)).item() for k in (self._origins[source], source))
+        stride = 0 if is_built_in(type(self._layer(number))) or given <= own else round(given / own)
+        if stride not in self._trials:
+            self._trials[stride] = self._trial_wirings(stride)
+        return self._trials[stride]
 
     # Lengths
 
@@ -166,9 +176,8 @@ class Padding:
         may_differ = training and not (is_built_in(type(layer)) or layer.buffers)  # from its inference
 
         def suits(layer: Layer, fill: float | None) -> bool:
-            return all(
-                self._is_blind(layer, number, fill, mode, self._trials) for mode in {False, may_differ}
-            )
+            wirings = self._trials_for(number)
+            return all(self._is_blind(layer, number, fill, mode, wirings) for mode in {False, may_differ})
 
         if may_differ not in (fills := self._findings_of(number).fills):
             suitable = (fill for fill in FILLS if isinstance(layer, Embedding) or suits(layer, fill))
@@ -194,7 +203,7 @@ class Padding:
         if not fills or any(low <= shortest and room <= high for low, high in spans):
             return
         # Past twice the widest window, greater lengths would show nothing new, and only cost more.
-        reach = 2 * stride * self._trial(layer, number, False, self._trials[0]).widest_window(room)
+        reach = 2 * stride * self._trial(layer, number, False, self._trials[0][0]).widest_window(room)
         try:
             sizes = min(room, reach), min(shortest, reach // 2)
             wirings = [Wiring(self._chain, inputs_at(size)) for size in sizes]
@@ -210,8 +219,8 @@ class Padding:
         """Whether, in that node's place, it gives for the later wirings what it does when padded for the first."""
         if number not in self.axes and None in self.wiring.free_shape(number):
             return False
-        shorter = [wiring.shape_of(self.wiring.nodes[number].sources) for wiring in wirings[1:]]
-        return self._trial(layer, number, training, wirings[0]).ignores_padding(fill, shorter)
+        shorter = dict.fromkeys(wiring.shape_of(self.wiring.nodes[number].sources) for wiring in wirings[1:])
+        return self._trial(layer, number, training, wirings[0]).ignores_padding(fill, list(shorter))
 
     def _trial(self, layer: Layer, number: int, training: bool, padded: Wiring) -> Trial:
         sources, first = self.wiring.nodes[number].sources, self.sequences_into(number)[0]

@@ -488,3 +488,14 @@ def test_a_net_that_fits_no_size_is_not_tried_at_vast_ones():
 def test_sequences_that_lack_an_axis_are_named(shape):
     with pytest.raises(ValueError, match=r"sequences of shape \(5,\), but the net takes"):
         nt.Net([], shape)(sequences((None,)))
+
+
+def blurred_and_halved(x):
+    x = np.pad(x, [(0, 0), (0, 0), (1, 1)])
+    return (x[:, :, :-2] + 2 * x[:, :, 1:-1] + x[:, :, 2:])[:, :, ::2]
+
+
+@pytest.mark.parametrize("stride", [4, 16, 32])
+def test_a_users_layer_is_tried_at_odd_and_even_lengths_behind_a_stride(stride):
+    layers = [nt.Conv(2, 3, stride=stride, padding=1), layer_of(blurred_and_halved)]
+    assert_each_as_alone(layers, [stride * length for length in (4, 5, 7, 10)])
