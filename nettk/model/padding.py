@@ -46,8 +46,11 @@ class Padding:
         self._findings: dict[int, _Findings] = {}
         self._lengths: dict[tuple[Shape, ...], dict[int, int]] = {}  # of the tracks, by the inputs' shapes
         self._trials = {0: self._trial_wirings(0)}  # by the stride before the layer that is tried
+        self._joins: dict[int, set[int]] = {}  # the tracks, of each node that takes several
         for number, node in enumerate(wiring.nodes):
             shape, sources = wiring.free_shape(number), self.sequences_into(number)
+            if len(joined := {self.tracks[source] for source in sources}) > 1:
+                self._joins[number] = joined
             if shape.count(None) == 1 and (sources or not node.layer):
                 self.axes[number] = shape.index(None)
                 is_alike = sources and self._trial_lengths(sources[0]) == self._trial_lengths(number)
@@ -94,7 +97,7 @@ class Padding:
         `lengths` has those of each input that is a sequence, and `shapes` each input's largest sample.
         """
         found: dict[int, Any] = {number: (own, own) for number, own in lengths.items()}
-        self._require_alike(found)
+        self._require_alike(lengths)
         for origin, own in lengths.items():
             group = _group(lengths, origin)
             tracks = [track for track in set(self.tracks.values()) if self._origins[track] == origin]
@@ -108,11 +111,12 @@ class Padding:
                 except ValueError as error:
                     raise ValueError(f"the sequence in row {row} has length {length}, and {error}") from None
                 for size in (distinct[-1].item(), room_for(length)) if len(distinct) > 1 else ():
-                    with suppress(ValueError):  # it may be more than Positions allows
-                        room = self._tracks_at(shapes, group, size)
+                    with suppress(ValueError):  # it may be more than Positions allows, or set branches apart
+                        self._require_alike(padded := self._tracks_at(shapes, group, size))
+                        room = padded
                 table.append([(real[track], room[track]) for track in tracks])
             found |= dict(zip(tracks, map(tuple, np.array(table)[places].transpose(1, 2, 0)), strict=True))
-        self._require_alike(found)
+        self._require_alike({track: own for track, (own, _) in found.items()})
         for number, node in enumerate(self.wiring.nodes):
             if node.layer and not is_built_in(type(node.layer)) and (sources := self.sequences_into(number)):
                 own, rooms = found[origin := self._origins[sources[0]]]
@@ -145,13 +149,14 @@ class Padding:
             self._lengths[key] = lengths
         return self._lengths[key]
 
-    def _require_alike(self, found: Mapping[int, tuple[np.ndarray, np.ndarray]]) -> None:
-        for number, node in enumerate(self.wiring.nodes):
-            tracks = {self.tracks[source] for source in self.sequences_into(number)} & found.keys()
-            if len(tracks) > 1 and (gaps := np.ptp([found[track][0] for track in tracks], axis=0)).any():
+    def _require_alike(self, lengths: Mapping[int, Any]) -> None:
+        """`lengths` has one for each of some tracks, or one for each row."""
+        for number, tracks in self._joins.items():
+            known = [lengths[track] for track in tracks if track in lengths]
+            if known and (rows := np.flatnonzero(np.ptp(known, axis=0))).size:
                 raise ValueError(
-                    f"layer {node.path!r} joins sequences whose lengths differ, as in row {gaps.nonzero()[0][0]}; "
-                    "pool each of them first, or give it batches in which each input has one length"
+                    f"layer {self.wiring.nodes[number].path!r} joins sequences whose lengths differ, as in row "
+                    f"{rows[0]}; pool each of them first, or give it batches in which each input has one length"
                 )
 
     # What the padding must hold

@@ -499,3 +499,8 @@ def blurred_and_halved(x):
 def test_a_users_layer_is_tried_at_odd_and_even_lengths_behind_a_stride(stride):
     layers = [nt.Conv(2, 3, stride=stride, padding=1), layer_of(blurred_and_halved)]
     assert_each_as_alone(layers, [stride * length for length in (4, 5, 7, 10)])
+
+
+def test_branches_that_are_alike_for_each_sequence_are_not_resized_for_its_padding():
+    joined = nt.Concat([[nt.MaxPool(2), nt.Upsample(2)], []], resize=True)
+    assert_each_as_alone([nt.AvgPool(32), joined], [64, 70, 90])
