@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from math import prod
 from typing import Any, NamedTuple
@@ -43,7 +43,12 @@ def takes_targets(model: Model) -> bool:
 
 def is_data(model: Model, x: Any, y: Any) -> bool:
     """Whether x is samples, and not an iterable of batches."""
-    return y is not None or (not takes_targets(model) and (isinstance(x, Mapping) or hasattr(x, "shape")))
+    if y is not None or takes_targets(model):
+        return y is not None
+    if isinstance(x, list | tuple) and x and None in (shape := model.inputs.get("", ())):
+        with suppress(TypeError, ValueError):  # a batch need not be a regular array
+            return columns.fits(arrays.numbers(x[0], X).shape, shape)
+    return isinstance(x, Mapping) or hasattr(x, "shape")
 
 
 def inputs(model: Model, x: Any) -> list[Column]:

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from support import host, snapshot
@@ -504,3 +505,21 @@ def test_a_users_layer_is_tried_at_odd_and_even_lengths_behind_a_stride(stride):
 def test_branches_that_are_alike_for_each_sequence_are_not_resized_for_its_padding():
     joined = nt.Concat([[nt.MaxPool(2), nt.Upsample(2)], []], resize=True)
     assert_each_as_alone([nt.AvgPool(32), joined], [64, 70, 90])
+
+
+class Small(nt.Loss):
+    def function(self, outputs):
+        return (outputs**2).reshape(len(outputs), -1).mean(1)
+
+
+@pytest.mark.parametrize("shape", [(None,), (None, 3), (1, None)])
+@pytest.mark.parametrize("form", [np.array, np.ndarray.tolist])
+def test_a_loss_without_targets_takes_a_list_of_sequences_or_of_batches(shape, form):
+    net, x = nt.Net([nt.PReLU()], shape, Small(), device="numpy"), sequences(shape)
+    samples = list(map(form, x))
+    history = nt.Trainer(net).fit(samples, epochs=1, validation=samples, **QUIET)
+    expected = np.mean(np.concatenate([net(each[None]).ravel() for each in x]) ** 2)
+    assert history["val_loss"] == pytest.approx([expected])
+    for given in samples, [(samples,)], [[samples]], [(pd.Series(x),)]:
+        assert net.evaluate(given)["loss"] == pytest.approx(expected)
+    assert net.evaluate([x[0][None]]) == net.evaluate(x[0][None])
