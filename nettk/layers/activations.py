@@ -133,7 +133,7 @@ class PReLU(Layer):
 
 
 class Softmax(Plain):
-    """eˣ/Σeˣ, over the channels of an image or a convolution's output, and otherwise over the last axis."""
+    """eˣ/Σeˣ, over a convolution's channels or the first of three or more axes, and otherwise over the last."""
 
     _axis = 0  # of the use that is being traced
     _built_axis = -1  # for a user's code that calls `build` and `function` itself

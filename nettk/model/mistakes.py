@@ -6,7 +6,7 @@ from solvers.checks import warn
 from solvers.registry import is_built_in
 
 from ..layers import GroupNorm, RandomFlip, Sigmoid, Softmax, Transpose
-from ..layers.axes import Channels, FeaturesLast, members
+from ..layers.axes import Channels, FeaturesLast, has_channels, members
 from .heads import Head
 from .wiring import Node, Wiring
 
@@ -34,6 +34,7 @@ def warn_of_mixed_up_axes(wiring: Wiring) -> None:
     """Names each layer that takes a sample's positions for its channels, or the reverse."""
     for node in (node for node in wiring.nodes if node.layer and is_built_in(type(node.layer))):
         wants_channels = isinstance(node.shape, Channels) or isinstance(node.layer, GroupNorm | RandomFlip)
+        wants_channels |= isinstance(node.layer, Softmax) and has_channels(node.shape)
         if wants_channels and isinstance(wiring.shape_of(node.sources), FeaturesLast):
             shape = tuple(wiring.free_shape(node.sources))
             axes = tuple(range(len(shape)))

@@ -40,6 +40,17 @@ def test_a_layer_that_takes_channels_first_warns_of_features_last_and_its_advice
     np.testing.assert_array_equal(quiet_net(layers(nt.Transpose((0, 1))), shape)(x), warned(x))
 
 
+def test_softmax_warns_after_an_embedding_of_a_grid_and_its_advice_holds():
+    x = np.random.default_rng(0).integers(9, size=(2, 3, 5))
+    scores = nt.Net([nt.Embedding(9, 4)], (3, 5))(x)
+    with pytest.warns(UserWarning, match=r"'softmax1' takes channels first.*Transpose\(\(2, 0, 1\)\)"):
+        net = nt.Net([nt.Embedding(9, 4), nt.Softmax()], (3, 5))
+    np.testing.assert_allclose(net(x), softmax(scores, 1), rtol=1e-5)
+    net = quiet_net([nt.Embedding(9, 4), nt.Transpose((2, 0, 1)), nt.Softmax()], (3, 5))
+    np.testing.assert_allclose(np.moveaxis(net(x), 1, -1), softmax(scores, -1), rtol=1e-5)
+    quiet_net([nt.Embedding(9, 4), nt.Softmax()], 5)
+
+
 def test_a_replacement_that_leaves_the_features_last_warns():
     net = quiet_net([nt.GRU(6), nt.Transpose(name="turn"), nt.Conv(4, 3)], (6, 3))
     with pytest.warns(UserWarning, match="'conv1' takes channels first"):
