@@ -1,6 +1,7 @@
 """How sequences of unequal lengths share a batch, each with the result that it would get alone."""
 
-from collections.abc import Callable, Mapping, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -45,7 +46,12 @@ class Padding:
         self._origins: dict[int, int] = {}  # and the input that it comes from
         self._findings: dict[int, _Findings] = {}
         self._lengths: dict[tuple[Shape, ...], dict[int, int]] = {}  # of the tracks, by the inputs' shapes
-        self._trials = {0: self._trial_wirings(0)}  # by the stride before the layer that is tried
+        self._wirings: dict[int, Wiring | None] = {}  # by the size for each None, if the net takes it
+        first, free = next((k, shape) for k, shape in enumerate(inputs.values()) if None in shape)
+        sizes = [x.nodes[first].shape[free.index(None)] for x in (wiring, wiring.twin) if x]
+        self._least = min(sizes)
+        self._sizes = {*sizes, *range(max(1, self._least - 3), self._least)}  # odd and even
+        self._trials = self._wired(self._sizes)
         self._joins: dict[int, set[int]] = {}  # the tracks, of each node that takes several
         for number, node in enumerate(wiring.nodes):
             shape, sources = wiring.free_shape(number), self.sequences_into(number)
@@ -60,32 +66,35 @@ class Padding:
     def sequences_into(self, number: int) -> list[int]:
         return [source for source in members(self.wiring.nodes[number].sources) if source in self.axes]
 
-    def _trial_wirings(self, stride: int) -> list[Wiring]:
-        """For a few lengths that are odd and even, behind this stride too. The longest is first."""
-        found, free = [], list(self._inputs.values())
-        number = next(k for k, shape in enumerate(free) if None in shape)
-        sizes = {
-            x.nodes[number].shape[free[number].index(None)] for x in (self.wiring, self.wiring.twin) if x
-        }
-        sizes |= {max(1, min(sizes) + k * step) for k in (1, 2, 3) for step in (-1, stride)}
-        for size in sorted(sizes, reverse=True):
-            with suppress(ValueError):
-                found.append(
-                    Wiring(self._chain, {k: filled(x, [size] * len(x)) for k, x in self._inputs.items()})
-                )
-        return found
+    def _wired(self, sizes: Set[int]) -> list[Wiring]:
+        """For those of these sizes that the net takes, with the longest first."""
+        for size in sizes - self._wirings.keys():
+            inputs = {name: filled(free, [size] * len(free)) for name, free in self._inputs.items()}
+            try:
+                self._wirings[size] = Wiring(self._chain, inputs)
+            except Exception:  # a user's layer may fail in any way at a size that it was not made for
+                self._wirings[size] = None
+        return [wiring for size in sorted(sizes, reverse=True) if (wiring := self._wirings[size])]
 
     def _trial_lengths(self, number: int) -> list[int]:
-        return [wiring.nodes[number].shape[self.axes[number]] for wiring in self._trials[0]]
+        return [wiring.nodes[number].shape[self.axes[number]] for wiring in self._trials]
 
     def _trials_for(self, number: int) -> list[Wiring]:
-        """Those on which that node's layer is tried. A user's may have a stride, and mix at only some lengths."""
-        source = self.sequences_into(number)[0]
+        """Those on which that node's layer is tried. A user's may have windows that mix at only some lengths."""
+        if is_built_in(type(self._layer(number))):
+            return self._trials
+
+        def is_as_long(size: int) -> bool:
+            wirings = self._wired({size, self._least})
+            return len(wirings) == 2 and wirings[0].shape_of(number) == wirings[1].shape_of(number)
+
+        source, sizes = self.sequences_into(number)[0], set(self._sizes)
         given, own = (np.ptp(self._trial_lengths(k)).item() for k in (self._origins[source], source))
-        stride = 0 if is_built_in(type(self._layer(number))) or given <= own else round(given / own)
-        if stride not in self._trials:
-            self._trials[stride] = self._trial_wirings(stride)
-        return self._trials[stride]
+        if given > own:  # they must be odd and even behind the stride too
+            sizes |= {self._least + k * round(given / own) for k in (1, 2, 3)}
+        if self.tracks.get(number) == number:  # a last window reaches furthest when it only just fits
+            sizes.add(bisect_left(range(self._least), True, lo=1, key=is_as_long))
+        return self._wired(sizes)
 
     # Lengths
 
@@ -208,7 +217,7 @@ class Padding:
         if not fills or any(low <= shortest and room <= high for low, high in spans):
             return
         # Past twice the widest window, greater lengths would show nothing new, and only cost more.
-        reach = 2 * stride * self._trial(layer, number, False, self._trials[0][0]).widest_window(room)
+        reach = 2 * stride * self._trial(layer, number, False, self._trials[0]).widest_window(room)
         try:
             sizes = min(room, reach), min(shortest, reach // 2)
             wirings = [Wiring(self._chain, inputs_at(size)) for size in sizes]

@@ -523,3 +523,20 @@ def test_a_loss_without_targets_takes_a_list_of_sequences_or_of_batches(shape, f
     for given in samples, [(samples,)], [[samples]], [(pd.Series(x),)]:
         assert net.evaluate(given)["loss"] == pytest.approx(expected)
     assert net.evaluate([x[0][None]]) == net.evaluate(x[0][None])
+
+
+@pytest.mark.parametrize("size, hop, margin", [(7, 5, 1), (17, 16, 8), (60, 40, 10)])
+def test_a_users_frames_are_tried_at_a_length_where_the_last_reaches_past_the_end(size, hop, margin):
+    def frames(x):
+        x = np.pad(x, [(0, 0), (0, 0), (margin, margin)])
+        return x[:, :, : 1 - size : hop] + x[:, :, size - 1 :: hop]
+
+    assert_each_as_alone([layer_of(frames)], range(5 * hop - 1, 6 * hop))
+
+
+def test_a_users_layer_may_fail_in_any_way_at_a_length_that_is_only_tried():
+    def differences(x):
+        assert x.shape[2] > 40
+        return x[:, :, 1:] - x[:, :, :-1]
+
+    assert_each_as_alone([layer_of(differences)], [70, 90])
