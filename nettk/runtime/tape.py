@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from solvers.compiler import Array, Tensor
+from solvers.registry import is_built_in
 
 from ..data.columns import LENGTHS, WEIGHTS, Role, X, Y
 from ..layers import Conv, MaxPool, ReLU
@@ -52,6 +53,10 @@ class Tape:
             run.mask = self._mask(sequences[0])
         layer._meet(self._wiring.shape_of(sources))
         y, backward = trace_layer(layer, each(lambda k: self._filled(k, self.values[k], fill), sources), run)
+        if fill or not is_built_in(
+            type(layer)
+        ):  # a user's may not be finite on the padding, as a logarithm is
+            y = self._filled(number, y, 0)
         if fill is None:
             return y, backward
 
@@ -59,7 +64,7 @@ class Tape:
             found = zip(members(sources), members(backward(dy)), strict=True)
             return tuple(self._filled(source, gradient, 0) for source, gradient in found)
 
-        return self._filled(number, y, 0 if fill else None), masked
+        return y, masked
 
     def _mask(self, number: int) -> Any:
         """(batch, length), with 1 at each real position of that node; or None if it has no padding."""

@@ -540,3 +540,22 @@ def test_a_users_layer_may_fail_in_any_way_at_a_length_that_is_only_tried():
         return x[:, :, 1:] - x[:, :, :-1]
 
     assert_each_as_alone([layer_of(differences)], [70, 90])
+
+
+def test_a_logarithm_of_the_padding_spoils_no_sequence():
+    class Logarithm(nt.Layer):
+        def function(self, x):
+            return np.log(x)
+
+    layers = [nt.Conv(2, 3, padding=1), nt.Sigmoid(), nt.MaxPool(3, 2, 1), Logarithm(), nt.Transpose()]
+    layers += [nt.Attention(1), nt.GlobalAvgPool()]
+    net = nt.Net(layers, (1, None), nt.MeanSquaredError(), device="numpy", dtype=float)
+    x, y = [np.random.default_rng(n).normal(size=(1, n)) for n in (5, 11)], np.eye(2)
+
+    def gradients(*batch):
+        net.compute_gradients(*batch)
+        return np.concatenate([parameter.grad.ravel() for parameter in net.params.values()])
+
+    np.testing.assert_allclose(net(x), [net(each[None])[0] for each in x])
+    alone = [gradients(each[None], target[None]) for each, target in zip(x, y, strict=True)]
+    np.testing.assert_allclose(gradients(x, y), np.mean(alone, 0), atol=1e-12)
