@@ -30,11 +30,10 @@ def _is_whole(x: Any) -> bool:
     return np.dtype(getattr(x, "dtype", type(x))).kind in "iu"
 
 
-def _floor_divide(a: Any, b: Any) -> Any:
+def floor_divide(a: Any, b: Any, divide: Callable[[Any, Any], Any] = np.divide) -> Any:
     """Kernels divide only floats, so a quotient of whole numbers is refined until it is exact."""
     if not (_is_whole(a) and _is_whole(b)):
-        # A product with a setting's reciprocal could fall just short of a whole number.
-        return np.floor(a / (b * np.ones_like(a, float)))
+        return np.floor(divide(a, b))
     a, b, quotient = _as(a, np.int64), _as(b, np.int64), 0
     for _ in range(3):  # each gains over 21 bits
         quotient = quotient + np.floor((a - b * quotient) / b).astype(np.int64)
@@ -93,7 +92,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "fabs": abs,
     "ceil": lambda x: -np.floor(-x),
     "round": lambda x, decimals=0: np.rint(x * 10.0**decimals) / 10.0**decimals if decimals else np.rint(x),
-    "floor_divide": _floor_divide,
+    "floor_divide": floor_divide,
     "remainder": lambda a, b: a - b * (a // b),
     "outer": lambda a, b: np.ravel(a)[:, None] * np.ravel(b),
     "min": _min,

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import kernel
-from .formulas import FORMULAS, are_truths, as_number
+from .formulas import FORMULAS, are_truths, as_number, floor_divide
 from .kernel import BOOL, UINT32, Node
 from .tracer import OPERATIONS, Tensor, TraceError, untraceable
 from .view import common_shape
@@ -147,6 +147,8 @@ OPERATIONS |= FORMULAS | {
     "maximum": lambda a, b: _extreme(a, b, np.less),
     "minimum": lambda a, b: _extreme(a, b, np.greater),
     "divide": _divide,
+    # A product with a setting's reciprocal could fall just short of a whole number.
+    "floor_divide": partial(floor_divide, divide=partial(_apply, "divide")),
     "power": _power,
     "positive": Tensor.copy,
     "add": _add,

@@ -199,3 +199,13 @@ def test_a_rule_is_traced_again_when_an_attribute_is_assigned_and_not_when_a_lis
     solver.rates.append(solver.lr)
     solver.step(parameters)
     assert not traces
+
+
+@pytest.mark.parametrize(
+    "body", ["return g.sum() // self.b", "return g // self.b", "return (41 * 10**7 + 1) % self.b"]
+)
+def test_a_quotient_by_a_setting_is_exact(body):
+    solver, parameter = solver_of(body), solvers.Parameter(np.zeros(1, np.float32))
+    solver.lr, solver.b, parameter.grad = 1.0, 41.0, np.float32([41])
+    solver.step({"w": parameter})
+    assert parameter.value == -1
