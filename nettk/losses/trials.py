@@ -33,9 +33,7 @@ def is_in_units_of_targets(loss: Loss, shape: Shape, size: float, backend: Backe
     target = np.full(loss.target_shape(shape), float(size))
     matched, *others = losses_at(loss, shape, (size, size / 4, size * 4), target, backend)
     # A loss that only ranks or correlates the outputs gives all three alike, but for rounding.
-    return all(
-        matched < other and not isclose(matched, other, rel_tol=1e-6, abs_tol=1e-12) for other in others
-    )
+    return all(matched < x and not isclose(matched, x, rel_tol=1e-6, abs_tol=1e-12) for x in others)
 
 
 def losses_at(

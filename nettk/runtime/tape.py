@@ -53,9 +53,8 @@ class Tape:
             run.mask = self._mask(sequences[0])
         layer._meet(self._wiring.shape_of(sources))
         y, backward = trace_layer(layer, each(lambda k: self._filled(k, self.values[k], fill), sources), run)
-        if fill or not is_built_in(
-            type(layer)
-        ):  # a user's may not be finite on the padding, as a logarithm is
+        # A user's layer, such as a logarithm, may give values on the padding that are not finite.
+        if fill or not is_built_in(type(layer)):
             y = self._filled(number, y, 0)
         if fill is None:
             return y, backward

@@ -93,11 +93,8 @@ def _divide(a: Any, b: Any) -> Any:
 
 def _power(base: Any, exponent: Any) -> Any:
     if isinstance(exponent, int | float) and exponent in (0.5, 1, 2, 3, 4):
-        return (
-            np.sqrt(base)
-            if exponent == 0.5
-            else reduce(np.multiply, [as_number(base)] * int(exponent)).copy()
-        )
+        factors = [as_number(base)] * int(exponent)
+        return reduce(np.multiply, factors).copy() if factors else np.sqrt(base)
     return _apply("power", base, exponent)
 
 
