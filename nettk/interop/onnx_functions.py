@@ -242,10 +242,8 @@ class _Writer:
     def _scan(self, loops: Traces) -> str:
         loop, graph, helper = loops[0], self.graph, self.graph.onnx.helper
         states, rows = len(loop.before), len(loop.rows)
-        inputs, is_reversed = (
-            self._operands(loop, [float] * states + [x.dtype for x in loop.rows]),
-            loop.turns.step < 0,
-        )
+        inputs = self._operands(loop, [x.dtype for x in loop.before + loop.rows])
+        is_reversed = loop.turns.step < 0
         outer, graph.nodes = graph.nodes, []
         inner = _Writer(graph, self.names, dict(self.sizes))
         for traces in zip(*(each.before + each.rows for each in loops), strict=True):
@@ -253,7 +251,8 @@ class _Writer:
         inner.write([each.body for each in loops])
         given = [graph.declared(self.names[x], x.dtype, [None] * x.ndim) for x in loop.before + loop.rows]
         made = [
-            graph.declared(self.op("Identity", self.names[x]), float, [None] * x.ndim) for x in loop.after * 2
+            graph.declared(self.op("Identity", self.names[x]), x.dtype, [None] * x.ndim)
+            for x in loop.after * 2
         ]
         body, graph.nodes, name = (
             helper.make_graph(graph.nodes, "step", given, made),

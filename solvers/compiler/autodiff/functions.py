@@ -183,8 +183,8 @@ def _accumulated(step: np.ufunc, a: Variable, axis: int | None = None) -> Variab
     """Running sums or products. They are a scan, so a later term never reaches an earlier result."""
     a, axis = (a.ravel(), 0) if axis is None else (a, axis)
     terms = FUNCTIONS["moveaxis"](a, axis, 0)[None]
-    results = scan(step, np.full_like(terms[:, 0], step.identity), terms)[0]
-    return np.moveaxis(results, 0, axis).astype(float if a.dtype.kind == "f" else int)
+    start = np.full_like(terms[:, 0], step.identity, float if a.dtype.kind == "f" else int)
+    return np.moveaxis(scan(step, start, terms)[0], 0, axis)
 
 
 def _prod(a: Variable, axis: Any = None, *, keepdims: bool = False) -> Variable:

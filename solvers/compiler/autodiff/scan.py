@@ -33,6 +33,10 @@ def scan(step: Callable[[Any, Any], Any], state: Any, x: Any, reverse: bool = Fa
     if plan := next((each.plan for each in states + sequences if isinstance(each, Variable)), None):
         states, sequences = ([constant(plan, each) for each in arrays] for arrays in (states, sequences))
         loop = Scan(listed_step, states, sequences, turns)
+        while any(x.dtype != y.dtype for x, y in zip(loop.before, loop.after, strict=True)):
+            # Such as a start of whole numbers, to which floats are added. The loop that nobody reads is dropped.
+            states = [x.astype(y.dtype) for x, y in zip(states, loop.after, strict=True)]
+            loop = Scan(listed_step, states, sequences, turns)
         return _like(state, [loop.result(number) for number in range(len(states))])
     found = {}
     for turn in turns:
@@ -60,7 +64,7 @@ def _by_position(x: Tensor) -> Tensor:
 
 def _carried(first: Tensor, turns: range) -> tuple[Tensor, Tensor]:
     """Memory for what each turn is given, and for what it hands on. They overlap, and begin with `first`."""
-    whole = first.plan.empty((len(turns) + 1, *first.shape))
+    whole = first.plan.empty((len(turns) + 1, *first.shape), first.dtype)
     given, handed_on = (whole[:-1], whole[1:])[:: turns.step]
     first.plan.assign((given[turns[0]], first))
     return given, handed_on
@@ -83,7 +87,8 @@ class Scan(Variable):
             for x, source in zip(inner, states + sequences, strict=True):
                 x.is_in_loop, x.may_be_infinite = True, source.may_be_infinite
             self.before, self.rows = inner[: len(states)], inner[len(states) :]
-            self.after = [constant(plan, x).astype(float) for x in step(self.before, self.rows)]
+            after = zip((constant(plan, x) for x in step(self.before, self.rows)), states, strict=True)
+            self.after = [x.astype(np.result_type(x.dtype, start.dtype)) for x, start in after]
             for x, (_, new) in zip(self.after, self.memories, strict=True):
                 x.is_in_loop = True
                 plan.assign((plan.at_turn(new), x.tensor))

@@ -21,8 +21,32 @@ def picked(x, index):
     return np.take_along_axis(x, index, 2)
 
 
+def rolling_hash(x):
+    start, codes = np.zeros((len(x), 5), int), (x * 2).astype(int)
+    return nt.ops.scan(lambda h, code: (h * 1_000_003 + code) % (2**31 - 1), start, codes) % 1000
+
+
+def followed(x):
+    """A path of pointers, whether it has met a 0, and a sum that starts as a whole number and does not stay one."""
+
+    def step(state, row):
+        place, has_ended, total = state
+        here = row[np.arange(len(x)), place]
+        return (here * 2).astype(int) % 5, has_ended | (here == 0), total + here * ~has_ended
+
+    start = np.zeros(len(x), int)
+    places, has_ended, totals = nt.ops.scan(step, (start, start > 0, start), x)
+    return picked(x, places[..., None])[..., 0] + ~has_ended + totals
+
+
 FUNCTIONS = [
     hashed,
+    rolling_hash,
+    followed,
+    lambda x: (
+        ((x * 2).astype(int) + 2**30).cumsum(1) % 7
+        + np.prod((x * 2).astype(int) + 1001, 2, keepdims=True) % 7
+    ),
     lambda x: picked(x, (x * 7).astype(int) % 5) + (x * 7).astype(int) // -3 + 7 % (x * x + 1),
     lambda x: (x * 98) // 49 + (x * 98) % 49,
     lambda x: picked(x, x.argmax(2, keepdims=True)) + np.argmin(x, -2)[:, None] + x.argmax(keepdims=True),
