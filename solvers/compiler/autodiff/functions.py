@@ -289,7 +289,7 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 def _full_like(x: Variable, fill_value: Any, dtype: Any = None) -> Variable:
-    return primitives.broadcast_to(constant(x.plan, fill_value).astype(dtype or x.dtype), x.shape)
+    return primitives.broadcast_to(constant(x.plan, fill_value).astype(dtype or x.dtype), x.shape).copy()
 
 
 FUNCTIONS |= FORMULAS

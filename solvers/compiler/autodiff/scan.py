@@ -94,7 +94,7 @@ class Scan(Variable):
                 plan.assign((plan.at_turn(new), x.tensor))
         seen = ancestors(self.after, lambda x: x.operands if x.is_in_loop else ())
         self.body = [x for x in seen if x.is_in_loop and x.operands]
-        self.captured = [x for x in seen if not x.is_in_loop]
+        self.captured = [x for x in seen if not x.is_in_loop or x.serial < inner[0].serial]  # or leaked
         operands = [*states, *sequences, *self.captured]
         super().__init__(plan.full((), 0), "scan", operands, [lambda g: g] * len(operands), (turns.step,))
 

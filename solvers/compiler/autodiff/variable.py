@@ -75,9 +75,15 @@ class Variable(NDArrayOperatorsMixin):
         self.is_in_loop: bool = any(x.is_in_loop for x in operands)
         self.may_be_infinite: bool = any(x.may_be_infinite for x in operands)  # or NaN, from finite inputs
         self.serial = next(_serials)
-        self._overwritten: list[bool] = (
-            operands[0]._overwritten if op in ("slice", "transpose", "reshape") else []
-        )
+        base = operands[0] if op in ("slice", "transpose", "reshape", "broadcast") else None
+        if (
+            op == "reshape"
+            and operands[0]._is_spread
+            and _long_axes(tensor) != _long_axes(operands[0].tensor)
+        ):
+            base = None  # NumPy would copy it
+        self._overwritten: list[bool] = [] if base is None else base._overwritten
+        self._is_spread: bool = base is not None and (op == "broadcast" or base._is_spread)
 
     @staticmethod
     def input(tensor: Tensor, needs_gradient: bool = False) -> Variable:
@@ -176,6 +182,10 @@ class Variable(NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise refusal("assignment")
+
+
+def _long_axes(x: Tensor) -> list[int]:
+    return [size for size in x.shape if size > 1]
 
 
 def ancestors(

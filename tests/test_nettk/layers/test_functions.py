@@ -192,6 +192,27 @@ def leaking(self, x):
     return np.stack(products, 1)
 
 
+def leaking_into_another(self, x):
+    products = []
+    nt.ops.scan(lambda h, here: products.append(h * here) or h + here, x[:, 0], x)
+    return nt.ops.scan(lambda h, here: h + products[-1], x[:, 0], x)
+
+
+def under_a_broadcast(self, x):
+    mean = x.mean(0)
+    view = np.broadcast_to(mean, x.shape)[:, None]
+    mean += 1
+    return view
+
+
+def beside_a_copy_of_a_broadcast(x):
+    base = 2 * x
+    first, second = (np.broadcast_to(base[..., None], (*x.shape, 2)).reshape(-1, 8) for _ in range(2))
+    first += 1
+    base += 2
+    return np.hstack([first, second, base])
+
+
 @pytest.mark.parametrize(
     "function, words",
     [
@@ -230,6 +251,8 @@ def test_a_parameters_size_may_come_from_numpy():
         (lambda self, x: x.T, lambda self, shape: None, "first axis must stay"),
         (lambda self, x: None, lambda self, shape: None, "must return one array"),
         (in_place, lambda self, shape: None, "in place"),
+        (under_a_broadcast, lambda self, shape: None, "in place"),
+        (leaking_into_another, lambda self, shape: None, "inside scan's step"),
         (leaking, lambda self, shape: None, "inside scan's step"),
     ],
 )
@@ -316,6 +339,7 @@ def test_code_that_looks_at_a_float_option_itself_takes_the_right_branch(cls):
         lambda x: (abs(x) * 3).astype(np.uint8).min(1, keepdims=True),
         lambda x: np.take_along_axis(x, abs(x).astype(np.uint8), 1),
         lambda x: x[:, (0, 2)],
+        beside_a_copy_of_a_broadcast,
         lambda x: x + np.ones_like(x > 0, np.float32),
     ],
 )
