@@ -65,7 +65,7 @@ def _extreme(a: Any, b: Any, loses: Callable[[Any, Any], Any]) -> Any:
     """Maximum or minimum. As in NumPy a NaN wins, so that it reaches the check."""
     if not isinstance(a, Tensor):
         a, b = b, a
-    if isinstance(b, Tensor) and b.dtype.kind == "f":
+    if b.dtype.kind == "f" if isinstance(b, Tensor) else np.isnan(b).any():
         return np.where(loses(a, b) | (b != b), b, a)
     return np.where(loses(a, b), b, a)
 

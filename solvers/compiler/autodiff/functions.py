@@ -276,8 +276,13 @@ def _mean(x: Variable, axis: Any = None, *, keepdims: bool = False) -> Variable:
 
 def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     low, high = a_min if min is None else min, a_max if max is None else max
-    x = x if low is None else np.where(x < low, low, x)
-    return x if high is None else np.where(x > high, high, x)
+    for bound, is_beyond in (low, np.less), (high, np.greater):
+        if bound is not None:  # np.maximum would halve the gradient at a tie
+            is_number = np.isscalar(bound) and not np.isnan(bound)
+            x = np.where(
+                is_beyond(x, bound) if is_number else is_beyond(x, bound) | np.isnan(bound), bound, x
+            )
+    return x
 
 
 def _power(base: Any, exponent: Any) -> Any:

@@ -54,6 +54,10 @@ FUNCTIONS = [
     lambda x: picked(x, (x > 0).cumsum(2) % 5) + x.cumsum().reshape(x.shape),
     lambda x: np.minimum(np.cumsum(np.where(x > 1, np.inf, x), 1), 9),
     lambda x: x.prod((1, -1), keepdims=True) + np.cumprod(x, -1) + np.prod(x + 2, 1)[:, None],
+    lambda x: (
+        np.isnan(np.clip(x, np.where(x > 1, np.nan, -1), 1)) + 2 * np.isnan(x.clip(0, [1, 1, np.nan, 1, 1]))
+    ),
+    lambda x: np.isnan(np.clip(x, np.nan, 1)) + 2 * np.isnan(np.maximum(x, np.nan)),
     lambda x: np.diff(x, 2) + np.diff(x > 0)[..., 1:] + np.diff(x, axis=1).sum(),
     lambda x: np.tril(x) + np.triu(x, 2) + (np.tril(x > 0, -1) + np.triu(x < 1)),
     lambda x: np.diagonal(x, 2, 1, 2) + x.diagonal(-1, -2, -1) + np.trace(x, axis1=2, axis2=1)[:, None],
