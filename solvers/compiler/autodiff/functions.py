@@ -213,9 +213,9 @@ def _triangle(keeps: np.ufunc, m: Variable, k: int = 0) -> Any:
 
 
 def _diagonal(a: Variable, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Variable:
+    """A slice ends it with the shorter axis, since which one that is may change in an ONNX graph."""
     a = FUNCTIONS["moveaxis"](a, (axis1, axis2), (-2, -1))[..., max(-offset, 0) :, max(offset, 0) :]
-    places = primitives.positions(a, -1 if a.shape[-1] < a.shape[-2] else -2).astype(int)
-    return a[..., places, places]
+    return _triangle(np.equal, a).sum(-1).astype(a.dtype)[..., : a.shape[-1]]
 
 
 def _diag(v: Variable, k: int = 0) -> Any:

@@ -299,6 +299,18 @@ def test_a_roll_along_a_free_axis_of_one(shift, axis, tmp_path):
         np.testing.assert_array_equal(runtime.run(None, {"input": x})[0], np.roll(x, shift, axis))
 
 
+@pytest.mark.parametrize("function", [np.diagonal, np.trace])
+@pytest.mark.parametrize("fixed", [2, 5])
+def test_a_diagonal_ends_with_the_shorter_axis(function, fixed, tmp_path):
+    net = nt.Net([layer_of(lambda x: function(x, 0, 1, 2))], (None, fixed), device="numpy")
+    runtime = session(net, tmp_path / "net.onnx")
+    for length in 1, 3, 9:
+        x = np.random.default_rng(0).standard_normal((2, length, fixed), np.float32)
+        np.testing.assert_allclose(
+            runtime.run(None, {"input": x})[0], function(x, 0, 1, 2), 1e-6, strict=True
+        )
+
+
 def behind_a_start(x):
     x = np.pad(x, ((0, 0), (1, 0), (0, 0)))
     return np.tri(x.shape[1]) @ x
