@@ -1,9 +1,8 @@
 """Work that a solver does only every so many steps. It runs on the host between updates, so it may use all of NumPy."""
 
 from collections.abc import Callable, Iterable
-from functools import cache
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from .compiler import backend_for
 from .compiler.backend import one_blas_thread
 from .options import UnknownOptionError, values_of
 from .registry import is_built_in
-from .rule import Rule, Trainee, only_zeros
+from .rule import Rule, Trainee, only_zeros, timings_of
 from .state import Buffers, narrowed, widened
 
 Method = TypeVar("Method", bound=Callable[..., None])
@@ -71,7 +70,7 @@ class Job(NamedTuple):
 
 def jobs_of(solver: Rule, buffers: Buffers) -> list[Job]:
     """Those for a parameter with these buffers."""
-    timings = _timings(type(solver))  # type: ignore[arg-type]
+    timings = timings_of(type(solver))  # type: ignore[arg-type]
     return [
         Job(name, _period(solver, name, every), *rest)
         for name, (every, *rest) in timings.items()
@@ -86,13 +85,6 @@ def _period(solver: Rule, method: str, every: int | str) -> int:
             f"{nearest(every, values_of(solver))}"
         )
     return checked(str(every), Count, getattr(solver, every) if isinstance(every, str) else every)
-
-
-@cache
-def _timings(cls: type) -> dict[str, tuple[Any, ...]]:
-    """By each periodic method's name. A subclass may override one without marking it again."""
-    functions = ((name, x) for base in cls.__mro__[::-1] for name, x in vars(base).items())
-    return {name: x.periodic for name, x in functions if callable(x) and hasattr(x, "periodic")}
 
 
 def _is_idle(method: Callable[..., None], buffers: Buffers) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
-from functools import lru_cache
+from functools import cache, lru_cache
 from types import SimpleNamespace
 from typing import Any, ClassVar, NamedTuple
 
@@ -27,6 +27,13 @@ class Divided(NamedTuple):
 
     direction: Any
     denominator: Any
+
+
+@cache
+def timings_of(cls: type) -> dict[str, tuple[Any, ...]]:
+    """By each periodic method's name. A subclass may override one without marking it again."""
+    functions = ((name, x) for base in cls.__mro__[::-1] for name, x in vars(base).items())
+    return {name: x.periodic for name, x in functions if callable(x) and hasattr(x, "periodic")}
 
 
 class Rule(Configurable):
@@ -100,6 +107,8 @@ class Rule(Configurable):
         The arrays may be edited in place, but the dictionaries are copies: assign one back, or assign
         another solver, to replace the state.
         """
+        if timings_of(type(self)):  # type: ignore[arg-type]
+            Edits.count += 1  # a count may be about to be edited, and periodic work is timed by it
         return {
             name: {key: shown(array) for key, array in held.items()} for name, held in self._state.items()
         }

@@ -316,6 +316,24 @@ def test_a_run_is_the_same_however_it_is_cut_up(solver, device, tmp_path):
     assert everything(whole) == everything(by_step) == everything(resumed)
 
 
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_periodic_work_follows_a_count_that_is_reset_in_place(is_alone):
+    steps = []
+
+    class Noting(solvers.SGD):
+        @solvers.periodic(10, first=2)
+        def note(self, w, g, state):
+            steps.append(state.step)
+
+    params, solver = {"weight": Parameter(np.ones(3))}, Noting()
+    trainer = nt.Trainer(nt.Net([nt.Dense(2, bias=False)], 5, nt.MeanSquaredError()), solver)
+    for step in range(16):
+        if step == 4:
+            (solver if is_alone else trainer.solvers["dense1"]).state["weight"]["step"][...] = 0
+        solver.step(params) if is_alone else trainer.step(X, Y)
+    assert steps == [1, 2, 1, 2, 10]
+
+
 def test_periodic_work_sees_the_gradient_that_the_rule_did():
     class Both(solvers.Solver):
         buffers = ("traced", "seen")
