@@ -125,7 +125,7 @@ class Traceable:
     def _result(self, plan: Plan, returned: Any) -> Variable:
         if not isinstance(returned, Variable | np.ndarray | int | float):
             raise TypeError(f"{type(self).__name__}.function must return one array, not {returned!r:.80}")
-        (result := constant(plan, returned)).require_current()
+        (result := constant(plan, returned)).require_current(plan)
         return result.astype(float, copy=False)
 
 

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from ..tracer import Tensor, TraceError
+from ..tracer import Plan, Tensor, TraceError
 
 # NumPy's ufuncs and functions that can be differentiated, by name. `functions` fills it in.
 FUNCTIONS: dict[str, Callable[..., Any]] = {}
@@ -67,7 +67,7 @@ class Variable(NDArrayOperatorsMixin):
         details: Any = (),
     ) -> None:
         for operand in operands:
-            operand.require_current()
+            operand.require_current(tensor.plan)
         self.tensor, self.op, self.operands, self.details = tensor, op, operands, details
         pairs = zip(operands, rules, strict=False) if tensor.dtype.kind == "f" else ()
         self.edges = [(x, rule) for x, rule in pairs if rule and x.needs_gradient]
@@ -107,7 +107,12 @@ class Variable(NDArrayOperatorsMixin):
             gradient = gradient.stored()
         return [(operand, rule(gradient)) for operand, rule in self.edges]
 
-    def require_current(self) -> None:
+    def require_current(self, plan: Plan) -> None:
+        if self.plan is not plan:
+            raise TraceError(
+                "this uses a traced array that was kept from another call, and has no values in this one; "
+                "compute it at each call, even if it is made only from positions or a float option"
+            )
         if self._overwritten:
             raise TraceError(
                 "this uses an array that was changed in place under another name or through a view, "

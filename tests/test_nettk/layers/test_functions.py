@@ -447,3 +447,15 @@ def test_an_optional_float_is_a_float_to_the_function():
     net = nt.Net([layer := MaybeScaled()], 4)
     for layer.factor in 3.0, 2.0, None:
         np.testing.assert_allclose(net(X), X * (layer.factor or 1), 1e-6)
+
+
+def test_a_traced_table_that_is_kept_for_the_next_call_is_refused():
+    tables = {}
+
+    def function(self, x):
+        if "waves" not in tables:
+            tables["waves"] = np.cos(nt.ops.positions(x, 1))
+        return x * tables["waves"]
+
+    with pytest.raises(TypeError, match="line .* kept from another call"):
+        nt.Net([made(nt.Layer, function)], 4)
