@@ -5,7 +5,7 @@ derivatives and their ONNX nodes come from their parts.
 """
 
 from collections.abc import Callable
-from math import log
+from math import log, pi
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,18 @@ def _logaddexp(a: Any, b: Any) -> Any:
     return np.maximum(a, b) + np.where(a == b, log(2), np.log1p(np.exp(-abs(a - b))))
 
 
+def _arctan2(y: Any, x: Any) -> Any:
+    """The lesser is divided by the greater, so the slope is finite on both axes. At the origin it is 0."""
+    is_steep, quarter = abs(y) > abs(x), np.where(np.signbit(y), -pi / 2, pi / 2)
+    angle = np.arctan(np.where(is_steep, x, y) / np.where(is_steep, y, np.where(x == 0, np.inf, x)))
+    return np.where(is_steep, quarter - angle, angle + 2 * quarter * np.signbit(x))
+
+
+def _arcsinh(x: Any) -> Any:
+    size = (sign := np.where(x < 0, -1.0, 1.0)) * x  # abs would have no slope at 0
+    return sign * np.log1p(size + size * size / (1 + np.sqrt(1 + size * size)))
+
+
 FORMULAS: dict[str, Callable[..., Any]] = {
     # Truths
     "greater": lambda a, b: np.less(b, a),
@@ -80,6 +92,7 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "isnan": lambda x: x != x,
     "isinf": lambda x: abs(x) == np.inf,
     "isfinite": lambda x: abs(x) < np.inf,
+    "signbit": lambda x: (x < 0) | (1 / x < 0),
     "invert": lambda x: x ^ (True if are_truths(x) else np.array(-1).astype(x.dtype)[()]),
     "logical_not": lambda x: ~_as(x, bool),
     "logical_and": lambda a, b: _as(a, bool) & _as(b, bool),
@@ -92,21 +105,28 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "fabs": abs,
     "ceil": lambda x: -np.floor(-x),
     "round": lambda x, decimals=0: np.rint(x * 10.0**decimals) / 10.0**decimals if decimals else np.rint(x),
+    "around": np.round,
     "floor_divide": floor_divide,
     "remainder": lambda a, b: a - b * (a // b),
     "outer": lambda a, b: np.ravel(a)[:, None] * np.ravel(b),
     "min": _min,
+    "amin": np.min,
+    "amax": np.max,
     "var": _variance,
     "std": lambda *args, **options: _root(_variance(*args, **options)),
     "norm": _norm,
+    "hypot": lambda a, b: _root(1.0 * a * a + 1.0 * b * b),
     # Logarithms and angles. An unsigned x would wrap around if it were simply negated.
+    "exp2": lambda x: 2.0**x,
     "log2": lambda x: np.log(x) / log(2),
     "log10": lambda x: np.log(x) / log(10),
     "logaddexp": _logaddexp,
     "sinh": lambda x: (np.expm1(x) - np.expm1(-1.0 * x)) / 2,
     "cosh": lambda x: (np.exp(x) + np.exp(-1.0 * x)) / 2,
+    "arcsinh": _arcsinh,
     "arctanh": lambda x: (np.log1p(x) - np.log1p(-x)) / 2,
     "tan": lambda x: np.sin(x) / np.cos(x),
     "arcsin": lambda x: 2 * np.arctan(x / (1 + np.sqrt((1 - x) * (1 + x)))),
     "arccos": lambda x: 2 * np.arctan(np.sqrt((1 - x) / (1 + x))),
+    "arctan2": _arctan2,
 }

@@ -216,6 +216,17 @@ OPERATIONS = [
         lambda x, y, k: np.where(x > 0, y > 0, x < -1) + np.maximum(x > 1, y > 1) + (x > 0).max(),
         lambda x, y, k: torch.where(x > 0, y > 0, x < -1) + torch.maximum(x > 1, y > 1) + (x > 0).max(),
     ),
+    cornered(
+        lambda x, y, k: np.amax(x, k) - np.amin(y) + np.around(x).sum(),
+        lambda x, y, k: x.amax(k) - y.amin() + x.round().sum(),
+    ),
+    Operation(
+        lambda x, y, k: np.arctan2(x * x - 1, y - 0.25) + np.hypot(x, y - 0.25),
+        lambda x, y, k: torch.arctan2(x * x - 1, y - 0.25) + torch.hypot(x, y - 0.25),
+        has_corners=True,
+    ),
+    named("arcsinh"),
+    named("exp2", lambda x: x / (1 + x * x)),
 ]
 SHARE = 10  # operations that each seed takes in turn, so that the usual seeds have them all
 SEEDS = range(*map(int, os.environ.get("RANDOM_SEEDS", f"0-{-(-len(OPERATIONS) // SHARE)}").split("-")))

@@ -35,6 +35,10 @@ CASES = {
     "choices": (lambda a, b: np.where(a > b, np.sign(a), np.clip(b, -0.3, 0.4)) * (a <= 0), [(67,), (67,)]),
     "functions": (lambda a: np.tanh(a) + erf(a) + np.log(a * a + 1) + np.sin(a) + np.log1p(abs(a)), [(133,)]),
     "rounding": (lambda a: np.floor(a * 3) + np.ceil(a) + np.rint(a * 5) + abs(a) ** 1.5, [(41,)]),
+    "angles": (
+        lambda a, b: np.arctan2(a, b) + np.arcsinh(np.hypot(a, b)) + np.amax(a) * np.amin(b),
+        [(37,), (37,)],
+    ),
     "transpose": (lambda a, b: a.T + b, [(35, 50), (50, 35)]),
     "transposed_sums": (
         lambda a, b: (a.T * b).sum(0)[:35] + np.tanh(a.T + b).sum(1)[:35],

@@ -67,6 +67,8 @@ FUNCTIONS = [
     lambda x: np.logical_and(x, 2) + np.logical_or(np.eye(4, 5), x > 0),
     lambda x: np.round(x * 1.2345, 2) + np.round(x) + (x * 17).round(-1),
     lambda x: np.arccos(x / 1.5) + 2 * np.arcsin(x / 1.5) + np.sinh(x * 1e-6) * 1e6 + np.arctanh(x / 2),
+    lambda x: np.arctan2(x, x[::-1]) + 2 * np.arctan2(-x, -x[:, ::-1]) + np.arctan2(0, x) + np.arctan2(x, 0),
+    lambda x: np.arcsinh(x * 1e-6) * 1e6 + np.arcsinh(x * 1e6) + np.hypot(x, 2) + np.exp2(x),
 ]
 
 

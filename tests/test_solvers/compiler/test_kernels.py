@@ -67,7 +67,7 @@ def test_a_guard_stops_later_replays(device):
 
 @pytest.mark.parametrize(
     "function, named",
-    [(np.sort, "np.sort"), (np.arcsinh, "np.arcsinh"), (lambda x: x if x.sum() > 0 else -x, "`if`")],
+    [(np.sort, "np.sort"), (np.cbrt, "np.cbrt"), (lambda x: x if x.sum() > 0 else -x, "`if`")],
 )
 def test_what_cannot_be_traced_is_named(function, named):
     with pytest.raises(TraceError, match=named):
