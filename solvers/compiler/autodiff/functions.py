@@ -269,6 +269,18 @@ def _dot(a: Any, b: Any) -> Any:
     return _matmul(a, b)
 
 
+def _sum(x: Variable, axis: Any = None, *, keepdims: bool = False) -> Variable:
+    total = reduced("sum", x, axis, keepdims)
+    return total.astype(int) if x.dtype == bool else total
+
+
+def _typed(function: Any, a: Variable, axis: Any = None, dtype: Any = None, **options: Any) -> Variable:
+    """A function along axes, with NumPy's `dtype`."""
+    if dtype is None:
+        return function(a, axis, **options)
+    return function(a.astype(dtype), axis, **options).astype(dtype)
+
+
 def _mean(x: Variable, axis: Any = None, *, keepdims: bool = False) -> Variable:
     total = x.sum(axis, keepdims=keepdims)
     return total / (x.size // total.size)
@@ -306,7 +318,7 @@ FUNCTIONS |= {
     for name in ("astype", "broadcast_to", "concatenate", "reshape", "transpose")
 }
 FUNCTIONS |= {
-    "sum": lambda x, axis=None, *, keepdims=False: reduced("sum", x, axis, keepdims),
+    "sum": _sum,
     "max": lambda x, axis=None, *, keepdims=False: reduced("max", x, axis, keepdims),
     "ravel": _ravel,
     "mean": _mean,
@@ -345,4 +357,8 @@ FUNCTIONS |= {
     "matmul": _matmul,
     "einsum": _einsum,
     "dot": _dot,
+}
+FUNCTIONS |= {
+    name: partial(_typed, FUNCTIONS[name])
+    for name in ("sum", "mean", "var", "std", "prod", "cumsum", "cumprod")
 }

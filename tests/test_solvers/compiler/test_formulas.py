@@ -69,6 +69,8 @@ FUNCTIONS = [
     lambda x: np.arccos(x / 1.5) + 2 * np.arcsin(x / 1.5) + np.sinh(x * 1e-6) * 1e6 + np.arctanh(x / 2),
     lambda x: np.arctan2(x, x[::-1]) + 2 * np.arctan2(-x, -x[:, ::-1]) + np.arctan2(0, x) + np.arctan2(x, 0),
     lambda x: np.arcsinh(x * 1e-6) * 1e6 + np.arcsinh(x * 1e6) + np.hypot(x, 2) + np.exp2(x),
+    lambda x: np.sum(x, 1, dtype=int) + (x > 0).mean(1, np.float64) + x.var(axis=1, dtype=x.dtype, ddof=1),
+    lambda x: np.cumsum(x, 2, dtype=int) + picked(x, (x > 0.5).sum(2, keepdims=True) - 1),
 ]
 
 
