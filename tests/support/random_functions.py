@@ -227,6 +227,13 @@ OPERATIONS = [
     ),
     named("arcsinh"),
     named("exp2", lambda x: x / (1 + x * x)),
+    exact(
+        lambda x, y, k: np.einsum("...i,...i,j...->j...", x, y, np.einsum("...i->i...", x)),
+        lambda x, y, k: torch.einsum("...i,...i,j...->j...", x, y, torch.einsum("...i->i...", x)),
+    ),
+    exact(
+        lambda x, y, k: np.tensordot(x, x + y, (k, k)), lambda x, y, k: torch.tensordot(x, x + y, ([k], [k]))
+    ),
 ]
 SHARE = 10  # operations that each seed takes in turn, so that the usual seeds have them all
 SEEDS = range(*map(int, os.environ.get("RANDOM_SEEDS", f"0-{-(-len(OPERATIONS) // SHARE)}").split("-")))

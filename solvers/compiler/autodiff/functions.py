@@ -237,28 +237,49 @@ def _matmul(a: Any, b: Any) -> Variable:
 
 
 def _einsum(subscripts: str, *arrays: Any, optimize: Any = False, op: str = "einsum") -> Variable:
-    if len(arrays) != 2 or not isinstance(subscripts, str):
-        raise TraceError("np.einsum can be traced with subscripts and two operands; take them two at a time")
-    a, b = _variables(*arrays)
+    """The operands are taken from left to right."""
+    if not isinstance(subscripts, str):
+        raise TraceError("np.einsum can be traced only with its subscripts as text")
+    operands = _variables(*arrays)
+    labels, wanted = _labels(subscripts, [x.ndim for x in operands])
+    (y, own), *others = map(_without_repeats, operands, labels)
+    if op == "matmul" and y.shape[-1] != operands[1].shape[labels[1].index("x")]:
+        raise ValueError(f"arrays of shapes {y.shape} and {operands[1].shape} do not fit in this product")
+    for place, (x, theirs) in enumerate(others or [(constant(y.plan, 1), "")], 2):
+        later = "".join(labels[place:])
+        kept = "".join(k for k in dict.fromkeys(wanted + later) if k in own + theirs)
+        y, own = product(y, x, [own, theirs, kept], op), kept
+    return y.astype(bool) if all(x.dtype == bool for x in operands) else y
+
+
+def _labels(subscripts: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """Those of each operand's axes and of the result's, with letters in the place of `...`."""
+    np.einsum(subscripts, *(np.zeros([1] * rank) for rank in ranks))  # NumPy's checks
     given, arrow, wanted = subscripts.replace(" ", "").partition("->")
-    spare = "".join(k for k in ascii_letters if k not in subscripts)
-    counts = [x.ndim - len(own.replace("...", "")) for x, own in zip((a, b), given.split(","), strict=True)]
-    batch = spare[: max(counts)]
-    labels = [
-        own.replace("...", batch[len(batch) - n :]) for own, n in zip(given.split(","), counts, strict=True)
-    ]
-    wanted = (
-        wanted if arrow else "..." + "".join(sorted(k for k in given if k.isalpha() and given.count(k) == 1))
-    )
-    np.einsum(subscripts, *(np.zeros([1] * x.ndim) for x in (a, b)))  # NumPy's checks
-    if any(len(set(own)) < len(own) for own in labels):
-        raise TraceError(
-            "np.einsum cannot be traced with a label twice in one operand; multiply by np.eye(n)"
-        )
-    if op == "matmul" and a.shape[-1] != b.shape[labels[1].index("x")]:
-        raise ValueError(f"arrays of shapes {a.shape} and {b.shape} do not fit in this product")
-    y = product(a, b, [*labels, wanted.replace("...", batch)], op)
-    return y.astype(bool) if a.dtype == b.dtype == bool else y
+    if not arrow:
+        wanted = "..." + "".join(sorted(k for k in given if k.isalpha() and given.count(k) == 1))
+    parts = given.split(",")
+    counts = [rank - len(own.replace("...", "")) for rank, own in zip(ranks, parts, strict=True)]
+    batch = "".join(k for k in ascii_letters if k not in subscripts)[: max(counts)]
+    labels = [own.replace("...", batch[len(batch) - n :]) for own, n in zip(parts, counts, strict=True)]
+    return labels, wanted.replace("...", batch)
+
+
+def _without_repeats(x: Variable, own: str) -> tuple[Variable, str]:
+    """An operand and its labels. One that it has twice stands for a diagonal."""
+    while twice := next((k for k in own if own.count(k) > 1), ""):
+        np.einsum(f"{own}->{''.join(set(own))}", _stand_in(x))  # NumPy's checks
+        axes = [axis for axis, k in enumerate(own) if k == twice][:2]
+        x, own = _diagonal(x, 0, *axes), own.replace(twice, "", 2) + twice
+    return x, own
+
+
+def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
+    left, right = ascii_letters[: np.ndim(a)], list(ascii_letters[np.ndim(a) :][: np.ndim(b)])
+    pairs = (range(-axes, 0), range(axes)) if isinstance(axes, int) else map(np.ravel, axes)
+    for mine, theirs in zip(*pairs, strict=True):
+        right[theirs] = left[mine]
+    return np.einsum(f"{left},{''.join(right)}", a, b)
 
 
 def _dot(a: Any, b: Any) -> Any:
@@ -356,6 +377,7 @@ FUNCTIONS |= {
     "trace": lambda *args, **options: _diagonal(*args, **options).sum(-1),
     "matmul": _matmul,
     "einsum": _einsum,
+    "tensordot": _tensordot,
     "dot": _dot,
 }
 FUNCTIONS |= {

@@ -71,6 +71,13 @@ FUNCTIONS = [
     lambda x: np.arcsinh(x * 1e-6) * 1e6 + np.arcsinh(x * 1e6) + np.hypot(x, 2) + np.exp2(x),
     lambda x: np.sum(x, 1, dtype=int) + (x > 0).mean(1, np.float64) + x.var(axis=1, dtype=x.dtype, ddof=1),
     lambda x: np.cumsum(x, 2, dtype=int) + picked(x, (x > 0.5).sum(2, keepdims=True) - 1),
+    lambda x: (
+        np.einsum("bij->bj", x)
+        + np.einsum("bii", x[..., 1:])[:, None]
+        + np.einsum("iji,bjk->bk", np.stack([x[0, :, :2], x[1, :, 3:]]), x)
+    ),
+    lambda x: np.einsum("bij,jk,bik,b->bki", x, np.tri(5), x, x[:, 0, 0]),
+    lambda x: np.tensordot(x, x.T[..., :2], ([2, 1], [0, 1])) + np.tensordot(x, np.ones((4, 5, 2))),
 ]
 
 
