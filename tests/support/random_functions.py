@@ -234,6 +234,12 @@ OPERATIONS = [
     exact(
         lambda x, y, k: np.tensordot(x, x + y, (k, k)), lambda x, y, k: torch.tensordot(x, x + y, ([k], [k]))
     ),
+    exact(
+        lambda x, y, k: (
+            np.take(x, [-1, 0], k) * x.take(0) + np.array_split(np.hstack([x.ravel()] * 3), 2)[0].sum()
+        ),
+        lambda x, y, k: along(x, k, [-1, 0]) * x.ravel()[0] + x.ravel().tile(3).tensor_split(2)[0].sum(),
+    ),
 ]
 SHARE = 10  # operations that each seed takes in turn, so that the usual seeds have them all
 SEEDS = range(*map(int, os.environ.get("RANDOM_SEEDS", f"0-{-(-len(OPERATIONS) // SHARE)}").split("-")))

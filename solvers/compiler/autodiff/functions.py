@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
-from ..formulas import FORMULAS, as_number
+from ..formulas import FORMULAS, are_truths, as_number
 from ..operations import OPERATIONS
 from ..tracer import TraceError
 from . import primitives
@@ -56,8 +56,11 @@ def _indexing(x: Variable, key: Any) -> Variable:
         np.asarray(k) if isinstance(k, list | range | tuple) else k
         for k in (key if isinstance(key, tuple) else [key])
     ]
-    if any(isinstance(k, bool) or getattr(k, "dtype", None) == np.bool_ for k in parts):
-        raise refusal("mask")
+    if masks := list(filter(are_truths, parts)):
+        if not all(isinstance(k, np.ndarray) and k.ndim for k in masks):
+            raise refusal("mask")
+        _stand_in(x)[tuple(0 if isinstance(k, Variable) else k for k in parts)]  # NumPy's checks
+        parts = [index for k in parts for index in (np.nonzero(k) if are_truths(k) else [k])]
     if any(isinstance(k, Variable | np.ndarray) for k in parts):
         return _picked(x, parts)
     shape = _stand_in(x)[tuple(parts)].shape
@@ -113,8 +116,13 @@ def _take_along_axis(arr: Any, indices: Any, axis: int = -1) -> Variable:
     return x[tuple(key)]
 
 
-def _split(ary: Variable, indices_or_sections: Any, axis: int = 0) -> list[Variable]:
-    parts = np.split(np.arange(ary.shape[axis]), indices_or_sections)
+def _take(a: Variable, indices: Any, axis: int | None = None) -> Variable:
+    a, axis = (a.ravel(), 0) if axis is None else (a, axis)
+    return _along(a, axis, indices).copy()
+
+
+def _split(function: Any, ary: Variable, indices_or_sections: Any, axis: int = 0) -> list[Variable]:
+    parts = function(np.arange(ary.shape[axis]), indices_or_sections)
     return [_along(ary, axis, slice(int(k[0]), int(k[-1]) + 1) if len(k) else slice(0)) for k in parts]
 
 
@@ -356,7 +364,9 @@ FUNCTIONS |= {
     "ndim": lambda x: x.ndim,
     "indexing": _indexing,
     "take_along_axis": _take_along_axis,
-    "split": _split,
+    "take": _take,
+    "split": partial(_split, np.split),
+    "array_split": partial(_split, np.array_split),
     "stack": _stack,
     "hstack": lambda arrays: np.concatenate(arrays, int(np.ndim(arrays[0]) > 1)),
     "flip": _flip,

@@ -24,9 +24,10 @@ INSTEAD = {
     "bool": "`if`, `and`, `or`, `max` or `min` on an array cannot be traced; use np.where, &, | or np.maximum",
     "float": "an array has no value while it is traced; use NumPy's functions, not math's, float() or int()",
     "array": "a traced array cannot become a NumPy array, or index one; join arrays with np.stack, "
-    "make one-hot rows by comparing with np.arange, and use nt.ops in the place of SciPy",
+    "make one-hot rows by comparing with np.arange, look up a table with np.take_along_axis, "
+    "and use nt.ops in the place of SciPy",
     "assignment": "assignment to part of an array cannot be traced; use np.where or np.concatenate",
-    "mask": "indexing by a mask gives a shape that cannot be traced; use np.where(mask, x, 0)",
+    "mask": "indexing by a traced mask gives a shape that cannot be traced; use np.where(mask, x, 0)",
     "repeat": "x.repeat means one thing in NumPy and another in PyTorch; use np.repeat or np.tile",
 }
 _serials = count()

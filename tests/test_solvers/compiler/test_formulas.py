@@ -78,6 +78,8 @@ FUNCTIONS = [
     ),
     lambda x: np.einsum("bij,jk,bik,b->bki", x, np.tri(5), x, x[:, 0, 0]),
     lambda x: np.tensordot(x, x.T[..., :2], ([2, 1], [0, 1])) + np.tensordot(x, np.ones((4, 5, 2))),
+    lambda x: x[:, ~np.eye(4, 5, dtype=bool)] + x[0, ..., [True, False, True, False, True]][1].sum(),
+    lambda x: np.take(x[0, 0], (x > 0).sum(1)) + x.take(2, axis=1) + np.array_split(x, 3, 1)[0].sum(1),
 ]
 
 
