@@ -240,6 +240,11 @@ OPERATIONS = [
         ),
         lambda x, y, k: along(x, k, [-1, 0]) * x.ravel()[0] + x.ravel().tile(3).tensor_split(2)[0].sum(),
     ),
+    cornered(
+        lambda x, y, k: np.sort(x, k) * np.argsort(y),
+        lambda x, y, k: x.sort(dim=k, stable=True)[0] * y.argsort(stable=True),
+    ),
+    Operation(lambda x, y, k: np.logaddexp.reduce(x, k), lambda x, y, k: x.logsumexp(k)),
 ]
 SHARE = 10  # operations that each seed takes in turn, so that the usual seeds have them all
 SEEDS = range(*map(int, os.environ.get("RANDOM_SEEDS", f"0-{-(-len(OPERATIONS) // SHARE)}").split("-")))

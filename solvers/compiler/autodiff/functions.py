@@ -19,6 +19,8 @@ from .primitives import constant, elementwise, product, reduced, reshape, sliced
 from .scan import scan
 from .variable import FUNCTIONS, Variable, refusal
 
+LONGEST_SORT = 4096  # since every pair is compared
+
 
 def _variables(*arrays: Any) -> list[Variable]:
     plan = next(x.plan for x in arrays if isinstance(x, Variable))
@@ -211,6 +213,29 @@ def _place_of(extreme: str, a: Variable, axis: int | None = None, *, keepdims: b
     return np.where(is_found, _indices(a, axis), np.inf).min(axis, keepdims=keepdims).astype(int)
 
 
+def _argsort(a: Any, axis: int = -1, kind: Any = None, *, stable: Any = None) -> Any:
+    """Each element's rank is the count of those that come before it. Ties keep their order, and NaN comes last."""
+    x = np.moveaxis(a, axis, -1)
+    if x.shape[-1] > LONGEST_SORT:
+        raise refusal(f"sort of more than {LONGEST_SORT:,} numbers")
+    places, mine, other = primitives.positions(x, -1), x[..., None], x[..., None, :]
+    is_tie = (mine == other) | np.isnan(mine) & np.isnan(other)
+    ranks = np.where(is_tie, places < places[:, None], (other < mine) | np.isnan(mine)).sum(-1)
+    order = np.where(ranks[..., None, :] == places[:, None], places, 0).sum(-1)
+    return np.moveaxis(order.astype(int), -1, axis)
+
+
+def _sort(a: Variable, axis: int = -1, kind: Any = None, *, stable: Any = None) -> Variable:
+    return _take_along_axis(a, _argsort(a, axis), axis)
+
+
+def _log_sum_exp(x: Any, axis: Any = 0, *, keepdims: bool = False) -> Any:
+    most = primitives.stop_gradient(x.max(axis, keepdims=True))
+    shift = np.where(np.isfinite(most), most, 0)
+    total = np.log(np.exp(x - shift).sum(axis, keepdims=True)) + shift
+    return total if keepdims else total.squeeze(axis)
+
+
 def _indices(x: Variable, axis: int) -> Any:
     """Each element's index along an axis, as floats in a shape that broadcasts to x's."""
     return primitives.positions(x, axis).reshape(-1, *[1] * (x.ndim - 1 - normalize_axis_index(axis, x.ndim)))
@@ -380,6 +405,9 @@ FUNCTIONS |= {
     "prod": _prod,
     "argmax": partial(_place_of, "max"),
     "argmin": partial(_place_of, "min"),
+    "argsort": _argsort,
+    "sort": _sort,
+    "logaddexp.reduce": _log_sum_exp,
     "tril": partial(_triangle, np.less_equal),
     "triu": partial(_triangle, np.greater_equal),
     "diagonal": _diagonal,

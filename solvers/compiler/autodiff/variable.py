@@ -25,9 +25,10 @@ INSTEAD = {
     "float": "an array has no value while it is traced; use NumPy's functions, not math's, float() or int()",
     "array": "a traced array cannot become a NumPy array, or index one; join arrays with np.stack, "
     "make one-hot rows by comparing with np.arange, look up a table with np.take_along_axis, "
-    "and use nt.ops in the place of SciPy",
+    "and use nt.ops or np.logaddexp.reduce in the place of SciPy",
     "assignment": "assignment to part of an array cannot be traced; use np.where or np.concatenate",
     "mask": "indexing by a traced mask gives a shape that cannot be traced; use np.where(mask, x, 0)",
+    "sort": "x.sort means one thing in NumPy and another in PyTorch; use np.sort or np.argsort",
     "repeat": "x.repeat means one thing in NumPy and another in PyTorch; use np.repeat or np.tile",
 }
 _serials = count()
@@ -157,11 +158,11 @@ class Variable(NDArrayOperatorsMixin):
         )
         if name not in FUNCTIONS:
             raise refusal(name)
-        if options or (out is not None and out is not inputs[0]):
+        if (options and method == "__call__") or (out is not None and out is not inputs[0]):
             raise TraceError(
                 f"np.{name} cannot be traced with {min(options, default='out')}=; leave that out"
             )
-        result = FUNCTIONS[name](*inputs)
+        result = FUNCTIONS[name](*inputs, **options)
         if isinstance(out, Variable) and out.ndim:  # as in `x += y`, which binds x to the result
             out._overwritten.append(True)
         elif isinstance(out, np.ndarray):

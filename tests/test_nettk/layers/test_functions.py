@@ -173,7 +173,9 @@ def test_a_class_with_forward_keeps_its_own_function_and_names():
         self.add_param("bias_ih", shape, 0.0)
         return shape
 
-    net = nt.Net([made(nt.Layer, lambda self, x: np.sort(x), forward=forward, build=build)], 4)
+    net = nt.Net(
+        [made(nt.Layer, lambda self, x: np.partition(x, (0, 1, 2)), forward=forward, build=build)], 4
+    )
     np.testing.assert_array_equal(net(X), np.sort(X))
     assert (
         net.params["mine1.bias_ih"].wd_mult == 1 != nt.Net([nt.GRU(2)], (3, 4)).params["gru1.bias_ih"].wd_mult
@@ -216,11 +218,13 @@ def beside_a_copy_of_a_broadcast(x):
 @pytest.mark.parametrize(
     "function, words",
     [
-        (lambda self, x: np.sort(x), "np.sort cannot be traced; write it with"),
+        (lambda self, x: np.median(x), "np.median cannot be traced; write it with"),
+        (lambda self, x: x.sort(), "use np.sort"),
+        (lambda self, x: np.sort(np.tile(x, 2000)), "more than 4,096 numbers.*`forward`"),
         (lambda self, x: x if x.sum() > 0 else -x, "use np.where"),
         (lambda self, x: x * math.exp(x.sum()), "not math's"),
         (lambda self, x: x[x > 0], "np.where"),
-        (lambda self, x: scipy.special.logsumexp(x, 1), "nt.ops in the place of SciPy"),
+        (lambda self, x: scipy.special.logsumexp(x, 1), "np.logaddexp.reduce in the place of SciPy"),
         (lambda self, x: np.fft.rfft(x), ": rfft cannot be traced.*`forward`"),
         (lambda self, x: np.where(x > 0, x, 0) & (x > -2), r"astype\(bool\)"),
         (lambda self, x: np.eye(4)[x.astype(int)], "cannot become a NumPy array"),

@@ -80,6 +80,8 @@ FUNCTIONS = [
     lambda x: np.tensordot(x, x.T[..., :2], ([2, 1], [0, 1])) + np.tensordot(x, np.ones((4, 5, 2))),
     lambda x: x[:, ~np.eye(4, 5, dtype=bool)] + x[0, ..., [True, False, True, False, True]][1].sum(),
     lambda x: np.take(x[0, 0], (x > 0).sum(1)) + x.take(2, axis=1) + np.array_split(x, 3, 1)[0].sum(1),
+    lambda x: np.argsort(np.where(x == 1, np.nan, x), 1, kind="stable") + np.sort(x) + np.sort(x > 0, 0),
+    lambda x: np.maximum(np.logaddexp.reduce(np.where(x > 0.5, x * 100, -np.inf), axis=1, keepdims=True), -1),
 ]
 
 
