@@ -80,6 +80,15 @@ def _arctan2(y: Any, x: Any) -> Any:
     return np.where(is_steep, quarter - angle, angle + 2 * quarter * np.signbit(x))
 
 
+def _nan_to_num(x: Any, *, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Any:
+    if x.dtype.kind != "f":
+        return x.copy()
+    most = float(np.finfo(x.dtype).max)
+    x = np.where(x == np.inf, most if posinf is None else posinf, x)
+    x = np.where(x == -np.inf, -most if neginf is None else neginf, x)
+    return np.where(np.isnan(x), nan, x)
+
+
 def _arcsinh(x: Any) -> Any:
     size = (sign := np.where(x < 0, -1.0, 1.0)) * x  # abs would have no slope at 0
     return sign * np.log1p(size + size * size / (1 + np.sqrt(1 + size * size)))
@@ -103,12 +112,15 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "square": lambda x: as_number(x) * x,
     "reciprocal": lambda x: 1 / x,
     "fabs": abs,
+    "copysign": lambda a, b: np.where(np.signbit(b), -1.0, 1.0) * abs(a),
+    "nan_to_num": _nan_to_num,
     "ceil": lambda x: -np.floor(-x),
     "round": lambda x, decimals=0: np.rint(x * 10.0**decimals) / 10.0**decimals if decimals else np.rint(x),
     "around": np.round,
     "floor_divide": floor_divide,
     "remainder": lambda a, b: a - b * (a // b),
     "outer": lambda a, b: np.ravel(a)[:, None] * np.ravel(b),
+    "vdot": lambda a, b: np.ravel(a) @ np.ravel(b),
     "min": _min,
     "amin": np.min,
     "amax": np.max,

@@ -245,6 +245,11 @@ OPERATIONS = [
         lambda x, y, k: x.sort(dim=k, stable=True)[0] * y.argsort(stable=True),
     ),
     Operation(lambda x, y, k: np.logaddexp.reduce(x, k), lambda x, y, k: x.logsumexp(k)),
+    Operation(
+        lambda x, y, k: np.copysign(x, y - 0.25) + np.vdot(x, np.nan_to_num(np.where(x > 0, np.nan, x))),
+        lambda x, y, k: x.copysign(y - 0.25) + (x * torch.where(x > 0, 0, x)).sum(),
+        has_corners=True,
+    ),
 ]
 SHARE = 10  # operations that each seed takes in turn, so that the usual seeds have them all
 SEEDS = range(*map(int, os.environ.get("RANDOM_SEEDS", f"0-{-(-len(OPERATIONS) // SHARE)}").split("-")))

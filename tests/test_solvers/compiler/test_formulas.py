@@ -82,6 +82,10 @@ FUNCTIONS = [
     lambda x: np.take(x[0, 0], (x > 0).sum(1)) + x.take(2, axis=1) + np.array_split(x, 3, 1)[0].sum(1),
     lambda x: np.argsort(np.where(x == 1, np.nan, x), 1, kind="stable") + np.sort(x) + np.sort(x > 0, 0),
     lambda x: np.maximum(np.logaddexp.reduce(np.where(x > 0.5, x * 100, -np.inf), axis=1, keepdims=True), -1),
+    lambda x: (
+        np.nan_to_num(np.where(x > 0, np.nan, np.where(x < -1, -np.inf, x)), nan=2, neginf=-9)
+        + np.copysign(3, -x)
+    ),
 ]
 
 
