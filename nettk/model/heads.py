@@ -70,6 +70,18 @@ def heads_of(wiring: Wiring, losses: Mapping[str, Loss]) -> dict[str, Head]:
     return heads
 
 
+class Losses(dict[str, Loss]):
+    """{path: loss}, which cannot be edited. A copy is a plain dict, which can."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+    def _refuse(self, *args: Any, **options: Any) -> Any:
+        raise TypeError("net.loss cannot be edited; assign a new dict, such as net.loss | {path: loss}")
+
+    __setitem__ = __delitem__ = __ior__ = update = setdefault = pop = popitem = clear = _refuse
+
+
 class LossWeights(UserDict[str, float]):
     """{path: the factor on that loss}. Kernels read them from memory, so setting one plans nothing again."""
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import MappingProxyType
 from typing import Any, Self
 
 import numpy as np
@@ -22,6 +21,7 @@ from ..layers.parameters import LayerParameter
 from ..layers.traceable import TUNABLE
 from ..losses import Loss
 from ..model import parts, samples
+from ..model.heads import Losses
 from ..model.model import Model, as_given, listed
 from ..model.placement import backend_of_net
 from ..model.selectors import Selector, select, select_with_params
@@ -108,7 +108,7 @@ class Net:
     def loss(self) -> Any:
         """The loss or None; or {path: loss}, which can be assigned but not edited."""
         losses = self._model.losses
-        return MappingProxyType(losses) if self._model.loss_weights else losses.get("")
+        return Losses(losses) if self._model.loss_weights else losses.get("")
 
     @loss.setter
     def loss(self, loss: Loss | Mapping[str, Loss] | None) -> None:

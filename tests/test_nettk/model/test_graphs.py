@@ -344,3 +344,15 @@ def test_a_copy_of_the_loss_weights_is_a_plain_dict_that_training_ignores():
         assert type(weights) is dict and weights == {"a": 1, "b": 3}
         weights["b"] = 0
     assert gradient() == before != 0
+
+
+def test_the_losses_of_several_heads_can_be_copied_but_not_edited():
+    losses = {"a": nt.MeanSquaredError(), "b": nt.MeanSquaredError()}
+    net = nt.Net([nt.Dense(1, name="a"), nt.Dense(1, name="b")], 1, losses)
+    twin = copy.deepcopy(net.loss)
+    assert repr(twin) == repr(net.loss) and twin["a"] is not net.loss["a"]
+    with pytest.raises(TypeError, match="assign a new dict"):
+        net.loss["a"] = twin["a"]
+    del twin["a"]
+    net.loss = twin
+    assert list(net.loss) == ["b"]
