@@ -344,10 +344,9 @@ def _clip(x: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max:
     low, high = a_min if min is None else min, a_max if max is None else max
     for bound, is_beyond in (low, np.less), (high, np.greater):
         if bound is not None:  # np.maximum would halve the gradient at a tie
-            is_number = np.isscalar(bound) and not np.isnan(bound)
-            x = np.where(
-                is_beyond(x, bound) if is_number else is_beyond(x, bound) | np.isnan(bound), bound, x
-            )
+            x = np.where(is_beyond(x, bound), bound, x)
+            if not np.isscalar(bound) or np.isnan(bound):
+                x = np.where(np.isnan(bound), bound, x)
     return x
 
 

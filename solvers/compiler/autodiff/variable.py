@@ -78,11 +78,7 @@ class Variable(NDArrayOperatorsMixin):
         self.may_be_infinite: bool = any(x.may_be_infinite for x in operands)  # or NaN, from finite inputs
         self.serial = next(_serials)
         base = operands[0] if op in ("slice", "transpose", "reshape", "broadcast") else None
-        if (
-            op == "reshape"
-            and operands[0]._is_spread
-            and _long_axes(tensor) != _long_axes(operands[0].tensor)
-        ):
+        if op == "reshape" and operands[0]._is_spread and _long_axes(self) != _long_axes(operands[0]):
             base = None  # NumPy would copy it
         self._overwritten: list[bool] = [] if base is None else base._overwritten
         self._is_spread: bool = base is not None and (op == "broadcast" or base._is_spread)
@@ -163,7 +159,8 @@ class Variable(NDArrayOperatorsMixin):
                 f"np.{name} cannot be traced with {min(options, default='out')}=; leave that out"
             )
         result = FUNCTIONS[name](*inputs, **options)
-        if isinstance(out, Variable) and out.ndim:  # as in `x += y`, which binds x to the result
+        # As in `x += y`, which binds x to the result. A number or a broadcast has no memory of its own to change.
+        if isinstance(out, Variable) and out.ndim and not out._is_spread:
             out._overwritten.append(True)
         elif isinstance(out, np.ndarray):
             raise TraceError(
@@ -191,7 +188,7 @@ class Variable(NDArrayOperatorsMixin):
         raise refusal("assignment")
 
 
-def _long_axes(x: Tensor) -> list[int]:
+def _long_axes(x: Variable) -> list[int]:
     return [size for size in x.shape if size > 1]
 
 

@@ -463,3 +463,12 @@ def test_a_traced_table_that_is_kept_for_the_next_call_is_refused():
 
     with pytest.raises(TypeError, match="line .* kept from another call"):
         nt.Net([made(nt.Layer, function)], 4)
+
+
+def test_adding_to_a_broadcast_leaves_its_base_alone():
+    def function(self, x):
+        spread = np.broadcast_to(first := x[:, :1], x.shape)
+        spread += x
+        return spread - first
+
+    np.testing.assert_allclose(nt.Net([made(nt.Layer, function)], 4)(X), X, atol=1e-6)
