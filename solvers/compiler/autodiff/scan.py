@@ -40,7 +40,7 @@ def scan(step: Callable[[Any, Any], Any], state: Any, x: Any, reverse: bool = Fa
         return _like(state, [loop.result(number) for number in range(len(states))])
     found = {}
     for turn in turns:
-        states = found[turn] = listed_step(states, [each[:, turn] for each in sequences])
+        states = found[turn] = listed_step(list(map(np.copy, states)), [x[:, turn] for x in sequences])
     return _like(state, [np.stack(each, 1) for each in zip(*map(found.get, sorted(found)), strict=True)])
 
 

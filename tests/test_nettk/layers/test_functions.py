@@ -472,3 +472,13 @@ def test_adding_to_a_broadcast_leaves_its_base_alone():
         return spread - first
 
     np.testing.assert_allclose(nt.Net([made(nt.Layer, function)], 4)(X), X, atol=1e-6)
+
+
+def test_a_step_that_adds_in_place_gives_each_state_on_plain_arrays_too():
+    def step(total, here):
+        total += here
+        return total
+
+    start = np.zeros(len(X))
+    np.testing.assert_allclose(nt.ops.scan(step, start, X), X.cumsum(1), atol=1e-6)
+    assert not start.any()
