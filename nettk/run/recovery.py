@@ -15,6 +15,7 @@ from .processes import SingleProcess
 from .state import Run
 
 MOST_SKIPS = 50  # in a row, before the run is given up
+LEAST_SCALE = rollback.SLOWING**MOST_SKIPS  # and likewise after as many rollbacks, with good steps between
 
 
 class Divergence(NonFiniteError):
@@ -34,10 +35,12 @@ def recover(run: Run, step: PlannedStep, processes: SingleProcess, finding: Find
         advice = "Look for 0/0, or the root of a negative number, in its rule; raise any eps that is 0"
     elif row is None and (ruined := _ruined_parameter(run, step, what)):
         what, advice = ruined
-    if policy == "raise" or progress.skipped_in_a_row >= MOST_SKIPS:
+    rolls_back = policy == "rollback" and row is None
+    is_hopeless = rolls_back and 0 < run.options.lr_scale <= LEAST_SCALE
+    if policy == "raise" or progress.skipped_in_a_row >= MOST_SKIPS or is_hopeless:
         kind = Divergence if row is None else NonFiniteError
         raise kind(f"{what}. The step was not taken. {advice}")
-    if policy == "rollback" and row is None:
+    if rolls_back:
         run.snapshots.roll_back(run.moving_arrays(), run.model.backend)
         run.solvers.forget_curvature()
         Edits.count += 1  # so that periodic work follows the solvers' steps back
@@ -48,8 +51,10 @@ def recover(run: Run, step: PlannedStep, processes: SingleProcess, finding: Find
 
 
 def _advice(run: Run, where: str, is_in_data: bool) -> str:
-    if run.options.on_nonfinite != "raise":
+    if run.progress.skipped_in_a_row >= MOST_SKIPS and run.options.on_nonfinite != "raise":
         return f"So were the {MOST_SKIPS} batches before it; mend the data, or go back to a checkpoint"
+    if run.options.on_nonfinite != "raise":
+        return f"Rollbacks have brought lr_scale down to {run.options.lr_scale:.2g}; look at the data and the layers"
     if is_in_data:
         advice = 'Mend the data, or use on_nonfinite="skip"'
     elif where.startswith(OVERFLOW):  # the norm itself is too large to clip by

@@ -311,6 +311,26 @@ def test_skipping_that_never_stops_is_an_error():
         fit(trainer, X * np.nan, steps=1)
 
 
+def test_rollback_gives_up_on_a_rule_that_fails_at_any_rate():
+    class Brief(solvers.Solver):
+        lr: float = 0.01
+
+        def direction(self, w, g, state):
+            return g / np.sqrt(3.5 - state.step)
+
+    trainer = nt.Trainer(dense_net(), Brief(), on_nonfinite="rollback")
+    with pytest.warns(RuntimeWarning), pytest.raises(nt.NonFiniteError, match="Brief.direction gave 'dense1"):
+        fit(trainer, steps=300)
+    assert trainer.skipped == 50
+
+
+def test_rollback_gives_up_on_a_batch_that_overflows_at_any_rate():
+    net = nt.Net([nt.Flatten(), nt.Dense(1)], (1, 6), nt.MeanSquaredError())
+    trainer = nt.Trainer(net, SGD(), on_nonfinite="rollback")
+    with pytest.warns(RuntimeWarning), pytest.raises(nt.NonFiniteError, match="lr_scale down to 8.9e-16"):
+        fit(trainer, [(X, Y), (X, Y + 1e30)], None, epochs=60)
+
+
 def test_rollback_saves_a_run_whose_rate_is_too_high():
     net = nt.Net([nt.Flatten(), nt.Dense(1)], (1, 6), nt.MeanSquaredError())
     trainer = nt.Trainer(net, SGD(6), on_nonfinite="rollback")
