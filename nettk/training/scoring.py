@@ -126,7 +126,7 @@ class Judged:
             self._row_axis = 1 if has_channels(output) else -1
         if self.weights is not None:
             weights = self.weights[self.counted]
-            self.weights = weights if weights.size and np.ptp(weights) else None
+            self.weights = weights if (weights != weights[:1]).any() else None
 
     def _unrolled(self, y: Any, weights: Any) -> tuple[Any, np.ndarray, Any]:
         """The predictions, targets and weights of samples of unequal sizes, laid end to end."""

@@ -120,3 +120,9 @@ def test_a_head_whose_samples_all_weigh_nothing_gives_its_metric_none():
     )
     y, metrics = dict.fromkeys("ab", y), {"a": {"count": lambda y, found: len(y)}}
     assert scores(net, x, y, validation=(x, y, {"a": np.zeros(9)}), metrics=metrics)["val_a_count"] == 0
+
+
+def test_a_mask_as_the_weights():
+    (x, y), net = RNG.normal(size=(2, 20, 1)), nt.Net([nt.Dense(1)], 1, nt.MeanSquaredError())
+    found = scores(net, x, y, validation=(x, y, mask := x[:, 0] > 0), metrics=[r2_score])
+    assert found["val_r2_score"] == pytest.approx(r2_score(y[mask], net(x[mask])))
