@@ -62,11 +62,12 @@ class Scorer:
         scores = {f"val_{name}": value for name, value in own.items()}
         judged = cache(partial(Judged, self.net, self.batches))
         for name, (path, metric) in self.metrics.items():
-            if np.size(value := judged(path, _wants_rows(metric)).by(metric, name)) != 1:
-                raise ValueError(
-                    f"the metric {name!r} must give one number, not an array of shape {np.shape(value)}"
-                )
-            scores[name] = float(value.item() if hasattr(value, "item") else value)
+            value = judged(path, _wants_rows(metric)).by(metric, name)
+            try:
+                scores[name] = float(value.item() if hasattr(value, "item") else value)
+            except (TypeError, ValueError, RuntimeError):  # the last is PyTorch's, for several numbers
+                found = f"an array of shape {value.shape}" if hasattr(value, "shape") else f"{value!r:.60}"
+                raise ValueError(f"the metric {name!r} must give one number, not {found}") from None
         return scores
 
 

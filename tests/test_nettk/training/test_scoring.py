@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pytest
+import torch
 from sklearn import metrics
 from support.runs import X, Y, dense_net, fit
 
@@ -99,3 +100,14 @@ def test_scikit_learns_metrics_get_a_column_for_each_of_a_positions_outputs(axis
     ).history
     errors = ((net(x) - y) ** 2).take(0, axis).mean(1)
     assert history["val_first"] == pytest.approx([np.average(errors, weights=weights)], rel=1e-5)
+
+
+def test_a_metric_may_give_a_tensor():
+    found = scores(dense_net(), Y, metrics={"hits": lambda y, p: torch.tensor(y == p).double().mean()})
+    assert found["val_hits"] == pytest.approx(found["val_accuracy"])
+
+
+@pytest.mark.parametrize("metric", [lambda y, p: None, lambda y, p: "good", np.equal, lambda y, p: {}])
+def test_a_metric_that_gives_no_number_is_named(metric):
+    with pytest.raises(ValueError, match="the metric 'val_mine' must give one number, not "):
+        scores(dense_net(), Y, metrics={"mine": metric})
