@@ -175,6 +175,12 @@ class Fit:
                 f"nettk: ended early, at step {progress.steps}, after {progress.epochs} epochs",
                 file=sys.stderr,
             )
+        awaits_epoch = self.scorer.names or any(not each.every for each in self.callbacks.all)
+        if awaits_epoch and not progress.epochs_in_stage and progress.reached(*request.target):
+            self.processes.warn(
+                f"no epoch ended in these {progress.steps_in_stage} steps, and validation, metrics and callbacks such "
+                "as KeepBest wait for one; give epochs=, with batches that come to an end, or use Callback(every=n)"
+            )
 
     def _train_and_save(self) -> None:
         """However it ends, the run is saved if it is sound, and else the user is told."""

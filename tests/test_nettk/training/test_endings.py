@@ -1,6 +1,7 @@
 """How a fit, or a loop of one's own, knows when to end and what to end with."""
 
 from contextlib import nullcontext
+from itertools import repeat
 from math import isnan, nan
 
 import numpy as np
@@ -170,3 +171,15 @@ def test_a_loop_that_could_never_finish_under_its_plateau_is_told():
     trainer = nt.Trainer(dense_net(), SGD(0.1), schedule=nt.schedules.Plateau(monitor="val_loss"))
     with pytest.warns(UserWarning, match="which only fit measures"):
         trainer.step(X, Y)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("options", [{"validation": (X, Y)}, {"callbacks": [print]}])
+def test_a_fit_that_ends_no_epoch_says_what_it_never_used(options):
+    with pytest.warns(UserWarning, match="no epoch ended in these 5 steps"):
+        fit(nt.Trainer(dense_net(), SGD()), repeat((X, Y)), None, steps=5, **options)
+    trainer = fit(
+        nt.Trainer(dense_net(), SGD(), batch_size=10), steps=5, callbacks=[nt.Callback(id, every=2)]
+    )
+    for steps in 11, 15:  # an epoch has 11
+        fit(trainer, steps=steps, **options)
