@@ -15,8 +15,10 @@ from solvers.options import Edits
 
 from ..interrupts import Abandoned
 from ..run.processes import SingleProcess
+from ..run.schedules import Schedule
 from ..run.state import Run
 from ..storage import AnyPath
+from .habits import with_advice
 
 Mode = Literal["auto", "min", "max"]
 
@@ -35,6 +37,8 @@ class Callback:
     def __init__(self, function: Callable[[Any], object], every: int | None = None) -> None:
         if isinstance(function, type):
             raise TypeError(f"a callback must be made first, as in {function.__name__}(...)")
+        if isinstance(function, Schedule):
+            raise TypeError(f"{type(function).__name__} is no callback; give it as Trainer(..., schedule=)")
         self._function = checked("a callback", Callable[..., Any], function)
         self.every = checked("every", Count | None, every)
 
@@ -43,6 +47,8 @@ class Callback:
 
     def _require(self, run: Run, names: list[str], processes: SingleProcess) -> None:
         """Raise unless it can serve in a fit that records these names."""
+        if type(self).__call__ is Callback.__call__ and not hasattr(self, "_function"):
+            raise TypeError(f"{type(self).__name__} must define __call__(self, trainer)")
 
 
 class _Scan(NamedTuple):
@@ -143,6 +149,7 @@ class EarlyStopping(_Monitor):
     restore_best = False
     _was_asked_to_restore = False
 
+    @with_advice
     def __init__(
         self,
         patience: int = 5,

@@ -25,7 +25,7 @@ ADVICE = {
 
 
 def with_advice(method: Callable[P, T]) -> Callable[P, T]:
-    """Have a method of the trainer answer an unknown keyword with what to write instead."""
+    """Have a method answer an unknown keyword with what to write instead."""
     known = list(inspect.signature(method).parameters)[1:]
 
     @wraps(method)

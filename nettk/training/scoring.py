@@ -255,7 +255,8 @@ def _named(metrics: Any) -> dict[str, Metric]:
         pairs = [(getattr(metric, "__name__", f"metric{k}"), metric) for k, metric in enumerate(listed, 1)]
     taken = {"loss", "steps", "lr_factor", "skipped"}
     for name, metric in pairs:
-        if not (isinstance(name, str) and callable(metric)):
+        is_scorer = [*_arguments(metric)][:2] == ["estimator", "X"]  # as from make_scorer
+        if is_scorer or not (isinstance(name, str) and callable(metric)):
             raise TypeError(
                 f"a metric is a function(y, predictions), not {metric!r:.80}; "
                 'with validation=, a classifier\'s "val_accuracy" is recorded anyway'

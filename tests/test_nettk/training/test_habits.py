@@ -203,3 +203,30 @@ def test_a_target_shape_is_a_tuple():
 
     with pytest.raises(ValueError, match=r"a tuple, like \(1,\)"):
         nt.Net([nt.Dense(2)], 1, Sized())
+
+
+class KerasCallback(nt.Callback):
+    def __init__(self):
+        self.losses = []
+
+    def on_epoch_end(self, epoch, logs):
+        self.losses.append(logs["loss"])
+
+
+@pytest.mark.parametrize(
+    "options, advice",
+    [
+        ({"callbacks": [nt.schedules.Plateau()]}, r"Trainer\(\.\.\., schedule=\)"),
+        ({"callbacks": [KerasCallback()]}, r"KerasCallback must define __call__\(self, trainer\)"),
+        ({"metrics": {"f1": metrics.get_scorer("f1_macro")}}, r"function\(y, predictions\), not make_scorer"),
+    ],
+)
+def test_what_would_fail_after_the_first_epoch_is_refused_before_it(options, advice):
+    with pytest.raises(TypeError, match=advice):
+        fit(trainer := nt.Trainer(dense_net(), SGD()), epochs=1, **options)
+    assert trainer.steps == 0
+
+
+def test_early_stopping_names_its_own_option():
+    with pytest.raises(TypeError, match="'restore_best_weights'.*'restore_best'"):
+        nt.EarlyStopping(restore_best_weights=True)
