@@ -70,7 +70,9 @@ class IterableFeed:
         self._place = epoch, position + len(sources)
         if not (sources or position):
             raise ValueError(
-                "the batches ran out; for several epochs give a list, or an object whose __iter__ starts anew"
+                "there are no batches; a loader with drop_last needs at least batch_size samples"
+                if self.length == 0
+                else "the batches ran out; for several epochs give a list, or an object whose __iter__ starts anew"
             )
         if not sources and position < SHORTFALL * (self.length or 0):
             warn(

@@ -36,6 +36,8 @@ def answers(ask: Callable[[Any], Any], batches: Iterable[Any], axes: int) -> Any
     """ask(x) of each batch, joined. Any targets in the batches are passed over."""
     if has_random_sampler(batches):
         warn("this loader shuffles, so the results are in no known order; make it with shuffle=False")
+    if not isinstance(batches, Iterable):  # its __getitem__ may never raise IndexError
+        batches = islice(batches, length_of(batches))
     split = (x[:1] if isinstance(x, tuple) or _has_batch_first(x, axes) else (x,) for x in batches)
     if not (found := [read(ask, False, parts, number) for number, parts in enumerate(split)]):
         raise ValueError("there are no batches; an iterator can be gone through only once")
@@ -57,7 +59,10 @@ def require_batches(who: str, x: Any, sample_weight: Any) -> None:
         or not isinstance(x, Iterable)
         or sample_weight is not None
     ):
-        raise TypeError(f"{who} takes x and y, or one iterable of batches (x, y) or (x, y, sample_weight)")
+        raise TypeError(
+            f"{who} takes x and y, or one iterable of batches (x, y) or (x, y, sample_weight), such as a DataLoader; "
+            f"not a {type(x).__name__} {'alone' if sample_weight is None else 'and sample_weight'}"
+        )
 
 
 def read(function: Callable[..., T], needs_y: bool, batch: Any, number: int) -> T:

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pytest
 import torch
 from support import snapshot
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, TensorDataset
 
 import nettk as nt
 import solvers
@@ -336,3 +336,24 @@ def test_a_new_head_may_have_other_targets():
 
 def test_an_empty_frame_of_mixed_types_has_no_predictions():
     assert trainer().net.predict(frame(pd.DataFrame, "abc").astype({"b": bool})[:0]).shape == (0,)
+
+
+def test_batches_by_number_are_read_up_to_their_length():
+    class Slices:
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, k):
+            assert k < 9, "a slice past the end is empty, so this would go on for ever"
+            return X[8 * k : 8 * k + 8], Y[8 * k : 8 * k + 8]
+
+    net = trainer().net
+    np.testing.assert_array_equal(net.predict(Slices()), net.predict(X))
+
+
+def test_a_dataset_and_an_empty_loader_are_pointed_out():
+    dataset = TensorDataset(torch.tensor(X), torch.tensor(Y))
+    with pytest.raises(TypeError, match="such as a DataLoader; not a TensorDataset"):
+        trained(dataset)
+    with pytest.raises(ValueError, match="no batches.*drop_last"):
+        trained(DataLoader(dataset, 32, drop_last=True))
