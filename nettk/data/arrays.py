@@ -32,7 +32,7 @@ def as_array(values: Any, what: str) -> Any:
     if is_pandas:  # whose own NA cannot be compared
         _refuse_missing(np.asarray(values.isna()), what, "missing", names)
     try:
-        array = to_host(values.to_numpy() if is_pandas else values)
+        array = to_host(_from_pandas(values) if is_pandas else values)
         # In a list of text, NaN would become "nan".
         is_text_list = array.dtype.kind == "U" and not isinstance(values, np.ndarray)
         boxed = np.array(values, object) if is_text_list or array.dtype.kind in "OT" else None
@@ -51,6 +51,13 @@ def as_array(values: Any, what: str) -> Any:
         return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
     except UnicodeDecodeError as error:
         raise ValueError(f"{what} holds {error.object!r:.80}, which is not UTF-8; decode it first") from None
+
+
+def _from_pandas(values: Any) -> np.ndarray:
+    """Left to itself, pandas makes an object of every cell if a frame has booleans or nullable numbers."""
+    types = [getattr(x, "numpy_dtype", x) for x in values.dtypes] if column_names(values) else []
+    is_numeric = types and all(isinstance(x, np.dtype) and x.kind in "biuf" for x in types)
+    return values.to_numpy(np.result_type(*set(types))) if is_numeric else values.to_numpy()
 
 
 def _refuse_nulls(values: Any, what: str, names: Names) -> None:

@@ -1,6 +1,7 @@
 """Data as pandas, polars, Arrow, h5py, PyTorch and JAX hold it."""
 
 import copy
+import tracemalloc
 import warnings
 
 import h5py
@@ -180,6 +181,18 @@ def test_a_streaming_dataloader_trains_and_validates(held_as):
 def test_a_rate_may_be_a_tensor(lr):
     (result := trainer(lr)).fit(X, Y, epochs=2, progress=False)
     assert snapshot(result) == snapshot(trained(X, Y))
+
+
+@pytest.mark.parametrize("kind", ["float32", "Float64", "Int8", "float64[pyarrow]"])
+def test_a_frame_with_dummies_is_read_without_an_object_for_each_cell(kind):
+    numbers = np.random.default_rng(0).integers(10, size=(20_000, 11))
+    table = pd.get_dummies(pd.DataFrame(numbers).astype(kind), columns=[10])
+    net = nt.Net([nt.Dense(1)], 20)
+    expected = net(np.hstack([numbers[:, :10], np.eye(10)[numbers[:, 10]]]))
+    tracemalloc.start()
+    found, (_, peak) = net(table), tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert np.array_equal(found, expected) and peak < 16 * table.size
 
 
 # Rows
