@@ -14,8 +14,9 @@ from ..layers import Layer
 from ..model.model import Model
 from ..storage import Record
 from .census import Census
+from .ends import EndLayer, end_layers
 from .old_rules import OLD_EDITIONS
-from .reach import EndLayer, Reach, end_layers
+from .reach import Reach
 from .rules import Rules, rounded
 from .schedules import Schedule
 from .situation import Outlook, clipped

@@ -10,10 +10,10 @@ import numpy as np
 from solvers import Solver
 from solvers.whitened_adam import POWER, gain
 
-from ..data.columns import X
 from ..layers import Embedding, Layer
 from ..model.heads import Head
-from .reach import BOUNDING, Reach, end_layers
+from .ends import BOUNDING, input_ends
+from .reach import Reach
 from .rules import HEAD_BOOST, Rules, rounded
 from .situation import USUAL_NOVELTY, clipped
 from .sizing import Boost
@@ -21,7 +21,13 @@ from .traits import has_matrix, is_structured, matrices, weight_count
 from .whitening import BETAS
 
 
-class TenthEdition(Rules):
+class EleventhEdition(Rules):
+    """That of release 0.3.15, which saw no further than a user's own layer at a regressor's end."""
+
+    tries_own_layers = False
+
+
+class TenthEdition(EleventhEdition):
     """That of releases 0.3.13 and 0.3.14, with no rules for curves, or for a lone layer's targets and outputs."""
 
     compounds_boosts, _fits_a_curve = True, False
@@ -94,7 +100,7 @@ class SixthEdition(SeventhEdition):
 
     @cached_property
     def first_layers(self) -> set[str]:
-        paths = [end.path for end in end_layers(self.model) if end.role.kind == X]
+        paths = [end.path for end in input_ends(self.model.wiring)]
         return {path for path in paths if paths.count(path) == 1}
 
     def _leans_on_whitening(self, reach: Reach) -> bool:
@@ -213,4 +219,5 @@ OLD_EDITIONS = (
     EighthEdition,
     NinthEdition,
     TenthEdition,
+    EleventhEdition,
 )

@@ -6,21 +6,17 @@ in proportion, as if the data had been standardised. So does a bias that must of
 A weight that takes inputs such as raw pixels must shrink instead.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterator
 from math import inf, prod, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import layers as kinds
 from ..data.batch import Batch
 from ..data.columns import WEIGHTS, Role, X, Y
-from ..layers.axes import members
-from ..layers.dense import Affine
 from ..losses.trials import is_in_units_of_targets
 from ..model.model import Model
-from ..model.wiring import Wiring
+from .ends import EndLayer, fed_size
 
 LARGEST_TARGETS, SMALLEST_INPUTS = 3, 0.125  # the root mean squares that need no help
 LARGEST_INPUTS = 2  # the most that a bias can keep up with
@@ -28,13 +24,6 @@ FEWEST_SAMPLES, MOST_FOR_INPUTS = 8, 32  # since a first batch may be quiet, as 
 OFFSET = 1 / 3  # the share of their squares that inputs' mean must make up, for them to count as offset
 LEAST_SPREAD = 1 / 8
 MARGIN = 4  # on the ratio of targets to inputs, as a new net's outputs are smaller than its inputs
-RESHAPING = kinds.Flatten, kinds.Reshape, kinds.Transpose, kinds.Concat, kinds.Upsample, kinds.Resize
-SIZE_KEEPING = *RESHAPING, kinds.Dropout, kinds.PReLU, kinds.Residual, kinds.AvgPool, kinds.GlobalAvgPool
-NORMS = kinds.BatchNorm, kinds.GroupNorm, kinds.LayerNorm, kinds.RMSNorm
-BOUNDING = *NORMS, kinds.GRU, kinds.LSTM  # whose outputs do not grow with the weights
-LEVELLING = *BOUNDING, kinds.Normalize, kinds.L2Normalize, kinds.Tanh, kinds.Sigmoid  # nor with the inputs
-
-Kinds = tuple[type[kinds.Layer], ...]
 
 
 class Reach(NamedTuple):
@@ -48,71 +37,6 @@ class Reach(NamedTuple):
     columns: float = (
         1  # the size that most inputs exceed, over that of any large targets, if even that is large
     )
-
-
-class EndLayer(NamedTuple):
-    """A layer that takes one of the net's inputs, or whose outputs must match a head's targets."""
-
-    path: str
-    role: Role
-
-
-def end_layers(model: Model) -> Iterator[EndLayer]:
-    """The Dense layers and convolutions that meet the data in its own units. One layer may be at both ends."""
-    wiring, nodes = model.wiring, model.wiring.nodes
-    normalised = normalised_nodes(wiring)
-    for number, node in enumerate(nodes):
-        if isinstance(node.layer, Affine) and number not in normalised:
-            sources = [nodes[k] for k in _origins(wiring, node.sources)]
-            if not any(source.layer for source in sources):
-                yield from (EndLayer(node.path, Role(X, source.path)) for source in sources)
-    for name, head in model.heads.items():
-        if not head.class_count:
-            yield from (
-                EndLayer(path, Role(Y, name)) for path in last_layers(wiring, head.node, (kinds.Take,))
-            )
-
-
-def normalised_nodes(wiring: Wiring) -> set[int]:
-    """Those that feed a normalisation, which makes up for the size of their values."""
-    return {k for node in wiring.nodes if isinstance(node.layer, NORMS) for k in members(node.sources)}
-
-
-def last_layers(wiring: Wiring, end: int, through: Kinds = ()) -> list[str]:
-    """The Dense layers and convolutions that set the size of this node's values, and do not feed one another."""
-    found = [k for k in _origins(wiring, end, through) if isinstance(wiring.nodes[k].layer, Affine)]
-    earlier = wiring.ancestors(wiring.nodes[k].sources for k in found)
-    return [wiring.nodes[k].path for k in found if k not in earlier]
-
-
-def fed_by(wiring: Wiring, feeders: Kinds) -> set[str]:
-    """The Dense layers and convolutions whose inputs have the size that layers of these kinds give them."""
-    return {
-        node.path
-        for node in wiring.nodes
-        if isinstance(node.layer, Affine)
-        and all(isinstance(wiring.nodes[k].layer, feeders) for k in _origins(wiring, node.sources))
-    }
-
-
-def _origins(wiring: Wiring, end: int, through: Kinds = ()) -> list[int]:
-    """The nodes whose large values come to this one at about the same size, or `through` layers of those kinds."""
-    found, waiting = set(), {end}
-    while waiting:
-        waiting.remove(number := max(waiting))
-        if _keeps_size((node := wiring.nodes[number]).layer) or isinstance(node.layer, through):
-            waiting.update(members(node.sources))
-        else:
-            found.add(number)
-    return sorted(found)
-
-
-def _keeps_size(layer: kinds.Layer | None) -> bool:
-    """An activation does if it passes large numbers on, as ReLU and its smooth relatives do."""
-    if isinstance(layer, kinds.Activation):
-        with suppress(Exception), np.errstate(all="ignore"):  # a user's may need more than x
-            return bool(np.all(abs(layer.function(np.full((1, 1), 20.0)) - 20) <= 2))
-    return isinstance(layer, SIZE_KEEPING)
 
 
 def reaches(
@@ -143,7 +67,7 @@ def reaches(
             )
         elif role.kind == Y and size > LARGEST_TARGETS and _must_reach(model, role.name, size):
             found[path] = found[path]._replace(
-                targets=_power_of_two(MARGIN * size / _fed(model, role.name, sizes))
+                targets=_power_of_two(MARGIN * size / fed_size(model, role.name, sizes))
             )
         if role.kind == X:
             moments = _Moments.of(batch, role, gathered)
@@ -198,15 +122,6 @@ def _spread(inputs: float, targets: float) -> float:
 def _must_reach(model: Model, head: str, size: float) -> bool:
     loss, node, _ = model.heads[head]
     return is_in_units_of_targets(loss, model.wiring.shape_of(node), _power_of_two(size), model.backend)
-
-
-def _fed(model: Model, head: str, sizes: Mapping[Role, float]) -> float:
-    """About how large the inputs of the head's layer are: as large as any input that reaches it unlevelled."""
-    fed: list[float] = []
-    for node in model.wiring.nodes:
-        passed = [] if isinstance(node.layer, LEVELLING) else [fed[k] for k in members(node.sources)]
-        fed.append(max([1, *passed]) if node.layer else sizes[Role(X, node.path)])
-    return fed[model.heads[head].node]
 
 
 def _sizes(model: Model, batch: Batch) -> Iterator[tuple[Role, np.ndarray]]:

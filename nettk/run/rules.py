@@ -15,9 +15,10 @@ from .. import layers as kinds
 from ..layers import Embedding, Layer
 from . import traits
 from .decay import DecayRules
+from .ends import fed_by
 from .fine_tuning import FineTuningRules
 from .plateau import Plateau
-from .reach import Reach, fed_by
+from .reach import Reach
 from .schedules import Linear, Schedule
 from .situation import BRIEF_FINE_TUNING, clipped
 from .sizing import Boost, SizingRules

@@ -6,14 +6,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, prod
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 from .. import layers as kinds
-from ..data.columns import X, Y
 from ..model.heads import Head
 from ..model.model import Model
 from . import traits
-from .reach import end_layers, last_layers
+from .ends import input_ends, last_layers, target_ends
 from .traits import has_matrix, weight_count
 
 USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
@@ -69,6 +68,8 @@ class Outlook(NamedTuple):
 class Situation:
     """The facts that every edition of the rules goes by."""
 
+    tries_own_layers: ClassVar[bool] = True  # whether a user's may be, or follow, a regressor's last layer
+
     model: Model
     outlook: Outlook
     is_first: bool  # whether the solvers have taken no step before this fit or loop
@@ -96,7 +97,7 @@ class Situation:
 
     @cached_property
     def first_layers(self) -> set[str]:
-        return {end.path for end in end_layers(self.model) if end.role.kind == X}
+        return {end.path for end in input_ends(self.model.wiring)}
 
     @cached_property
     def lone_layer(self) -> str | None:
@@ -111,9 +112,7 @@ class Situation:
     @cached_property
     def regressing_layers(self) -> set[str]:
         """Those whose outputs must match the targets, in any net but a classifier."""
-        return (
-            set() if self.has_labels else {end.path for end in end_layers(self.model) if end.role.kind == Y}
-        )
+        return set() if self.has_labels else {x.path for x in target_ends(self.model, self.tries_own_layers)}
 
     @cached_property
     def input_count(self) -> int:

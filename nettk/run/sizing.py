@@ -10,7 +10,8 @@ from solvers.registry import is_built_in
 
 from ..layers import Activation, Softmax
 from . import traits
-from .reach import Reach, normalised_nodes
+from .ends import normalised_nodes
+from .reach import Reach
 from .situation import Situation
 
 SHRINKING_STEPS = 1000  # over which a weight is shrunk, if the run's length is unknown

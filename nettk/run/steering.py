@@ -9,10 +9,11 @@ import numpy as np
 
 from .assignment import Assignment
 from .choice import Choice
+from .ends import EndLayer
 from .log import Log
 from .options import Options
 from .progress import History, Progress
-from .reach import EndLayer, Reach
+from .reach import Reach
 from .scheduler import Scheduler
 from .situation import USUAL_NOVELTY, Outlook
 

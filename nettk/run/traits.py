@@ -18,7 +18,7 @@ from ..layers.normalization import is_tracking
 from ..layers.parameters import is_bias, lazy_axis
 from ..model.model import Model
 from ..model.wiring import Place, Wiring
-from .reach import BOUNDING, Kinds
+from .ends import BOUNDING, Kinds
 
 STRUCTURED = 1.1  # times the largest singular value of noise, which training soon leaves behind
 UNEVEN, MOST_ROWS = 6, 128  # standard deviations above noise; and how many rows are looked at

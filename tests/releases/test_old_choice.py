@@ -131,6 +131,16 @@ def curve():
     return nt.Net([Line()], 40, SQUARES(), device="numpy"), X, 2 * X, 10
 
 
+class Doubled(nt.Layer):
+    def function(self, x):
+        return 2 * x
+
+
+def own_end():
+    layers = [nt.Dense(8), nt.ReLU(), nt.Dense(1), Doubled()]
+    return nt.Net(layers, 6, SQUARES(), device="numpy"), X[:, :6], X[:, :1] * X[:, 1:2], 12
+
+
 def chosen(task):
     net, x, y, epochs, *stages = task()
     (trainer := nt.Trainer(net, batch_size=16)).fit(x, y, epochs=epochs, progress=False)
@@ -140,7 +150,7 @@ def chosen(task):
     return [(solver.lr, solver.weight_decay, solver.betas[0]) for solver in trainer.solvers.values()]
 
 
-EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.14
+EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.15
     (1, table): [(0.48, 0.11, 0.9), (0.48, 0.11, 0.9)],
     (1, tokens): [(0.14, 0.0, 0.9), (0.024, 0.0, 0.9), (0.24, 0.045, 0.9)],
     (1, signals): [(0.16, 0.0, 0.8), (0.16, 0.0, 0.9)],
@@ -192,6 +202,7 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.14
     (9, slow_statistics): [(0.54, 0.37, 0.875), (0.081, 0.0, 0.875), (1.1, 0.37, 0.875)],
     (10, curve): [(0.061, 0.0, 0.875)],
     (10, linear): [(880.0, 9.8e-05, 0.875)],
+    (11, own_end): [(0.66, 0.069, 0.875), (0.66, 0.069, 0.875)],
     (10, saturating): [(2.8, 0.011, 0.875)],
     (9, small_throughout): [(17.0, 0.005, 0.875), (69.0, 0.0025, 0.875)],
 }

@@ -216,3 +216,56 @@ def test_a_decay_that_is_chosen_later_allows_for_an_assigned_rate():
     fit(trainer, TABLE, y, epochs=10).solvers["head"].lr /= 2
     trainer.stage("again")
     assert unexplained(fit(trainer, TABLE, y, epochs=10).net, TABLE, y) < 0.02
+
+
+def own(function):
+    return type("Own", (nt.Layer,), {"function": lambda self, x: function(x)})()
+
+
+class Linear(nt.Layer):
+    def build(self, shape):
+        self.add_param("weight", (1, *shape))
+        self.add_param("bias", 1, 0.0)
+
+    def function(self, x, weight, bias):
+        return x @ weight.T + bias
+
+
+def ending_in(*last, seed=0):
+    return nt.Net([nt.Dense(32), nt.ReLU(), *last], 64, nt.Huber(), seed=seed, device="cpu")
+
+
+PRICES = np.float32(1000 + 300 * DIGITS[:, None])
+OWN_ENDS = {
+    "slice": lambda: [nt.Dense(3), own(lambda x: x[:, -1:])],
+    "sum": lambda: [nt.Dense(16), own(lambda x: x.sum(1, keepdims=True))],
+    "softplus": lambda: [nt.Dense(1), own(lambda x: np.logaddexp(x, 0))],
+    "factor": lambda: [nt.Dense(1), own(lambda x: 50 * x)],
+    "matrix": lambda: [Linear()],
+}
+
+
+@pytest.mark.parametrize("name", OWN_ENDS)
+def test_large_targets_are_reached_through_a_layer_of_ones_own(name):
+    usual, found = (
+        held_out_loss(lambda seed, last=last: ending_in(*last(), seed=seed), PIXELS, PRICES, 400)
+        for last in (lambda: [nt.Dense(1)], OWN_ENDS[name])
+    )
+    assert found < 1.25 * usual
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x: 900 * x + 2000, lambda x: 2000 * nt.ops.sigmoid(x), lambda x: x + 2000, np.exp, np.square],
+)
+def test_one_that_supplies_their_size_itself_brings_no_factor(function):
+    trainer = begun(ending_in(nt.Dense(1), own(function)), PIXELS, PRICES)
+    assert trainer.solvers["dense2"].lr == trainer.solvers["dense1"].lr
+
+
+def test_the_factor_allows_for_such_a_layers_gain():
+    plain, scaled = (
+        begun(ending_in(nt.Dense(1), own(function)), PIXELS, PRICES).solvers["dense2"].lr
+        for function in (lambda x: x, lambda x: 64 * x)
+    )
+    assert plain / scaled == pytest.approx(64, 0.05)
