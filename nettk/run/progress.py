@@ -115,6 +115,10 @@ class History:
         self.first_epochs = dict(
             checked("first_epochs", Mapping[str, Whole], record.settings.get("first_epochs", {}))
         )
+        # Release 0.1.0 kept none, and some later ones then took the epoch at which they resumed for the first.
+        for name, values in self.columns.items():
+            if measured := [epoch for epoch, x in enumerate(values) if not isnan(x)]:
+                self.first_epochs[name] = min(measured[0], self.first_epochs.get(name, measured[0]))
 
 
 def saved_fields(kind: type, saved: Mapping[str, Any]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from first_release import FOLDER, STOPS, X, Y
 from support import run_python
 
 import nettk as nt
+from nettk import storage
 
 EXPECTED = np.load(FOLDER / "results.npz")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:fit took no step")
@@ -27,6 +28,22 @@ def test_its_script_run_again_resumes_its_checkpoint(stop, tmp_path, capsys):
     for _ in range(2):  # the second time, it has finished
         assert_as_released(first_release.two_stages(path).net(X), "ending")
     assert f"at step {stop}," in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("has_been_resumed", [False, True])
+def test_callbacks_judge_by_the_epochs_that_it_trained(has_been_resumed, tmp_path):
+    path, best = shutil.copy(FOLDER / "stopped-17.h5", tmp_path), tmp_path / "best.h5"
+    if has_been_resumed:  # by a release up to 0.3.14, which counted from there
+        with storage.read(path) as file:
+            settings, arrays = file.settings, {name: x.read() for name, x in file.arrays.items()}
+        settings["trainer"]["first_epochs"] = {"loss": 3}
+        storage.write(path, settings, arrays)
+    trainer = nt.Trainer.load(path, "numpy")
+    assert np.argmin(trainer.history["loss"]) == 1 and trainer.epochs == 3
+    best.write_text("the net after the second epoch")
+    callbacks = [nt.EarlyStopping(2, "loss"), nt.KeepBest(best, "loss")]
+    trainer.fit(X, Y[::-1], epochs=8, callbacks=callbacks, progress=False)
+    assert trainer.epochs == 4 and best.read_bytes() == b"the net after the second epoch"
 
 
 def test_a_later_release_with_more_options_and_classes_resumes_it_too(tmp_path):
