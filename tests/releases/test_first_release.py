@@ -13,6 +13,7 @@ from support import run_python
 
 import nettk as nt
 from nettk import storage
+from solvers import SGD
 
 EXPECTED = np.load(FOLDER / "results.npz")
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:fit took no step")
@@ -85,6 +86,20 @@ def test_a_subclass_keeps_the_attributes_that_it_assigns():
     trainer = first_release.trainer(first_release.OwnTrainer)
     trainer.fit(X, Y, epochs=1, progress=False)
     assert {trainer.loss, trainer.stage, trainer.finished, trainer.lr_factor, trainer.averaged} == {"mine"}
+
+
+def test_a_subclass_may_keep_options_as_class_attributes():
+    class Small(nt.Trainer):
+        batch_size, accumulate = 4, 2
+
+        def __init__(self, net):
+            super().__init__(net, SGD(0.1), batch_size=self.batch_size, accumulate=self.accumulate)
+
+    trainer = Small(first_release.trainer().net)
+    trainer.fit(X, Y, epochs=1, progress=False)
+    trainer.batch_size = 10
+    assert trainer.fit(X, Y, epochs=2, progress=False)["steps"] == [5, 7]
+    assert (trainer.batch_size, Small.batch_size) == (10, 4)
 
 
 def test_its_names_and_arguments_are_all_still_there():
