@@ -312,6 +312,10 @@ class Solvers(Mapping[str, Solver]):
     def __repr__(self) -> str:
         return repr(self._assignment.by_path())
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Any copy is a plain dict, which leaves the run behind."""
+        return dict, (dict(self),)
+
 
 def _require_same_shapes(new: Solver, old: Solver, layer: Layer) -> None:
     for name, parameter in layer.params.items():

@@ -1,5 +1,6 @@
 """What release 0.1.0 wrote and offered still works."""
 
+import copy
 import json
 import pickle
 import shutil
@@ -100,6 +101,15 @@ def test_a_subclass_may_keep_options_as_class_attributes():
     trainer.batch_size = 10
     assert trainer.fit(X, Y, epochs=2, progress=False)["steps"] == [5, 7]
     assert (trainer.batch_size, Small.batch_size) == (10, 4)
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
+def test_a_trainers_solvers_can_be_copied(copied):
+    (trainer := first_release.trainer()).step(X, Y)
+    kept, moment = copied(trainer.solvers), trainer.solvers["head"].state["weight"]["m"].copy()
+    trainer.step(X, Y)
+    assert kept == dict(trainer.solvers)
+    np.testing.assert_array_equal(kept["head"].state["weight"]["m"], moment)
 
 
 def test_its_names_and_arguments_are_all_still_there():
