@@ -138,9 +138,10 @@ class Choice:
         return rounded(chosen.weight_decay * leeway / rate) if rate > leeway else chosen.weight_decay
 
     def trained_reaches(self, measure: Callable[[list[EndLayer]], Mapping[str, Reach]]) -> dict[str, Reach]:
-        """The factors for the ends of a trained net, if its novelty says that it needs any."""
+        """The factors for the ends of a trained net, if its novelty or its gain says that it needs any."""
         rules = self._rules
-        found = measure(list(end_layers(self._model))) if rules.resizes_ends else {}
+        is_needed = rules.resizes_ends or rules.lone_regressors_gain > 1
+        found = measure(list(end_layers(self._model))) if is_needed else {}
         return {path: rules.reach_beyond_gain(path, reach) for path, reach in found.items()}
 
     def misfit_at(self, step: int, losses: Callable[[int], Sequence[float]], first_loss: float) -> float:

@@ -10,13 +10,14 @@ from .. import layers as kinds
 from ..layers import Layer
 from .reach import Reach
 from .situation import NARROW, Situation, clipped
-from .traits import has_matrix, least_momenta
+from .traits import has_matrix, least_momenta, weight_count
 
 LEAST_WITHOUT_LABELS = 0.08  # of the misfit, since a regressor soon fits some of the noise
 CLEANEST = 0.015  # the misfit of data that has shown no noise, for which that bound falls in proportion
 FEW_INPUTS = 4  # a function of no more is more easily flattened than overfitted
 TANH_HIDING = 3  # on the hidden misfit of a net with a Tanh, whose low decay would not hold it back
 TABLE_DECAY = 2.3  # for a net with an Embedding, which makes many inputs out of one
+AMPLE_SAMPLES = 2.5  # for each weight; with more, a net has ever less decay
 FEW_TARGETS = 150  # with more, a regressor's last layer has ever less of the decay
 SLOW_MOMENTUM = 0.05  # of a batch norm; below it, its statistics lag behind weights that decay quickly
 SHRINKING_FOR_MOMENTUM = 0.1  # the share of such a momentum that the decay may take in a step
@@ -128,6 +129,14 @@ class DecayRules(Situation):
             return 0.3 * sqrt(size / 32)
         largeness = max(min(size / 32, 32 / epoch_steps), 1) if self.input_count > FEW_INPUTS else 1
         return 0.3 * largeness**0.25
+
+    @property
+    def _for_small_net(self) -> float:
+        """A factor on its matrices' decay. A new net with several samples for each weight cannot learn their noise."""
+        samples = self.outlook.samples * self._balance
+        if self.is_fine_tuning or not (samples and self.outlook.steps):
+            return 1
+        return clipped(AMPLE_SAMPLES * weight_count(self.model.layers.values()) / samples, 1 / 3, 1)
 
     @property
     def _for_dropout(self) -> float:

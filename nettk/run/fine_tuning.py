@@ -73,10 +73,16 @@ class FineTuningRules(Situation):
         return bool(self.regressing_layers) and (self.novelty or 0) >= 1
 
     def reach_beyond_gain(self, path: str, reach: Reach) -> Reach:
-        """Of an untrained layer's factors, what is left for one whose weights have already grown or shrunk."""
-        gain = self.gains.get(path, 1)
-        targets, bias = reach.targets / max(gain, 1), reach.bias * min(gain, 1)
-        return Reach(targets=max(targets * self.settling, 1), bias=max(bias * self.settling, 1))
+        """Of an untrained layer's factors, what is left for one whose weights have already grown or shrunk.
+
+        A lone layer loses any gain that the data's units do not explain, or rounds of training would feed on it.
+        """
+        gain, left = self.gains.get(path, 1), Reach()
+        if self.resizes_ends:
+            targets, bias = reach.targets / max(gain, 1), reach.bias * min(gain, 1)
+            left = Reach(targets=max(targets * self.settling, 1), bias=max(bias * self.settling, 1))
+        explained = reach.targets * reach.inputs / self.lone_regressors_gain
+        return left._replace(targets=explained) if path == self.lone_layer and explained < 1 else left
 
     def _for_gain(self, path: str) -> float:
         """A factor on a trained layer's rate, which takes back some of the gain by which WhitenedAdam scales its steps.
@@ -88,7 +94,12 @@ class FineTuningRules(Situation):
         if grown <= 1 or self.novelty is None or path in self.regressing_layers:
             return 1
         kept = 0 if path == self.lone_layer else self.novelty / 2
-        return grown ** (clipped(kept, 0.3, 1) - 1)
+        return grown ** (clipped(kept, 0.3, 1) * self._bearable_gain - 1)
+
+    @property
+    def _bearable_gain(self) -> float:
+        """A factor on the power of the gain that is kept. What a brief fit overshoots, the next finds as more gain."""
+        return self.settling
 
     @property
     def _for_other_task(self) -> tuple[float, float]:

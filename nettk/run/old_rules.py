@@ -22,9 +22,10 @@ from .whitening import BETAS
 
 
 class EleventhEdition(Rules):
-    """That of release 0.3.15, which saw no further than a user's own layer at a regressor's end."""
+    """That of release 0.3.15, with no rules for small nets, users' last layers, or gains that run away."""
 
     tries_own_layers = False
+    _for_small_net = _bearable_gain = lone_regressors_gain = 1
 
 
 class TenthEdition(EleventhEdition):

@@ -107,9 +107,8 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
             # Weights that must grow larger get larger steps, but shrink by the same share at each of them.
             weight_growth = self._weight_growth(path, reaches, path in pretrained)
             growth = weight_growth * reach.targets
-            own_decay = decay * (
-                self._for_other_task[1] if path in pretrained else self._for_layer(path, reach)
-            )
+            own_decay = decay * self._for_small_net
+            own_decay *= self._for_other_task[1] if path in pretrained else self._for_layer(path, reach)
             if path == self.lone_layer:
                 linear = self._linear_boost(reach)
                 caution = min(self._bearable_alone(path, reach) / (usual_rate * linear), 1)

@@ -114,6 +114,12 @@ class Situation:
         """Those whose outputs must match the targets, in any net but a classifier."""
         return set() if self.has_labels else {x.path for x in target_ends(self.model, self.tries_own_layers)}
 
+    @property
+    def lone_regressors_gain(self) -> float:
+        """That of a regressor's last layer that is trained alone, if it has grown and no layer is new; or else 1."""
+        is_one = self.novelty is not None and self.lone_layer in self.regressing_layers
+        return max(self.gains.get(self.lone_layer or "", 1), 1) if is_one else 1
+
     @cached_property
     def input_count(self) -> int:
         return sum(prod(node.shape) for node in self.model.wiring.nodes if not node.layer)

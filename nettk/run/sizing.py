@@ -59,9 +59,12 @@ class SizingRules(Situation):
         """
         if self.novelty is None and reach.targets > 1 and reach.bias == 1 and not self.compounds_boosts:
             return 1
-        size = _input_size(reach) if self.has_labels else 1
         boost = 4 * 2**self.outlook.repetition
-        return boost / size if self.novelty is None else max(boost * self._way_to_go(min(self.novelty, 1)), 1)
+        if self.novelty is None:
+            return boost / (_input_size(reach) if self.has_labels else 1)
+        # Its gain does the same work, unless that has been cut back, or falls far short of the targets.
+        kept_gain = max(self.lone_regressors_gain * min(reach.targets, 1 / reach.targets), 1)
+        return max(boost * self._way_to_go(min(self.novelty, 1)) / kept_gain, 1)
 
     def _bearable_alone(self, path: str, reach: Reach) -> float:
         """Such a layer's highest rate. A linear model recovers if it overshoots, but an output that saturates dies."""

@@ -141,6 +141,21 @@ def own_end():
     return nt.Net(layers, 6, SQUARES(), device="numpy"), X[:, :6], X[:, :1] * X[:, 1:2], 12
 
 
+def small_net():
+    layers = [nt.Dense(3), nt.ReLU(), nt.Dense(2)]
+    return nt.Net(layers, 2, nt.SoftmaxCrossEntropy(), device="numpy"), X[:, :2], LABELS, 12
+
+
+def grown(loss=None, y=X[:, :1]):
+    net = nt.Net([nt.Dense(1)], 6, loss or SQUARES(), device="numpy")
+    net["dense1"].params["weight"].value = 9 * X[3:4, :6]
+    return net, X[:, :6], y, 1
+
+
+def grown_classifier():
+    return grown(nt.BinaryCrossEntropy(), LABELS)
+
+
 def chosen(task):
     net, x, y, epochs, *stages = task()
     (trainer := nt.Trainer(net, batch_size=16)).fit(x, y, epochs=epochs, progress=False)
@@ -203,6 +218,9 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.15
     (10, curve): [(0.061, 0.0, 0.875)],
     (10, linear): [(880.0, 9.8e-05, 0.875)],
     (11, own_end): [(0.66, 0.069, 0.875), (0.66, 0.069, 0.875)],
+    (11, small_net): [(0.66, 0.031, 0.875), (1.3, 0.031, 0.875)],
+    (11, grown): [(1.4, 0.00063, 0.875)],
+    (11, grown_classifier): [(0.24, 0.0025, 0.875)],
     (10, saturating): [(2.8, 0.011, 0.875)],
     (9, small_throughout): [(17.0, 0.005, 0.875), (69.0, 0.0025, 0.875)],
 }

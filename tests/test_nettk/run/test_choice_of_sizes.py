@@ -9,6 +9,8 @@ from support import snapshot
 from support.runs import fit
 
 import nettk as nt
+import solvers
+from nettk.run import decay
 from nettk.training.trainer import run_of
 
 PIXELS, DIGITS = load_digits(return_X_y=True)
@@ -269,3 +271,43 @@ def test_the_factor_allows_for_such_a_layers_gain():
         for function in (lambda x: x, lambda x: 64 * x)
     )
     assert plain / scaled == pytest.approx(64, 0.05)
+
+
+def test_a_net_with_many_samples_for_each_weight_is_not_held_back_by_its_decay(monkeypatch):
+    x = np.random.default_rng(0).normal(size=(8192, 8)).astype(np.float32)
+    y = (x[:, :3] + np.sin(2 * x[:, :3]) * x[:, 3:6]).argmax(1)
+
+    def loss(seed):
+        net = nt.Net([nt.Dense(32), nt.GELU(), nt.Dense(3)], 8, nt.SoftmaxCrossEntropy(), seed=seed)
+        return fit(nt.Trainer(net), x[:6144], y[:6144], epochs=30).net.evaluate(x[6144:], y[6144:])["loss"]
+
+    found = loss(0) + loss(1)
+    monkeypatch.setattr(decay, "AMPLE_SAMPLES", np.inf)
+    assert found < 0.9 * (loss(0) + loss(1))
+
+
+def in_rounds(net, x, y, steps, rounds):
+    rng = np.random.default_rng(0)
+    for _ in range(rounds):
+        rows = rng.choice(len(x), 32 * steps)
+        fit(nt.Trainer(net, batch_size=32), x[rows], y[rows], epochs=1)
+    return net.evaluate(x, y)["loss"]
+
+
+@pytest.mark.parametrize("steps", [16, 32])
+def test_rounds_do_not_blow_up_a_linear_regressor_whose_rare_inputs_have_large_weights(steps):
+    y = np.float32(DIGITS[:, None] / 3 - 1.5)
+    net = nt.Net([nt.Dense(1)], 64, nt.MeanSquaredError(), seed=0, device="cpu")
+    fit(nt.Trainer(net, batch_size=32), PIXELS, y, epochs=20)
+    least_squares = np.var(y - PIXELS @ np.linalg.lstsq(PIXELS - PIXELS.mean(0), y)[0])
+    assert in_rounds(net, PIXELS, y, steps, 12) < 2 * least_squares
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_nor_a_narrow_classifier_whose_task_has_changed(seed):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(1024, 12)).astype(np.float32)
+    old, new = ((x @ rng.normal(0, 1.5, (12, 3)) + rng.gumbel(size=(1024, 3))).argmax(1) for _ in range(2))
+    net = nt.Net([nt.Dense(12), nt.ReLU(), nt.Dense(3)], 12, nt.SoftmaxCrossEntropy(), seed=seed)
+    fit(nt.Trainer(net, solvers.AdamW(0.03), batch_size=32), x, old, epochs=20)
+    assert in_rounds(net, x, new, 4, 16) < np.log(3)
