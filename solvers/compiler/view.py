@@ -169,6 +169,23 @@ def _reshaped(old: tuple[Axis, ...], shape: Shape) -> tuple[Axis, ...]:
     return tuple(axes)
 
 
+@_remembered
+def _sampled(axes: tuple[Axis, ...], axis: int, walks: Axis) -> tuple[Axis, ...]:
+    stride = axes[axis][-1][1] if axes[axis] else 0
+    return (*axes[:axis], *(joined([(count, step * stride)]) for count, step in walks), *axes[axis + 1 :])
+
+
+@_remembered
+def _reach(axes: tuple[Axis, ...]) -> Shape:
+    reaches = [(size - 1) * stride for axis in axes for size, stride in axis]
+    return sum(r for r in reaches if r < 0), sum(r for r in reaches if r > 0)
+
+
+@_remembered
+def _strided(shape: Shape, strides: Shape) -> tuple[Axis, ...]:
+    return tuple(joined([mode]) for mode in zip(shape, strides, strict=True))
+
+
 class View(NamedTuple):
     """Element i is at `offset` plus the sum of its digits times their strides, counted in elements."""
 
@@ -178,7 +195,7 @@ class View(NamedTuple):
 
     @staticmethod
     def strided(buffer: Buffer | None, shape: Sequence[int], strides: Sequence[int], offset: int = 0) -> View:
-        return View(buffer, tuple(joined([mode]) for mode in zip(shape, strides, strict=True)), offset)
+        return View(buffer, _strided(tuple(shape), tuple(strides)), offset)
 
     @staticmethod
     def row_major(buffer: Buffer | None, shape: Sequence[int]) -> View:
@@ -201,8 +218,8 @@ class View(NamedTuple):
     @property
     def span(self) -> tuple[int, int]:
         """The lowest and the highest position."""
-        reaches = [(size - 1) * stride for axis in self.axes for size, stride in axis]
-        return self.offset + sum(r for r in reaches if r < 0), self.offset + sum(r for r in reaches if r > 0)
+        low, high = _reach(self.axes)
+        return self.offset + low, self.offset + high
 
     @property
     def stutters(self) -> bool:
@@ -213,7 +230,7 @@ class View(NamedTuple):
         return any(stride for _, stride in self.axes[axis])
 
     def transposed(self, order: Sequence[int]) -> View:
-        return View(self.buffer, tuple(self.axes[axis] for axis in order), self.offset)
+        return View(self.buffer, tuple(map(self.axes.__getitem__, order)), self.offset)
 
     def broadcast(self, shape: Shape) -> View:
         return View(self.buffer, _broadcast(self.axes, shape), self.offset)
@@ -221,13 +238,11 @@ class View(NamedTuple):
     def reshaped(self, shape: Sequence[int]) -> View:
         return View(self.buffer, _reshaped(self.axes, tuple(shape)), self.offset)
 
-    def sampled(self, axis: int, start: int, walks: Sequence[Mode]) -> View:
+    def sampled(self, axis: int, start: int, walks: Axis) -> View:
         """Replace an axis by one for each (count, step): a slice has one, an index none, windows two."""
         if len(self.axes[axis]) > 1 and (start or any(count > 1 for count, _ in walks)):
             raise Irregular
-        stride = self.strides[axis]
-        new = tuple(joined([(count, step * stride)]) for count, step in walks)
-        return View(self.buffer, self.axes[:axis] + new + self.axes[axis + 1 :], self.offset + start * stride)
+        return View(self.buffer, _sampled(self.axes, axis, walks), self.offset + start * self.strides[axis])
 
     def packed(self, buffer: Buffer | None, shape: Shape | None = None) -> View:
         """A view without gaps or repeats, of this or another shape, whose modes nest as these do."""

@@ -65,7 +65,7 @@ class _Outline:
 
     def _node(self, node: Node) -> int:
         if (place := self._places.get(node)) is None:
-            value = self._view(node.value) if node.has_view else repr(node.value)
+            value = self._view(node.value) if node.has_view else node.op == "const" and repr(node.value)
             self.nodes.append((node.op, node.dtype.char, value, *map(self._node, node.args)))
             place = self._places[node] = len(self._places)
         return place
