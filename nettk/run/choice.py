@@ -179,7 +179,7 @@ class Choice:
             self._factors[path] = self._rules.share(layers[path], is_pretrained)
         if paths is None or len(paths) == len(layers):
             had_new = is_later_stage and self._is_fine_tuning and self.novelty is None
-            has_new = len(loaded) < len(layers) or (had_new and self._rules.recalls_new_layers)
+            has_new = self._rules.has_new_layer(loaded) or (had_new and self._rules.recalls_new_layers)
             self._is_fine_tuning, self.misfit = is_trained, self._rules.misfits[0]
             self.novelty = self._rules.first_novelty if is_trained and not has_new else None
 

@@ -33,8 +33,13 @@ class FineTuningRules(Situation):
             return True
         grown = {path for path in paths if traits.gain_of(layers[path]) > 1}
         are_narrow = all(min(len(w), w.size // len(w)) < NARROW for w in weights)
-        has_no_new_layer = len(paths) == len(layers)
-        return bool(grown) and has_no_new_layer and (are_narrow or grown <= self.classifying_layers.keys())
+        is_telling = are_narrow or grown <= self.classifying_layers.keys()
+        return bool(grown) and is_telling and not self.has_new_layer(paths)
+
+    def has_new_layer(self, loaded: Collection[str]) -> bool:
+        """Whether any but these has yet to be trained. One that is frozen as it was drawn never will be."""
+        others = (layer for path, layer in self.model.layers_with_params.items() if path not in loaded)
+        return any(p.is_trained for layer in others for p in layer.params.values())
 
     def _trained_share(self, path: str) -> float:
         """The whole factor on the rate of a layer that came trained."""

@@ -22,10 +22,13 @@ from .whitening import BETAS
 
 
 class EleventhEdition(Rules):
-    """That of release 0.3.15, with no rules for small nets, users' last layers, or gains that run away."""
+    """That of release 0.3.15, with no rules for small nets, users' last layers, frozen new ones, or runaway gains."""
 
     tries_own_layers = False
     _for_small_net = _bearable_gain = lone_regressors_gain = 1
+
+    def has_new_layer(self, loaded: Collection[str]) -> bool:
+        return len(loaded) < len(self.model.layers_with_params)
 
 
 class TenthEdition(EleventhEdition):

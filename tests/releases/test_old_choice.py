@@ -156,6 +156,13 @@ def grown_classifier():
     return grown(nt.BinaryCrossEntropy(), LABELS)
 
 
+def random_features():
+    net = nt.Net([nt.Dense(8), nt.ReLU(), nt.Dense(2)], 6, nt.SoftmaxCrossEntropy(), device="numpy")
+    net.freeze("dense1")
+    net["dense2"].params["weight"].value = 9 * X[3:5, :8]
+    return net, X[:, :6], LABELS, 1
+
+
 def chosen(task):
     net, x, y, epochs, *stages = task()
     (trainer := nt.Trainer(net, batch_size=16)).fit(x, y, epochs=epochs, progress=False)
@@ -221,6 +228,7 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.15
     (11, small_net): [(0.66, 0.031, 0.875), (1.3, 0.031, 0.875)],
     (11, grown): [(1.4, 0.00063, 0.875)],
     (11, grown_classifier): [(0.24, 0.0025, 0.875)],
+    (11, random_features): [(0.1, 0.01, 0.875), (1.2, 0.0, 0.875)],
     (10, saturating): [(2.8, 0.011, 0.875)],
     (9, small_throughout): [(17.0, 0.005, 0.875), (69.0, 0.0025, 0.875)],
 }

@@ -311,3 +311,10 @@ def test_nor_a_narrow_classifier_whose_task_has_changed(seed):
     net = nt.Net([nt.Dense(12), nt.ReLU(), nt.Dense(3)], 12, nt.SoftmaxCrossEntropy(), seed=seed)
     fit(nt.Trainer(net, solvers.AdamW(0.03), batch_size=32), x, old, epochs=20)
     assert in_rounds(net, x, new, 4, 16) < np.log(3)
+
+
+def test_nor_a_head_on_features_that_were_frozen_as_they_were_drawn():
+    net = nt.Net([nt.Dense(32), nt.ReLU(), nt.Dense(10)], 64, nt.SoftmaxCrossEntropy(), seed=0)
+    net.freeze("dense1")
+    first = in_rounds(net, PIXELS, DIGITS, 60, 1)
+    assert in_rounds(net, PIXELS, DIGITS, 60, 12) < first
