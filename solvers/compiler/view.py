@@ -238,11 +238,12 @@ class View(NamedTuple):
     def reshaped(self, shape: Sequence[int]) -> View:
         return View(self.buffer, _reshaped(self.axes, tuple(shape)), self.offset)
 
-    def sampled(self, axis: int, start: int, walks: Axis) -> View:
+    def sampled(self, axis: int, start: int, walks: Sequence[Mode]) -> View:
         """Replace an axis by one for each (count, step): a slice has one, an index none, windows two."""
         if len(self.axes[axis]) > 1 and (start or any(count > 1 for count, _ in walks)):
             raise Irregular
-        return View(self.buffer, _sampled(self.axes, axis, walks), self.offset + start * self.strides[axis])
+        offset = self.offset + start * self.strides[axis]
+        return View(self.buffer, _sampled(self.axes, axis, tuple(walks)), offset)
 
     def packed(self, buffer: Buffer | None, shape: Shape | None = None) -> View:
         """A view without gaps or repeats, of this or another shape, whose modes nest as these do."""
