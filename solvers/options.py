@@ -32,6 +32,7 @@ class Edits:
     """Counts changes to any option, so that a planned step needs one comparison to know that it is current."""
 
     count = 0
+    looks = 0  # at a solver's state, whose step may then have been edited. Only periodic work need follow
 
 
 class _Signature:

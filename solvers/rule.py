@@ -108,7 +108,7 @@ class Rule(Configurable):
         another solver, to replace the state.
         """
         if timings_of(type(self)):  # type: ignore[arg-type]
-            Edits.count += 1  # a count may be about to be edited, and periodic work is timed by it
+            Edits.looks += 1
         return {
             name: {key: shown(array) for key, array in held.items()} for name, held in self._state.items()
         }

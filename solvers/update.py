@@ -18,7 +18,7 @@ import numpy as np
 from .checks import is_mixed
 from .compiler import Array, Plan, Tensor, TraceError, backend_for
 from .compiler.kernel import Kernel
-from .options import Configurable, options_of, revision_of, values_of
+from .options import Configurable, Edits, options_of, revision_of, values_of
 from .periodic import jobs_of, run_jobs
 from .registry import is_built_in, overrides
 from .regularizers import Regularizer
@@ -103,6 +103,7 @@ class Update:
             k: jobs for k, x in enumerate(trainees) if (jobs := jobs_of(x.solver, self._buffers[k]))
         }
         self._wait: int | None = None  # steps until a job is due, so that no step need ask the device
+        self._looks = Edits.looks
         self._grad_scales = self.backend.zeros((len(trainees),), np.float64)  # at the latest update, for jobs
         self.doubted = [k for k, trainee in enumerate(trainees) if _may_give_nan(trainee.solver)]
         self._probes = self.backend.zeros((len(trainees),), np.float64)  # NaN where a doubted rule has failed
@@ -136,19 +137,20 @@ class Update:
 
     def horizon(self) -> int:
         """How many updates may be taken before `advance` must be called."""
-        if self._wait is None:
+        if self._wait is None or self._looks != Edits.looks:
             self._look()
         return self._wait or sys.maxsize
 
     def _look(self) -> dict[int, int]:
         """Read the step of each trainee that has periodic work, and so the time until more is due."""
+        self._looks = Edits.looks
         steps = {k: int(self.backend.read(self._buffers[k]["step"])) for k in self._jobs}
         self._wait = min((job.wait(steps[k]) for k, jobs in self._jobs.items() for job in jobs), default=0)
         return steps
 
     def advance(self, count: int, trainees: Sequence[Trainee], gradient_of: Callable[[Any], Array]) -> None:
         """So many updates have been taken. Do any periodic work that is due, with each parameter's latest gradient."""
-        if self._wait and self._wait > count:
+        if self._wait and self._wait > count and self._looks == Edits.looks:
             self._wait -= count
         elif self._jobs and count:
             read = self.backend.read

@@ -34,7 +34,7 @@ class Planner:
         self._forget_plans()
 
     def _forget_plans(self) -> None:
-        self._edits, self._loads = -1, self.run.model.loads
+        self._edits, self._looks, self._loads = -1, Edits.looks, self.run.model.loads
         self._structure: object = None
         self.unsized: list[EndLayer] = []  # whose rates wait for the next batch
         self.run.model.claim_gradients(self._token)
@@ -47,12 +47,13 @@ class Planner:
     @property
     def is_fresh(self) -> bool:
         """Whether `take_up_edits` would have nothing to do."""
-        model = self.run.model
-        return self._edits == Edits.count and self._loads == model.loads and model.gradients_of is self._token
+        model, is_unedited = self.run.model, self._edits == Edits.count and self._looks == Edits.looks
+        return is_unedited and self._loads == model.loads and model.gradients_of is self._token
 
     def take_up_edits(self) -> bool:
         """Bring the step up to date, within a `Run.operation`. True if that took a new one."""
         run, model, structure = self.run, self.run.model, self._structure
+        self._looks = Edits.looks  # the update times its periodic work anew by itself
         if not model.claim_gradients(self._token):
             self._drop_pending("compute_gradients, backward or another trainer overwrote their gradients")
         if self._loads != model.loads:

@@ -16,6 +16,7 @@ import nettk as nt
 import solvers
 from solvers import Muon, NonFiniteError, Parameter, WhitenedAdam
 from solvers.compiler import backend_for
+from solvers.update import Update
 
 
 class Adafactor(solvers.Solver):
@@ -533,3 +534,33 @@ def test_periodic_work_that_tries_to_change_the_weights_is_told_how():
 def test_a_period_from_a_mistyped_option_is_named():
     with pytest.raises(AttributeError, match="Mistaken.job takes its period from 'l', which is no option"):
         step_with_periodic(lambda self, w, g, state: None, "l")
+
+
+def test_a_callback_that_only_reads_the_state_has_nothing_checked_anew(monkeypatch):
+    checks, adapt = [], Update.adapt
+    monkeypatch.setattr(Update, "adapt", lambda *args: checks.append(1) or adapt(*args))
+    trainer = nt.Trainer(nt.Net([nt.Dense(2)], 5, nt.MeanSquaredError()), WhitenedAdam(), batch_size=1)
+    watch = nt.Callback(lambda trainer: trainer.solvers["dense1"].state, every=1)
+    trainer.fit(X, Y, epochs=2, callbacks=[watch], progress=False)
+    assert len(checks) < 3 < trainer.steps
+
+
+@pytest.mark.parametrize("as_batches", [False, True])
+def test_periodic_work_follows_a_count_that_a_callback_resets(as_batches):
+    steps = []
+
+    class Noting(solvers.SGD):
+        @solvers.periodic(100, first=2)
+        def note(self, w, g, state):
+            steps.append(state.step)
+
+    trainer = nt.Trainer(nt.Net([nt.Dense(2, bias=False)], 5, nt.MeanSquaredError()), Noting(), batch_size=1)
+    solver = trainer.solvers["dense1"]
+
+    def reset(trainer):
+        if trainer.steps == 40:
+            solver.state["weight"]["step"][...] = 0
+
+    data = [[(X, Y)] * 200] if as_batches else [np.resize(X, (200, 5)), np.resize(Y, (200, 2))]
+    trainer.fit(*data, epochs=1, callbacks=[nt.Callback(reset, every=1)], progress=False)
+    assert steps == [1, 2, 1, 2, 100]
