@@ -149,8 +149,8 @@ class Trainer:
             return setattr(self._run_options, name, value)  # else it is a subclass's own attribute
         if type(self) is Trainer and isinstance(vars(Trainer).get(name), ReadOnly):
             raise UnknownOptionError(f"a Trainer's {name} can only be read")
-        if type(self) is not Trainer and isinstance(vars(Trainer).get(name), Option):
-            setattr(self._run_options, name, value)  # a subclass's class attribute may hide the `Option`
+        if isinstance(vars(Trainer).get(name), Option) and not hasattr(getattr(type(self), name), "__set__"):
+            setattr(self._run_options, name, value)  # a subclass's class attribute hides the `Option`
         super().__setattr__(name, value)
 
     def __repr__(self) -> str:

@@ -129,3 +129,17 @@ def test_its_names_and_arguments_are_all_still_there():
                 assert default == defaults.pop(argument) or "_empty" in default, (name, argument)
         required = [x for x, kind, _ in now[name] if "_empty" in defaults.get(x, "") and "VAR" not in kind]
         assert not required, name
+
+
+def test_a_subclass_may_wrap_an_option_in_a_property():
+    class Auto(nt.Trainer):
+        @property
+        def batch_size(self):
+            return super().batch_size
+
+        @batch_size.setter
+        def batch_size(self, size):
+            nt.Trainer.batch_size.__set__(self, 10 if size == "auto" else size)
+
+    trainer = Auto(first_release.trainer().net, SGD(0.1), batch_size="auto")
+    assert trainer.fit(X, Y, epochs=1, progress=False)["steps"] == [4]
