@@ -213,8 +213,9 @@ def _place_of(extreme: str, a: Variable, axis: int | None = None, *, keepdims: b
     return np.where(is_found, _indices(a, axis), np.inf).min(axis, keepdims=keepdims).astype(int)
 
 
-def _argsort(a: Any, axis: int = -1, kind: Any = None, *, stable: Any = None) -> Any:
+def _argsort(a: Any, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Any:
     """Each element's rank is the count of those that come before it. Ties keep their order, and NaN comes last."""
+    a, axis = (a.ravel(), 0) if axis is None else (a, axis)
     x = np.moveaxis(a, axis, -1)
     if x.shape[-1] > LONGEST_SORT:
         raise refusal(f"sort of more than {LONGEST_SORT:,} numbers")
@@ -225,7 +226,8 @@ def _argsort(a: Any, axis: int = -1, kind: Any = None, *, stable: Any = None) ->
     return np.moveaxis(order.astype(int), -1, axis)
 
 
-def _sort(a: Variable, axis: int = -1, kind: Any = None, *, stable: Any = None) -> Variable:
+def _sort(a: Variable, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Variable:
+    a, axis = (a.ravel(), 0) if axis is None else (a, axis)
     return _take_along_axis(a, _argsort(a, axis), axis)
 
 

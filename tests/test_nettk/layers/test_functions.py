@@ -482,3 +482,11 @@ def test_a_step_that_adds_in_place_gives_each_state_on_plain_arrays_too():
     start = np.zeros(len(X))
     np.testing.assert_allclose(nt.ops.scan(step, start, X), X.cumsum(1), atol=1e-6)
     assert not start.any()
+
+
+@pytest.mark.parametrize("sort", [np.sort, np.argsort])
+def test_a_sort_along_no_axis_takes_all_the_numbers(sort):
+    def function(self, x):
+        return x * sort(x, axis=None)[-2]
+
+    np.testing.assert_allclose(nt.Net([made(nt.Layer, function)], 4)(X), function(None, X), 1e-6)
