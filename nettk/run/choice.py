@@ -107,6 +107,11 @@ class Choice:
         return EDITIONS[self._edition].measures_data
 
     @property
+    def tries_own_layers(self) -> bool:
+        """Whether its rules find out how a user's layers pass on the size of their inputs."""
+        return EDITIONS[self._edition].tries_own_layers
+
+    @property
     def heeds_early_stopping(self) -> bool:
         """Whether its rules shorten a fit that may stop early, and cut the rate before it does."""
         return EDITIONS[self._edition].heeds_early_stopping
@@ -141,7 +146,7 @@ class Choice:
         """The factors for the ends of a trained net, if its novelty or its gain says that it needs any."""
         rules = self._rules
         is_needed = rules.resizes_ends or rules.lone_regressors_gain > 1
-        found = measure(list(end_layers(self._model))) if is_needed else {}
+        found = measure(list(end_layers(self._model, self.tries_own_layers))) if is_needed else {}
         return {path: rules.reach_beyond_gain(path, reach) for path, reach in found.items()}
 
     def misfit_at(self, step: int, losses: Callable[[int], Sequence[float]], first_loss: float) -> float:
@@ -187,7 +192,7 @@ class Choice:
         """Those of these layers that have been neither trained, nor made large by hand, to suit the data."""
         model = self._model
         is_all_new = not (self._is_fine_tuning or self._rules.trusts_loaded_sizes)
-        ends = (end for end in end_layers(model) if end.path in paths)
+        ends = (end for end in end_layers(model, self.tries_own_layers) if end.path in paths)
         fresh = (end for end in ends if is_all_new or is_as_drawn(model, end.path))
         return [end for end in fresh if gain(matrices(model.layers[end.path])[0]) <= 1]
 

@@ -37,10 +37,10 @@ class EndLayer(NamedTuple):
     role: Role
 
 
-def end_layers(model: Model) -> Iterator[EndLayer]:
+def end_layers(model: Model, tries_own_layers: bool) -> Iterator[EndLayer]:
     """Those that meet the data in its own units. One layer may be at both ends."""
     yield from input_ends(model.wiring)
-    yield from target_ends(model)
+    yield from target_ends(model, tries_own_layers)
 
 
 def input_ends(wiring: Wiring) -> Iterator[EndLayer]:
@@ -53,7 +53,7 @@ def input_ends(wiring: Wiring) -> Iterator[EndLayer]:
                 yield from (EndLayer(node.path, Role(X, source.path)) for source in sources)
 
 
-def target_ends(model: Model, tries_own_layers: bool = True) -> Iterator[EndLayer]:
+def target_ends(model: Model, tries_own_layers: bool) -> Iterator[EndLayer]:
     """The layers whose weights set the size of the outputs, for each head that has no classes."""
 
     def is_linear(node: Node) -> bool:
@@ -113,12 +113,12 @@ def _keeps_size(layer: kinds.Layer) -> bool:
     return isinstance(layer, SIZE_KEEPING)
 
 
-def fed_size(model: Model, head: str, sizes: Mapping[Role, float]) -> float:
+def fed_size(model: Model, head: str, sizes: Mapping[Role, float], tries_own_layers: bool) -> float:
     """About how large the inputs of the head's layer are: as large as any input that reaches it unlevelled."""
     fed: list[float] = []
     for node in model.wiring.nodes:
         passed = [] if isinstance(node.layer, LEVELLING) else [fed[k] for k in members(node.sources)]
-        gain = own_gain(model.wiring, node) or 1
+        gain = (tries_own_layers and own_gain(model.wiring, node)) or 1
         fed.append(max([1, *(gain * x for x in passed)]) if node.layer else sizes[Role(X, node.path)])
     return fed[model.heads[head].node]
 

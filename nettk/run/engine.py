@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from math import isfinite, nan
 from time import monotonic
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from ..storage import Record
 from . import rollback
 from .census import marks_of
 from .cue import Cue
+from .ends import EndLayer
 from .log import Reading, next_point
 from .novelty import novelty
 from .outcome import Outcome, Show, Stride, Tab, rates_at
@@ -163,8 +165,7 @@ class Engine:
             if number:
                 cue.advance(0, 1)
             elif self.planner.unsized and not pending:
-                found = reaches(model, self.planner.unsized, batch, self.processes.gathered)
-                self.run.steering.follow_reaches(found)
+                self.run.steering.follow_reaches(self._reaches(batch, self.planner.unsized))
                 self.refresh()
             cue.give(step, 1, pending, drawn, share.start)
             if commit and number + 1 == len(sources):
@@ -195,12 +196,12 @@ class Engine:
         ):
             self._single_for(source.shape)
         if commit and self.run.steering.awaits_novelty:
-            classes, gathered = self.run.choice.class_count, self.processes.gathered
-            self.run.steering.follow_novelty(
-                novelty(model, batch, loss, classes, gathered),
-                lambda ends: reaches(model, ends, batch, gathered),
-            )
+            found = novelty(model, batch, loss, self.run.choice.class_count, self.processes.gathered)
+            self.run.steering.follow_novelty(found, partial(self._reaches, batch))
         return outcome
+
+    def _reaches(self, batch: Batch, ends: list[EndLayer]) -> dict[str, Reach]:
+        return reaches(self.run.model, ends, batch, self.processes.gathered, self.run.choice.tries_own_layers)
 
     def with_census(self, take: Callable[[], Outcome], sources: Sequence[Source]) -> Outcome:
         """An update from the user's own batches, with the marks of any that the census must see."""

@@ -40,7 +40,11 @@ class Reach(NamedTuple):
 
 
 def reaches(
-    model: Model, waiting: Collection[EndLayer], batch: Batch, gathered: Callable[[Any], list[Any]]
+    model: Model,
+    waiting: Collection[EndLayer],
+    batch: Batch,
+    gathered: Callable[[Any], list[Any]],
+    tries_own_layers: bool,
 ) -> dict[str, Reach]:
     """Each waiting layer's factors, by path. `gathered` collects a value from every replica, so that they agree."""
     shares = gathered(dict(_sizes(model, batch)))
@@ -66,9 +70,8 @@ def reaches(
                 inputs=_power_of_two(min(SMALLEST_INPUTS / size, MOST_FOR_INPUTS))
             )
         elif role.kind == Y and size > LARGEST_TARGETS and _must_reach(model, role.name, size):
-            found[path] = found[path]._replace(
-                targets=_power_of_two(MARGIN * size / fed_size(model, role.name, sizes))
-            )
+            fed = fed_size(model, role.name, sizes, tries_own_layers)
+            found[path] = found[path]._replace(targets=_power_of_two(MARGIN * size / fed))
         if role.kind == X:
             moments = _Moments.of(batch, role, gathered)
             spread = _spread(moments.deviation * found[path].inputs, targets.deviation)

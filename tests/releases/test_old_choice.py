@@ -141,6 +141,17 @@ def own_end():
     return nt.Net(layers, 6, SQUARES(), device="numpy"), X[:, :6], X[:, :1] * X[:, 1:2], 12
 
 
+def own_end_with_large_targets():
+    net, x, y, epochs = own_end()
+    return net, x, 500 + 100 * y, epochs
+
+
+def own_start_with_large_targets():
+    _, x, y, epochs = own_end_with_large_targets()
+    layers = [Doubled(), nt.Dense(8), nt.ReLU(), nt.Dense(1)]
+    return nt.Net(layers, 6, SQUARES(), device="numpy"), 4 * x, y, epochs
+
+
 def small_net():
     layers = [nt.Dense(3), nt.ReLU(), nt.Dense(2)]
     return nt.Net(layers, 2, nt.SoftmaxCrossEntropy(), device="numpy"), X[:, :2], LABELS, 12
@@ -229,6 +240,8 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.15
     (11, grown): [(1.4, 0.00063, 0.875)],
     (11, grown_classifier): [(0.24, 0.0025, 0.875)],
     (11, random_features): [(0.1, 0.01, 0.875), (1.2, 0.0, 0.875)],
+    (11, own_end_with_large_targets): [(0.66, 0.22, 0.875), (0.66, 0.22, 0.875)],
+    (11, own_start_with_large_targets): [(0.66, 0.093, 0.875), (340.0, 0.00018, 0.875)],
     (10, saturating): [(2.8, 0.011, 0.875)],
     (9, small_throughout): [(17.0, 0.005, 0.875), (69.0, 0.0025, 0.875)],
 }
