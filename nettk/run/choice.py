@@ -74,6 +74,8 @@ class Choice:
             misfit=self.misfit,
             is_counted=outlook.epoch_steps != self.outlook.epoch_steps,
             gains=self._gains,
+            reaches=self.reaches,
+            pretrained=self._pretrained,
         )
 
     @property
@@ -82,7 +84,7 @@ class Choice:
         return self._rules.class_count
 
     def begin(self, outlook: Outlook, step: int, first_batch: int | None) -> None:
-        """For a new fit or loop. If its batches are the user's own, `first_batch` is the number of the first."""
+        """Start on a new fit or loop. If its batches are the user's own, `first_batch` is the number of the first."""
         self.outlook, self.made_at, self.census = outlook, step, None
         if self._rules.completes_outlook and first_batch is not None:
             self.census = Census(None if outlook.epoch_steps else first_batch)
@@ -121,7 +123,7 @@ class Choice:
         return abs(steps - (self.outlook.steps or 0)) > LEEWAY * steps_left and self._rules.follows_epochs
 
     def schedule_for_guess(self, steps: int) -> Schedule:
-        """For a length that is only estimated. It stays above 0, in case the last epoch is longer than the others."""
+        """The schedule for an estimated length. It stays above 0, in case the last epoch is longer than the rest."""
         return self._rules.schedule(steps).clone(floor=GUESSED_FLOOR)
 
     def follow_own_schedule(self, steps: int | None) -> None:
@@ -133,9 +135,8 @@ class Choice:
         return self._rules.schedule(self.outlook.steps)
 
     def solvers_for(self, paths: Collection[str]) -> dict[str, Solver]:
-        return self._rules.solvers(
-            {path: self._factors[path] for path in paths}, self.reaches, self._pretrained
-        )
+        rules = self._rules
+        return {path: rules.solver(path, self._factors[path]) for path in paths}
 
     def decay_at(self, rate: float, chosen: Solver) -> float:
         """The chosen solver's decay, lowered if at this assigned rate it would wipe the layer out."""
@@ -162,8 +163,8 @@ class Choice:
             return self.misfit
         if not (so_far := losses(start)) or (loss := rules.telling_loss(so_far)) < 0:
             return self.misfit
-        share, (usual, most) = min(rules.unexplained(loss, first_loss, self.reaches), 1), rules.misfits
-        eased = clipped(share * min(done / 0.75, 1) ** 2, rules.least_misfit(share, self.reaches), most)
+        share, (usual, most) = min(rules.unexplained(loss, first_loss), 1), rules.misfits
+        eased = clipped(share * min(done / 0.75, 1) ** 2, rules.least_misfit(share), most)
         notches = round(log(eased / usual, 1.25))  # so that few epochs end with an edit
         return usual * 1.25**notches
 
@@ -189,7 +190,7 @@ class Choice:
             self.novelty = self._rules.first_novelty if is_trained and not has_new else None
 
     def untrained_ends(self, paths: Collection[str]) -> list[EndLayer]:
-        """Those of these layers that have been neither trained, nor made large by hand, to suit the data."""
+        """The ends among these layers that have been neither trained, nor made large by hand, to suit the data."""
         model = self._model
         is_all_new = not (self._is_fine_tuning or self._rules.trusts_loaded_sizes)
         ends = (end for end in end_layers(model, self.tries_own_layers) if end.path in paths)

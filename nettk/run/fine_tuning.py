@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from math import inf, sqrt
+from typing import ClassVar
 
 from ..layers import Embedding
 from . import traits
@@ -11,16 +12,20 @@ from .reach import Reach
 from .situation import BRIEF_FINE_TUNING, NARROW, USUAL_TARGETS, Situation, clipped
 from .traits import weight_count
 
-NEW_HEAD_NOVELTY = 0.8  # what a classifier's is taken to be, since its first loss cannot show it
-LEAST_FINE_TUNING = 0.15  # of the rate, for weights that have been trained before
+NEW_HEAD_NOVELTY = 0.8  # assumed for a classifier with a new layer, since its first loss cannot show it
+LEAST_FINE_TUNING = 0.15  # the least share of the rate for weights that have been trained before
 AMPLE_TARGETS = 50  # for each weight of a trained table, which with fewer gets less of the rate
-SAME_TASK = 0.6  # a further share, times the novelty, if no layer is new
-OTHER_TASK = 1.4, 2  # on trained layers' rate and decay if a layer is new, for they must unlearn things
-BRIEF_RATE = 0.03  # times a fit's steps, the most that a trained regressor bears
+SAME_TASK = 0.6  # a factor on the rate, besides the novelty, if no layer is new
+NEW_TASK = 1.4, 2  # factors on trained layers' rate and decay if a layer is new, for they must unlearn things
+BRIEF_RATE = 0.03  # times a fit's steps, the highest rate for a trained regressor
 
 
 class FineTuningRules(Situation):
     """Trained weights move as far as the new data asks, and as it can make up for what they forget."""
+
+    curbs_gain_when_brief: ClassVar[bool] = True  # for what one brief fit overshoots, the next finds as gain
+
+    # Which layers have been trained
 
     def look_trained(self, paths: Collection[str]) -> bool:
         """Whether these layers, whose weights are not as they were drawn, have learnt something.
@@ -37,34 +42,57 @@ class FineTuningRules(Situation):
         return bool(grown) and is_telling and not self.has_new_layer(paths)
 
     def has_new_layer(self, loaded: Collection[str]) -> bool:
-        """Whether any but these has yet to be trained. One that is frozen as it was drawn never will be."""
+        """Whether any layer but these has yet to be trained. One that is frozen as it was drawn never will be."""
         others = (layer for path, layer in self.model.layers_with_params.items() if path not in loaded)
         return any(p.is_trained for layer in others for p in layer.params.values())
 
-    def _trained_share(self, path: str) -> float:
-        """The whole factor on the rate of a layer that came trained."""
-        share = self._for_other_task[0] * (self._pretrained_share() * self._for_unlearning)
-        return share * self._for_gain(path)
+    # Their rates
 
-    def _pretrained_share(self) -> float:
-        """The share of the rate for trained weights. The fewer targets there are for each, the more they can lose."""
+    def _rate_factor_for_trained_layer(self, path: str) -> float:
+        for_data = self._rate_factor_for_forgetting * self._rate_factor_for_unlearning
+        return self._factors_for_new_task[0] * for_data * self._rate_factor_for_gain(path)
+
+    @property
+    def _factors_for_new_task(self) -> tuple[float, float]:
+        """The factors on trained layers' rate and decay under a new layer. Most regressors do worse with them."""
+        return NEW_TASK if self.novelty is None and self.has_labels else (1, 1)
+
+    @property
+    def _rate_factor_for_forgetting(self) -> float:
+        """The fewer targets there are for each trained weight, the more a net can lose that it cannot learn again."""
         care = clipped(sqrt(5 * self.targets_per_weight), LEAST_FINE_TUNING, 1)
         return care if self.novelty is None else care * SAME_TASK * self.left_to_learn
 
     @property
-    def _for_unlearning(self) -> float:
-        """A factor on trained layers' rate in a brief fit. The worse they suit the data, the further they must move.
-
-        A deep net bears little of it.
-        """
+    def _rate_factor_for_unlearning(self) -> float:
+        """In a brief fit, weights that suit the data badly must move quickly. A deep net can take little of that."""
         if not (self.is_fine_tuning and self.is_first and self.outlook.steps):
             return 1
         distance = min(self.novelty or NEW_HEAD_NOVELTY * self.has_labels, 1)
         power = 2 * distance / max(traits.longest_chain(self.model.wiring), 4)
         return clipped(BRIEF_FINE_TUNING / self.outlook.steps, 1, 20) ** power
 
-    def _bearable_when_brief(self, path: str) -> float:
-        """The highest rate for a trained regressor. A fit of a few steps cannot take back what its first ones do.
+    def _rate_factor_for_gain(self, path: str) -> float:
+        """WhitenedAdam scales its steps by a weight's gain. This takes some back, lest each round multiply the weights.
+
+        A regressor's last layer keeps its gain, which is in the targets' units. The others need some to unlearn,
+        but one that is trained alone would run away with it.
+        """
+        gain = self.gains.get(path, 1)
+        if gain <= 1 or self.novelty is None or path in self.regressing_layers:
+            return 1
+        power_kept = clipped(0 if path == self.lone_layer else self.novelty / 2, 0.3, 1)
+        return gain ** (power_kept * (self.settling if self.curbs_gain_when_brief else 1) - 1)
+
+    def _rate_factor_for_trained_table(self, table: Embedding) -> float:
+        """Decay would wipe out the rows that the data lacks, so only a low rate can keep a table from overfitting."""
+        share = sqrt((self.targets or USUAL_TARGETS) / weight_count([table]) / AMPLE_TARGETS)
+        if self.novelty and self.has_matrices and not self.has_labels:
+            share = max(share, self.novelty)  # such a regressor's loss shows how far its rows have drifted
+        return min(share, 1)
+
+    def _max_rate_when_brief(self, path: str) -> float:
+        """A trained regressor's highest rate. A fit of a few steps cannot take back what its first ones do.
 
         The next round would then find larger weights and a worse loss, and for both reasons take larger steps.
         """
@@ -72,13 +100,15 @@ class FineTuningRules(Situation):
             return inf
         return BRIEF_RATE * (self.outlook.steps or inf) * (4 if path == self.lone_layer else 1)
 
+    # Data in other units
+
     @property
     def resizes_ends(self) -> bool:
         """Whether a trained regressor is no better than a blind guess, and so may not suit the data's units."""
         return bool(self.regressing_layers) and (self.novelty or 0) >= 1
 
     def reach_beyond_gain(self, path: str, reach: Reach) -> Reach:
-        """Of an untrained layer's factors, what is left for one whose weights have already grown or shrunk.
+        """What is left of an untrained layer's `reach` for one whose weights have already grown or shrunk.
 
         A lone layer loses any gain that the data's units do not explain, or rounds of training would feed on it.
         """
@@ -88,32 +118,3 @@ class FineTuningRules(Situation):
             left = Reach(targets=max(targets * self.settling, 1), bias=max(bias * self.settling, 1))
         explained = reach.targets * reach.inputs / self.lone_regressors_gain
         return left._replace(targets=explained) if path == self.lone_layer and explained < 1 else left
-
-    def _for_gain(self, path: str) -> float:
-        """A factor on a trained layer's rate, which takes back some of the gain by which WhitenedAdam scales its steps.
-
-        Or else each round of training would multiply the weights. A regressor's last layer has the targets' units
-        for its gain. The others need theirs to unlearn, but one that is trained alone would run away with it.
-        """
-        grown = self.gains.get(path, 1)
-        if grown <= 1 or self.novelty is None or path in self.regressing_layers:
-            return 1
-        kept = 0 if path == self.lone_layer else self.novelty / 2
-        return grown ** (clipped(kept, 0.3, 1) * self._bearable_gain - 1)
-
-    @property
-    def _bearable_gain(self) -> float:
-        """A factor on the power of the gain that is kept. What a brief fit overshoots, the next finds as more gain."""
-        return self.settling
-
-    @property
-    def _for_other_task(self) -> tuple[float, float]:
-        """The factors on trained layers' rate and decay under a new layer. Most regressors do worse with them."""
-        return OTHER_TASK if self.novelty is None and self.has_labels else (1, 1)
-
-    def _trained_table_share(self, table: Embedding) -> float:
-        """A further one. Decay would wipe out the rows that the data lacks, so only a low rate can stop overfitting."""
-        share = sqrt((self.targets or USUAL_TARGETS) / weight_count([table]) / AMPLE_TARGETS)
-        if self.novelty and self.has_matrices and not self.has_labels:
-            share = max(share, self.novelty)  # such a regressor's loss shows how far its rows have drifted
-        return min(share, 1)

@@ -1,6 +1,6 @@
 """The choice as earlier releases made it. A run that began under one of these editions ends as it would have."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from math import inf, sqrt
 from statistics import median
@@ -22,52 +22,52 @@ from .whitening import BETAS
 
 
 class EleventhEdition(Rules):
-    """That of release 0.3.15, with no rules for small nets, users' last layers, frozen new ones, or runaway gains."""
+    """The rules of release 0.3.15, with none for small nets, users' last layers, frozen new ones, or runaway gains."""
 
-    tries_own_layers = False
-    _for_small_net = _bearable_gain = lone_regressors_gain = 1
+    tries_own_layers = curbs_gain_when_brief = False
+    _decay_factor_for_small_net = lone_regressors_gain = 1
 
     def has_new_layer(self, loaded: Collection[str]) -> bool:
         return len(loaded) < len(self.model.layers_with_params)
 
 
 class TenthEdition(EleventhEdition):
-    """That of releases 0.3.13 and 0.3.14, with no rules for curves, or for a lone layer's targets and outputs."""
+    """The rules of releases 0.3.13 and 0.3.14, with none for curves, or for a lone layer's targets and outputs."""
 
     compounds_boosts, _fits_a_curve = True, False
 
-    def _bearable_alone(self, path: str, reach: Reach) -> float:
+    def _max_lone_rate(self, path: str) -> float:
         return inf
 
 
 class NinthEdition(TenthEdition):
-    """That of release 0.3.12, with no rules for a batch norm's slow statistics, or for faint features."""
+    """The rules of release 0.3.12, with none for a batch norm's slow statistics, or for faint features."""
 
-    def _for_faint_features(self, last: str, reaches: Mapping[str, Reach]) -> float:
+    def _growth_for_faint_features(self, last: str) -> float:
         return 1
 
-    def _most_shrinking(self) -> dict[str, float]:
-        return {}
+    def _max_shrinkage(self, path: str) -> float:
+        return inf
 
 
 class EighthEdition(NinthEdition):
-    """That of release 0.3.11, with no rules for a regressor's brief rounds or new units, or for assigned rates."""
+    """The rules of release 0.3.11, with none for a regressor's brief rounds or new units, or for assigned rates."""
 
     resizes_ends, assigned_leeway = False, inf
 
-    def _bearable_when_brief(self, path: str) -> float:
+    def _max_rate_when_brief(self, path: str) -> float:
         return inf
 
-    def _bias_reach(self, path: str, reach: Reach) -> float:
-        return reach.bias
+    def _bias_reach(self, path: str) -> float:
+        return self.reach_of(path).bias
 
 
 class SeventhEdition(EighthEdition):
-    """That of release 0.3.10, with no rules for early stopping, rounds of training, small starts or raw pixels."""
+    """The rules of release 0.3.10, with none for early stopping, rounds of training, small starts or raw pixels."""
 
     heeds_early_stopping = renews_at_stages = False
     first_novelty = USUAL_NOVELTY
-    share_seen = settling = _for_unlearning = _for_last_factor = 1
+    share_seen = settling = _rate_factor_for_unlearning = _rate_factor_for_high_ending = 1
 
     def classes_of(self, head: Head) -> int:
         return head.class_count
@@ -75,32 +75,33 @@ class SeventhEdition(EighthEdition):
     def look_trained(self, paths: Collection[str]) -> bool:
         return any(is_structured(w) for path in paths for w in matrices(self.model.layers[path]))
 
-    def _for_gain(self, path: str) -> float:
+    def _rate_factor_for_gain(self, path: str) -> float:
         return 1
 
-    def _for_layer(self, path: str, reach: Reach) -> float:
+    def _decay_factor_for_new_layer(self, path: str) -> float:
         return 1
 
-    def unexplained(self, loss: float, first_loss: float, reaches: Mapping[str, Reach]) -> float:
+    def unexplained(self, loss: float, first_loss: float) -> float:
         return loss / first_loss
 
-    def _linear_boost(self, reach: Reach) -> float:
-        return 4 * 2**self.outlook.repetition / (reach.bias if self.has_labels else 1)
+    def _lone_boost(self, path: str) -> float:
+        return 4 * 2**self.outlook.repetition / (self.reach_of(path).bias if self.has_labels else 1)
 
     def _bias_growth(self, path: str) -> float:
         return 1
 
-    def _excess(self, path: str, reach: Reach) -> float:
+    def _excess(self, path: str) -> float:
         return 1
 
-    def _for_small_start(self, path: str, reaches: Mapping[str, Reach]) -> float:
+    def _growth_for_small_start(self, path: str) -> float:
         return 1
 
 
 class SixthEdition(SeventhEdition):
-    """That of release 0.3.9, with no rules for small tables, joined or faint inputs, or a rising loss."""
+    """The rules of release 0.3.9, with none for small tables, joined or faint inputs, or a rising loss."""
 
     restarts = measures_data = _is_small_table = False
+    _decay_factor_for_spread = 1
 
     @cached_property
     def first_layers(self) -> set[str]:
@@ -110,47 +111,44 @@ class SixthEdition(SeventhEdition):
     def _leans_on_whitening(self, reach: Reach) -> bool:
         return reach.bias > 1
 
-    def _for_spread(self, reaches: Mapping[str, Reach]) -> float:
-        return 1
-
 
 class FifthEdition(SixthEdition):
-    """That of release 0.3.8, with no rules for deep nets' highest rate, wide data, rare classes or later fits."""
+    """The rules of release 0.3.8, with none for deep nets' highest rate, wide data, rare classes or later fits."""
 
     follows_epochs, trusts_loaded_sizes = False, True
-    crowding = _for_extension = _for_reached_targets = _balance = 1
-    _bearable_decay = _bearable_rate = inf
+    crowding = _rate_factor_for_later_fit = _rate_factor_for_reached_targets = _label_balance = 1
+    _max_decay = _max_rate = inf
 
 
 class FourthEdition(FifthEdition):
-    """That of release 0.3.7."""
+    """The rules of release 0.3.7."""
 
     completes_outlook = tapers = False
-    open_ended_hurry = open_ended_decay = _for_dropout = 1
-    least_warmup, _most_decay, _hidden_misfit = 0, 0.3, 0
+    open_ended_hurry = open_ended_decay = _decay_factor_for_dropout = 1
+    least_warmup, _decay_for_batch_size, _hidden_misfit = 0, 0.3, 0
 
-    def least_misfit(self, share: float, reaches: Mapping[str, Reach]) -> float:
+    def least_misfit(self, unexplained: float) -> float:
         return self.misfits[0]
 
-    def _first_boost(self, path: str, reach: Reach, vector_scale: float) -> Boost:
+    def _first_layer_boost(self, path: str, vector_scale: float) -> Boost:
         return Boost()
 
-    def _linear_boost(self, reach: Reach) -> float:
-        return super()._linear_boost(Reach())
+    def _lone_boost(self, path: str) -> float:
+        return 4 * 2**self.outlook.repetition
 
 
 class ThirdEdition(FourthEdition):
-    """That of release 0.3.6."""
+    """The rules of release 0.3.6."""
 
     _freshness, _small_heads, _tracked = 0, (), ()
     filter_power = POWER
 
 
 class SecondEdition(ThirdEdition):
-    """That of release 0.3.5."""
+    """The rules of release 0.3.5."""
 
-    _betas, _for_other_task, recalls_new_layers = BETAS, (1, 1), False
-    _for_batches, positions_share = 1, 0.15
+    _betas, _factors_for_new_task, recalls_new_layers = BETAS, (1, 1), False
+    _rate_factor_for_batch_size, positions_share = 1, 0.15
 
     def _head_boost(self, path: str, classes: int) -> Boost:
         return Boost(HEAD_BOOST)
@@ -159,15 +157,16 @@ class SecondEdition(ThirdEdition):
     def _evidence(self) -> int:
         return self.outlook.samples
 
-    def _trained_table_share(self, table: Embedding) -> float:
+    def _rate_factor_for_trained_table(self, table: Embedding) -> float:
         return 1
 
 
 class FirstEdition(SecondEdition):
-    """That of releases up to 0.3.4."""
+    """The rules of releases up to 0.3.4."""
 
     misfits, _betas = (0.015, 0.3), (0.9, 0.99)
     table_share, vector_share, positions_share = 0.5, 0.1, 0.1
+    _rate_factor_for_forgetting = 1
 
     def share(self, layer: Layer, is_pretrained: bool) -> float:
         care = max((10_000 / weight_count(self.model.layers.values())) ** 0.2, 0.25)
@@ -179,13 +178,15 @@ class FirstEdition(SecondEdition):
     def telling_loss(self, losses: Sequence[float]) -> float:
         return losses[-1]
 
-    def _rate(self) -> float:
-        return 0.08 * self._boost() * clipped((2000 / (self.outlook.steps or inf)) ** 0.25, 0.5, 1)
+    @property
+    def _wanted_rate(self) -> float:
+        return 0.08 * self._net_boost * clipped((2000 / (self.outlook.steps or inf)) ** 0.25, 0.5, 1)
 
-    def _boosts(self, full_sizes: Mapping[str, int]) -> dict[str, Boost]:
-        return dict.fromkeys(full_sizes, Boost(max(1.6 / self._boost(), 1)))
+    def _boost_for_role(self, path: str) -> Boost:
+        return Boost(max(1.6 / self._net_boost, 1) if path in self._full_sizes else 1)
 
-    def _boost(self) -> float:
+    @property
+    def _net_boost(self) -> float:
         outlook, layers = self.outlook, self.model.layers.values()
         weights = [p.value for layer in filter(has_matrix, layers) for p in layer.params.values()]
         width = median([min(len(w), w.size // len(w)) for w in weights if w.ndim > 1] or [inf])
@@ -194,16 +195,14 @@ class FirstEdition(SecondEdition):
         for_brevity = min((400 / outlook.steps) ** 0.4, 2) if outlook.steps and self.is_first else 1
         return 1 if self.is_fine_tuning else max(for_repetition, for_brevity, for_bounds)
 
-    def _linear_boost(self, reach: Reach) -> float:
+    def _lone_boost(self, path: str) -> float:
         return 4
-
-    def _pretrained_share(self) -> float:
-        return 1
 
     def _table_solver(self, table: Embedding, rate: float, decay: float) -> Solver:
         return self._adamw(rate, 0)
 
-    def _decay(self) -> float:
+    @property
+    def _net_decay(self) -> float:
         outlook = self.outlook
         if not outlook.epoch_steps or (self.is_fine_tuning and not outlook.repetition):
             return 0.01

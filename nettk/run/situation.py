@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from math import inf, prod
@@ -13,6 +13,7 @@ from ..model.heads import Head
 from ..model.model import Model
 from . import traits
 from .ends import input_ends, last_layers, target_ends
+from .reach import Reach
 from .traits import has_matrix, weight_count
 
 USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
@@ -40,7 +41,7 @@ class Outlook(NamedTuple):
 
     @property
     def likely(self) -> Outlook:
-        """The same, with the length that the fit is likely to have."""
+        """This outlook, cut to the length that a fit which may stop early is likely to have."""
         if not (self.may_stop_early and self.steps and self.epochs and self.epoch_steps):
             return self
         spare = max(self.steps - LIKELY_EPOCHS * self.epoch_steps, 0)
@@ -48,18 +49,18 @@ class Outlook(NamedTuple):
 
     @property
     def samples(self) -> int:
-        """How many there are in an epoch, or 0 if that is not known."""
+        """The number of samples in an epoch, or 0 if it is not known."""
         return (self.epoch_steps or 0) * (self.update_size or 0)
 
     @property
     def share_of_stage(self) -> float:
-        """This fit's steps, over those of all the stage's fits up to its end; or 1 if that is not known."""
+        """This fit's share of all the steps that its stage will have taken by its end, or 1 if that is not known."""
         in_all = round((self.epochs or 0) * (self.epoch_steps or 0))
         return min(self.steps / in_all, 1) if self.steps and in_all else 1
 
     @property
     def repetition(self) -> float:
-        """From 0, for a run that sees its samples at most twice, to 1 for one that could learn them by heart."""
+        """How much the samples repeat, from 0 in a run of 2 epochs to 1 in a run of 12, which can memorise them."""
         epochs = self.epochs or (inf if self.epoch_steps else 0)
         return clipped((epochs - 2) / 10, 0, 1)
 
@@ -68,7 +69,7 @@ class Outlook(NamedTuple):
 class Situation:
     """The facts that every edition of the rules goes by."""
 
-    tries_own_layers: ClassVar[bool] = True  # whether a user's may be, or follow, a regressor's last layer
+    tries_own_layers: ClassVar[bool] = True  # whether a user's layer may be, or follow, a regressor's last
 
     model: Model
     outlook: Outlook
@@ -78,13 +79,18 @@ class Situation:
     misfit: float  # the training loss, as a share of the first
     is_counted: bool  # whether the epochs' length was found only on the way
     gains: Mapping[str, float]  # of the layers' weights when their solvers started; any that is missing is 1
+    reaches: Mapping[str, Reach]  # of the first and last layers, if the data is not standardised
+    pretrained: Collection[str]  # the paths of the layers that came with trained weights
+
+    def reach_of(self, path: str) -> Reach:
+        return self.reaches.get(path, Reach())
 
     def classes_of(self, head: Head) -> int:
         return self.model.classes_of(head)
 
     @cached_property
     def class_count(self) -> int:
-        """The most classes that any head tells apart; 0 if none is a classifier's."""
+        """The most classes that any head tells apart, or 0 if the net is no classifier."""
         return max(map(self.classes_of, self.model.heads.values()), default=0)
 
     @property
@@ -105,18 +111,18 @@ class Situation:
 
     @cached_property
     def classifying_layers(self) -> dict[str, int]:
-        """Those whose outputs are logits, with the number of classes for each."""
+        """The layers whose outputs are logits, each with its number of classes."""
         heads = filter(self.classes_of, self.model.heads.values())
         return {path: self.classes_of(x) for x in heads for path in last_layers(self.model.wiring, x.node)}
 
     @cached_property
     def regressing_layers(self) -> set[str]:
-        """Those whose outputs must match the targets, in any net but a classifier."""
+        """The layers whose outputs must match the targets. A classifier has none."""
         return set() if self.has_labels else {x.path for x in target_ends(self.model, self.tries_own_layers)}
 
     @property
     def lone_regressors_gain(self) -> float:
-        """That of a regressor's last layer that is trained alone, if it has grown and no layer is new; or else 1."""
+        """The gain of a trained regressor's last layer, if that is trained alone and has grown; or else 1."""
         is_one = self.novelty is not None and self.lone_layer in self.regressing_layers
         return max(self.gains.get(self.lone_layer or "", 1), 1) if is_one else 1
 
@@ -126,7 +132,7 @@ class Situation:
 
     @property
     def is_narrow(self) -> bool:
-        """Whether it has no more inputs than an ordinary table has columns."""
+        """Whether the net has no more inputs than an ordinary table has columns."""
         return self.input_count <= 2 * NARROW
 
     @property
@@ -137,7 +143,7 @@ class Situation:
 
     @cached_property
     def shallowness(self) -> float:
-        """Below 1 for a deep net, which bears less of a high rate, since its layers multiply one another's noise."""
+        """3/depth, and at most 1. A deep net gains less from a high rate, as its layers multiply their noise."""
         return 3 / max(traits.depth(self.model.wiring), 3)
 
     @cached_property
@@ -146,7 +152,7 @@ class Situation:
         return self.outlook.samples * sum(map(self._targets_of, self.model.heads.values()))
 
     def _targets_of(self, head: Head) -> int:
-        """For one sample. A user's loss may take each label as a distribution over the classes."""
+        """How many targets one sample has for this head. A distribution over the classes counts as one."""
         shape, classes = self.model.wiring.shape_of(head.node), self.classes_of(head)
         count = prod(head.loss.target_shape(shape))
         return count // classes if classes > 2 and count == prod(shape) and not head.class_count else count
@@ -158,29 +164,26 @@ class Situation:
 
     @property
     def share_seen(self) -> float:
-        """Of the data, by the end of the stage's latest fit."""
+        """The share of the data that will have been seen by the end of this fit."""
         return min(self.outlook.epochs or 1, 1)
 
     @property
     def settling(self) -> float:
-        """Below 1 for a fit that is too brief to settle again, once its steps have stirred the weights."""
+        """√(steps/200), and at most 1. A briefer fit has no time to settle the weights that it stirs up."""
         return min((self.outlook.steps or inf) / BRIEF_FINE_TUNING, 1) ** 0.5
 
     @property
     def first_novelty(self) -> float:
-        """What it is taken to be until it is measured. A new solver's first step is large, whatever the gradient."""
+        """The novelty to assume until it is measured. It is low at first, as a new solver's first step is large."""
         return LEAST_NOVELTY if self.is_first else USUAL_NOVELTY
 
     @property
     def left_to_learn(self) -> float:
-        """Below 1 if a net already suits its data, and will see too little of it to learn again what it forgets."""
+        """A trained net's novelty, but no less than what it could learn again from the data; or 1 for a new net."""
         if self.novelty is None:
             return 1
-        return clipped(
-            max(self.novelty, min(self.targets_per_weight * self.share_seen, 1) * self.settling),
-            LEAST_NOVELTY,
-            2,
-        )
+        relearnable = min(self.targets_per_weight * self.share_seen, 1) * self.settling
+        return clipped(max(self.novelty, relearnable), LEAST_NOVELTY, 2)
 
     @property
     def crowding(self) -> float:
@@ -188,6 +191,7 @@ class Situation:
         is_scarce = 0 < self.targets < AMPLE_FOR_AN_INPUT * self.input_count
         return max(self.input_count / NARROW, 1) if is_scarce and not self.is_fine_tuning else 1
 
+    @cached_property
     def labels_per_weight(self) -> float:
         """How many labels there are for each trained weight, if the run will meet them many times over; else inf.
 

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from math import ceil, inf
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from .reach import Reach
 from .situation import NARROW, Situation, clipped
 from .traits import has_matrix, is_lazy
 
-RANK = 8  # of the whitening, given labels enough
+RANK = 8  # of the whitening, if there are labels enough
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
 FEW_CLASSES = 3  # with more, a gradient has too many strong directions for the whitening to hide them
 FEWEST_COLUMNS = 4  # of a small table; a function of fewer is more often hard than overfitted
@@ -23,7 +24,7 @@ FINE_TUNING_BETAS = 0.7, 0.99  # a trained classifier ends lower with less momen
 
 
 class Whitening(NamedTuple):
-    """The options of WhitenedAdam that go by how much of it a layer can afford."""
+    """The options of WhitenedAdam that depend on how much whitening a layer can afford."""
 
     betas: tuple[float, float]
     rank: int
@@ -37,43 +38,67 @@ SMALL_HEAD = Whitening((0.7, 0.95), rank=32, full_size=16)
 class WhiteningRules(Situation):
     """A layer gets as much whitening as it can afford, and as will not help it to learn noise."""
 
-    def _whitenings(
-        self, full_sizes: Mapping[str, int], reaches: Mapping[str, Reach]
-    ) -> dict[str, Whitening]:
-        """For each layer. Beside layers that are whitened in full, a small head's costs next to nothing."""
-        layers, usual, labels = self.model.layers, Whitening(self._betas, RANK), self.labels_per_weight()
-        special = dict.fromkeys(self._small_heads if full_sizes else (), SMALL_HEAD)
-        special |= {path: Whitening(FULL_BETAS, RANK, size) for path, size in full_sizes.items() if size}
-        found, tracked, crowded = {}, self._tracked, self._crowded_layers(reaches)
-        for path, layer in layers.items():
-            betas, rank, full_size, _ = usual if is_lazy(layer) else special.get(path, usual)
-            reach = reaches.get(path, Reach())
-            is_kept = self.is_counted and self._leans_on_whitening(reach)
-            if is_lazy(layer) or path == self.lone_layer:
-                rank = 0
-            elif path in crowded and reach.bias == 1:
-                rank = int(reach.is_offset)  # for the inputs' mean
-            elif not is_kept:
-                rank = ceil(min(4 * labels, rank))
-            found[path] = Whitening(betas, rank, full_size, path in tracked and rank >= RANK)
-        return found
+    def _whitening(self, path: str) -> Whitening:
+        layer, reach = self.model.layers[path], self.reach_of(path)
+        if is_lazy(layer):
+            return Whitening(self._betas, 0)
+        betas, rank, full_size, _ = self._affordable_whitening(path)
+        if path == self.lone_layer:
+            rank = 0
+        elif path in self._crowded_layers and reach.bias == 1:
+            rank = int(reach.is_offset)  # for the inputs' mean
+        elif not (self.is_counted and self._leans_on_whitening(reach)):
+            rank = ceil(min(4 * self.labels_per_weight, rank))
+        return Whitening(betas, rank, full_size, path in self._tracked and rank >= RANK)
+
+    def _affordable_whitening(self, path: str) -> Whitening:
+        """Beside layers that are whitened in full, a small head's whitening costs next to nothing."""
+        if full_size := self._full_sizes.get(path):
+            return Whitening(FULL_BETAS, RANK, full_size)
+        return SMALL_HEAD if self._full_sizes and path in self._small_heads else Whitening(self._betas, RANK)
+
+    @property
+    def _small_heads(self) -> Sequence[str]:
+        """The last layers of classifiers that have few classes."""
+        return [path for path, classes in self.classifying_layers.items() if classes <= SMALL_HEAD.full_size]
+
+    @cached_property
+    def _full_sizes(self) -> dict[str, int]:
+        """For each layer, the longest side that can be whitened in full for a small share of the layer's own work.
+
+        Such a side of d costs 3d multiply-adds a weight, against 3 for each row that the weight multiplies,
+        and then an eigenproblem of d³ on the host, for which a GPU would stand idle.
+        """
+        if self.labels_per_weight < 1 or self.is_fine_tuning or self.model.backend.name.startswith("cuda"):
+            return {}
+        rows = Counter[str]()
+        for place in self.model.wiring.places:
+            if has_matrix(place.layer) and not is_lazy(place.layer):
+                rows[place.path] += (self.outlook.update_size or 0) * traits.positions(place)
+        sizes = {path: max(p.value.size for p in self.model.layers[path].params.values()) for path in rows}
+        return {
+            path: int(min(count / 4, (count * sizes[path]) ** (1 / 3), 256))
+            for path, count in rows.items()
+            if count >= FEWEST_ROWS
+        }
 
     def _leans_on_whitening(self, reach: Reach) -> bool:
-        """A layer with large inputs would be thrown far off if it lost its whitening on the way.
+        """Whether a layer would be thrown far off if it lost its whitening on the way.
 
-        So would one with offset inputs, at the higher rate of a run whose end is known.
+        One with large inputs would. So would one with offset inputs, at the higher rate of a run whose end is known.
         """
         return reach.bias > 1 or (reach.is_offset and bool(self.outlook.steps))
 
-    def _crowded_layers(self, reaches: Mapping[str, Reach]) -> set[str]:
-        """Those that take many inputs to few outputs, and will meet the samples again.
+    @cached_property
+    def _crowded_layers(self) -> set[str]:
+        """The layers that take many inputs to few outputs, and will meet the samples again.
 
         Their gradient's strongest directions are the very signal, so whitening would turn them to the noise.
         """
         if self.outlook.repetition < 0.4 or self.class_count > FEW_CLASSES:
             return set()
         if self._is_small_table:  # but it needs its whitening if the inputs are far from standardised
-            found = {path: reaches.get(path, Reach()) for path in self.first_layers}
+            found = {path: self.reach_of(path) for path in self.first_layers}
             return {path for path, reach in found.items() if reach.bias == 1 and not reach.is_offset}
         if self.crowding <= 2:
             return set()
@@ -97,40 +122,15 @@ class WhiteningRules(Situation):
         return self.model.layers if self.outlook.repetition < 1 else self.first_layers
 
     @property
-    def _small_heads(self) -> Sequence[str]:
-        """The last layers of classifiers that have few classes."""
-        return [path for path, classes in self.classifying_layers.items() if classes <= SMALL_HEAD.full_size]
-
-    def _full_sizes(self) -> dict[str, int]:
-        """For each layer, the longest side that can be whitened in full for a small share of the layer's own work.
-
-        Such a side of d costs 3d multiply-adds a weight, against 3 for each row that the weight multiplies,
-        and then an eigenproblem of d³ on the host, for which a GPU would stand idle.
-        """
-        rows = Counter[str]()
-        for place in () if self.model.backend.name.startswith("cuda") else self.model.wiring.places:
-            if has_matrix(place.layer) and not is_lazy(place.layer):
-                rows[place.path] += (self.outlook.update_size or 0) * traits.positions(place)
-        sizes = {path: max(p.value.size for p in self.model.layers[path].params.values()) for path in rows}
-        return {
-            path: int(min(count / 4, (count * sizes[path]) ** (1 / 3), 256))
-            for path, count in rows.items()
-            if count >= FEWEST_ROWS
-        }
-
-    @property
     def _freshness(self) -> float:
-        """From 1 for a new net that meets each sample at most twice, to 0 if they recur, or may."""
+        """How new each batch is: 1 for a new net that meets each sample at most twice, and 0 if they may recur."""
         return 1 - self.outlook.repetition if self.outlook.steps and not self.is_fine_tuning else 0
 
     @property
     def _betas(self) -> tuple[float, float]:
-        """For any layer that is not whitened in full."""
-        is_retrained = self.is_fine_tuning and self.has_labels and not self.lone_layer
-        return FINE_TUNING_BETAS if is_retrained else (BETAS[0], self._beta2)
-
-    @property
-    def _beta2(self) -> float:
-        """A brief run's gradients change quickly. But on samples that recur, a short memory helps to overfit."""
+        """The betas of any layer that is not whitened in full."""
+        if self.is_fine_tuning and self.has_labels and not self.lone_layer:
+            return FINE_TUNING_BETAS
+        # A brief run's gradients change quickly. But on samples that recur, a short memory helps to overfit.
         haste = clipped(20 / (self.outlook.steps or inf) - 0.01, 0, 0.03)
-        return round(BETAS[1] - haste * self._freshness, 3)
+        return BETAS[0], round(BETAS[1] - haste * self._freshness, 3)
