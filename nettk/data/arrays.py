@@ -1,6 +1,7 @@
 """Data as people hold it: lists, arrays and tensors of any kind, memory maps, h5py datasets and data frames."""
 
 from collections.abc import Mapping
+from decimal import Decimal
 from itertools import product
 from numbers import Real
 from typing import Any, TypeGuard
@@ -12,6 +13,7 @@ from solvers.compiler.backend import is_on_gpu, to_host
 
 from .columns import Role
 
+REALS: Any = (Real, Decimal)
 Names = tuple[str, ...] | None  # of a data frame's columns
 
 
@@ -29,6 +31,8 @@ def as_array(values: Any, what: str) -> Any:
     if isinstance(values, np.ma.MaskedArray):
         _refuse_missing(np.ma.getmaskarray(values), what, "masked")
     names, is_pandas = column_names(values), hasattr(type(values), "isna")
+    if names:
+        _refuse_dates(values, what, names)
     if is_pandas:  # whose own NA cannot be compared
         _refuse_missing(np.asarray(values.isna()), what, "missing", names)
     try:
@@ -36,7 +40,8 @@ def as_array(values: Any, what: str) -> Any:
         # In a list of text, NaN would become "nan".
         is_text_list = array.dtype.kind == "U" and not isinstance(values, np.ndarray)
         boxed = np.array(values, object) if is_text_list or array.dtype.kind in "OT" else None
-        array = array if boxed is None else to_host(boxed.tolist() or np.empty(boxed.shape))
+        if boxed is not None:
+            array = to_host(boxed.tolist() if boxed.size else np.empty(boxed.shape))
     except ValueError as error:
         raise ValueError(
             f"{what} is not a regular array; all its rows must have one shape ({error})"
@@ -47,6 +52,9 @@ def as_array(values: Any, what: str) -> Any:
         _refuse_nulls(values, what, names)
     if boxed is not None and boxed.shape == array.shape:
         _refuse_missing(np.equal(boxed, None) | (boxed != boxed), what, "missing", names)  # type: ignore[call-overload]
+    # A database gives decimals. Vast ones may be identities, which floats would merge.
+    if array.dtype == object and all(isinstance(x, REALS) and abs(x) < 2**53 for x in array.flat):
+        return array.astype(float)
     try:
         return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
     except UnicodeDecodeError as error:
@@ -58,6 +66,17 @@ def _from_pandas(values: Any) -> np.ndarray:
     types = [getattr(x, "numpy_dtype", x) for x in values.dtypes] if column_names(values) else []
     is_numeric = types and all(isinstance(x, np.dtype) and x.kind in "biuf" for x in types)
     return values.to_numpy(np.result_type(*set(types))) if is_numeric else values.to_numpy()
+
+
+def _refuse_dates(frame: Any, what: str, names: tuple[str, ...]) -> None:
+    """Beside numbers, polars would hand them over as counts of days or microseconds."""
+    kinds = getattr(frame, "dtypes", getattr(getattr(frame, "schema", None), "types", ()))
+    for kind, name in dict(zip(kinds, names, strict=False)).items():  # a wide frame has few kinds
+        if str(kind).lower().startswith(("date", "time", "duration")):
+            raise TypeError(
+                f"{what} must hold real numbers, not {kind} as in column {name!r}; "
+                "drop it, or make numbers of it, such as the days since the first date"
+            )
 
 
 def _refuse_nulls(values: Any, what: str, names: Names) -> None:
@@ -80,7 +99,7 @@ def numbers(values: Any, what: str) -> Any:
         found, names = array.dtype, column_names(values)
         if names and len(array):
             cells = zip(names, np.asarray(values[:1]).astype(object)[0], strict=True)
-            others = (f"{x!r:.40} as in column {name!r}" for name, x in cells if not isinstance(x, Real))
+            others = (f"{x!r:.40} as in column {name!r}" for name, x in cells if not isinstance(x, REALS))
             found = next(others, found)
         raise TypeError(
             f"{what} must hold real numbers, not {found}; encode any text, dates or categories first"

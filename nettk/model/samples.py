@@ -134,6 +134,7 @@ class _Reader:
             if all(first) and not columns.fits(first, shape):
                 raise ValueError(f"x has sequences of shape {first}, but the net takes {shape}; reshape each")
             positions, self._ragged[number] = end_to_end(x, free[0], X)
+            positions = arrays.numbers(positions, X)
             with _by_position(self._ragged[number]):
                 return columns.samples(positions, with_length(shape, free[0], 1), model.dtype, limits)
         array = arrays.numbers(x, X)

@@ -1,8 +1,10 @@
 """Data as pandas, polars, Arrow, h5py, PyTorch and JAX hold it."""
 
 import copy
+import datetime
 import tracemalloc
 import warnings
+from decimal import Decimal
 
 import h5py
 import jax.numpy as jnp
@@ -108,6 +110,48 @@ def test_a_frames_bad_value_is_named_by_row_and_column(make):
         trainer().net(make(good | {"c": [1, None]}))
     with pytest.raises(TypeError, match="not 'red' as in column 'c'"):
         trainer().net(make(good | {"c": ["red", "blue"]}))
+
+
+@each_library
+@pytest.mark.parametrize(
+    "moment",
+    [datetime.datetime(2020, 1, 2), datetime.date(2020, 1, 2), datetime.timedelta(3), datetime.time(4)],
+)
+def test_dates_and_durations_are_refused_by_their_column(make, moment):
+    with pytest.raises(TypeError, match="x must hold real numbers, not .* as in column 'when'"):
+        trainer().net(make({"a": [1.0], "when": [moment], "c": [1]}))
+
+
+@each_library
+def test_decimals_are_numbers(make):
+    decimals = [[Decimal(float(x)) for x in column] for column in X.T]
+    x, y = make({"a": decimals[0], "b": Y, "c": decimals[2]}), make({"y": decimals[1]})
+
+    def regressed(x, y):
+        t = nt.Trainer(nt.Net([nt.Dense(1)], 3, nt.Huber(), device="numpy"), solvers.SGD(0.1))
+        history = t.fit(x, y, epochs=2, metrics={"worst": lambda y, p: abs(y - p).max()}, progress=False)
+        return snapshot(t), history
+
+    assert regressed(x, y) == regressed(np.column_stack([X[:, 0], Y, X[:, 2]]), X[:, 1].astype(float))
+    with pytest.raises(TypeError, match="not 'red' as in column 'c'"):
+        trainer().net(make({"a": decimals[0], "b": Y, "c": ["red"] * 16}))
+
+
+def test_vast_decimals_stay_distinct_as_identities():
+    net = nt.Net([nt.Dense(2)], 3, nt.MetricLoss(), device="numpy")
+    assert net.evaluate(X, [Decimal(10**18 + int(y)) for y in Y]) == net.evaluate(X, Y)
+
+
+@pytest.mark.filterwarnings("ignore:.*LazyFrame")
+def test_a_lazy_frame_is_named():
+    with pytest.raises(TypeError, match="x must be an array .* not <LazyFrame"):
+        trainer().net(frame(pl.DataFrame, "abc").lazy())
+
+
+@pytest.mark.parametrize("words", [["a", "b", "c"], ["1", "2", "3"]])
+def test_words_in_sequences_of_unequal_lengths_are_refused_as_text(words):
+    with pytest.raises(TypeError, match="encode any text"):
+        nt.Net([nt.Embedding(5, 2)], (None,), device="numpy")([words[:1], words])
 
 
 @pytest.mark.parametrize(
