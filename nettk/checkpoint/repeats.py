@@ -43,6 +43,7 @@ class Repeats:
     def enter(self, epochs: int | None, steps: int | None) -> bool:
         """Begin a fit with this target. False if it came before the run's latest one."""
         if not self.saver.path:
+            self.script.catch_up()
             return True
         latest, target, changes = self.run.provenance.latest_fit, (epochs, steps), self.script.changes()
         trials = {TRIALS: "made"} if self.script.has_made_trials else {}

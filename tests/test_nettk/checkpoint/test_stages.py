@@ -223,3 +223,14 @@ def test_a_function_that_each_stage_assigns_resumes(tmp_path, schedule):
     with pytest.raises(ValueError, match="set trainer.schedule to it again, in the stage"):
         run("cut.h5", None, ["first"])
     np.testing.assert_equal(run("cut.h5"), run("whole.h5"))
+
+
+@pytest.mark.parametrize("has_checkpoint", [False, True])
+def test_a_notebook_saves_what_it_trains_after_running_an_old_stages_cell(has_checkpoint, tmp_path):
+    trainer = dropout_run(checkpoint=tmp_path / "run.h5" if has_checkpoint else None)
+    for name in "ab":
+        trainer.stage(name)
+        fit(trainer, epochs=1).net.save(tmp_path / "net.h5")
+    assert not trainer.stage("a")
+    fit(trainer, epochs=2).net.save(tmp_path / "net.h5")
+    np.testing.assert_array_equal(nt.load(tmp_path / "net.h5", "cpu")(X), trainer.net(X))
