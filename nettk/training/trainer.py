@@ -204,7 +204,10 @@ class Trainer:
 
     @ReadOnly
     def averaged(self) -> Net:
-        """A new net with the running average of the weights, and of batch norm's statistics."""
+        """A new net with the running average of the weights, and of batch norm's statistics.
+
+        It runs up to the latest step, even if `restore_best` has taken the net back to an earlier one.
+        """
         return averaging.averaged(self._net, self._run_state)
 
     def averaged_on(self, x: Any) -> Net:

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support.runs import X, Y, conv_net, fit
+from support.runs import X, Y, conv_net, dense_net, fit
 
 import nettk as nt
 from solvers import Adam
@@ -86,3 +86,14 @@ def test_statistics_that_do_not_suit_the_average_are_pointed_out():
 def test_inputs_that_cannot_be_measured_are_refused(x):
     with pytest.raises(ValueError, match="layer 'n0' needs two or more samples to measure, and no NaN"):
         nt.Trainer(normed_net(), average=0.9).averaged_on(x)
+
+
+def test_restoring_the_best_weights_leaves_it_at_the_last_step():
+    def trained(restore_best):
+        stopping = nt.EarlyStopping(2, restore_best=restore_best)
+        trainer = nt.Trainer(dense_net(), Adam(0.05), average=0.5)
+        return fit(trainer, epochs=50, validation=(X, (Y + 1) % 3), callbacks=[stopping])
+
+    restored, last = trained(True), trained(False)
+    assert not np.array_equal(restored.net(X), last.net(X))
+    np.testing.assert_array_equal(restored.averaged(X), last.averaged(X))
