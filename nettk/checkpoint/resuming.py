@@ -81,6 +81,6 @@ def _warn_of_other_weights(engine: Engine, saved: Run, path: Path) -> None:
     weights = engine.run.provenance.began[START]
     if saved.provenance.began.get(START, weights) != weights and weights != weights_checksum(saved.model):
         engine.processes.warn(
-            f"{path} holds a run that began with other weights than this net has, and its own are used; "
+            f"{path} holds a run that began with other weights than this net has, and the file's are used; "
             "to start from this net's, delete the file or name another"
         )

@@ -12,6 +12,7 @@ from solvers.checks import Count, checked, warn
 from ..extras import require
 
 SUFFIXES = ".avif .bmp .gif .jfif .jpeg .jpg .pgm .png .ppm .tif .tiff .webp".split()  # noqa: SIM905
+SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 class ImageFolder:
@@ -41,6 +42,8 @@ class ImageFolder:
             raise ValueError(
                 f"{self._root} has no pictures in subfolders; give each class one, as in cats/1.jpg"
             )
+        if len(names := set(self._labels.tolist())) > 1 and set(map(str.lower, names)) <= SPLITS:
+            warn(f"the classes in {self._root} are {sorted(names)}; if those are splits, open one of them")
         return self._labels
 
     def __len__(self) -> int:

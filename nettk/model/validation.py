@@ -30,6 +30,10 @@ def held_out(model: Model, validation: Any, after: Samples | None = None) -> tup
         batches = [(validation,)]
     elif is_loader(validation, needs_y):
         batches = gathered(validation, look, needs_y, may_join=not model.comparing_loss)
+        if not batches and isinstance(validation, Iterator):
+            raise ValueError(
+                "validation has no batches; an iterator can be gone through only once, so make a list"
+            )
     else:
         batches = [tuple(validation)] if isinstance(validation, tuple | list) else []
     if not (batches and 1 + needs_y <= len(batches[0]) <= 3):

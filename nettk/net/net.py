@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from solvers import NonFiniteError
-from solvers.checks import nearest
+from solvers.checks import nearest, warn
 from solvers.compiler import Array, backend_for
 from solvers.compiler.backend import on_card_of, to_host
 from solvers.registry import classes_to_pickle, preferring
@@ -331,6 +332,8 @@ class Net:
     def save(self, path: AnyPath) -> None:
         """Write a model file, from which `nt.load` rebuilds the net."""
         self._model.save_guard.refuse_checkpoint(path)
+        if Path(path).suffix in (".safetensors", ".npz", ".onnx"):
+            warn(f"{path} will be a nettk file, whatever its suffix; see save_weights and nt.export_onnx")
         if self._model.save_guard.is_repeated(path):
             return
         with self._model.updating:

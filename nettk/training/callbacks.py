@@ -18,7 +18,7 @@ from ..run.processes import SingleProcess
 from ..run.schedules import Schedule
 from ..run.state import Run
 from ..storage import AnyPath
-from .habits import with_advice
+from .habits import require_arguments, with_advice
 
 Mode = Literal["auto", "min", "max"]
 
@@ -47,8 +47,12 @@ class Callback:
 
     def _require(self, run: Run, names: list[str], processes: SingleProcess) -> None:
         """Raise unless it can serve in a fit that records these names."""
-        if type(self).__call__ is Callback.__call__ and not hasattr(self, "_function"):
+        function = getattr(self, "_function", None) if type(self).__call__ is Callback.__call__ else self
+        if function is None:
             raise TypeError(f"{type(self).__name__} must define __call__(self, trainer)")
+        require_arguments(
+            function, "a callback is a function(trainer), with the scores in trainer.history", None
+        )
 
 
 class _Scan(NamedTuple):
@@ -195,6 +199,12 @@ class KeepBest(_Monitor):
         super()._require(run, names, processes)
         if not (path := Path(self.path).resolve()).parent.is_dir():
             raise FileNotFoundError(f"KeepBest's folder {path.parent} does not exist; make it first")
+        if path.is_dir():
+            raise IsADirectoryError(f"KeepBest's path {path} is a folder; name a file, such as best.h5")
+        if self.path in names:
+            processes.warn(
+                f"KeepBest will write a file called {self.path!r}; to watch that score, give monitor="
+            )
         if run.checkpoint and path == run.checkpoint.resolve():
             raise ValueError(f"KeepBest would overwrite the checkpoint {path}; give it a file of its own")
         if self._scanned(run).since and not (path.exists() or self._why_no_score(run)):
@@ -276,6 +286,8 @@ class Callbacks:
             if each._contest:
                 self._has_had_best |= self._run.best.offer(each._contest, each._latest_score(self._run))
         self._call([each for each in self.all if not each.every])
+        if len(set(map(len, self._run.history.columns.values()))) > 1:
+            warn("trainer.history no longer has one entry for each epoch; to add a score, give fit metrics=")
 
     def _call(self, callbacks: Sequence[Callback]) -> None:
         """One that fails does not keep the later ones from their turn, which a resumed run would not repeat."""

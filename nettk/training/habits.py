@@ -1,9 +1,9 @@
-"""Arguments that other toolkits' trainers take, and what to write here in their place."""
+"""Catches what users write from the habits of other toolkits, and says what to write here instead."""
 
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 from solvers.checks import nearest
 from solvers.options import UnknownOptionError
@@ -38,3 +38,14 @@ def with_advice(method: Callable[P, T]) -> Callable[P, T]:
         return method(*args, **keywords)
 
     return advising
+
+
+def require_arguments(function: Callable[..., Any], usage: str, *args: object, **keywords: object) -> None:
+    """Refuse a function that cannot take such arguments, as its first call may be an epoch away."""
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*args, **keywords)
+    except ValueError:  # it has no signature
+        pass
+    except TypeError as error:
+        name = getattr(function, "__name__", type(function).__name__)
+        raise TypeError(f"{usage}, and {name} cannot be called so ({error})") from None

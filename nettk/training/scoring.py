@@ -23,6 +23,7 @@ from ..model.sizes import FreeShape
 from ..model.validation import held_out
 from ..net.net import Net, model_of, sums_of
 from ..runtime.sums import evaluated, score_names
+from .habits import require_arguments
 
 Metric = Callable[..., Any]
 
@@ -261,6 +262,8 @@ def _named(metrics: Any) -> dict[str, Metric]:
                 f"a metric is a function(y, predictions), not {metric!r:.80}; "
                 'with validation=, a classifier\'s "val_accuracy" is recorded anyway'
             )
+        weights = dict.fromkeys({"sample_weight"} & _arguments(metric).keys())
+        require_arguments(metric, "a metric is a function(y, predictions)", None, None, **weights)
         if name in taken:
             raise ValueError(
                 f"the history already has {name!r}; name the metrics, as in metrics={{'mine': function}}"

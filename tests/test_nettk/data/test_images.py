@@ -122,3 +122,13 @@ def test_a_deep_picture_that_holds_only_8_bits_is_not_blackened_in_silence(dtype
     Image.fromarray(np.full((4, 4), 200, dtype)).save(tmp_path / "dim.tif")
     with pytest.warns(UserWarning, match="dim.tif has no level over 255"):
         assert not nt.ImageFolder(tmp_path, 4).x[0].any()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_splits_that_would_be_taken_for_classes_are_pointed_out(tmp_path):
+    for folder in ("train/car", "train/train", "Val/car"):
+        (tmp_path / folder).mkdir(parents=True)
+        Image.fromarray(RGB).save(tmp_path / folder / "1.png")
+    assert ImageFolder(tmp_path / "train", 4).y.tolist() == ["car", "train"]
+    with pytest.warns(UserWarning, match="if those are splits"):
+        assert ImageFolder(tmp_path, 4).y.tolist() == ["Val", "train", "train"]

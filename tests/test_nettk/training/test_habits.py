@@ -1,7 +1,7 @@
 """Habits from other toolkits either work, or are pointed out. None gives a wrong result in silence."""
 
 import copy
-from functools import partial
+from functools import partial, wraps
 
 import numpy as np
 import pandas as pd
@@ -230,3 +230,70 @@ def test_what_would_fail_after_the_first_epoch_is_refused_before_it(options, adv
 def test_early_stopping_names_its_own_option():
     with pytest.raises(TypeError, match="'restore_best_weights'.*'restore_best'"):
         nt.EarlyStopping(restore_best_weights=True)
+
+
+class OnEpochEnd(nt.Callback):
+    def __init__(self):
+        pass
+
+    def __call__(self, epoch, logs):
+        pass
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"callbacks": [lambda epoch, logs: None]},
+        {"callbacks": [nt.Callback(lambda: None, every=5)]},
+        {"callbacks": [OnEpochEnd()]},
+        {"metrics": [lambda predictions: 0]},
+        {"metrics": [lambda net, x, y: 0]},
+    ],
+)
+def test_a_function_with_other_arguments_is_refused_before_training(options):
+    trainer = nt.Trainer(dense_net(), SGD())
+    with pytest.raises(TypeError, match="is a function.*cannot be called so"):
+        fit(trainer, epochs=1, **options)
+    assert trainer.steps == 0
+
+
+def test_any_function_that_can_take_the_arguments_will_do():
+    def supplied(function):
+        return wraps(function)(lambda trainer: function(trainer, "logs"))
+
+    seen = []
+    callbacks = [
+        seen.append,
+        print,
+        supplied(lambda trainer, logs: seen.append(logs)),
+        lambda t, more=1: None,
+    ]
+    weighted = {"most": lambda y, predictions, sample_weight: sample_weight.max()}
+    trainer = nt.Trainer(dense_net(), SGD())
+    fit(trainer, epochs=1, callbacks=callbacks, metrics=weighted, sample_weight=Y + 1)
+    assert seen == [trainer, "logs"] and trainer.history["most"] == [3]
+
+
+def test_a_callback_that_appends_to_the_history_is_pointed_to_metrics():
+    with pytest.warns(UserWarning, match="give fit metrics="):
+        fit(nt.Trainer(dense_net()), epochs=2, callbacks=lambda t: t.history.setdefault("mine", []).append(1))
+
+
+def test_keep_best_takes_a_file_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    trainer = nt.Trainer(dense_net(), SGD())
+    with pytest.raises(IsADirectoryError, match="name a file"):
+        fit(trainer, epochs=1, validation=(X, Y), callbacks=[nt.KeepBest(tmp_path)])
+    assert trainer.steps == 0
+    with pytest.warns(UserWarning, match="give monitor="):
+        fit(trainer, epochs=1, validation=(X, Y), callbacks=[nt.KeepBest("val_accuracy")])
+
+
+def test_a_suffix_does_not_choose_the_format(tmp_path):
+    with pytest.warns(UserWarning, match="save_weights"):
+        dense_net().save(tmp_path / "model.safetensors")
+
+
+def test_spent_validation_batches_are_named():
+    with pytest.raises(ValueError, match="validation has no batches.*only once"):
+        fit(nt.Trainer(dense_net()), epochs=1, validation=iter([]))
