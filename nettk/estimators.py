@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from functools import lru_cache
+from functools import lru_cache, partial
 from math import sqrt
 from threading import get_ident
 from typing import Any, NamedTuple, Self
@@ -22,7 +22,7 @@ from .losses import BinaryCrossEntropy, Loss, MeanSquaredError, SoftmaxCrossEntr
 from .model import samples
 from .model.model import Model
 from .net.net import Net, model_of
-from .training.trainer import Trainer, note_copies, rewinder
+from .training.trainer import Trainer, run_of
 
 require("sklearn", "sklearn", "scikit-learn")
 
@@ -41,6 +41,8 @@ MOST_COPIES = 8  # of each row on average, up to which whole-number weights are 
 
 
 class _Setup(NamedTuple):
+    """All that an estimator's net and trainer depend on, but for the hidden layers and the solver."""
+
     features: int
     outputs: int
     loss: type[Loss]
@@ -63,7 +65,9 @@ def _copies(layers: Sequence[Layer]) -> Sequence[Layer]:
 def _planned(setup: _Setup, thread: int) -> tuple[Trainer, Callable[[], None]]:
     """A trainer of the default layers, and a way back to its start. On a small table, planning is most of a fit."""
     trainer = Trainer(setup.net(HIDDEN), batch_size=setup.batch_size, seed=setup.seed)
-    return trainer, rewinder(trainer)
+    model = model_of(trainer.net)
+    start = {name: model.backend.copy_of(x) for name, x in model.arrays().items()}
+    return trainer, partial(run_of(trainer).rewind, start)
 
 
 class _Estimator(BaseEstimator):
@@ -110,7 +114,7 @@ class _Estimator(BaseEstimator):
         return validate_data(self, x, y, accept_sparse="csr", dtype=FLOATS, multi_output=True, **options)
 
     def _ordered(self, x: Any, y: np.ndarray, weights: Any) -> tuple[Any, np.ndarray, np.ndarray | None]:
-        """See `_in_order`. A bad index is found here, while the rows that count still have the user's numbers."""
+        """The data in the order of training. Any indices are checked first, so that an error names the user's row."""
         ordered, hidden = _in_order(x, y, weights), self._hidden()
         if any(isinstance(layer, Embedding) for layer in inside(*hidden)) and not is_sparse(x):
             counted = x if weights is None else x * (np.asarray(weights, float) > 0).reshape(-1, 1)
@@ -154,7 +158,7 @@ class _Estimator(BaseEstimator):
             rewind()
         else:
             trainer = Trainer(setup.net(hidden), self.solver, batch_size=batch_size, seed=seed)
-        note_copies(trainer, len(y) / count)
+        run_of(trainer).choice.copies = len(y) / count  # an epoch is so many passes over the data
         history = trainer.fit(x, y, sample_weight=weights, epochs=epochs, progress=False)
         self.loss_curve_ = history["loss"]
         named = trainer.net.layers[:-1]  # their names are now fixed, so that `scaling` renumbers none
@@ -194,9 +198,8 @@ class Classifier(ClassifierMixin, _Estimator):
             classes, labels, loss = np.arange(y.shape[1]), y, BinaryCrossEntropy
         else:
             raise ValueError("y must have one label for each sample, or be a matrix of 0 and 1")
-        self.net_ = self._train(
-            *self._ordered(x, labels, sample_weight), loss, max(2, len(classes)), np.dtype(np.float32)
-        )
+        x, labels, weights = self._ordered(x, labels, sample_weight)
+        self.net_ = self._train(x, labels, weights, loss, max(2, len(classes)), np.dtype(np.float32))
         self.classes_ = classes
         if classes.dtype.kind in "UO" and len(classes) > 1:
             self.net_.classes = list(map(str, classes))
@@ -227,15 +230,12 @@ class Regressor(RegressorMixin, _Estimator):
         x, y = self._checked(X, y, y_numeric=True)
         x, targets, weights = self._ordered(x, y.reshape(len(y), -1).astype(float), sample_weight)
         mean, std = _moments(targets, weights)
-        net = self._train(
-            x, (targets - mean) / std, weights, MeanSquaredError, len(mean), _type_for(mean, std)
-        )
+        standardized = (targets - mean) / std
+        net = self._train(x, standardized, weights, MeanSquaredError, len(mean), _type_for(mean, std))
         state, std = net.state_dict(), std * (np.ptp(targets, 0) > 0)  # a constant target is given exactly
-        scaled = {
-            "head.weight": state["head.weight"] * std[:, None],
-            "head.bias": state["head.bias"] * std + mean,
-        }
-        net.load_state_dict(state | scaled)
+        state["head.weight"] = state["head.weight"] * std[:, None]
+        state["head.bias"] = state["head.bias"] * std + mean
+        net.load_state_dict(state)
         self.net_, self._target_shape = net, y.shape[1:]
         return self
 

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from ..run import records
-from ..storage import Record
-from . import resuming
+from ..run.engine import Engine
+from ..storage import AnyPath, Record
+from . import outline, resuming
 from .repeats import Repeats
 from .same_data import SameData
 from .saver import Saver
@@ -22,16 +23,39 @@ class Stages:
     Within one stage, and in a script that names none, `Repeats` tells the fits apart.
     """
 
-    def __init__(self, saver: Saver) -> None:
-        self.saver, self.run, self.processes = saver, saver.engine.run, saver.processes
+    def __init__(
+        self, engine: Engine, path: AnyPath | None = None, loaded_from: AnyPath | None = None
+    ) -> None:
+        self.saver = saver = Saver(engine, path, loaded_from)
+        self.run, self.processes = engine.run, engine.processes
         self.script, self.same_data = Script(saver), SameData(saver)
         self.repeats = Repeats(self.script)
-        self._before_edits: Record | None = None
-        self._has_undone = False
+        self._before_edits: Record | None = None  # the run as the script entered the stage under way again
+        self._has_undone = False  # whether the script's edits since then have been taken back
         self._has_passed = False  # whether the script has passed over a stage that is done
         self._has_entered = False  # whether the script has come to the run's latest stage
+        if loaded_from is not None:
+            self.script.note_loaded()
 
-    def note_resumed(self) -> None:
+    def start(self) -> None:
+        """Record the settings that a new trainer begins with, and carry on from its checkpoint if there is one."""
+        self.run.provenance.began = outline.settings_of(self.run, is_start=True)
+        if self.saver.path:
+            self.run.provenance.began[outline.START] = outline.weights_checksum(self.run.model)
+        self.processes.require_same(lambda: outline.state_of(self.run))
+        self.script.mark()
+        if self.saver.resume():
+            self._note_resumed()
+
+    def save_as(self, path: AnyPath) -> None:
+        """Save the run, unless a script that is run again would replace an earlier result with a later one."""
+        if self.script.is_repeating and self.saver.is_ours(path):  # the checkpoint has nothing new to hold
+            return
+        if not self.run.model.save_guard.is_repeated(path):
+            self._undo_repeated_edits()
+            self.saver.save_as(path)
+
+    def _note_resumed(self) -> None:
         self.script.note_resumed()
         self.same_data.is_expected = True
 
@@ -40,7 +64,7 @@ class Stages:
         self.processes.require_same(lambda: {"the stage": name})
         with self.run.operation():
             if not self._has_undone:  # else a loop has ended without a step, and later edits are new
-                self.undo_repeated_edits()
+                self._undo_repeated_edits()
             self._before_edits, self._has_undone, done = None, False, self.run.provenance.stages
             if name in done[:-1]:
                 self.saver.say(f"the stage {name!r} is done, so it is passed over")
@@ -55,11 +79,8 @@ class Stages:
 
     def _begin(self, name: str) -> None:
         done = self.run.provenance.stages
-        if (
-            done
-            and (self.script.is_repeating or self.script.resumed_at is not None)
-            and not self._has_entered
-        ):
+        is_catching_up = self.script.is_repeating or self.script.resumed_at is not None
+        if done and is_catching_up and not self._has_entered:
             raise ValueError(
                 f"the run is in the stage {done[-1]!r}, which this script has not come to, so {name!r} cannot begin; "
                 f"its stages so far are {', '.join(map(repr, done))}. {resuming.WAYS_ON}"
@@ -77,7 +98,7 @@ class Stages:
             self.saver.resume(is_again=True)  # it has the changes that the script makes outside its stages
         self.script.catch_up()
         self._has_entered = True
-        self.note_resumed()
+        self._note_resumed()
         if self.run.provenance.stage_edits is not None:
             self._before_edits = records.described(self.saver.engine).copied()
 
@@ -92,7 +113,7 @@ class Stages:
         )
         return True
 
-    def undo_repeated_edits(self) -> None:
+    def _undo_repeated_edits(self) -> None:
         """If the script is making the edits that its stage began with, go back to the run that has them already."""
         if not (self._has_entered and self.run.progress.stage_steps):
             self.script.note_starting_weights()
@@ -108,11 +129,13 @@ class Stages:
             )
 
     def note_look(self) -> None:
-        self.undo_repeated_edits()
+        """The script reads the run's counters, as a loop's condition does."""
+        self._undo_repeated_edits()
         self.script.note_look()
 
     def end_edits(self) -> None:
-        self.undo_repeated_edits()
+        """The edits that a stage begins with are over, so any later ones are kept."""
+        self._undo_repeated_edits()
         self._before_edits = None
 
     def training(self) -> AbstractContextManager[None]:

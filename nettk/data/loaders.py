@@ -79,11 +79,6 @@ def read(function: Callable[..., T], needs_y: bool, batch: Any, number: int) -> 
         raise NonFiniteError(f"batch {number}: {error}") from None
 
 
-def first_batches(batches: Iterable[Any], count: int) -> list[Any]:
-    """Copies of up to `count` batches, which can be gone over again in the same order."""
-    return [deepcopy(batch) for batch in islice(batches, count)]
-
-
 def length_of(batches: Any) -> int | None:
     try:
         return len(batches)

@@ -12,7 +12,7 @@ import numpy as np
 from solvers.checks import reworded
 from solvers.compiler import Array
 
-from ..data import arrays, columns, sparse
+from ..data import arrays, columns, loaders, sparse
 from ..data.arrays import Names
 from ..data.columns import LENGTHS, OUTPUT_GRAD, WEIGHTS, Column, Role, Shape, X, Y
 from ..data.ragged import RaggedColumn, end_to_end, is_ragged, with_length
@@ -69,6 +69,11 @@ def unaugmented(model: Model, x: Any, y: Any = None, sample_weight: Any = None) 
     return _Reader(model, x, None, is_any_size=True).with_targets(y, sample_weight)
 
 
+def batch_columns(model: Model, read: Callable[..., Samples], batch: Any, number: int) -> list[Column]:
+    """One of a loader's batches, checked by read(x, y, sample_weight). The model learns its classes and names."""
+    return loaders.read(read, takes_targets(model), batch, number).give_names_to(model)
+
+
 def with_output_grad(model: Model, x: Any, output_grad: Any) -> Samples:
     return _Reader(model, x, None).with_output_grad(output_grad)
 
@@ -83,7 +88,7 @@ def unpadded(model: Model, batch: Array, node: int, data: Sequence[Column]) -> A
 
 
 class _Reader:
-    """Every x comes through here, so this is where a frame's columns are checked."""
+    """Turns x, and then what goes with it, into checked columns. It changes nothing in the model."""
 
     def __init__(self, model: Model, x: Any, after: Samples | None, is_any_size: bool = False) -> None:
         self.model, self.columns = model, list[Column]()
@@ -143,7 +148,7 @@ class _Reader:
         return columns.samples(array, shape, model.dtype, limits)
 
     def _pad(self) -> None:
-        """The inputs that have been read as single positions become sequences again."""
+        """Ragged inputs were checked with each position as a row. Group those into sequences, and add their lengths."""
         padding, given = self.model.padding, list(self.columns)
         shapes = [column.shape for column in given]
         lengths = {
@@ -195,10 +200,8 @@ class _Reader:
         return Samples(self.columns, self.classes, self.column_names)
 
     def _targets(self, path: str, y: Any, output: Shape) -> Column:
-        loss, given = (
-            self.model.heads[path].loss,
-            arrays.as_array(y, Y).shape[1:] if self._is_resized else (),
-        )
+        loss = self.model.heads[path].loss
+        given = arrays.as_array(y, Y).shape[1:] if self._is_resized else ()
         if 0 < (axes := len(output) - 1) <= len(given):  # a map of targets, which augment will resize too
             first, last = (output[0], *given[-axes:]), (*given[:axes], output[-1])
             output = marked_like(output, last if isinstance(output, FeaturesLast) else first)
@@ -221,10 +224,8 @@ class _Reader:
             shape = self._wiring.nodes[node].shape
             if not (self._tracks and node in self.model.padding.tracks and np.ndim(next(iter(values), 0))):
                 return self._add(role, read(values, shape))
-            axis, (lengths, rooms) = (
-                self.model.padding.axes[node],
-                self._tracks[self.model.padding.tracks[node]],
-            )
+            axis = self.model.padding.axes[node]
+            lengths, rooms = self._tracks[self.model.padding.tracks[node]]
             place = axis and axis - len(shape)  # counted from the end, since labels lack the classes' axis
             positions, given = end_to_end(values, place, role.kind)
             if len(given) == len(lengths) and (rows := np.flatnonzero(given != lengths)).size:

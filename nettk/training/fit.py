@@ -19,7 +19,6 @@ from ..run.log import sum_in_order
 from ..run.loop import Loop, Watch
 from ..run.outcome import Outcome
 from ..run.recovery import Divergence, refuse_overflow
-from ..run.situation import Outlook
 from ..runtime.sums import score_names
 from .callbacks import Callbacks
 from .display import Display
@@ -44,11 +43,10 @@ class Fit:
         self.processes.require_same(self._description)
         self._check()
         threads, augment = request.hogwild or 1, request.augment or None
-        self.loop = (
-            Hogwild(engine, threads, self.feed, augment)
-            if threads > 1
-            else Loop(engine, augment, self.feed.is_streamed)
-        )
+        if threads > 1:
+            self.loop: Loop = Hogwild(engine, threads, self.feed, augment)
+        else:
+            self.loop = Loop(engine, augment, self.feed.is_streamed)
         self._look_ahead()
         engine.refresh()
         self.run.scheduler.fit_to(self.total)
@@ -59,22 +57,14 @@ class Fit:
     def _read_data(self) -> None:
         request, model = self.request, self.run.model
         self.feed, samples = self.feeds.open(request)
-        self.scorer = Scorer(
-            self.net,
-            (request.x, request.y, request.sample_weight),
-            request.validation,
-            request.metrics,
-            samples,
-        )
+        self.scorer = Scorer(self.net, request.data, request.validation, request.metrics, samples)
         request.validation = self.scorer.validation  # a loader's batches, which may come only once
         self._read_for = model.wiring, model.losses
 
     def _description(self) -> dict[str, object]:
         """All that replicas must have in common."""
-        found = state_of(self.run) | {
-            name: getattr(self.request, name) for name in ("epochs", "steps", "shuffle", "per_class")
-        }
-        return found | {
+        return state_of(self.run) | {
+            **{name: getattr(self.request, name) for name in ("epochs", "steps", "shuffle", "per_class")},
             "the size of the data": self.feed.length,
             "the size of the validation data": sum(len(x[0]) for x in self.scorer.held_out) or None,
             "the callbacks' periods": self.callbacks.periods,
@@ -104,17 +94,24 @@ class Fit:
             )
         if any(x.monitor == "val_loss" for x in scheduler.plateaus) and not self.scorer.held_out:
             raise ValueError("this Plateau watches the validation loss; pass validation=(x, y)")
-        self.callbacks.require(
-            [*(score_names(self.run.model) if self.run.model.loss_weights else ["loss"]), *self.scorer.names]
-        )
+        on_training_data = score_names(self.run.model) if self.run.model.loss_weights else ["loss"]
+        self.callbacks.require([*on_training_data, *self.scorer.names])
 
     def _look_ahead(self) -> None:
+        """Work out the fit's length, and have any solvers and schedule that the trainer chooses suit it."""
         self.total = self._total()  # counted, like the target, from the stage's start
         self._update_size = self.run.options.update_size
         is_over = self.progress.reached(*self.request.target) or self._has_stopped_early
         can_train = any(parameter.is_trained for parameter in self.run.model.parameters.values())
         if self.run.chooses and can_train and not is_over:
-            self.run.steering.choose_for(self._outlook(), self.feed.is_streamed)
+            outlook = outlook_for(self.run, self.feed, self.request.target, self.total)
+            may_stop = self.callbacks.can_stop and self.run.steering.heeds_early_stopping
+            self.run.steering.choose_for(outlook._replace(may_stop_early=may_stop), self.feed.is_streamed)
+
+    @property
+    def _last_step(self) -> int | None:
+        """`total`, counted from the run's start."""
+        return self.total and self.total + self.progress.stage_steps
 
     @property
     def _stride(self) -> int:
@@ -129,14 +126,8 @@ class Fit:
             ends.append(progress.steps_in_stage + this + (epochs - progress.epochs_in_stage - 1) * whole)
         return max(0, min(ends)) if ends else None
 
-    def _outlook(self) -> Outlook:
-        outlook = outlook_for(self.run, self.feed, self.request.target, self.total)
-        return outlook._replace(
-            may_stop_early=self.callbacks.can_stop and self.run.steering.heeds_early_stopping
-        )
-
     def _warn_of_spent_schedule(self) -> None:
-        """A layer's own schedule may be meant to end early, so alone it counts only if a fit set its length."""
+        """Warn if the rate runs out before the fit ends, unless only some layers' do, at lengths the user gave."""
         tracks = self.run.scheduler.tracks
         spent = [x for x in tracks if x.end and x.end < (self.total or 0) and x.factor_at(x.end) < SPENT]
         is_all = len(spent) == len(tracks)
@@ -163,18 +154,11 @@ class Fit:
         self.callbacks.begin()
         run.steering.follow_impatience(self.callbacks.impatience)
         progress.augmented, run.is_stopping, run.is_resumed = bool(request.augment), False, False
-        self.display = Display(
-            progress.steps,
-            self.total and self.total + progress.stage_steps,
-            request.progress and not self.processes.rank,
-        )
+        self.display = Display(progress.steps, self._last_step, request.progress and not self.processes.rank)
         with terminating_late(run.stop) if run.checkpoint else nullcontext():
             self._train_and_save()
         if self.display.is_on and not progress.reached(*request.target):
-            print(
-                f"nettk: ended early, at step {progress.steps}, after {progress.epochs} epochs",
-                file=sys.stderr,
-            )
+            self.saver.say(f"ended early, at step {progress.steps}, after {progress.epochs} epochs")
         awaits_epoch = self.scorer.names or any(not each.every for each in self.callbacks.all)
         if awaits_epoch and not progress.epochs_in_stage and progress.reached(*request.target):
             self.processes.warn(
@@ -211,11 +195,9 @@ class Fit:
             self.stages.script.mark()
 
     def _warn_if_ranks_have_parted(self) -> None:
-        if (
-            self.processes.size > 1
-            and len(set(self.processes.gathered(weights_checksum(self.run.model)))) > 1
-        ):
-            self.processes.warn(
+        processes = self.processes
+        if processes.size > 1 and len(set(processes.gathered(weights_checksum(self.run.model)))) > 1:
+            processes.warn(
                 "the ranks have ended with different weights, and rank 0's are the ones that are saved; "
                 "make each callback's edits on all the ranks, and give them processors of the same kind"
             )
@@ -272,9 +254,8 @@ class Fit:
         first, *others = self.callbacks.periods or [sys.maxsize]
         most = min([most, self.saver.horizon, *(n - steps % n for n in others)])
         show, call_back = self._show if self.display.is_on else None, self.callbacks.after_step
-        return self.loop.advance(
-            self.feed, most, Watch(show, call_back if self.callbacks.all else None, first)
-        )
+        watch = Watch(show, call_back if self.callbacks.all else None, first)
+        return self.loop.advance(self.feed, most, watch)
 
     def _follow_edits(self) -> None:
         """Take up what callbacks have changed. A new seed or batch size has no say in an epoch under way."""
@@ -296,7 +277,7 @@ class Fit:
             self.total = total
         else:
             return
-        self.display.total = self.total and self.total + self.progress.stage_steps
+        self.display.total = self._last_step
         has_later_epochs = self.progress.epochs_in_stage + 1 < (self.request.epochs or 0)
         if not (has_later_epochs and self.run.scheduler.is_chosen):  # which `_foresee_end` will lengthen
             self._warn_of_spent_schedule()
@@ -307,7 +288,7 @@ class Fit:
         self.display.advance(self.progress.steps, self.progress.epochs + 1, samples, loss, weight, rate)
 
     def _foresee_end(self) -> None:
-        """The epochs to come are taken to be like the one that is ending, whatever length a loader has or lacks."""
+        """Tell a chosen schedule how many steps are left, if the epochs to come are like the one that is ending."""
         request, progress = self.request, self.progress
         if request.epochs is None:
             return

@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from solvers.checks import Count, Whole, checked
 
-from ..data import loaders
 from ..data.columns import Column
 from ..data.feed import ArrayFeed
 from ..data.iterable_feed import IterableFeed
@@ -15,7 +15,7 @@ from ..data.per_class import PerClassFeed
 from ..data.ragged import feed_type
 from ..losses import BarlowTwins
 from ..model.forms import Forms
-from ..model.samples import Samples, is_data, labelled, takes_targets, unaugmented
+from ..model.samples import Samples, batch_columns, is_data, labelled, unaugmented
 from ..run.loop import Feed
 from ..run.processes import SingleProcess
 from ..run.situation import Target
@@ -26,12 +26,10 @@ from ..run.state import Run
 class Request:
     """`Trainer.fit` says what these mean."""
 
-    x: Any
-    y: Any
+    data: tuple[Any, Any, Any]  # x, y and sample_weight
     epochs: int | None
     steps: int | None
     validation: Any
-    sample_weight: Any
     metrics: Any
     shuffle: bool
     progress: bool
@@ -61,51 +59,46 @@ class Feeds:
 
     def open(self, request: Request) -> tuple[Feed, Samples]:
         """The feed, and what can be checked of its samples beforehand."""
-        model, options, progress, x = self._run.model, self._run.options, self._run.progress, request.x
+        model, (x, y, weights) = self._run.model, request.data
         read = unaugmented if request.augment else labelled
-        has_data = is_data(model, x, request.y)
-        if request.per_class is not None and (request.y is None or not request.shuffle):
+        has_data = is_data(model, x, y)
+        if request.per_class is not None and (y is None or not request.shuffle):
             raise ValueError(
                 "per_class draws its batches at random from x and y; give both, and leave shuffle on"
             )
         if has_data:
-            samples = read(model, x, request.y, request.sample_weight)
-            if request.per_class is not None:
-                drawing = request.per_class, options.batch_size, options.seed
-                return PerClassFeed(samples.columns, *drawing, progress.signature), samples
-            if (
-                request.shuffle
-                and not request.augment
-                and any(isinstance(x, BarlowTwins) for x in model.losses.values())
-            ):
-                self._processes.warn(
-                    "BarlowTwins pairs the halves of a batch, and shuffling parts those views; "
-                    "give fit a list of batches, or an augment that makes both views. With shuffle=False, "
-                    "each batch_size rows of x must hold both views of their samples"
-                )
-            order = checked("shuffle", bool, request.shuffle), options.seed, options.update_size
-            feed = feed_type(samples.columns)(
-                model.backend, samples.columns, *order, progress.signature, self._spare
+            samples = read(model, x, y, weights)
+            return self._of_arrays(request, samples.columns), samples
+        require_batches("fit", x, weights)
+        return self._of_batches(x, Forms(model, read)), Samples([], model.classes, model.column_names)
+
+    def _of_arrays(self, request: Request, columns: list[Column]) -> Feed:
+        model, options, under_way = self._run.model, self._run.options, self._run.progress.signature
+        if request.per_class is not None:
+            return PerClassFeed(columns, request.per_class, options.batch_size, options.seed, under_way)
+        pairs_halves = any(isinstance(loss, BarlowTwins) for loss in model.losses.values())
+        if pairs_halves and request.shuffle and not request.augment:
+            self._processes.warn(
+                "BarlowTwins pairs the halves of a batch, and shuffling parts those views; "
+                "give fit a list of batches, or an augment that makes both views. With shuffle=False, "
+                "each batch_size rows of x must hold both views of their samples"
             )
-            return feed, samples
-        require_batches("fit", x, request.sample_weight)
+        order = checked("shuffle", bool, request.shuffle), options.seed, options.update_size
+        return feed_type(columns)(model.backend, columns, *order, under_way, self._spare)
 
-        forms = Forms(model, read)
-
-        def read_batch(batch: Any, number: int) -> list[Column]:
-            return loaders.read(forms.read, takes_targets(model), batch, number).give_names_to(model)
-
-        if self._iterable and self._iterable.batches is x:  # it carries on where it stands
-            self._iterable.read = read_batch
+    def _of_batches(self, batches: Any, forms: Forms) -> Feed:
+        read, position = partial(batch_columns, self._run.model, forms.read), self._run.progress.position
+        if self._iterable and self._iterable.batches is batches:  # it carries on where it stands
+            self._iterable.read = read
         else:
-            self._iterable = IterableFeed(x, read_batch)
-            if progress.position and isinstance(x, Iterator) and not self._run.is_resumed:
+            self._iterable = IterableFeed(batches, read)
+            if position and isinstance(batches, Iterator) and not self._run.is_resumed:
                 self._processes.warn(
-                    f"the epoch under way has had {progress.position} batches, so as many of this iterator's "
+                    f"the epoch under way has had {position} batches, so as many of this iterator's "
                     "are passed over; if they are new data, call trainer.end_epoch() first"
                 )
         self._iterable.shortcut = forms.source
-        return self._iterable, Samples([], model.classes, model.column_names)
+        return self._iterable
 
     def close(self, feed: Feed) -> None:
         self._spare = feed if isinstance(feed, ArrayFeed) and feed.is_worth_keeping else None

@@ -1,4 +1,4 @@
-"""One call of `Trainer.step`, when it cannot go on the tab."""
+"""One call of `Trainer.step` with all its checks. Later calls skip these while nothing changes; see `Tab`."""
 
 from typing import Any
 
@@ -26,7 +26,7 @@ def with_own_gradient(
     return Source.of(samples.columns)._replace(draw=draw), samples
 
 
-def step(engine: Engine, stages: Stages, source: Source, samples: Samples | None) -> float:
+def take_step(engine: Engine, stages: Stages, source: Source, samples: Samples | None) -> float:
     """Train on one batch, save if that is due, and return the loss. `samples` may name classes and columns."""
     run, saver = engine.run, stages.saver
     run.settle()

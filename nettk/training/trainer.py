@@ -16,7 +16,6 @@ from solvers.registry import classes_to_pickle, overrides, preferring
 
 from .. import storage
 from ..checkpoint import outline
-from ..checkpoint.saver import Saver
 from ..checkpoint.stages import Stages
 from ..data.batch import Source
 from ..model.forms import Forms
@@ -38,13 +37,14 @@ from ..tuning.multipliers import Tuning
 from ..tuning.range_test import RangeTest, TrialSteps
 from ..tuning.report import Report, report
 from ..tuning.trials import Trials
-from . import averaging, stepping
+from . import averaging
 from .attributes import Copies, Option, ReadOnly
 from .callbacks import Callbacks
 from .fit import Fit
 from .habits import with_advice
 from .request import Feeds, Request
 from .scoring import Metric
+from .stepping import take_step, with_own_gradient
 
 OVERRIDES = (*OPTIONS, "schedule", "clip_norm", "checkpoint", "comm")  # what `load` may change
 
@@ -106,14 +106,8 @@ class Trainer:
         for selector, own in checked("per_layer", Mapping | None, per_layer or {}).items():
             run.solvers.assign(selector, own)
         method_for(run, processes).check(run.solvers.trainees())
-        run.provenance.began = outline.settings_of(run, is_start=True)
-        if checkpoint is not None:
-            run.provenance.began[outline.START] = outline.weights_checksum(run.model)
-        self._stages = Stages(Saver(self._engine, checkpoint))
-        processes.require_same(lambda: outline.state_of(run))
-        self._stages.script.mark()
-        if self._stages.saver.resume():
-            self._stages.note_resumed()
+        self._stages = Stages(self._engine, checkpoint)
+        self._stages.start()
         if ignored := next((x for x in ("forward", "__call__") if overrides(type(net), x)), None):
             processes.warn(
                 f"a Trainer runs a net's layers, never {type(net).__name__}.{ignored}; make that a layer"
@@ -126,7 +120,7 @@ class Trainer:
 
     @property
     def _run_state(self) -> Run:
-        """The run, with all its updates booked. What a loop may read at each step uses `_engine.run`, to spare that."""
+        """The run, once all its updates are counted. That takes time, so what a loop reads uses `_engine.run`."""
         self._engine.run.settle()
         return self._engine.run
 
@@ -140,7 +134,7 @@ class Trainer:
             )
         self._net, self._forms, self._copies = net, Forms(model), Copies()
         self._engine = Engine(Run(model, self._run_options), processes)
-        self._stages, self._feeds = Stages(Saver(self._engine, None)), Feeds(self._run_state, processes)
+        self._stages, self._feeds = Stages(self._engine), Feeds(self._run_state, processes)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if type(self) is Trainer and not (name.startswith("_") or hasattr(Trainer, name)):
@@ -283,13 +277,11 @@ class Trainer:
         with self._stages.training():
             samples = None
             if output_grad is not None:
-                source, samples = stepping.with_own_gradient(
-                    self._run_state, x, y, sample_weight, output_grad
-                )
+                source, samples = with_own_gradient(self._run_state, x, y, sample_weight, output_grad)
             elif not (source and self._forms.is_current):
                 source = Source.of((samples := self._forms.read(x, y, sample_weight)).columns)
             self._copies.warn_of_edits()
-            return stepping.step(self._engine, self._stages, source, samples)
+            return take_step(self._engine, self._stages, source, samples)
 
     @with_advice
     def fit(
@@ -318,19 +310,9 @@ class Trainer:
         With `hogwild`, so many threads update the parameters without locks, and results do not repeat.
         """
         run, processes = self._run_state, self._engine.processes
+        data = x, y, sample_weight
         request = Request(
-            x,
-            y,
-            epochs,
-            steps,
-            validation,
-            sample_weight,
-            metrics,
-            shuffle,
-            progress,
-            augment,
-            hogwild,
-            per_class,
+            data, epochs, steps, validation, metrics, shuffle, progress, augment, hogwild, per_class
         )
         if overrides(type(self), "step") and not overrides(type(self), "fit"):
             processes.warn(
@@ -426,12 +408,7 @@ class Trainer:
 
     def save(self, path: AnyPath) -> None:
         """Write everything that `Trainer.load` needs to carry on."""
-        saver = self._stages.saver
-        if self._stages.script.is_repeating and saver.is_ours(path):  # which has nothing new to save
-            return
-        if not self._run_state.model.save_guard.is_repeated(path):
-            self._stages.undo_repeated_edits()
-            saver.save_as(path)
+        self._stages.save_as(path)
 
     @classmethod
     def load(cls, path: AnyPath, device: str = "auto", **overrides: Any) -> Self:
@@ -453,8 +430,7 @@ class Trainer:
                 f"{path} was trained with the function {function!r}, which cannot be saved; "
                 f"pass schedule={scheduler.as_argument}"
             )
-        trainer._stages = Stages(Saver(trainer._engine, checkpoint, loaded_from=path))
-        trainer._stages.script.note_loaded()
+        trainer._stages = Stages(trainer._engine, checkpoint, loaded_from=path)
         if function:
             scheduler.amend(overrides.pop("schedule"))
         for name, value in overrides.items():
@@ -479,47 +455,25 @@ class Trainer:
             record = records.described(self._engine).copied()
         scheduler = self._run_state.scheduler
         functions = {k: x.schedule for k, x in enumerate(scheduler.all) if x.function_name}
-        return (
-            rebuilt,
-            (
-                type(self),
-                *record,
-                self._net,
-                classes_to_pickle(self._run_state.configured),
-                storage.FORMAT_VERSION,
-            ),
-            functions or None,
-        )
+        classes = classes_to_pickle(self._run_state.configured)
+        return rebuilt, (type(self), *record, self._net, classes, storage.FORMAT_VERSION), functions or None
 
     def __setstate__(self, functions: Mapping[Any, Any]) -> None:
-        """Take back the schedules that are functions, by their places; or in a pickle from 0.1.0, by a name."""
+        """Put back the schedules that are functions. Each key is an index, or "_schedule" in a pickle from 0.1.0."""
         for key, function in functions.items():
             self._run_state.scheduler.all[0 if key == "_schedule" else key].schedule = function
 
     def __copy__(self) -> Self:
-        _, (cls, settings, arrays, net, *rest), function = self.__reduce__()
+        _, (cls, settings, arrays, net, *rest), functions = self.__reduce__()
         twin: Any = rebuilt(cls, settings, arrays, copy.copy(net), *rest)
-        if function:
-            twin.__setstate__(function)
+        if functions:
+            twin.__setstate__(functions)
         return twin
 
 
 def run_of(trainer: Trainer) -> Run:
     """The rest of nettk works on a trainer's run, which users never see."""
     return trainer._run_state
-
-
-def rewinder(trainer: Trainer) -> Callable[[], None]:
-    """A function that takes a new trainer and its net back to where they are now, and keeps its plans."""
-    model = model_of(trainer.net)
-    return partial(
-        trainer._run_state.rewind, {k: model.backend.copy_of(x) for k, x in model.arrays().items()}
-    )
-
-
-def note_copies(trainer: Trainer, copies: float) -> None:
-    """Tell a trainer how many times its data holds each sample, so that it chooses for so many more passes."""
-    trainer._run_state.choice.copies = copies
 
 
 def rebuilt(

@@ -4,6 +4,7 @@ import copy
 import warnings
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -13,16 +14,15 @@ from solvers.checks import checked
 from solvers.periodic import PeriodicFailure
 from solvers.registry import preferring
 
-from ..data import loaders
-from ..data.columns import Column
 from ..data.feed import ArrayFeed
 from ..data.iterable_feed import IterableFeed
+from ..data.loaders import require_batches
 from ..data.ragged import feed_type
-from ..model.samples import is_data, labelled, takes_targets, unaugmented
+from ..model.samples import batch_columns, is_data, labelled, unaugmented
 from ..net import Net, model_of
 from ..run import records
 from ..run.foresight import outlook_for
-from ..run.loop import Feed, Loop, Watch
+from ..run.loop import Loop, Watch
 from ..run.outcome import Outcome
 from ..run.progress import Progress
 from ..run.recovery import Divergence, refuse_overflow
@@ -55,17 +55,10 @@ class Trials:
         self._loop.engine.refresh()
         self.held_out: list[Any] = []  # batches
         self._read = partial(unaugmented if augment else labelled, model)
-        self._feed: Feed = (
-            self._samples(data, holds_out)
-            if is_data(model, *data[:2])
-            else self._batches(data, steps, holds_out)
-        )
+        has_data = is_data(model, *data[:2])
+        self._feed = self._samples(data, holds_out) if has_data else self._batches(data, steps, holds_out)
         self._note_start()
-        self.paths = [
-            path
-            for path, layer in model.layers.items()
-            if layer.params and layer.lr_mult and not layer.frozen
-        ]
+        self.paths = [path for path, x in model.layers_with_params.items() if x.lr_mult and not x.frozen]
         self.cost = 0  # updates, in all trials
 
     def _note_start(self) -> None:
@@ -74,7 +67,7 @@ class Trials:
         self._unstarted = [name for name, x in self.twin.solvers.trainees().items() if not x.has_started]
 
     def _go_back(self) -> None:
-        """The first batch may have changed the shapes of a new solver's buffers, so those are made afresh."""
+        """Put the twin back at the start. A new solver starts afresh, as a first batch may reshape its buffers."""
         twin, trainees = self.twin, self.twin.solvers.trainees()
         for name, array in twin.moving_arrays().items():
             if name in self._start and self._start[name].shape == array.shape:
@@ -96,13 +89,13 @@ class Trials:
 
     def _batches(self, data: Sequence[Any], steps: int, holds_out: bool) -> IterableFeed:
         """A loader may shuffle, or give its batches only once, so the trials have copies."""
-        model, count = self.twin.model, steps * self.twin.options.accumulate
-
-        def read(batch: Any, number: int) -> list[Column]:
-            return loaders.read(self._read, takes_targets(model), batch, number).give_names_to(model)
-
-        loaders.require_batches("a trial", data[0], data[2])
-        batches = loaders.first_batches(data[0], count + holds_out * (count // (FOLDS - 1) + 2))
+        read, count = (
+            partial(batch_columns, self.twin.model, self._read),
+            steps * self.twin.options.accumulate,
+        )
+        require_batches("a trial", data[0], data[2])
+        count += count // (FOLDS - 1) + 2 if holds_out else 0
+        batches = list(map(copy.deepcopy, islice(data[0], count)))
         for number, batch in enumerate(batches):
             read(batch, number)
         if holds_out:
