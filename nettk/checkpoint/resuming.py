@@ -6,6 +6,7 @@ from solvers.registry import preferring
 
 from .. import storage
 from ..model.model import Model
+from ..model.replacing import take_over
 from ..net import model_file
 from ..run import records
 from ..run.engine import Engine
@@ -44,7 +45,7 @@ def go_back(engine: Engine, earlier: Record) -> None:
 def _adopt(engine: Engine, model: Model, record: Record) -> None:
     run, every = engine.run, engine.run.options.checkpoint_every
     with run.operation(), run.model.updating:
-        run.model.take_over(model)
+        take_over(run.model, model)
         records.restore(engine, record)
         run.options.checkpoint_every = every
 
@@ -55,7 +56,7 @@ def listed(changes: list[str]) -> str:
 
 
 def _refuse_edits(given: Run, saved: Run, path: Path) -> None:
-    """The script must say what it said when the run began, or what is in force now."""
+    """Raise if the script has a setting that the run neither began with nor has now."""
     new, began, now = given.provenance.began, saved.provenance.began, settings_of(saved)
     changes = [
         f"{what} was {began.get(what, 'absent')} and is now {new.get(what, 'absent')}"

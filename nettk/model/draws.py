@@ -17,9 +17,7 @@ class Draws:
     def __init__(self) -> None:
         self.count = 0  # the passes so far, which is also the next new draw
         self._awaits_backward = False  # whether the latest went only forward
-        self._forward: dict[
-            str, int
-        ] = {}  # the draws of the latest few that did, by their inputs' fingerprint
+        self._forward: dict[str, int] = {}  # the latest few such draws, by their inputs' fingerprint
 
     def note(self, draw: int) -> None:
         """Count a pass. One that repeats an earlier draw does not set the count back."""
@@ -29,19 +27,15 @@ class Draws:
         """The pass that has just been counted may yet be followed by a backward one."""
         self._awaits_backward = True
         if is_random:
-            draws = self._forward | {_fingerprint_of_inputs(columns): draw}
+            draws = self._forward | {fingerprint(columns, [X]): draw}
             self._forward = {inputs: n for inputs, n in draws.items() if n > draw - RECALLED}
 
     def of_forward_pass(self, columns: Sequence[Column], is_last_use: bool = False) -> int | None:
         """The draw of a recent forward pass on these inputs, if there was one and it drew anything."""
         find = self._forward.pop if is_last_use else self._forward.get
-        return find(_fingerprint_of_inputs(columns), None) if self._forward else None
+        return find(fingerprint(columns, [X]), None) if self._forward else None
 
     @property
     def for_backward(self) -> int:
         """The draw where `of_forward_pass` finds none: the latest if that went only forward, and else a new one."""
         return self.count - self._awaits_backward
-
-
-def _fingerprint_of_inputs(columns: Sequence[Column]) -> str:
-    return fingerprint([column for column in columns if column.role.kind == X])

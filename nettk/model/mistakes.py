@@ -19,11 +19,9 @@ def warn_of_mistakes(wiring: Wiring, heads: Mapping[str, Head]) -> None:
                 f"{type(loss).__name__} takes raw outputs, so {wiring.nodes[node].path!r} squashes them twice; "
                 "leave it out, and use predict_proba for probabilities"
             )
-    unused = set(range(len(wiring.nodes))) - wiring.ancestors(
-        [x.node for x in heads.values()] or [wiring.output]
-    )
-    if nodes := [wiring.nodes[number] for number in sorted(unused, reverse=True)]:
-        names = [f"layer {x.path!r}" if x.layer else f"the input {x.path!r}" for x in nodes[:8]]
+    used = wiring.ancestors([head.node for head in heads.values()] or [wiring.output])
+    if unused := [node for number, node in enumerate(wiring.nodes) if number not in used]:
+        names = [f"layer {x.path!r}" if x.layer else f"the input {x.path!r}" for x in unused[::-1][:8]]
         warn(
             f"nothing uses the output of {', '.join(names)}, so no gradient comes there; "
             "give it a loss, take it with From, or leave it out"
@@ -51,7 +49,7 @@ def warn_of_mixed_up_axes(wiring: Wiring) -> None:
 
 
 def _hider_of_channels(wiring: Wiring, node: Node) -> Node | None:
-    """The user's layer, if any, since which this node's (channels, length) has been no longer known for that."""
+    """Any user's layer before this node that took (channels, length), and lost the mark of where the channels are."""
     while node.layer and type(node.shape) is tuple and len(node.shape) == 2:
         source = wiring.nodes[members(node.sources)[0]]
         if not is_built_in(type(node.layer)) and isinstance(source.shape, Channels):

@@ -7,20 +7,18 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from contextlib import ExitStack, contextmanager
 from itertools import product
 from typing import Any, TypeVar
-from warnings import catch_warnings
 
 import numpy as np
 
 from solvers.checks import Whole, checked, prefixing, warn
 from solvers.compiler import Array, Backend
-from solvers.options import Edits, attributes_of, is_alike, with_attributes
+from solvers.options import Edits
 
 from ..data.arrays import Names, is_named
-from ..data.columns import Role, Y
+from ..data.columns import Role
 from ..interrupts import Uninterrupted, new_lock
 from ..layers import Layer
 from ..layers.axes import marked_like
-from ..layers.containers import swap_inside
 from ..layers.initializers import initial_values
 from ..layers.layer import Shape, arrays_of, inside, move, path_of
 from ..layers.parameters import Declaration, LayerParameter, is_bias
@@ -34,12 +32,9 @@ from .placement import backend_of_net
 from .save_guard import SaveGuard
 from .selectors import no_match
 from .sizes import checked_inputs, require_same_parameters, wired
-from .wiring import Wiring, shapes_of
+from .wiring import Wiring
 
 MOST_SIZES = 128  # of input, whose wirings are kept
-
-# How `import_dlib` names them; nets that 0.1.0 imported have no other mark.
-DLIB_STAND_IN = re.compile(r"affine_(con|fc)\d+|add_prev\d+_(convtranspose|dense)\d+")
 
 T = TypeVar("T")
 Fill = Callable[[str, str, Declaration, Array], None]  # gives an array its values, by layer path and name
@@ -59,7 +54,7 @@ class Model:
             raise ValueError(f'dtype must be "float32" or "float64", not {dtype!r}')
         self.seed: int = checked("seed", Whole, seed)
         self.dtype = np.dtype(dtype)
-        _refuse_owned(self.chain)
+        refuse_owned(self.chain)
         self.wiring = wired(self.chain, self.inputs)
         warn_of_mixed_up_axes(self.wiring)
         self.backend = backend_of_net(device, self.wiring)
@@ -119,12 +114,11 @@ class Model:
         return as_given({name: self.wiring.free_shape(node) for name, node in self.ends.items()})
 
     def sized(self, shapes: Iterable[Shape]) -> Wiring:
-        """Its wiring for inputs of the first of these shapes. This raises if a layer cannot take what it would get."""
+        """Its wiring for inputs of these shapes, of which spare ones are ignored. It raises if a layer does not fit."""
         if not self.wiring.twin:
             return self.wiring
-        inputs = {
-            k: marked_like(x, shape) for (k, x), shape in zip(self.inputs.items(), shapes, strict=False)
-        }
+        pairs = zip(self.inputs.items(), shapes, strict=False)
+        inputs = {name: marked_like(declared, shape) for (name, declared), shape in pairs}
         if (key := (self.wiring, *inputs.values())) not in self._sized:
             require_same_parameters(self.wiring, wiring := Wiring(self.chain, inputs))
             self._sized = {**dict(list(self._sized.items())[-MOST_SIZES:]), key: wiring}
@@ -180,18 +174,19 @@ class Model:
     # Its losses and their classes
 
     def set_loss(self, loss: Any) -> None:
-        """A head that stays keeps its weight, and its class names if they still fit."""
+        """A head that stays keeps its class names if they still fit."""
         heads = heads_of(self.wiring, checked_losses(loss))
         if heads:
             warn_of_mistakes(self.wiring, heads)
-        self._take_heads(heads)
+        self.take_heads(heads)
         self.classes = {
             path: names
             for path, names in self.classes.items()
             if names and path in heads and isinstance(names[0], str) and len(names) == heads[path].class_count
         }
 
-    def _take_heads(self, heads: dict[str, Head]) -> None:
+    def take_heads(self, heads: dict[str, Head]) -> None:
+        """Use these heads, which have been checked. Those that it had already keep their weights."""
         if (named := [path for path in heads if path]) != list(self.loss_weights):
             before, self.loss_weights = self.loss_weights, LossWeights(dict.fromkeys(named))
             self.loss_weights.assign({path: weight for path, weight in before.items() if path in heads})
@@ -214,6 +209,7 @@ class Model:
         return head.class_count or self._tried(classes_told_apart, head)
 
     def _tried(self, trial: Callable[[Loss, Shape, Backend], T], head: Head) -> T:
+        """What the trial finds out about the head's loss. It is run only once."""
         if (key := (trial, repr(head.loss), self.wiring.shape_of(head.node))) not in self._findings:
             self._findings[key] = trial(head.loss, key[-1], self.backend)
         return self._findings[key]
@@ -267,74 +263,15 @@ class Model:
             undo.pop_all()
 
     def freeze(self, paths: Sequence[str], frozen: bool = True) -> None:
-        for path in () if frozen else paths:
-            layer = self.layers[path]
-            if (
-                layer.frozen
-                and DLIB_STAND_IN.fullmatch(layer.name or "")
-                and not getattr(layer, "fixed_statistics", False)
-            ):
-                warn(
-                    f"layer {path!r} stands for a fixed part of a net from dlib's XML, so training it will spoil that "
-                    "net; keep such layers frozen, or import the .dat file, whose layers may all be unfrozen"
-                )
-                break
+        thawed = [path for path in paths if self.layers[path].frozen and not frozen]
+        if stand_in := next((path for path in thawed if _is_dlib_stand_in(self.layers[path])), None):
+            warn(
+                f"layer {stand_in!r} stands for a fixed part of a net from dlib's XML, so training it will spoil that "
+                "net; keep such layers frozen, or import the .dat file, whose layers may all be unfrozen"
+            )
         with self.changing():
             for path in paths:
                 self.layers[path]._freeze(frozen)
-
-    def replace(self, path: str, layer: Layer) -> None:
-        old, before = self.layer(path), self.wiring
-        _refuse_owned([checked("layer", Layer, layer)])
-        if (given_name := layer.name) not in (None, old.name):
-            raise ValueError(f"the new layer takes the path {path!r}, so it cannot be named {layer.name!r}")
-        with self.changing():
-            try:
-                layer.name = old.name
-                self._swap({old: layer})
-                heads = heads_of(self.wiring, self.losses)
-                self._check_others_fit(before)
-                warn_of_mixed_up_axes(self.wiring)
-                if heads:
-                    warn_of_mistakes(self.wiring, heads)
-                self.allocate()
-            except BaseException:
-                layer.name = given_name
-                try:
-                    with catch_warnings(action="ignore"):  # as errors, they would leave it half wired
-                        self._swap({layer: old})
-                finally:
-                    self.wiring = before  # for which its plans were made
-                raise
-            for name, head in heads.items():
-                leading = (
-                    self.wiring.nodes[number].layer for number in sorted(self.wiring.ancestors([head.node]))
-                )
-                last = [each for each in leading if each and each.params][-1:]
-                is_reshaped = self.wiring.free_shape(head.node) != before.free_shape(self.heads[name].node)
-                if is_reshaped or set(last) & set(inside(layer)):
-                    self.classes.pop(name, None)  # a new head answers a new question
-                    self.column_names.pop(Role(Y, name), None)
-            self.loads += 1
-            self._take_heads(heads)
-
-    def _swap(self, swaps: dict[Layer, Layer]) -> None:
-        """Put layers in the place of others, wherever those are used."""
-        self.chain = tuple(swaps.get(layer, layer) for layer in self.chain)
-        for layer in self.layers.values():
-            swap_inside(layer, swaps)
-        self.wiring = wired(self.chain, self.inputs)
-
-    def _check_others_fit(self, before: Wiring) -> None:
-        for path, layer in self.layers.items():
-            if path_of(layer) not in ("", path):
-                raise ValueError(f"layer {path_of(layer)!r} is also used at {path!r}; replace it first")
-            if path_of(layer) and path in before.declared:
-                has, needs = shapes_of(before.declared[path]), shapes_of(self.wiring.declared[path])
-                if has != needs:
-                    raise ValueError(
-                        f"layer {path!r} has {has} but would need {needs}; keep the output's shape"
-                    )
 
     def move_to(self, backend: Backend) -> None:
         if backend is not self.backend:
@@ -343,29 +280,14 @@ class Model:
                 self.backend, self._moves = backend, self._moves + 1
                 Edits.count += 1
 
-    def take_over(self, saved: Model) -> None:
-        """Become like a saved model, which is used up.
 
-        The script's own layers, arrays and loss stay in use, but for any that were replaced in mid-run.
-        """
-        pairs = [(layer, self.layers.get(path)) for path, layer in saved.layers.items()]
-        kept = {layer: own for layer, own in pairs if own and own._can_stand_for(layer)}
-        for layer, own in kept.items():
-            own._follow(layer, self.backend)
-        for layer in saved.layers.values():
-            swap_inside(kept.get(layer, layer), kept)
-        self.chain = tuple(kept.get(layer, layer) for layer in saved.chain)
-        self.wiring, losses = wired(self.chain, self.inputs), saved.losses
-        for path, own_loss in self.losses.items():
-            loss = losses.get(path)
-            if loss and is_alike(own_loss, loss) and own_loss._feature_axis == loss._feature_axis:
-                losses[path] = with_attributes(own_loss, attributes_of(loss))
-        self._take_heads(heads_of(self.wiring, losses))
-        self.loss_weights.assign(saved.loss_weights)
-        self.classes, self.column_names, self.draws = saved.classes, saved.column_names, saved.draws
+def _is_dlib_stand_in(layer: Layer) -> bool:
+    """It goes by the names that `import_dlib` gives, as nets that 0.1.0 imported have no other mark."""
+    names = r"affine_(con|fc)\d+|add_prev\d+_(convtranspose|dense)\d+"
+    return bool(re.fullmatch(names, layer.name or "")) and not getattr(layer, "fixed_statistics", False)
 
 
-def _refuse_owned(layers: Sequence[Layer]) -> None:
+def refuse_owned(layers: Sequence[Layer]) -> None:
     for path in filter(None, map(path_of, inside(*layers))):
         raise ValueError(
             f"layer {path!r} already belongs to a net; use layer.clone() for one with new random weights. To keep "

@@ -37,7 +37,11 @@ class _Findings(NamedTuple):
 
 
 class Padding:
-    """A *track* is an input with one free axis, or a layer's output whose length differs from its input's."""
+    """Works out each sequence's length at each layer, and what each layer needs the padding to hold.
+
+    Nodes whose sequences are always equally long share a *track*. One begins at each input with one free axis,
+    and at each layer that changes the length.
+    """
 
     def __init__(self, chain: Sequence[Layer], inputs: Mapping[str, FreeShape], wiring: Wiring) -> None:
         self.wiring, self._chain, self._inputs = wiring, chain, inputs

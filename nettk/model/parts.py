@@ -20,15 +20,11 @@ def part(model: Model, first: str, last: str) -> Model:
     layers = model.chain[start : paths.index(last, start) + 1]
     copies = Sequential(layers).clone().layers
     with prefixing(f"the part from {first!r} to {last!r} cuts away what it needs"):
-        found = Model(
-            copies, _input_shape(model, start, len(layers)), None, model.seed, model.backend.name, model.dtype
-        )
+        shape = _input_shape(model, start, len(layers))
+        found = Model(copies, shape, None, model.seed, model.backend.name, model.dtype)
     originals = dict(zip(inside(*copies), inside(*layers), strict=True))
-    found.allocate(
-        lambda path, name, _, array: found.backend.write(
-            array, arrays_of(originals[found.layers[path]])[name]
-        )
-    )
+    values = {path: arrays_of(originals[copy]) for path, copy in found.layers.items()}
+    found.allocate(lambda path, name, _, array: found.backend.write(array, values[path][name]))
     found.freeze([path for path, copy in found.layers.items() if copy.params and originals[copy].frozen])
     if not start:
         roles = {Role(X, name) for name in found.inputs}
@@ -37,7 +33,7 @@ def part(model: Model, first: str, last: str) -> Model:
 
 
 def _input_shape(model: Model, start: int, count: int) -> object:
-    """That of the net's inputs which these top-level layers take by name, or else of what comes before them."""
+    """A part takes those of the net's inputs that its layers name, or else the output of the layer before it."""
     wiring, names = model.wiring, list(model.inputs)
     tops = [slot for slot, place in enumerate(wiring.places) if not place.container] + [len(wiring.places)]
     places = wiring.places[tops[start] : tops[start + count]]

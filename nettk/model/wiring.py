@@ -111,8 +111,8 @@ class Wiring:
             raise ValueError(f"{what} is a tuple from From(a, b), which only a layer of one's own can take")
         return link
 
-    def _wire(self, chains: Sequence[Sequence[Layer]], start: Link, scopes: list[_Scope]) -> list[Link]:
-        """What each of a container's chains gives."""
+    def _wire(self, chains: Sequence[Sequence[Layer]], start: Link, scopes: list[_Scope]) -> Link:
+        """A tuple of what each of a container's chains gives."""
         counts, ends, (container, prefix, _) = Counter[str](), [], scopes[-1]
         for chain in chains:
             link = start
@@ -125,23 +125,20 @@ class Wiring:
                 name = prefix + path.rpartition(".")[2]
                 self.places.append(place := Place(layer, path, container, self.shape_of(link), (), link))
                 if isinstance(layer, Container):
-                    inner = tuple(
-                        self._wire(chains_of(layer), link, [*scopes, _Scope(layer, f"{name}.", slot)])
-                    )
+                    inner = self._wire(chains_of(layer), link, [*scopes, _Scope(layer, f"{name}.", slot)])
                 link = (
                     self._sought(layer, path, scopes) if isinstance(layer, From) else self._add(place, inner)
                 )
                 self.places[slot] = place._replace(output_shape=self.shape_of(link), gives=link)
                 self._named[name] = slot
             ends.append(link)
-        return ends
+        return tuple(ends)
 
     def _path(self, layer: Layer, container: Container | None, counts: Counter[str]) -> str:
         if layer not in self._paths:
             counts[kind := type(layer).__name__.lower()] += 1
-            path = (f"{self._paths[container]}." if container else "") + (
-                layer.name or f"{kind}{counts[kind]}"
-            )
+            name = layer.name or f"{kind}{counts[kind]}"
+            path = f"{self._paths[container]}.{name}" if container else name
             if path in self.layers:
                 raise ValueError(f"two layers have the path {path!r}; give one of them another name")
             self._text += len(path)
@@ -151,6 +148,7 @@ class Wiring:
         return self._paths[layer]
 
     def _sought(self, layer: From, path: str, scopes: list[_Scope]) -> Link:
+        """What a `From` gives. Its names are sought from the innermost container outward."""
         found: list[Link] = []
         for name in layer.sources:
             slots = ((self._named.get(scope.prefix + name, -1), scope) for scope in reversed(scopes))

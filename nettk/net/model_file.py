@@ -26,6 +26,8 @@ from ..storage.errors import quoted
 from ..tables import printable
 
 MARKED_INPUTS = {"sequence_inputs": SequenceShape, "feature_inputs": FeaturesLast, "channel_inputs": Channels}
+# What building a net from wrong settings may raise
+SENSELESS = (ValueError, TypeError, LookupError, AttributeError, ArithmeticError, NotImplementedError)
 
 
 def described(model: Model) -> Record:
@@ -127,11 +129,8 @@ def rebuilt(record: Record, device: str) -> Model:
     loss = {path: decoded(x, option_array) for path, x, _ in heads} or loss
     model = Model(layers, as_given(inputs), loss, settings["seed"], device, dtype)
     model.loss_weights.assign({path: weight for path, _, weight in heads})
-    shapes = {
-        f"layers/{path}/{name}": x.shape
-        for path, each in model.wiring.declared.items()
-        for name, x in each.items()
-    }
+    declared = model.wiring.declared
+    shapes = {f"layers/{path}/{name}": x.shape for path in declared for name, x in declared[path].items()}
     for key in {*shapes, *(key for key in arrays if key.startswith("layers/"))}:
         found, wanted = arrays[key].shape if key in arrays else None, shapes.get(key)
         if found != wanted:
@@ -139,7 +138,7 @@ def rebuilt(record: Record, device: str) -> Model:
             needs = "no layer has such an array" if wanted is None else f"its layer needs {wanted}"
             raise ValueError(f"{quoted(key)} {has}, but {needs}")
 
-    def fill(path: str, name: str, declared: Declaration, array: Array) -> None:
+    def fill(path: str, name: str, _: Declaration, array: Array) -> None:
         stored = arrays[f"layers/{path}/{name}"]
         if stored.dtype.kind != array.dtype.kind:
             raise ValueError(f"{path}.{name} is {stored.dtype}, but its layer needs {array.dtype}")
@@ -189,13 +188,6 @@ def as_file_errors(path: object) -> Iterator[None]:
         yield
     except FileFormatError:
         raise
-    except (
-        ValueError,
-        TypeError,
-        LookupError,
-        AttributeError,
-        ArithmeticError,
-        NotImplementedError,
-    ) as error:
+    except SENSELESS as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise FileFormatError(f"{path} cannot be loaded: {printable(reason[:1000])}") from error

@@ -21,7 +21,7 @@ from ..layers.layer import Layer
 from ..layers.parameters import LayerParameter
 from ..layers.traceable import TUNABLE
 from ..losses import Loss
-from ..model import parts, samples
+from ..model import parts, replacing, samples
 from ..model.heads import Losses
 from ..model.model import Model, as_given, listed
 from ..model.placement import backend_of_net
@@ -181,7 +181,7 @@ class Net:
 
     def replace(self, path: str, layer: Layer) -> None:
         """Put a fresh layer at this path. All the others keep their values and their solvers' state."""
-        self._model.replace(path, layer)
+        replacing.replace(self._model, path, layer)
 
     def part(self, first: str, last: str) -> Net:
         """A new net, with no loss, of copies of those top-level layers and all between, with their weights."""
@@ -213,37 +213,15 @@ class Net:
                 return plans.inference(x)
             ends = model.ends if layer is None else {"": model.wiring.node_at(layer)}
             compute = plans.training.forward if training else plans.inference.outputs
-            return as_given(
-                dict(zip(ends, compute(samples.inputs(model, x), tuple(ends.values())), strict=True))
-            )
+            outputs = compute(samples.inputs(model, x), tuple(ends.values()))
+            return as_given(dict(zip(ends, outputs, strict=True)))
 
     def _answers(self, x: Any, answer: Callable[[str, Array], Array], paths: Iterable[str]) -> Any:
         """answer(path, outputs) for each of these heads, once its outputs are found to be finite."""
 
-        def checked(path: str, outputs: Array, first: int = 0) -> Array:
-            with on_card_of(outputs):
-                if np.isfinite(outputs).all():
-                    return answer(path, outputs)
-            row = first + np.argwhere(~np.isfinite(to_host(outputs)))[0][0]
-            what = f"the output of {path!r}" if path else "the output"
-            raise NonFiniteError(
-                f"{what} for row {row} is not finite; look for NaN in that row or in the weights"
-            )
-
-        def for_sequence(path: str, outputs: Array, row: int) -> Any:
-            """One output at one position is still a sequence, though a batch of those is taken for a table."""
-            found = checked(path, outputs[None], row)
-            is_flattened = outputs.size == 1 and getattr(found, "shape", None) == (1,)
-            return found.reshape(outputs.shape) if is_flattened else found[0]
-
-        def each(path: str, outputs: Any) -> Any:
-            if isinstance(outputs, list):
-                return [for_sequence(path, sequence, row) for row, sequence in enumerate(outputs)]
-            return checked(path, outputs)
-
         def for_batch(x: Any) -> Any:
             outputs = self(x)
-            return as_given({path: each(path, outputs[path] if path else outputs) for path in paths})
+            return as_given({k: _answered(answer, k, outputs[k] if k else outputs) for k in paths})
 
         axes = 1 + len(next(iter(self._model.inputs.values())))
         return loaders.answers(for_batch, x, axes) if loaders.is_stream(x, axes) else for_batch(x)
@@ -298,9 +276,8 @@ class Net:
     def backward(self, x: Any, output_grad: Any) -> Array:
         """The same from your own gradient of the outputs. Returns the gradient of x."""
         with (model := self._model).in_use:
-            found = self._current_plans().training.of_outputs(
-                samples.with_output_grad(model, x, output_grad).columns
-            )
+            columns = samples.with_output_grad(model, x, output_grad).columns
+            found = self._current_plans().training.of_outputs(columns)
             return as_given(dict(zip(model.inputs, found, strict=True)))
 
     # Weights and files
@@ -342,11 +319,26 @@ class Net:
 
     def __reduce__(self) -> tuple[Any, ...]:
         with self._model.updating:
-            return restored, (
-                *model_file.described(self._model).copied(),
-                self.device,
-                classes_to_pickle(self._model.parts),
-            )
+            record = model_file.described(self._model).copied()
+            return restored, (*record, self.device, classes_to_pickle(self._model.parts))
+
+
+def _answered(answer: Callable[[str, Array], Array], path: str, outputs: Any, first_row: int = 0) -> Any:
+    """answer(path, outputs) for one head's batch, or for each of its list of sequences. They must be finite."""
+    if isinstance(outputs, list):
+        return [_unbatched(_answered(answer, path, x[None], row), x) for row, x in enumerate(outputs)]
+    with on_card_of(outputs):
+        if np.isfinite(outputs).all():
+            return answer(path, outputs)
+    row = first_row + np.argwhere(~np.isfinite(to_host(outputs)))[0][0]
+    what = f"the output of {path!r}" if path else "the output"
+    raise NonFiniteError(f"{what} for row {row} is not finite; look for NaN in that row or in the weights")
+
+
+def _unbatched(answers: Any, sequence: Array) -> Any:
+    """The answers for a batch of one sequence. A lone number is taken for a table's row, and must get its axes back."""
+    is_flattened = sequence.size == 1 and getattr(answers, "shape", None) == (1,)
+    return answers.reshape(sequence.shape) if is_flattened else answers[0]
 
 
 def model_of(net: Net) -> Model:
