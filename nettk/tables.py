@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import html
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 
 def printable(text: str) -> str:
@@ -14,6 +14,22 @@ def printable(text: str) -> str:
 
 def _width(text: str) -> int:
     return sum(0 if unicodedata.combining(c) else 1 + (unicodedata.east_asian_width(c) in "WF") for c in text)
+
+
+def _aligned(rows: Sequence[Sequence[str]], alignment: str) -> Iterator[str]:
+    widths = [max(map(_width, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        columns = zip(row, alignment, widths, strict=True)
+        yield "  ".join(f"{x:{side}{width + len(x) - _width(x)}}" for x, side, width in columns).rstrip()
+
+
+def _as_html(rows: Sequence[Sequence[str]], alignment: str) -> str:
+    styles, text = [f"text-align:{'left' if side == '<' else 'right'}" for side in alignment], ""
+    for row in rows:
+        tag, columns = "td" if text else "th", zip(row, styles, strict=True)
+        cells = (f'<{tag} style="{style}">{html.escape(cell)}</{tag}>' for cell, style in columns)
+        text += f"<tr>{''.join(cells)}</tr>"
+    return f"<table>{text}</table>"
 
 
 class Table(str):
@@ -26,25 +42,8 @@ class Table(str):
     ) -> Table:
         cells = [[printable(cell) for cell in row] for row in [header, *rows]]
         notes = list(map(printable, notes))
-        widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-        lines: list[str] = []
-        marked_up: list[str] = []
-        for row in cells:
-            gaps = [" " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True)]
-            columns = list(zip(row, gaps, alignment, strict=True))
-            lines.append(
-                "  ".join(cell + gap if side == "<" else gap + cell for cell, gap, side in columns).rstrip()
-            )
-            tag = "td" if marked_up else "th"
-            marked_up.append(
-                "".join(
-                    f'<{tag} style="text-align:{"left" if side == "<" else "right"}">{html.escape(cell)}</{tag}>'
-                    for cell, _, side in columns
-                )
-            )
-        table = super().__new__(cls, "\n".join([*lines, *notes]))
-        table._html = "<table>" + "".join(f"<tr>{row}</tr>" for row in marked_up) + "</table>"
-        table._html += "".join(f"<p>{html.escape(note)}</p>" for note in notes)
+        table = super().__new__(cls, "\n".join([*_aligned(cells, alignment), *notes]))
+        table._html = _as_html(cells, alignment) + "".join(f"<p>{html.escape(note)}</p>" for note in notes)
         return table
 
     def __reduce__(self) -> tuple[type[str], tuple[str]]:

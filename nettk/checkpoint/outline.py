@@ -24,15 +24,15 @@ FREE_OPTIONS = ("checkpoint_every", "lr_scale")  # in which a script that resume
 
 
 def settings_of(run: Run, is_start: bool = False) -> dict[str, str]:
-    """What the trainer has chosen is left out, as it follows from the weights, the data and the loss so far.
+    """The run's options, layers, losses, schedules and solvers, as texts by their labels.
 
+    What the trainer has chosen is left out, as it follows from the weights, the data and the loss so far.
     At the start, so are any edits of the chosen solvers.
     """
     model, clipping = run.model, run.clipping
     paths = " ".join(place.path for place in model.wiring.places)
-    settings = {
-        name: repr(value) for name, value in vars(run.options).items() if name not in FREE_OPTIONS
-    } | {
+    settings = {name: repr(value) for name, value in vars(run.options).items() if name not in FREE_OPTIONS}
+    settings |= {
         "the net's seed": repr(model.seed),
         "the classes": repr(listed(model.classes)),
         "clip_norm": repr(clipping.rules if isinstance(clipping.bounds, dict) else clipping.bounds),
@@ -42,24 +42,16 @@ def settings_of(run: Run, is_start: bool = False) -> dict[str, str]:
     }
 
     def add(what: str, thing: Configurable | None, **more: Any) -> None:
-        settings[what] = (
-            A_FUNCTION if isinstance(thing, Function) else type(thing).__name__ if thing else "None"
-        )
+        kind = type(thing).__name__ if thing else "None"
+        settings[what] = A_FUNCTION if isinstance(thing, Function) else kind
         if thing and not isinstance(thing, Function | Container):
-            settings.update(
-                {
-                    f"{what}: {name}": _text(value)
-                    for name, value in (values_of(thing) | attributes_of(thing) | more).items()
-                }
-            )
+            for name, value in (values_of(thing) | attributes_of(thing) | more).items():
+                settings[f"{what}: {name}"] = _text(value)
 
     add("the loss", None)
     for path, loss in model.losses.items():
-        add(
-            "the loss" + (path and f" on {path!r}"),
-            loss,
-            **({"its weight": model.loss_weights[path]} if path else {}),
-        )
+        weight = {"its weight": model.loss_weights[path]} if path else {}
+        add("the loss" + (path and f" on {path!r}"), loss, **weight)
     add(SCHEDULE, run.scheduler.main.schedule)
     for path, track in run.scheduler.by_path.items():
         if track is not run.scheduler.main:

@@ -60,6 +60,7 @@ class Repeats:
         return True
 
     def _is_catching_up(self, latest: LatestFit, target: Target, changes: dict[str, str]) -> bool:
+        """Whether the script is going over its run again. After `Trainer.load`, that takes a sign of repeating."""
         if self.script.loaded_at != self.run.progress.steps:
             return self.script.resumed_at == self.run.progress.steps
         is_repeated = target == latest.target and STATE in changes and STATE in latest.settings
@@ -90,9 +91,8 @@ class Repeats:
         return replace(latest, target=target, settings={**latest.settings, **changes})
 
     def _came_before(self, latest: LatestFit, target: Target) -> bool:
-        return latest.is_after(*target) or (
-            target != latest.target and self._awaits_early_end(latest, target)
-        )
+        has_ended_early = target != latest.target and self._awaits_early_end(latest, target)
+        return latest.is_after(*target) or has_ended_early
 
     def _awaits_early_end(self, latest: LatestFit, target: Target) -> bool:
         """Whether a fit with this target ended early, and this script has yet to pass over it."""
@@ -136,13 +136,11 @@ class Repeats:
                 )
             return False
         self.saver.resume(is_again=True)
+        kept = (
+            f"; it keeps the rates that followed its first trials:{resuming.listed(unused)}" if unused else ""
+        )
         self.saver.say(
-            f"{self.saver.path} was changed before this fit the first time, so that is not done twice"
-            + (
-                f"; it keeps the rates that followed its first trials:{resuming.listed(unused)}"
-                if unused
-                else ""
-            )
+            f"{self.saver.path} was changed before this fit the first time, so that is not done twice{kept}"
         )
         self.script.mark()
         if edits:

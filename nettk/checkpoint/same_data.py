@@ -23,7 +23,7 @@ class SameData:
         self.is_expected = False  # from resuming until the next fit has seen its data
 
     def check(self, feed: Feed, may_be_earlier_fit: bool) -> None:
-        """One checkpoint for all the folds of a cross-validation would give each the first one's net."""
+        """Warn of other data, as when all the folds of a cross-validation name one checkpoint."""
         progress = self.run.progress
         if isinstance(feed, IterableFeed) and not feed.columns:
             feed.watch = (

@@ -31,8 +31,10 @@ class Saver:
         self.file = None if path is None else storage.Checkpoint(path)
         self.path = engine.run.checkpoint = self.file.path if self.file else None
         self._due, self._saved_step, self._is_claimed = monotonic() + PERIOD, self.progress.steps, False
+        # The file's identity when this run last read or wrote it
         self._known = self._identity() if loaded_from and self.is_ours(loaded_from) else None
-        self._written, self._is_file_on_course = (0, 0), True  # its steps and epochs; see `Run.is_on_course`
+        self._written = 0, 0  # the steps and epochs of the run in the file
+        self._is_file_on_course = True  # see `Run.is_on_course`
         if self._known:
             self._note_file()
         if self.path and not self.path.parent.is_dir():
@@ -65,16 +67,13 @@ class Saver:
 
     @property
     def whereabouts(self) -> str:
-        """What the user has to carry on from."""
+        """A sentence that tells the user what there is to carry on from."""
         if not self.is_behind and self._known:
             return f"The run is saved in {self.path}, at step {self.progress.steps}."
         held = f"holds it as it was at step {self._saved_step}" if self._known else "has not been written"
-        earlier = (
-            ""
-            if self._is_file_on_course
-            else " The loss was already rising there; its .previous file is from before."
-        )
-        return f"The run is not saved: {self.path} {held}.{earlier}"
+        if not self._is_file_on_course:
+            held += ". The loss was already rising there; its .previous file is from before"
+        return f"The run is not saved: {self.path} {held}."
 
     def resume(self, is_again: bool = False) -> bool:
         """Put the run in the checkpoint's state. False if there is none."""
@@ -160,11 +159,8 @@ class Saver:
             )
         record = records.described(self.engine)
         for name, array in record.arrays.items():
-            if (
-                name.startswith(("layers/", "solvers/"))
-                and array.size
-                and not np.isfinite([array.min(), array.max()]).all()
-            ):
+            is_trained = name.startswith(("layers/", "solvers/")) and array.size
+            if is_trained and not np.isfinite([array.min(), array.max()]).all():
                 raise NonFiniteError(
                     f"the run has diverged ({name} is not finite), so {path} was left as it was; lower the rate"
                 )

@@ -35,7 +35,7 @@ class Script:
     # Its changes
 
     def mark(self) -> None:
-        """Whatever differs from now on is a change between fits."""
+        """Remember the run as it stands. `changes` lists whatever comes to differ from that."""
         self._marked = self._outline() if self.saver.path or self.run.provenance.stages else {}
         self._is_training = self.has_made_trials = False
         self._loads = self.run.model.loads
@@ -95,7 +95,7 @@ class Script:
         self.mark()
 
     def note_loaded(self) -> None:
-        """Such a trainer is there to be edited, so its changes stand unless its script is plainly run again."""
+        """The trainer came from `Trainer.load`, so its edits stand unless its script is plainly being run again."""
         self.loaded_at = self.run.progress.steps
         self.mark()
 
@@ -109,6 +109,7 @@ class Script:
         self.run.model.save_guard.is_ahead_of_script = True
 
     def catch_up(self) -> None:
+        """The script has come to where its run stands, so all that it does from here is new."""
         self.resumed_at = self.loaded_at = None
         self.run.model.save_guard.is_ahead_of_script = False
 
@@ -119,15 +120,14 @@ class Script:
     # Its loops
 
     def enter_step(self) -> None:
-        """Calls of `step` have no target by which to tell a script's parts apart, so a repeat can only be told."""
+        """Warn if a loop of `step` follows repeated edits. It has no target, so they cannot safely be undone."""
         if self._marked and not self._is_training:
             changes, began = self.changes(), self.run.provenance.began
             changes = {} if changes == self.run.provenance.stage_edits else changes
             causes = changes | {TRIALS: "made"} if self.has_made_trials else changes
             labels = dict.fromkeys((BEFORE_LOOP.format(*cause) for cause in causes.items()), "")
-            is_repeated = (
-                changes and self._read_at == self.run.progress.steps and labels.keys() & began.keys()
-            )
+            has_just_resumed = self._read_at == self.run.progress.steps
+            is_repeated = changes and has_just_resumed and labels.keys() & began.keys()
             if is_repeated or (self.resumed_at is not None and (self.is_repeating or STATE in changes)):
                 self.warn_of_repeat()
             elif self.resumed_at is not None and (fit := self.run.provenance.latest_fit) and fit.steps:
@@ -140,7 +140,7 @@ class Script:
         self.catch_up()
 
     def note_look(self) -> None:
-        """A loop that is over only looks at the count of steps. No save may then keep the edits made before it."""
+        """Keep repeated edits from being saved, if a loop that has finished already only reads the step count."""
         if self._read_at != self.run.progress.steps or self._is_training or self.is_repeating:
             return
         is_new_stage = self.run.provenance.stages and self.run.provenance.stage_edits is None

@@ -138,9 +138,8 @@ def samples(array: Any, shape: tuple[Any, ...], dtype: np.dtype, limits: np.ndar
     exact = np.int64 if limits.max() < np.inf else np.float64 if largest > 2**24 else dtype
     if limits.ndim:
         return Column(array, shape, np.dtype(exact), partial(_with_indices, limits)).checked()
-    return Column(
-        array, shape, np.dtype(exact), partial(indices, count=int(limits), what="the index")
-    ).checked()
+    convert = partial(indices, count=int(limits), what="the index")
+    return Column(array, shape, np.dtype(exact), convert).checked()
 
 
 def _with_indices(limits: np.ndarray, rows: Array, start: int) -> np.ndarray:
@@ -148,13 +147,8 @@ def _with_indices(limits: np.ndarray, rows: Array, start: int) -> np.ndarray:
     if (bad := np.isfinite(limits) & ~((rows >= 0) & (rows < limits) & (np.floor(rows) == rows))).any():
         place = tuple(np.argwhere(bad)[0])
         largest = np.broadcast_to(limits, bad.shape)[place] - 1
-        refuse_rows(
-            bad,
-            rows,
-            start,
-            "the index",
-            f"and column {place[1]} is not a whole number from 0 to {largest:.0f}",
-        )
+        fault = f"and column {place[1]} is not a whole number from 0 to {largest:.0f}"
+        refuse_rows(bad, rows, start, "the index", fault)
     return rows
 
 

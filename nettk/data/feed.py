@@ -69,6 +69,7 @@ class ArrayFeed:
         self.loaded = -1, -1  # the epoch and the window
 
     def _window(self, group: int) -> int:
+        """How many samples are shuffled together. Of large data, it is a whole number of updates."""
         groups = self.length if self._is_small else max(1, WINDOW // self.row_bytes // group)
         return min(groups * group, self.length)
 
@@ -144,11 +145,9 @@ class ArrayFeed:
         if self.loaded != (epoch, index):
             self.loaded, ranges = (-1, -1), self._ranges(epoch, index * self.window, count)
             order = self._order(count, epoch, index)
-            self.rows = (
-                order
-                if len(ranges) == 1 and not ranges[0][0]
-                else np.concatenate([np.arange(*each) for each in ranges])[order]
-            )
+            self.rows = order  # as the user's data numbers them
+            if len(ranges) > 1 or ranges[0][0]:
+                self.rows = np.concatenate([np.arange(*each) for each in ranges])[order]
             if not self.is_resident:
                 self._read(ranges)
             backend.write(self.order[:count], self.rows if self.is_resident else order)

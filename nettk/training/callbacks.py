@@ -1,4 +1,4 @@
-"""Code that `fit` calls. Those here judge by the history alone, which is why they survive a resume."""
+"""The callbacks of `fit`. The built-in ones judge by the history alone, which is why they survive a resume."""
 
 from __future__ import annotations
 
@@ -67,6 +67,8 @@ class _Scan(NamedTuple):
 
 
 class _Monitor(Callback):
+    """A callback that watches one column of the history."""
+
     start_epoch = 0
     _scan = _Scan()
 
@@ -76,7 +78,7 @@ class _Monitor(Callback):
             raise ValueError(doubt)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """A subclass may have attributes of its own, and its own meanings for these."""
+        """Check an option as it is set. A subclass is not checked, since it may have attributes of its own."""
         if type(self) in (EarlyStopping, KeepBest) and not name.startswith("_"):
             options = {"every", *inspect.signature(type(self)).parameters}
             if name not in options:
@@ -98,27 +100,22 @@ class _Monitor(Callback):
         if doubt := self._doubt:
             processes.warn(f"{type(self).__name__} takes the lowest score for the best; {doubt}")
         if self.monitor not in names:
-            hint = (
-                "pass validation=(x, y) to fit"
-                if self.monitor.startswith("val_") and "val_loss" not in names
-                else nearest(self.monitor, names)
-            )
+            lacks_validation = self.monitor.startswith("val_") and "val_loss" not in names
+            hint = "pass validation=(x, y) to fit" if lacks_validation else nearest(self.monitor, names)
             raise ValueError(
                 f"{type(self).__name__} watches {self.monitor!r}, which this fit does not record; {hint}"
             )
 
     def _first_epoch(self, run: Run) -> int:
-        """The first that counts."""
-        return max(
-            run.history.first_epochs.get(self.monitor, 0), run.progress.stage_epochs + self.start_epoch
-        )
+        """The first epoch whose score counts."""
+        first_measured = run.history.first_epochs.get(self.monitor, 0)
+        return max(first_measured, run.progress.stage_epochs + self.start_epoch)
 
     def _scores(self, run: Run, start: int = 0) -> list[float]:
         """The monitor in each epoch that counts, from epoch `start` on, signed so that lower is better."""
         sign = -1 if self.mode == "max" or (self.mode == "auto" and self.monitor.endswith("accuracy")) else 1
-        return [
-            sign * x for x in run.history.columns.get(self.monitor, [])[max(self._first_epoch(run), start) :]
-        ]
+        first = max(self._first_epoch(run), start)
+        return [sign * x for x in run.history.columns.get(self.monitor, [])[first:]]
 
     def _latest_score(self, run: Run) -> float:
         return next(iter(self._scores(run, run.progress.epochs - 1)), np.nan)
@@ -183,7 +180,7 @@ class EarlyStopping(_Monitor):
 
     @property
     def _contest(self) -> str | None:
-        """What the best weights are best at, if it restores them. A subclass's own `restore_best` has no say."""
+        """What the best weights are judged by, or None unless it restores them. A subclass must ask in `__init__`."""
         restores = self.restore_best and (self._was_asked_to_restore or type(self) is EarlyStopping)
         return f"{self.monitor} {self.mode} {self.start_epoch}" if restores else None
 
@@ -221,7 +218,7 @@ class KeepBest(_Monitor):
 
 
 class Callbacks:
-    """Those of one fit. `trainer` is only handed on to them."""
+    """Checks and calls the callbacks of one fit. `trainer` is only handed on to them."""
 
     def __init__(self, given: Any, trainer: object, run: Run, processes: SingleProcess) -> None:
         listed = [given] if callable(given) else given or ()

@@ -48,12 +48,10 @@ class Display:
         if self.has_bar:
             return self._draw(figures)
         step = f"{self.steps}/{self.total}" if self.total else self.steps
-        print(
-            f"epoch {self.epoch}, step {step}: {figures}",
-            *filter(None, [self.scores]),
-            sep=", ",
-            file=sys.stderr,
-        )
+        print(f"epoch {self.epoch}, step {step}: {self._with_scores(figures)}", file=sys.stderr)
+
+    def _with_scores(self, figures: str) -> str:
+        return f"{figures}, {self.scores}" if self.scores else figures
 
     def _draw(self, figures: str) -> None:
         from tqdm import tqdm
@@ -69,7 +67,7 @@ class Display:
         bar.n, bar.total = self.steps, self.total
         bar.set_description_str(f"epoch {self.epoch}", refresh=False)
         if not sys.stderr.isatty():  # a notebook has room, but cannot move its cursor up
-            figures = ", ".join(filter(None, [figures, self.scores]))
+            figures = self._with_scores(figures)
         elif self.scores:
             self.bars[1:] = self.bars[1:] or [tqdm(bar_format="{desc}", dynamic_ncols=True)]
             self.bars[1].set_description_str(self.scores)

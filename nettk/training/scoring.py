@@ -34,7 +34,7 @@ class Scorer:
     def __init__(
         self, net: Net, training: Sequence[Any], validation: Any, metrics: Any, seen: Samples
     ) -> None:
-        """`seen` is the training data, and becomes what the net will have seen with the validation data too."""
+        """`seen` is the checked training data. `self.seen` adds any classes and names in the validation data."""
         self.net, self.model, self.seen = net, model_of(net), seen
         self.batches, self.held_out = [training], list[list[Column]]()
         if validation is not None:
@@ -42,9 +42,8 @@ class Scorer:
             self.seen, self.held_out = checked[-1], [samples.columns for samples in checked]
         self.validation = self.batches if self.held_out else None
         self.metrics = _by_head(metrics, self.model.loss_weights, "val_" if self.held_out else "")
-        for name in self.metrics.keys() & {
-            f"val_{name}" for name in score_names(self.model) if name.endswith("loss")
-        }:
+        losses = {f"val_{name}" for name in score_names(self.model) if name.endswith("loss")}
+        for name in self.metrics.keys() & losses:
             warn(
                 f"the metric {name!r} takes the place of the built-in score; to keep both, give it another name"
             )
@@ -76,44 +75,51 @@ class Judged:
     """A net's answers for some samples, or one head's, in the forms that scikit-learn's metrics take.
 
     As in the built-in scores, ignored labels and samples of no weight are left out. Dicts are handed on as they
-    are, and so are lists of samples of unequal sizes, unless it wants rows.
+    are, and so are lists of samples of unequal sizes, unless the metric wants rows.
     """
 
     def __init__(self, net: Net, batches: Sequence[Sequence[Any]], path: str, wants_rows: bool) -> None:
-        """If it `wants_rows`, each pixel or position is a sample of its own."""
+        """For a metric that `wants_rows`, each pixel or position is a sample of its own."""
         self.net, self.path, self._inputs = net, path, [batch[0] for batch in batches]
         self._free: FreeShape = ()  # the head's output shape, if its samples are taken apart into rows
         self._row_axis = 0  # that of the features, if a metric's table must be made from more axes
-        targets, given = (self._own([[*batch, None, None][k] for batch in batches]) for k in (1, 2))
-        y, sample_weight = concatenated(targets), concatenated(_completed(given, targets))
-        self.predicted, self.truth, self.weights = self._answers(net.predict), y, sample_weight
-        heads = model_of(net).heads
-        self._has_probabilities = any(x.has_probabilities for k, x in heads.items() if path in ("", k))
-        self.is_plain = y is not None and not isinstance(self.predicted, dict if wants_rows else dict | list)
-        if not self.is_plain:
-            return
-        self.loss, self.classes = heads[path].loss, list(model_of(net).classes.get(path) or ())
-        output = model_of(net).wiring.shape_of(heads[path].node)
-        if isinstance(self.predicted, list):
-            self._free = model_of(net).wiring.free_shape(heads[path].node)
-            self.predicted, y, sample_weight = self._unrolled(y, sample_weight)
-            output = np.shape(self.predicted)[1:]
-        truth = to_host(as_array(y, "y")[:])
+        targets, weights = (self._own([[*batch, None, None][k] for batch in batches]) for k in (1, 2))
+        self.truth, self.weights = concatenated(targets), concatenated(_completed(weights, targets))
+        self.predicted, model = self._answers(net.predict), model_of(net)
+        self._has_probabilities = any(x.has_probabilities for k, x in model.heads.items() if path in ("", k))
+        handed_on = dict if wants_rows else dict | list
+        self.is_plain = self.truth is not None and not isinstance(self.predicted, handed_on)
+        if self.is_plain:
+            self.loss, node, self._class_count = model.heads[path]
+            self.classes, output = list(model.classes.get(path) or ()), model.wiring.shape_of(node)
+            if isinstance(self.predicted, list):
+                self._free = model.wiring.free_shape(node)
+                self._unroll()
+                output = np.shape(self.predicted)[1:]
+            self._align(output)
+            self._keep_counted(output, wants_rows)
+
+    def _align(self, output: Shape) -> None:
+        """Give the targets and weights the predictions' shape, so that comparing them can never broadcast."""
+        truth = to_host(as_array(self.truth, "y")[:])
         if truth.size > self.predicted.size and getattr(self.loss, "soft_labels", False):
             truth = self.loss.predict(truth)
-        # In the predictions' shape, so that comparing them can never broadcast
-        truth = truth.reshape(self.predicted.shape) if truth.size == self.predicted.size else truth
-        if sample_weight is not None:
-            weights = to_host(as_array(sample_weight, "sample_weight")[:])
-            self.weights = self._laid_out(weights, truth.shape, output)
+        self.truth = truth.reshape(self.predicted.shape) if truth.size == self.predicted.size else truth
+        if self.weights is not None:
+            weights = to_host(as_array(self.weights, "sample_weight")[:])
+            self.weights = self._laid_out(weights, self.truth.shape, output)
+
+    def _keep_counted(self, output: Shape, wants_rows: bool) -> None:
+        """Leave out what does not count, and name the true labels as the predicted ones are named."""
+        truth, ignored = self.truth, getattr(self.loss, "ignore_label", None)
         self.counted = np.full(len(truth), True) if self.weights is None else self.weights > 0
-        ignored = getattr(self.loss, "ignore_label", None)
         if truth.dtype.kind == "U":
             ignored = dict(enumerate(self.classes)).get(ignored)  # type: ignore[arg-type]
         elif self.classes == [-1, 1]:  # a hinge's labels, of which 0 is another name for the first
             truth = np.where(truth > 0, 1, -1)
-        has_label_maps = heads[path].class_count and truth.ndim == len(output) > 1
-        has_number_maps = truth.ndim > 2 and truth.shape[1 if has_channels(output) else -1] == 1
+        feature_axis = 1 if has_channels(output) else -1
+        has_label_maps = self._class_count and truth.ndim == len(output) > 1
+        has_number_maps = truth.ndim > 2 and truth.shape[feature_axis] == 1
         has_ignored = ignored is not None and (truth == ignored).any()
         if has_ignored or (wants_rows and (has_label_maps or has_number_maps)):
             along_samples = (*self.counted.shape, *[1] * (truth.ndim - self.counted.ndim))
@@ -125,18 +131,18 @@ class Judged:
             self.truth = np.array(self.classes)[self.truth.astype(int)]
         self.predicted, self._label_axes = self.predicted[self.counted], self.predicted.ndim
         if wants_rows and self.truth.ndim > 2:  # each position has several numbers or tags
-            self._row_axis = 1 if has_channels(output) else -1
+            self._row_axis = feature_axis
         if self.weights is not None:
             weights = self.weights[self.counted]
             self.weights = weights if (weights != weights[:1]).any() else None
 
-    def _unrolled(self, y: Any, weights: Any) -> tuple[Any, np.ndarray, Any]:
-        """The predictions, targets and weights of samples of unequal sizes, laid end to end."""
-        if weights is not None and not np.ndim(next(iter(weights))):
-            weights = np.repeat(weights, [len(self._rows([sample])) for sample in self.predicted])
-        elif weights is not None:
-            weights = self._rows(weights)
-        return self._rows(self.predicted), self._rows(y), weights
+    def _unroll(self) -> None:
+        """Lay the predictions, targets and weights of samples of unequal sizes end to end."""
+        if self.weights is not None and not np.ndim(next(iter(self.weights))):
+            self.weights = np.repeat(self.weights, [len(self._rows([sample])) for sample in self.predicted])
+        elif self.weights is not None:
+            self.weights = self._rows(self.weights)
+        self.predicted, self.truth = self._rows(self.predicted), self._rows(self.truth)
 
     def _rows(self, samples: Any) -> np.ndarray:
         """A row for each position or pixel of each sample, with its features if it has an axis of them."""
@@ -165,7 +171,7 @@ class Judged:
         return found if isinstance(found, dict | list) else to_host(found)
 
     def by(self, metric: Metric, name: str) -> Any:
-        """The metric's value. One that labels would silently spoil says so by the name of its second argument."""
+        """The metric's value. The name of its second argument tells whether it wants scores in place of labels."""
         arguments, extra, given = _arguments(metric), {}, self.predicted
         if re.search("score|prob|decision", wanted := [*arguments, "", ""][1]):
             is_raw = "decision" in wanted or not self._has_probabilities
@@ -198,9 +204,9 @@ class Judged:
             scores = scores.take(np.argsort(classes), axis)
         elif classes and classes != sorted(classes):  # each output is for the net's second class
             scores = -scores if is_raw else 1 - scores
-        scores = (np.moveaxis(scores, axis, -1) if self.counted.ndim > 1 and has_class_axis else scores)[
-            self.counted
-        ]
+        if self.counted.ndim > 1 and has_class_axis:
+            scores = np.moveaxis(scores, axis, -1)
+        scores = scores[self.counted]
         if self.truth.ndim > 1 or scores.shape[1:] not in ((1,), (2,)):
             return scores
         later = scores[:, 1] - scores[:, 0] if is_raw and scores.shape[1] == 2 else scores[:, -1]

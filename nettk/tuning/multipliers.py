@@ -113,7 +113,10 @@ def tune_multipliers(
 
 
 def _best_change(free: np.ndarray, loss: Loss) -> np.ndarray:
-    """Zeros mean that nothing clearly helped. Trying the layers one by one would mostly find noise."""
+    """The best of a few whole patterns, each at its best overall rate; or zeros, if none clearly helps.
+
+    `free` is the pattern that the weights suggest. Trying the layers one by one would mostly find noise.
+    """
     same, overall, ends = 0 * free, np.ones_like(free), 0 * free
     ends[0, [0, -1]] = 1
     # A deep net without normalisation starts soonest with fast ends, and lasts with a slow middle and biases.
@@ -182,11 +185,10 @@ class _Search:
 
     def __post_init__(self) -> None:
         self.net = self.trials.net
-        self.present = {path: self.net[path].lr_mult for path in self.trials.paths}
+        layers = {path: self.net[path] for path in self.trials.paths}
+        self.present = {path: x.lr_mult for path, x in layers.items()}
         self.present_bias = {
-            path: self.net[path].bias_lr_mult
-            for path in self.present
-            if any(map(is_bias, self.net[path].params))
+            path: x.bias_lr_mult for path, x in layers.items() if any(map(is_bias, x.params))
         }
 
     def multipliers(self, change: np.ndarray) -> tuple[dict[str, float], dict[str, float]]:
@@ -208,10 +210,8 @@ class _Search:
 
     def to_free_multipliers(self) -> np.ndarray:
         """The change to the multipliers that can be read off the weights. It leaves the biases' rates alone."""
-        free = np.array(
-            [_free_rate(self.net[path], self.trials.twin.solvers.of(path)) for path in self.present]
-        )
-        change = free - np.log(list(self.present.values()))
+        free = [_free_rate(self.net[path], self.trials.twin.solvers.of(path)) for path in self.present]
+        change = np.array(free) - np.log(list(self.present.values()))
         if not np.isnan(change).all():
             change -= np.nanmedian(change)
         return np.array([np.nan_to_num(change), np.zeros(len(change))])
@@ -220,7 +220,7 @@ class _Search:
         return self.trial(change)[0]
 
     def trial(self, change: np.ndarray) -> tuple[float, np.ndarray]:
-        """A whole run in small. Returns its score and its curve."""
+        """Train briefly with this change. Returns the held-out loss, and the training loss by step."""
         multipliers, twin = self.multipliers(change), self.trials.twin
         if (key := repr(multipliers)) not in self.done:
             _set(self.net, *multipliers)

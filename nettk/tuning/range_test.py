@@ -48,15 +48,10 @@ class RangeTest:
         scale = f", or set trainer.lr_scale = {self.lr_scale:.3g}" if self.lr_scale else ""
         if not scale and self.per_layer and len(set(self.per_layer.values())) > 1:
             scale = " for most layers; per_layer has each one's"
-        return (
-            f"Try lr={self.lr:g}{scale}.\nIn {tried}, the loss fell "
-            f"from {self.smoothed[0]:.3g} to {self.smoothed[lowest]:.3g} at {self.rates[lowest]:.2g}"
-            + (
-                ", and might fall further: raise high=."
-                if self.smoothed[-1] == self.smoothed[lowest]
-                else "."
-            )
-        )
+        fall = f"from {self.smoothed[0]:.3g} to {self.smoothed[lowest]:.3g} at {self.rates[lowest]:.2g}"
+        if self.smoothed[-1] == self.smoothed[lowest]:
+            fall += ", and might fall further: raise high="
+        return f"Try lr={self.lr:g}{scale}.\nIn {tried}, the loss fell {fall}."
 
 
 def find_lr(run: Run, make_trials: Callable[[], Trials], low: float, high: float, steps: int) -> RangeTest:
@@ -90,10 +85,8 @@ def find_lr(run: Run, make_trials: Callable[[], Trials], low: float, high: float
     trials.run(rates / base, watch)
     rates, smoothed = rates[: len(losses)], _smoothed(np.array(losses), np.array(weights), window)
     lowest, start = smoothed.argmin(), np.median(smoothed[: 2 * window])
-    noise = np.sqrt(
-        np.cov(losses[: 2 * window], aweights=np.array(weights[: 2 * window]) + 1e-30, ddof=0) / window
-    )
-    if smoothed[lowest] >= start - FALL * noise:
+    variance = np.cov(losses[: 2 * window], aweights=np.array(weights[: 2 * window]) + 1e-30, ddof=0)
+    if smoothed[lowest] >= start - FALL * np.sqrt(variance / window):
         return RangeTest(rates, np.array(losses), smoothed, None, None)
     lr = float(f"{rates[lowest] / MARGIN:.2g}")
     scale = None if run.solvers.chosen_paths else lr / base

@@ -94,11 +94,8 @@ class Report(Mapping[str, Row]):
 def report(run: Run, planned: Mapping[str, LayerParameter] | None) -> Report:
     """See `Trainer.report`. `planned` has the parameters of the latest planned step, if there has been one."""
     members, layers = run.solvers.members(), run.model.layers
-    rows, point = (
-        {path: _row(run, path, members, planned) for path in run.solvers.by_path()},
-        _telling_point(run),
-    )
-    series = {}
+    rows = {path: _row(run, path, members, planned) for path in run.solvers.by_path()}
+    point, series = _telling_point(run), {}
     for path in (path for path, row in rows.items() if not (row["remark"] or isnan(row["grad_norm"]))):
         figures = [x for x in run.log.series_of(path, weights_of(layers[path])) if x.step <= point.step]
         if figures and figures[-1].step == point.step and figures[-1].lr:
@@ -197,7 +194,7 @@ def _figures(run: Run, name: str, member: Trainee, planned: Mapping[str, LayerPa
 
 
 def _telling_point(run: Run) -> Point:
-    """The latest update; but as a decay runs out, updates sink into rounding error, and an earlier one must do."""
+    """The update at which layers are compared: the latest, unless the rate has decayed into rounding error."""
     points = run.log.points_so_far(run.progress.steps)
     recent = [point for point in points if point.step >= 0.9 * run.progress.steps]
     highest = max(point.factor for point in recent)
