@@ -54,9 +54,7 @@ def _without_idle_loops(kernel: Kernel) -> Kernel:
     """A kernel that has lost its reductions, as a plain map."""
     if kernel.reductions or (kernel.early and kernel.late):
         return kernel
-    axes = kernel.kept if kernel.late else range(len(kernel.shape))
-    shape = tuple(kernel.shape[axis] for axis in axes)
-    return kernel.rewritten(lambda view: view.transposed(axes), shape=shape, reduced=frozenset())
+    return kernel.along(kernel.kept) if kernel.late else replace(kernel, reduced=frozenset())
 
 
 def _forget_unread_turns(instructions: Sequence[Instruction]) -> None:

@@ -229,11 +229,16 @@ class Kernel:
         nodes = rewritten([node for store in self.stores for node in store], views, swaps)
         return replace(self, stores=tuple(map(Store, nodes[::2], nodes[1::2])), **changes)
 
+    def along(self, axes: Sequence[int]) -> Kernel:
+        """With only these loops, each of the others being held at its first index."""
+        shape = tuple(self.shape[axis] for axis in axes)
+        reduced = frozenset(place for place, axis in enumerate(axes) if axis in self.reduced)
+        return self.rewritten(lambda view: view.transposed(axes), shape=shape, reduced=reduced)
+
     def modes(self) -> list[Shape]:
         """For each axis, the sizes into which all its views can be cut. It raises `Irregular` if there are none."""
-        return [
-            common_modes(frozenset(axes)) for axes in zip(*(view.axes for view in self.views), strict=True)
-        ]
+        by_axis = zip(*(view.axes for view in self.views), strict=True)
+        return [common_modes(frozenset(axes)) for axes in by_axis]
 
     def flattened(self) -> Kernel:
         """The same work in the fewest loops such that every view has one stride for each.
@@ -340,17 +345,6 @@ class Loop:
             for buffer, whole in wholes.items():
                 buffer.array = whole[turn]
             yield turn
-
-
-def hoisted(kernels: Sequence[Kernel], changing: set[Buffer]) -> list[Kernel]:
-    """Those kernels of a loop that would do the same at every turn. `changing` gains what the others write."""
-    steady = list(kernels)
-    while moving := [
-        k for k in steady if any(x.buffer and (x.buffer.by_turn or x.buffer in changing) for x in k.views)
-    ]:
-        changing.update(x.value.buffer for kernel in moving for x in kernel.writes)
-        steady = [kernel for kernel in steady if kernel not in moving]
-    return steady
 
 
 Instruction = Kernel | Call | Loop

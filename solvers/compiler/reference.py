@@ -52,7 +52,7 @@ class Reference(Backend):
         results = [np.array(values[value]) for _, value in kernel.stores]  # copies: all before any store
         for (target, value), result in zip(kernel.stores, results, strict=True):
             if not target.args:
-                self.window(_distinct(target.value))[...] = result
+                self.window(target.value.distinct)[...] = result
                 continue
             memory, places, valid = self._indexed(target.value, values[target.args[0]])
             if kernel.ordered and value.op == "add" and value.args[0] is target:  # repeats must all count
@@ -66,14 +66,14 @@ class Reference(Backend):
             case "const":
                 return node.dtype.type(node.value)
             case "position":
-                return _positions(_distinct(node.value)).astype(node.dtype)
+                return _positions(node.value.distinct).astype(node.dtype)
             case "load" if args:
-                memory, places, valid = self._indexed(_distinct(node.value), args[0])
+                memory, places, valid = self._indexed(node.value.distinct, args[0])
                 return np.where(valid, memory[np.where(valid, places, 0)], node.dtype.type(0))
             case "load":
-                return self.window(_distinct(node.value))
+                return self.window(node.value.distinct)
             case "sum" if kernel.factors:
-                a, b = (self.window(_distinct(factor.value)) for factor in kernel.factors)
+                a, b = (self.window(factor.value.distinct) for factor in kernel.factors)
                 if all(max(a.shape[axis], b.shape[axis]) > 1 for axis in axes):
                     every = list(range(a.ndim))
                     return np.expand_dims(np.einsum(a, every, b, every, kernel.kept, optimize=True), axes)
@@ -100,11 +100,6 @@ class Reference(Backend):
             places,
             valid,
         )
-
-
-def _distinct(view: View) -> View:
-    """The view with its repeats left to NumPy's broadcasting."""
-    return view._replace(axes=tuple(axis if view.varies(k) else () for k, axis in enumerate(view.axes)))
 
 
 def _positions(view: View) -> np.ndarray:

@@ -19,24 +19,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from .backend import Array, Backend, Segment
-from .kernel import (
-    FLOAT32,
-    FLOAT64,
-    INT64,
-    TRANSCENDENTAL,
-    Call,
-    Instruction,
-    Kernel,
-    Loop,
-    Node,
-    Store,
-    hoisted,
-    load,
-    overlap,
-    walk,
-)
-from .view import Buffer, Irregular, Mode, Padding, Shape, View, common_shape, has_cut_axis, spaced
+from .backend import Array
+from .kernel import FLOAT32, FLOAT64, INT64, TRANSCENDENTAL, Call, Node, Store, load, overlap, walk
+from .recorder import Recorder, scratch
+from .view import Buffer, Irregular, Mode, Padding, Shape, View, common_shape, spaced
 
 Axes = int | Sequence[int] | None
 UNROLLED = 9  # a reduction this short, such as a pooling window, is written out and so fuses
@@ -299,27 +285,8 @@ def planning() -> Iterator[None]:
             gc.enable()
 
 
-class Plan:
-    """Kernels in order, to be compiled once and replayed.
-
-    `dtype` is the float type of results whose operands have none.
-    """
-
-    def __init__(self, backend: Backend, dtype: Any) -> None:
-        self.backend, self.dtype = backend, np.dtype(dtype)
-        self.instructions: list[Instruction | None] = []  # None is a fence
-        self.buffers: dict[int, Buffer] = {}
-        self._guard: View | None = None
-        self.is_looping = False
-
-    def compile(self) -> Segment:
-        return self.backend.compile(self.instructions)
-
-    def fingerprint(self) -> list[object]:
-        """What it computes and from which constants, to be compared with that of the same code traced again."""
-        steps = (x.body if isinstance(x, Loop) else [x] for x in self.instructions)
-        code = [x.code for step in steps for x in step if isinstance(x, Kernel)]
-        return [*code, *(x.array.tobytes() for x in self.buffers.values())]
+class Plan(Recorder):
+    """A recorder that makes tensors, and turns what is assigned to them into kernels."""
 
     # Tensors
 
@@ -347,10 +314,8 @@ class Plan:
 
     def empty(self, shape: Shape, dtype: Any = None, like: Tensor | None = None) -> Tensor:
         """Scratch memory, which costs nothing unless it is used."""
-        buffer = Buffer(np.dtype(dtype or self.dtype), math.prod(shape))
-        if like is None or not shape:
-            return self._tensor(View.row_major(buffer, shape))
-        return self._tensor(like.layout.packed(buffer, shape))
+        view = scratch(shape, np.dtype(dtype or self.dtype))
+        return self._tensor(view if like is None or not shape else like.layout.packed(view.buffer, shape))
 
     def several(self, count: int, like: Tensor) -> Tensor:
         """Scratch memory for so many tensors like this one."""
@@ -380,14 +345,16 @@ class Plan:
         values = [self._fitted(value, target) for target, value in pairs]
         written = {target.value.buffer for target in targets}
         for value in values:
-            loads = [
-                x
-                for x in walk([*targets[0].args, value.node])
-                if x.op == "load" and x.value.buffer in written
-            ]
+            nodes = walk([*targets[0].args, value.node])
+            loads = [x for x in nodes if x.op == "load" and x.value.buffer in written]
             if any(overlap(read, target) and read is not target for read in loads for target in targets):
                 value.node = value.stored_anew(value).node
         self.add_kernel(shape, [Store(t, v.node) for t, v in zip(targets, values, strict=True)])
+
+    def _fitted(self, value: Any, target: Tensor) -> Tensor:
+        if isinstance(value, Tensor):
+            return value.astype(target.dtype, copy=False).broadcast_to(target.shape).copy()
+        return self.full(target.shape, value, target.dtype)
 
     def scatter(self, table: Tensor, index: Tensor, values: Any, add: bool) -> None:
         """table[index] = values, or +=, one index after another, so that repeats are well defined."""
@@ -411,14 +378,9 @@ class Plan:
         """Run function(*inputs, *outputs) on real arrays at this point of each replay; it fills the outputs."""
         plain = [x if x.is_row_major else x.stored_anew() for x in inputs]
         results = [self.empty(shape) for shape in outputs]
-        self.instructions.append(
-            Call(function, tuple(x.layout for x in plain), tuple(y.layout for y in results))
-        )
+        reads, writes = tuple(x.layout for x in plain), tuple(y.layout for y in results)
+        self.instructions.append(Call(function, reads, writes))
         return results
-
-    def fence(self) -> None:
-        """Fuse nothing across this point, so that like work on either side gets the same kernels."""
-        self.instructions.append(None)
 
     @contextmanager
     def unless(self, flag: Tensor) -> Iterator[None]:
@@ -428,23 +390,6 @@ class Plan:
         self._guard = outer
 
     # Loops
-
-    @contextmanager
-    def loop(self, turns: range) -> Iterator[None]:
-        """The kernels added inside run at each turn, if they depend on a tensor from `at_turn`; else once, before.
-
-        What they write is kept for each turn. A later loop finds it at the same turn, and `history` has it all.
-        """
-        outer, self.instructions, self.is_looping = self.instructions, [], True
-        try:
-            yield
-        finally:
-            body, changing = [each for each in self.instructions if isinstance(each, Kernel)], set[Buffer]()
-            before = hoisted(body, changing)
-            for buffer in changing:
-                buffer.by_turn = buffer.by_turn or self.empty((len(turns), buffer.size), buffer.dtype).layout
-            self.instructions = [*outer, *before, Loop(tuple(x for x in body if x not in before), turns)]
-            self.is_looping = False
 
     def at_turn(self, rows: Tensor) -> Tensor:
         """rows[turn], to read or to assign to in a loop. The rows are row-major scratch memory."""
@@ -457,36 +402,3 @@ class Plan:
         if not (view.buffer and (rows := view.buffer.by_turn)):
             return x.broadcast_to((turns, *x.shape))
         return self._tensor(View(rows.buffer, rows.axes[:1] + view.axes, rows.offset + view.offset))
-
-    def _fitted(self, value: Any, target: Tensor) -> Tensor:
-        if isinstance(value, Tensor):
-            return value.astype(target.dtype, copy=False).broadcast_to(target.shape).copy()
-        return self.full(target.shape, value, target.dtype)
-
-    def add_kernel(
-        self, shape: Shape, stores: list[Store], reduced: Sequence[int] = (), ordered: bool = False
-    ) -> None:
-        """Unlike `assign`, this trusts that no index reads what another one writes."""
-        kernel = Kernel(shape, tuple(stores), frozenset(reduced), ordered, self._guard)
-        axes = [axis for axis, size in enumerate(kernel.shape) if size > 1]
-        if len(axes) < len(kernel.shape):
-            kernel = kernel.rewritten(
-                lambda view: view.transposed(axes),
-                shape=tuple(kernel.shape[axis] for axis in axes),
-                reduced=frozenset(place for place, axis in enumerate(axes) if axis in kernel.reduced),
-            )
-        try:
-            if any(target.is_cut or value.is_cut for target, value in kernel.stores):
-                kernel.modes()
-        except Irregular:  # one view cuts an axis as 2x3 and another as 3x2
-            kernel = kernel.rewritten(
-                swaps={x: self._plain(x) for x in kernel.reads if x not in kernel.writes}
-            )
-        self.instructions.append(kernel)
-
-    def _plain(self, read: Node) -> Node:
-        view = read.value
-        if not has_cut_axis(view.axes):
-            return read
-        key = tuple(slice(None if view.varies(axis) else 1) for axis in range(len(view.axes)))
-        return self._tensor(view)[key].stored_anew().broadcast_to(view.shape).node

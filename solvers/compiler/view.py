@@ -226,6 +226,11 @@ class View(NamedTuple):
         """Whether an axis shows each element several times running, which cuts a kernel's vectors as short."""
         return any(len(axis) > 1 and not axis[-1][1] for axis in self.axes)
 
+    @property
+    def distinct(self) -> View:
+        """With a size of 1 for each axis along which it only repeats."""
+        return self._replace(axes=tuple(axis if self.varies(k) else () for k, axis in enumerate(self.axes)))
+
     def varies(self, axis: int) -> bool:
         return any(stride for _, stride in self.axes[axis])
 

@@ -97,7 +97,7 @@ def test_float_options_are_set_without_planning_again(device, monkeypatch):
     net = nt.Net([Gate(), Softplus()], 4, Pinball(), device=device)
     net.evaluate(X, X)
     with monkeypatch.context() as patch:
-        patch.delattr(Plan, "compile")
+        patch.setattr(Plan, "compile", None)
         net["gate1"].gain, net["softplus1"].beta, net.loss.quantile = 3, 0.5, 0.9
         edited = net.evaluate(X, X)
     fresh = nt.Net([Gate(3), Softplus(0.5)], 4, Pinball(0.9), device=device)
