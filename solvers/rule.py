@@ -335,13 +335,12 @@ class Trainee(NamedTuple):
         step = state.step
         try:
             d = rule.direction(w, g, state)
-        except (TraceError, AttributeError) as error:
+        except (TypeError, AttributeError) as error:
             hint = f"; list it in {kind}.buffers" if getattr(error, "obj", None) is state else ""
             raise TraceError(f"in {kind}.direction: {error}{hint}") from error
-        except ValueError as error:
-            raise ValueError(
-                f"in {kind}.direction, for {self.title!r} of shape {w.shape}: {error}"
-            ) from error
+        except (ValueError, IndexError) as error:
+            fault = ValueError if isinstance(error, ValueError) else IndexError
+            raise fault(f"in {kind}.direction, for {self.title!r} of shape {w.shape}: {error}") from error
         if d is None:
             raise TypeError(f"{kind}.direction must return the direction")
         if state.step is not step:

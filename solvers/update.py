@@ -18,6 +18,7 @@ import numpy as np
 from .checks import is_mixed
 from .compiler import Array, Plan, Tensor, TraceError, backend_for
 from .compiler.kernel import Kernel
+from .compiler.view import View
 from .options import Configurable, Edits, options_of, revision_of, values_of
 from .periodic import jobs_of, run_jobs
 from .registry import is_built_in, overrides
@@ -346,10 +347,14 @@ def _require_repeatable(trainee: Trainee) -> None:
 def is_elementwise(trainee: Trainee) -> bool:
     """Whether each weight's step depends on no other weight, so that any rows can be updated alone."""
     plan, arrays = _sketch(trainee)
-    views = {x.layout.buffer: x.layout for x in arrays}
-    has_other_shapes = any(x.shape not in ((), arrays[0].shape) for x in arrays)
-    return not (trainee.shares_norm or has_other_shapes) and all(
-        not kernel.reduced and all(views.get(view.buffer, view).count == view.count for view in kernel.views)
-        for kernel in plan.instructions
-        if isinstance(kernel, Kernel)
-    )
+    if trainee.shares_norm or any(x.shape not in ((), arrays[0].shape) for x in arrays):
+        return False
+    sizes = {x.layout.buffer: x.size for x in arrays}
+
+    def is_plain(view: View) -> bool:
+        """False for one that gives positions, or only some of an array's elements, or reverses them."""
+        is_whole = bool(view.buffer) and sizes.get(view.buffer, view.count) == view.count
+        return is_whole and all(stride >= 0 for stride in view.strides)
+
+    kernels = (kernel for kernel in plan.instructions if isinstance(kernel, Kernel))
+    return all(not kernel.reduced and all(map(is_plain, kernel.views)) for kernel in kernels)

@@ -5,6 +5,7 @@ derivatives and their ONNX nodes come from their parts.
 """
 
 from collections.abc import Callable
+from functools import partial
 from math import log, pi
 from typing import Any
 
@@ -45,6 +46,13 @@ def _min(x: Any, axis: Any = None, keepdims: bool = False) -> Any:
     if are_truths(x):
         return ~(~x).max(axis, keepdims=keepdims)
     return -(-(x.astype(np.int64) if _is_whole(x) else x)).max(axis, keepdims=keepdims)
+
+
+def with_dtype(function: Any, a: Any, axis: Any = None, dtype: Any = None, **options: Any) -> Any:
+    """A function along axes, computed in NumPy's `dtype` if that is given."""
+    if dtype is None:
+        return function(a, axis, **options)
+    return function(a.astype(dtype), axis, **options).astype(dtype)
 
 
 def _variance(x: Any, axis: Any = None, *, ddof: int = 0, keepdims: bool = False) -> Any:
@@ -124,8 +132,8 @@ FORMULAS: dict[str, Callable[..., Any]] = {
     "min": _min,
     "amin": np.min,
     "amax": np.max,
-    "var": _variance,
-    "std": lambda *args, **options: _root(_variance(*args, **options)),
+    "var": partial(with_dtype, _variance),
+    "std": partial(with_dtype, lambda *args, **options: _root(_variance(*args, **options))),
     "norm": _norm,
     "hypot": lambda a, b: _root(1.0 * a * a + 1.0 * b * b),
     # Logarithms and angles. An unsigned x would wrap around if it were simply negated.

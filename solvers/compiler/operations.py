@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from . import kernel
+from .axes import ALONG_AXES
 from .formulas import FORMULAS, are_truths, as_number, floor_divide
 from .kernel import BOOL, UINT32, Node
 from .tracer import OPERATIONS, Tensor, TraceError, untraceable
@@ -140,7 +141,8 @@ def scramble(*words: Any) -> Any:
 
 _PRIMITIVES = {*kernel.ARITHMETIC, *kernel.BITWISE, *kernel.COMPARISONS, *kernel.TRANSCENDENTAL} - {"erf"}
 OPERATIONS |= {name: partial(_apply, name) for name in _PRIMITIVES}
-OPERATIONS |= FORMULAS | {
+OPERATIONS |= FORMULAS | ALONG_AXES
+OPERATIONS |= {
     "maximum": lambda a, b: _extreme(a, b, np.less),
     "minimum": lambda a, b: _extreme(a, b, np.greater),
     "divide": _divide,

@@ -180,6 +180,10 @@ class Tensor(NDArrayOperatorsMixin):
         spread = offset.node.viewed(lambda view: view.broadcast(shape))
         return Tensor(self.plan, Node("load", self.dtype, (spread,), table[0].layout.broadcast(shape)), shape)
 
+    def positions(self, axis: int) -> Tensor:
+        """0, 1, 2, ... for each index along that axis, as floats."""
+        return self.plan.positions((self.shape[axis],), self.plan.dtype)
+
     # Arithmetic
 
     def astype(self, dtype: Any, copy: bool = True) -> Tensor:
@@ -193,7 +197,7 @@ class Tensor(NDArrayOperatorsMixin):
         return Tensor(self.plan, Node("bitcast", np.dtype(dtype), (self.node,)), self.shape)
 
     def _reduced(self, op: str, axis: Axes, keepdims: bool, like: Tensor | None = None) -> Tensor:
-        axes = sorted(normalize_axis_tuple(range(self.ndim) if axis is None else axis, self.ndim))
+        axes = sorted(axes_of(self, axis))
         kept = tuple(1 if index in axes else size for index, size in enumerate(self.shape))
         shape = kept if keepdims else tuple(size for index, size in enumerate(kept) if index not in axes)
         wide = {"b": self.plan.dtype, "f": self.dtype}.get(self.dtype.kind, INT64)
@@ -209,8 +213,12 @@ class Tensor(NDArrayOperatorsMixin):
         result = reduce(combine, [terms[key] for key in product(*picks)]).copy()
         return (result if like is None else result.stored(like.reshape(kept))).reshape(shape)
 
-    def sum(self, axis: Axes = None, keepdims: bool = False, like: Tensor | None = None) -> Tensor:
-        return self._reduced("sum", axis, keepdims, like)
+    def sum(
+        self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, like: Tensor | None = None
+    ) -> Tensor:
+        if dtype is None:
+            return self._reduced("sum", axis, keepdims, like)
+        return self.astype(dtype)._reduced("sum", axis, keepdims, like).astype(dtype)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         largest = self._reduced("max", axis, keepdims)
@@ -219,9 +227,11 @@ class Tensor(NDArrayOperatorsMixin):
     def min(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
         return OPERATIONS["min"](self, axis, keepdims)
 
-    def mean(self, axis: Axes = None, keepdims: bool = False) -> Tensor:
-        total = self.sum(axis, keepdims)
-        return total * (total.size / self.size)
+    def mean(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
+        total = self.sum(axis, dtype, keepdims=keepdims)
+        if dtype is None:
+            return total * (total.size / self.size)
+        return (total / (self.size // total.size)).astype(dtype)
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         raised = self if min is None else np.maximum(self, min)
@@ -229,6 +239,7 @@ class Tensor(NDArrayOperatorsMixin):
 
     # NumPy's functions bind as methods.
     ravel, dot, var, std, round, any, all = np.ravel, np.dot, np.var, np.std, np.round, np.any, np.all
+    squeeze, swapaxes, diagonal, trace = np.squeeze, np.swapaxes, np.diagonal, np.trace
 
     def flatten(self) -> Tensor:
         return self.reshape(-1).copy()
@@ -266,6 +277,11 @@ class Tensor(NDArrayOperatorsMixin):
 
     def __setitem__(self, key: Any, value: Any) -> None:
         raise untraceable("assignment to part of an array")
+
+
+def axes_of(x: Any, axis: Axes) -> tuple[int, ...]:
+    """Those that NumPy's `axis` argument names, counted from 0."""
+    return normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
 
 
 def untraceable(what: str) -> TraceError:

@@ -30,6 +30,7 @@ ANY_SHAPE = [
     "return g * ((g > 0) + (w > 0))",
     "return np.where(state.step % 3 == 0, g, w) * (state.step // 2) + g % 0.3 + w // -0.7",
     "return (g.ravel() * w.flatten().std() + np.var(g)).reshape(g.shape)",
+    "return g * g.sum(dtype=np.float64) + np.mean(w > 0, dtype=g.dtype) * np.expand_dims(w, 0).squeeze(0)",
 ]
 MATRICES = [
     "s = g.sum(0); s += 1; return g * s",
@@ -51,6 +52,10 @@ MATRICES = [
     "return g / np.linalg.norm(g, 1, 0) + w * np.linalg.norm(g.ravel(), np.inf) / np.linalg.norm(w[0], 3)",
     "return g * ((g * 9).astype(int) // -4) + w * ((w * 9).astype(int) % 4)",
     "return np.transpose(g, axes=(1, 0)).T + np.transpose(np.reshape(w, (3, 12)), None)",
+    "return g * np.sum(g * 9, 0, int) + (w * 99).mean(0, int) + g.var(0, float) * np.std(w, dtype=float)",
+    "return g / np.trace(g.T @ g) + g @ np.diag(np.diag(w.T @ w) ** -0.5) + w.diagonal(-1) * g.trace(1)",
+    "return np.tril(g) + np.triu(w, 1) + np.flip(g, 0) + np.diff(w, 2) / np.shape(g)[0] ** np.ndim(g)",
+    "return np.moveaxis(np.expand_dims(g, (0, 2)), 1, -1).squeeze().swapaxes(0, 1) * np.squeeze(w[:1])",
 ]
 
 
@@ -82,6 +87,7 @@ def test_it_gives_what_numpy_does(body, shape):
         ("return g / np.linalg.norm(g, 1)", "ord=1"),
         ("return g / np.linalg.norm(g, 2)", "ord=2"),
         ("return g.astype(np.float16)", "float16"),
+        ("return g * g.sum(where=g > 0)", "in Rule.direction: .*'where'"),
     ],
 )
 def test_what_would_mean_something_else_is_refused(body, words):
@@ -209,3 +215,10 @@ def test_a_quotient_by_a_setting_is_exact(body):
     solver.lr, solver.b, parameter.grad = 1.0, 41.0, np.float32([41])
     solver.step({"w": parameter})
     assert parameter.value == -1
+
+
+@pytest.mark.parametrize("body", ["return np.tril(g)", "return np.flip(g, 0)", "return g[::-1]"])
+def test_a_rule_that_goes_by_the_place_of_a_row_is_refused_a_lazy_layer(body):
+    net = nt.Net([nt.Embedding(9, 3, lazy=True)], (), nt.MeanSquaredError())
+    with pytest.raises(ValueError, match="is lazy"):
+        nt.Trainer(net, solver_of(body)).step(np.array([7, 2]), np.ones((2, 3)))

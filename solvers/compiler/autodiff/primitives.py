@@ -16,10 +16,9 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from .. import operations
-from ..kernel import BOOL
+from ..kernel import BOOL, COMPARISONS
 from ..operations import OPERATIONS
-from ..tracer import Plan, Tensor, TraceError
-from ..view import Shape
+from ..tracer import Plan, Tensor, TraceError, axes_of
 from .variable import Piece, Variable, empty_like
 
 
@@ -31,18 +30,20 @@ def constant(plan: Plan, values: Any) -> Variable:
     if array.dtype.kind not in "biuf" or not array.size:
         raise TraceError(f"{values!r:.80} cannot be traced; use numbers, or arrays with at least one")
     dtype = {"f": plan.dtype, "b": BOOL}.get(array.dtype.kind, np.int64)
-    if (array == array.flat[0]).all():
-        return Variable(
-            plan.full(array.shape, array.flat[0], dtype), "full", details=(array.flat[0], *array.shape)
-        )
+    if (array == (first := array.flat[0])).all():
+        return Variable(plan.full(array.shape, first, dtype), "full", details=(first, *array.shape))
     return Variable(plan.constant(array).astype(dtype), "constant", details=array)
+
+
+def variables(*arrays: Any) -> list[Variable]:
+    """Each as a variable, as at least one of them is already."""
+    plan = next(x.plan for x in arrays if isinstance(x, Variable))
+    return [constant(plan, x) for x in arrays]
 
 
 def positions(x: Any, axis: int) -> Any:
     """0, 1, 2, ... for each index along one axis of x, as floats. Unlike np.arange, it exports at any length."""
-    if not isinstance(x, Variable):
-        return np.arange(np.shape(x)[axis], dtype=float)
-    return Variable(x.plan.positions((x.shape[axis],), x.plan.dtype), "positions", details=(x.shape[axis],))
+    return x.positions(axis) if isinstance(x, Variable) else np.arange(np.shape(x)[axis], dtype=float)
 
 
 # Each number alone
@@ -87,17 +88,9 @@ LINEAR: dict[str, tuple[Callable[..., Any] | None, ...]] = {
     "negative": (lambda g, a: -g,),
     "where": (None, lambda g, a: np.where(a, g, 0), lambda g, a: np.where(a, 0, g)),
 }
-STEPS = (
-    "floor",
-    "rint",
-    "less",
-    "less_equal",
-    "equal",
-    "not_equal",
-    "bitwise_and",
-    "bitwise_or",
-    "bitwise_xor",
-)
+# These have no slope, so no gradient passes back through them.
+STEPS = ("floor", "rint", *COMPARISONS, "bitwise_and", "bitwise_or", "bitwise_xor")
+# These may give what is not finite from what is.
 SINGULAR = ("divide", "power", "sqrt", "exp", "expm1", "log", "log1p")
 ELEMENTWISE = (*SLOPES, *LINEAR, *STEPS)
 
@@ -114,11 +107,9 @@ def _summed_to(gradient: Tensor, x: Tensor) -> Tensor:
 
 
 def elementwise(op: str, *inputs: Any) -> Variable:
-    plan = next(x.plan for x in inputs if isinstance(x, Variable))
-    operands = [constant(plan, x) for x in inputs]
-    args = [
-        np.asarray(x).item() if np.isscalar(x) else v.tensor for x, v in zip(inputs, operands, strict=True)
-    ]
+    operands = variables(*inputs)
+    plan, pairs = operands[0].plan, zip(inputs, operands, strict=True)
+    args = [np.asarray(x).item() if np.isscalar(x) else variable.tensor for x, variable in pairs]
     y = {"erf": operations.erf, "sigmoid": _sigmoid}.get(op, OPERATIONS.get(op))(*args)  # type: ignore[misc]
     if plan.is_looping and op in ("sigmoid", "tanh") and plan.backend.lanes > 1:
         y = y.stored()  # on a processor, finding the gates again would be much of the backward pass
@@ -174,9 +165,8 @@ def transpose(x: Variable, axes: Sequence[int] | None = None) -> Variable:
     order = normalize_axis_tuple(range(x.ndim)[::-1] if axes is None else axes, x.ndim)
     if len(order) != x.ndim:
         raise ValueError(f"the axes {order} are not all those of an array of shape {x.shape}")
-    return Variable(
-        x.tensor.transpose(order), "transpose", [x], [lambda g: g.transpose(np.argsort(order))], order
-    )
+    y = x.tensor.transpose(order)
+    return Variable(y, "transpose", [x], [lambda g: g.transpose(np.argsort(order))], order)
 
 
 def broadcast_to(x: Variable, shape: Any) -> Variable:
@@ -193,9 +183,8 @@ def sliced(x: Variable, key: tuple[slice, ...]) -> Variable:
 
 
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Variable:
-    plan = next(x.plan for x in arrays if isinstance(x, Variable))
-    parts = [constant(plan, x) for x in arrays]
-    axis = normalize_axis_index(axis, parts[0].ndim)
+    parts = variables(*arrays)
+    plan, axis = parts[0].plan, normalize_axis_index(axis, parts[0].ndim)
     if len({(x.ndim, x.shape[:axis], x.shape[axis + 1 :]) for x in parts}) > 1:
         raise ValueError(f"the shapes {[x.shape for x in parts]} must differ only along axis {axis}")
     ends = list(accumulate((x.shape[axis] for x in parts), initial=0))
@@ -225,13 +214,9 @@ def rows(table: Variable, index: Variable) -> Variable:
 LONG_SUM = 1024  # terms, beyond which one large term would drown the rest in float32
 
 
-def _axes(x: Variable, axis: Any) -> tuple[int, ...]:
-    return normalize_axis_tuple(range(x.ndim) if axis is None else axis, x.ndim)
-
-
 def reduced(op: str, x: Variable, axis: Any = None, keepdims: bool = False) -> Variable:
     """A sum, or a maximum, whose gradient is shared equally among ties."""
-    axes = _axes(x, axis)
+    axes = axes_of(x, axis)
     terms = x.tensor if op == "sum" else x.tensor.stored()
     if op == "sum" and x.dtype.kind == "f" and prod(x.shape[k] for k in axes) > LONG_SUM:
         wide = terms.astype(max(x.dtype, x.plan.backend.accumulator), copy=False)
@@ -259,7 +244,7 @@ def softmax(x: Any, axis: int = -1) -> Any:
     def rule(gradient: Tensor) -> Tensor:
         return _times(gradient.stored() - _times(gradient, y).sum(axis, keepdims=True), y)
 
-    return Variable(y, "softmax", [x], [rule], _axes(x, axis))
+    return Variable(y, "softmax", [x], [rule], axes_of(x, axis))
 
 
 def log_softmax(x: Any, axis: int = -1) -> Any:
@@ -272,65 +257,4 @@ def log_softmax(x: Any, axis: int = -1) -> Any:
     def rule(gradient: Tensor) -> Tensor:
         return gradient.stored() - _times(gradient.sum(axis, keepdims=True), np.exp(y))
 
-    return Variable(y, "log_softmax", [x], [rule], _axes(x, axis))
-
-
-# Products
-
-
-def _product(a: Tensor, b: Tensor, labels: Sequence[str], shape: Shape, like: Tensor | None = None) -> Tensor:
-    """np.einsum, given the labels of a, of b and of the result, which has this shape."""
-    wanted = labels[2]
-    every = wanted + "".join(dict.fromkeys(k for k in labels[0] + labels[1] if k not in wanted))
-
-    def aligned(x: Tensor, own: str) -> Tensor:
-        x = x.transpose([own.index(k) for k in every if k in own])
-        sizes = iter(x.shape)
-        return x.reshape([next(sizes) if k in own else 1 for k in every])
-
-    terms = aligned(a.stored(), labels[0]) * aligned(b.stored(), labels[1])
-    terms = terms.broadcast_to(np.broadcast_shapes(terms.shape, shape + (1,) * (len(every) - len(shape))))
-    axes = [axis for axis, size in enumerate(terms.shape) if axis >= len(shape) or size != shape[axis]]
-    return terms.sum(axes, like=a.plan.empty(shape) if like is None else like).reshape(shape)
-
-
-def product(a: Variable, b: Variable, labels: Sequence[str], op: str = "einsum") -> Variable:
-    """The sum of a·b over each label that the result lacks. A gradient is laid out like its operand."""
-    sizes: dict[str, int] = {}
-    for label, size in zip(labels[0] + labels[1], a.shape + b.shape, strict=True):
-        if size != 1 and sizes.setdefault(label, size) != size:
-            raise ValueError(f"arrays of shapes {a.shape} and {b.shape} do not fit in this product")
-    plan, operands = a.plan, [x if x.dtype.kind == "f" else astype(x, float) for x in (a, b)]
-    factors = [x.tensor.stored() for x in operands]
-
-    def laid_out(place: int, result: str) -> Tensor:
-        """A loop's weight is copied, once, to lie along the same axis as the product does."""
-        x, own = factors[place], labels[place]
-        if (
-            operands[place].is_in_loop
-            or not operands[1 - place].is_in_loop
-            or not set(own) & set(result[-1:])
-        ):
-            return x
-        order = sorted(range(x.ndim), key=lambda axis: own[axis] == result[-1])
-        return x.stored(plan.empty(tuple(x.shape[axis] for axis in order)).transpose(np.argsort(order)))
-
-    def rule(place: int, gradient: Tensor) -> Any:
-        x, own, theirs = factors[place], labels[place], labels[1 - place]
-        gradient, other = gradient.stored(), laid_out(1 - place, own)
-        if operands[1 - place].may_be_infinite:  # which a `where` may have hidden
-            other = np.where(np.isfinite(other), other, 0).stored()  # type: ignore[attr-defined]
-        if operands[place].is_in_loop or not operands[1 - place].is_in_loop:
-            return _product(gradient, other, [labels[2], theirs, own], x.shape, x)
-        # One product over all of a loop's turns is much quicker than one at each.
-        return lambda turns: _product(
-            plan.history(gradient, turns),
-            plan.history(other, turns),
-            ["#" + labels[2], "#" + theirs, own],
-            x.shape,
-            x,
-        )
-
-    shape = tuple(sizes.get(label, 1) for label in labels[2])
-    y = _product(laid_out(0, labels[2]), laid_out(1, labels[2]), labels, shape)
-    return Variable(y, op, operands, [partial(rule, 0), partial(rule, 1)], tuple(labels))
+    return Variable(y, "log_softmax", [x], [rule], axes_of(x, axis))

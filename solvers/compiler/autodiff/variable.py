@@ -48,10 +48,9 @@ class Unknown(TraceError, AttributeError):
 def refusal(what: str) -> TraceError:
     known = ", ".join(sorted(FUNCTIONS))
     name = f"np.{what}" if hasattr(np, re.split("[ .]", what)[0]) else what
-    advice = (
-        f"write it with operators, nt.ops and NumPy's {known}; or define `forward`, which may use anything"
-    )
-    return TraceError(INSTEAD.get(what, f"{name} cannot be traced; {advice}"))
+    advice = f"write it with operators, nt.ops and NumPy's {known}"
+    message = f"{name} cannot be traced; {advice}; or define `forward`, which may use anything"
+    return TraceError(INSTEAD.get(what, message))
 
 
 class Variable(NDArrayOperatorsMixin):
@@ -122,6 +121,9 @@ class Variable(NDArrayOperatorsMixin):
                 "make it a part of the state, to have it at each position"
             )
 
+    def positions(self, axis: int) -> Variable:
+        return Variable(self.tensor.positions(axis), "positions", details=(self.shape[axis],))
+
     # NumPy's methods and protocols
 
     def reshape(self, *shape: Any) -> Variable:
@@ -148,10 +150,8 @@ class Variable(NDArrayOperatorsMixin):
         return self.shape[0]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        name, (out,) = (
-            ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}",
-            options.pop("out", (None,)),
-        )
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        (out,) = options.pop("out", (None,))
         if name not in FUNCTIONS:
             raise refusal(name)
         if (options and method == "__call__") or (out is not None and out is not inputs[0]):
