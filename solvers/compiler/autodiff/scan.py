@@ -26,9 +26,7 @@ def scan(step: Callable[[Any, Any], Any], state: Any, x: Any, reverse: bool = Fa
         return after
 
     if len(lengths := {np.shape(each)[1:2] for each in sequences}) > 1 or () in lengths:
-        raise ValueError(
-            f"scan takes (batch, length, ...) of one length, not {list(map(np.shape, sequences))}"
-        )
+        raise ValueError(f"scan takes (batch, length, ...) of one length, not {[*map(np.shape, sequences)]}")
     turns = range(sequences[0].shape[1])[:: -1 if reverse else 1]
     if plan := next((each.plan for each in states + sequences if isinstance(each, Variable)), None):
         states, sequences = ([constant(plan, each) for each in arrays] for arrays in (states, sequences))
@@ -37,6 +35,8 @@ def scan(step: Callable[[Any, Any], Any], state: Any, x: Any, reverse: bool = Fa
             # Such as a start of whole numbers, to which floats are added. The loop that nobody reads is dropped.
             states = [x.astype(y.dtype) for x, y in zip(states, loop.after, strict=True)]
             loop = Scan(listed_step, states, sequences, turns)
+        if str(getattr(step, "__module__", "")).partition(".")[0] not in ("numpy", "nettk"):
+            loop.require_repeatable(listed_step)
         return _like(state, [loop.result(number) for number in range(len(states))])
     found = {}
     for turn in turns:
@@ -58,8 +58,7 @@ def _swapped(x: Tensor) -> Tensor:
 
 def _by_position(x: Tensor) -> Tensor:
     """A copy with its first two axes swapped, so that each turn's part is in one piece."""
-    swapped = _swapped(x)
-    return swapped.stored_anew()
+    return _swapped(x).stored_anew()
 
 
 def _carried(first: Tensor, turns: range) -> tuple[Tensor, Tensor]:
@@ -98,10 +97,29 @@ class Scan(Variable):
         operands = [*states, *sequences, *self.captured]
         super().__init__(plan.full((), 0), "scan", operands, [lambda g: g] * len(operands), (turns.step,))
 
+    def require_repeatable(self, step: Any) -> None:
+        """Trace the step again, and raise if it differs. One that draws from `rng` has had its warning."""
+        start = self.before[0].serial
+        if len(self.turns) == 1 or any(x.op == "random" and x.serial > start for x in ancestors(self.after)):
+            return
+        if self._outline(start) != Scan(step, self.states, self.sequences, self.turns)._outline(start):
+            raise TraceError(
+                "scan's step differs from call to call, but is traced once and replayed at every position; "
+                "keep a count, or whatever else changes, in the state, or pass it with x"
+            )
+
+    def _outline(self, start: int) -> list[int]:
+        """A hash of how each next state is computed. Whatever was made before `start` stands for itself."""
+        keys = {x.serial: hash(("given", place)) for place, x in enumerate(self.before + self.rows)}
+        for x in ancestors(self.after):
+            details = x.details.tobytes() if x.op == "constant" else repr(x.details)
+            key = hash((x.op, x.shape, details, *(keys[each.serial] for each in x.operands)))
+            keys.setdefault(x.serial, x.serial if x.serial < start else key)
+        return [keys[x.serial] for x in self.after]
+
     def result(self, number: int) -> Variable:
-        return Variable(
-            _swapped(self.memories[number][1]), "state", [self], [lambda g: (number, g)], (number,)
-        )
+        states = _swapped(self.memories[number][1])
+        return Variable(states, "state", [self], [lambda g: (number, g)], (number,))
 
     def passed_back(self, parts: Sequence[Any]) -> Iterable[tuple[Variable, Any]]:
         """The loop again in the other order, where each turn finds what it stored on the way forward."""

@@ -1,6 +1,8 @@
 """A user's layer, activation or loss as one NumPy function."""
 
 import copy
+import functools
+import itertools
 import math
 import pickle
 import warnings
@@ -427,6 +429,35 @@ def test_a_draw_in_a_scans_step_is_pointed_out():
 
     with pytest.warns(UserWarning, match="same numbers at every position"):
         nt.Net([made(nt.Layer, walk)], 4)
+
+
+@pytest.mark.parametrize(
+    "step",
+    [
+        lambda h, x, t: h + 0.5**t * x[:, 0],
+        lambda h, x, t: h + x[:, t],
+        lambda h, x, t: h + [x[:, 0], x[:, 1]][t % 2],
+        lambda h, x, t: h * h if t else h,
+        lambda h, x, t: h + np.roll(np.arange(len(h)), t),
+    ],
+)
+def test_a_count_that_a_scans_step_keeps_in_python_is_refused(step):
+    def counting(self, x, targets=None):
+        count = itertools.count()
+        return nt.ops.scan(lambda h, _: step(h, x, next(count)), x[:, 0], x).sum(1)
+
+    with pytest.raises(TypeError, match="scan's step differs from call to call"):
+        nt.Net([made(nt.Layer, lambda self, x: counting(self, x))], 4)
+    with pytest.raises(TypeError, match="scan's step differs from call to call"):
+        nt.Net([], 4, made(nt.Loss, counting)).evaluate(X, X)
+
+
+def test_a_scans_step_may_keep_what_it_has_worked_out():
+    def decaying(self, x):
+        rate = functools.cache(lambda: np.tanh(x[:, 0]))
+        return nt.ops.scan(lambda h, here: here * 2 + h * rate(), x[:, 0], x)
+
+    np.testing.assert_allclose(nt.Net([made(nt.Layer, decaying)], 4)(X), decaying(None, X), atol=1e-5)
 
 
 def test_no_nan_comes_back_from_a_branch_that_a_scan_did_not_take():
