@@ -105,7 +105,7 @@ class Rule(Configurable):
         """{parameter name: {buffer name: array}}, with the count of updates as "step".
 
         The arrays may be edited in place, but the dictionaries are copies: assign one back, or assign
-        another solver, to replace the state.
+        another solver, to replace the state. Ask for it afresh to edit a "step", so that periodic work follows.
         """
         if timings_of(type(self)):  # type: ignore[arg-type]
             Edits.looks += 1
