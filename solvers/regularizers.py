@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import numpy as np
 
 from .checks import MustBe, NonNegative
+from .compiler.view import broadcasts_to
 from .options import Configurable, values_of
 
 Strength = NonNegative | Annotated[np.ndarray, MustBe("0 or more", lambda x: x >= 0)]
@@ -27,8 +28,7 @@ class Regularizer(Configurable):
 
     def _check_fits(self, shape: tuple[int, ...]) -> None:
         for name, value in self._values().items():
-            sizes = zip(np.shape(value)[::-1], shape[::-1], strict=False)
-            if np.ndim(value) > len(shape) or any(size not in (1, wanted) for size, wanted in sizes):
+            if not broadcasts_to(np.shape(value), shape):
                 raise ValueError(
                     f"{type(self).__name__}'s {name} has shape {np.shape(value)}, "
                     f"which does not broadcast to the parameter's {shape}"

@@ -13,13 +13,13 @@ import numpy as np
 from .checks import NonNegative, nearest, warn
 from .compiler import Array, Tensor, TraceError, backend_for
 from .compiler.backend import to_host
+from .compiler.view import Shape, broadcasts_to
 from .options import Configurable, Edits
 from .parameter import Parameter
 from .regularizers import Regularizer, moved, penalized
 from .state import STORAGE, Buffers, StateDtype, checked_buffers, narrowed, shown, widened
 
 State = SimpleNamespace
-Shape = tuple[int, ...]
 
 
 class Divided(NamedTuple):
@@ -297,9 +297,8 @@ class Trainee(NamedTuple):
             if key not in shapes:
                 raise TypeError(f"{kind}.{method} sets state.{key}; list it in {kind}.buffers")
             shape = getattr(value, "shape", ())
-            if shape not in ((), shapes[key]) and (
-                callable(self.solver.buffers) or not _fits(shape, shapes[key])
-            ):
+            may_broadcast = not callable(self.solver.buffers) and broadcasts_to(shape, shapes[key])
+            if not (shape in ((), shapes[key]) or may_broadcast):
                 raise ValueError(
                     f"{kind}.{method} gives state.{key} the shape {shape} for {self.title!r}, "
                     f"but {kind}.buffers gives it {shapes[key]}"
@@ -348,7 +347,7 @@ class Trainee(NamedTuple):
         self.check_results("direction", vars(state), shapes)
         if not isinstance(d, Divided):
             d = Divided(d[0] / d[1], d[1]) if isinstance(d, tuple) else Divided(d, None)
-        if not _fits(shape := getattr(d.direction, "shape", ()), w.shape):
+        if not broadcasts_to(shape := getattr(d.direction, "shape", ()), w.shape):
             raise ValueError(
                 f"{kind}.direction gives the shape {shape} for {self.title!r}, which has {w.shape}"
             )
@@ -362,13 +361,6 @@ class Trainee(NamedTuple):
 def only_zeros(shape: Shape) -> np.ndarray:
     """A read-only array that takes no memory."""
     return np.broadcast_to(np.float32(0), shape)
-
-
-def _fits(shape: Shape, target: Shape) -> bool:
-    """Whether it can be broadcast to the target."""
-    return len(shape) <= len(target) and all(
-        n in (1, m) for n, m in zip(shape[::-1], target[::-1], strict=False)
-    )
 
 
 def take_over(solver: Rule, other: Rule) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from math import prod
 
 from solvers.compiler import Tensor
+from solvers.compiler.view import filled_share
 
 from .layer import Shape
 from .windows import Windows
@@ -28,8 +29,9 @@ class Correlation:
         """Vectors run along the channels, unless those would leave many more lanes empty than the batch."""
         batch, lanes, outs, ins = len(x), x.plan.backend.lanes, len(weight) // groups, weight.shape[1]
         widths = [groups] if outs == ins == 1 else [outs, ins][: 1 + both_ways]
-        worth = 0.65 * _fill(batch, lanes) if batch % lanes else 0.8  # ragged batches load across cache lines
-        fill = min(_fill(width, lanes) for width in widths)
+        # Ragged batches load across cache lines.
+        worth = 0.65 * filled_share(batch, lanes) if batch % lanes else 0.8
+        fill = min(filled_share(width, lanes) for width in widths)
         is_narrow = fill < worth
         if x.layout.innermost == (1, 1):  # it comes channels-last, and turning it must pay
             idle = batch * weight.size * prod(windows.outputs) / lanes * (1 / fill - 1)
@@ -38,10 +40,8 @@ class Correlation:
 
     @property
     def filled_lanes(self) -> float:
-        lanes = self.plan.backend.lanes
-        return lanes * min(
-            _fill(x, lanes) for x in ([self.block] if self.block > 1 else [self.outs, self.ins])
-        )
+        lanes, widths = self.plan.backend.lanes, [self.block] if self.block > 1 else [self.outs, self.ins]
+        return lanes * min(filled_share(width, lanes) for width in widths)
 
     def image(self, channels: int, positions: Shape) -> Tensor:
         """Memory for (batch, group·channels, *positions), in the layout that these products want."""
@@ -69,9 +69,8 @@ class Correlation:
             return (y * weight).sum((2, *self.windows.tap_axes), like=like)
 
         grouped = padded.reshape(self.batch, self.groups, self.outs, 1, *padded.shape[2:])
-        return self.windows.transposed(
-            total, [grouped], self.weight, self.image(self.ins, self.windows.inputs)
-        )
+        result = self.image(self.ins, self.windows.inputs)
+        return self.windows.transposed(total, [grouped], self.weight, result)
 
     def weight_gradient(self, patches: Tensor, y: Tensor) -> Tensor:
         y = y.stored(self.image(self.outs, self.windows.outputs))
@@ -86,11 +85,7 @@ class Correlation:
 Gradients = tuple[Tensor | None, Tensor]  # of x, if it is wanted, and of the weight
 
 
-def _fill(width: int, lanes: int) -> float:
-    return width / (width + -width % lanes)
-
-
 def _block(batch: int, lanes: int) -> int:
     """How many samples lie side by side. Few are best, as then one block's images stay in the cache."""
-    sizes = [n for n in range(1, 8 * lanes + 1) if batch % n == 0 and _fill(n, lanes) >= 0.75]
-    return max(sizes, key=lambda size: (size <= 2 * lanes, _fill(size, lanes)), default=batch)
+    sizes = [n for n in range(1, 8 * lanes + 1) if batch % n == 0 and filled_share(n, lanes) >= 0.75]
+    return max(sizes, key=lambda size: (size <= 2 * lanes, filled_share(size, lanes)), default=batch)

@@ -8,11 +8,13 @@ import numpy as np
 from solvers.checks import Count, Fraction, MustBe, NonNegative, Positive, warn
 from solvers.compiler import Array, Backend, Tensor
 from solvers.compiler.backend import to_host
+from solvers.compiler.operations import widened
+from solvers.compiler.view import broadcasts_to
 
 from .axes import AlongAxis, Axis, FeaturesLast
 from .layer import Layer, Plain, Shape, Traced
 from .parameters import Declaration
-from .passes import Pass, widened
+from .passes import Pass
 from .windows import CHANNELS_LAST
 
 UNCACHED = 2**18  # elements that a second-level cache cannot be counted on to hold
@@ -215,13 +217,8 @@ class Normalize(Plain):
         for name, values in (("mean", np.asarray(self.mean)), ("std", np.asarray(self.std))):
             if values.ndim == 1 and values.shape == shape[:1] and not is_last:
                 values = values.reshape(-1, *[1] * (len(shape) - 1))
-            sizes = zip(values.shape[::-1], shape[::-1], strict=False)
             is_row_of_image = values.ndim == 1 and values.size > 1 and len(shape) > 2
-            if (
-                is_row_of_image
-                or values.ndim > len(shape)
-                or any(size not in (1, wanted) for size, wanted in sizes)
-            ):
+            if is_row_of_image or not broadcasts_to(values.shape, shape):
                 hint = CHANNELS_LAST if values.shape == shape[-1:] else ""
                 raise ValueError(f"its {name} has shape {values.shape}, not one value for each channel{hint}")
             fitted.append(values)

@@ -31,11 +31,6 @@ class Statistic(NamedTuple):
     staged: Array
 
 
-def widened(terms: Tensor) -> Tensor:
-    """The terms of a long sum, in a type in which one large term does not drown the rest."""
-    return terms.astype(max(terms.dtype, terms.plan.backend.accumulator), copy=False)
-
-
 @dataclass
 class Pass:
     """Layers ask it for their parameters and randomness, and hand it their gradients and statistics.

@@ -11,6 +11,7 @@ from math import prod
 import numpy as np
 
 from solvers.compiler import Tensor
+from solvers.compiler.view import ceil_divide
 
 from .correlation import Correlation, Gradients
 from .layer import Shape
@@ -42,7 +43,7 @@ class Strips:
     def __init__(self, conv: Correlation, weight: Tensor, side: int) -> None:
         self.conv, self.weight, self.side, self.plan = conv, weight, side, weight.plan
         self.rows, *others = conv.windows
-        self.count, self.places = -(-self.rows.outputs // side), side + self.rows.size - 1
+        self.count, self.places = ceil_divide(self.rows.outputs, side), side + self.rows.size - 1
         self.a, self.g, self.b = matrices(_points(self.places), self.rows.size)
         like = self.plan.empty((self.places, *weight.shape[3:], conv.ins, conv.outs))
         like = like.transpose(0, -1, -2, *range(1, like.ndim - 2))
@@ -60,8 +61,8 @@ class Strips:
         transformed = ins * prod(x.inputs for x in others) + outs * prod(x.outputs for x in others)
         each = conv.batch * (ins * outs * prod(x.terms for x in others) + TRANSFORM * transformed)
         filters = 2 * TRANSFORM * ins * outs * prod(x.size for x in others)
-        sides = range(2, MOST_PLACES + 2 - rows.size)
-        return {side: (side + rows.size - 1) * (-(-rows.outputs // side) * each + filters) for side in sides}
+        places = {side: side + rows.size - 1 for side in range(2, MOST_PLACES + 2 - rows.size)}
+        return {side: n * (ceil_divide(rows.outputs, side) * each + filters) for side, n in places.items()}
 
     def patches(self, x: Tensor) -> Tensor:
         padded = self._padded(x, self.rows.before, (self.count - 1) * self.side + self.places)
@@ -86,7 +87,7 @@ class Strips:
     def _overlapped(self, strips: Tensor) -> Tensor:
         """B·strip for each, added up where they overlap. Each row gathers from the few strips that reach it."""
         rows, side, others = self.rows, self.side, strips.shape[3:]
-        reach, count = -(-self.places // side), -(-(rows.before + rows.inputs) // side)
+        reach, count = ceil_divide(self.places, side), ceil_divide(rows.before + rows.inputs, side)
         padded = self.plan.padded(strips, [(reach - 1, max(count - self.count, 0))] + [(0, 0)] * len(others))
         near = self._by_place(padded).sampled(3, 0, (count, 1), (reach, 1))[:, :, :, :, :, None]
         b = np.pad(self.b, [(0, 0), (0, reach * side - self.places)]).reshape(-1, reach, side)[:, ::-1]

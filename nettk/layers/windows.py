@@ -8,6 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from solvers.checks import Count, Whole
 from solvers.compiler import Tensor
+from solvers.compiler.view import ceil_divide
 
 from .layer import Shape
 
@@ -60,10 +61,9 @@ class Slide(NamedTuple):
     @property
     def terms(self) -> int:
         """The pairs of an output and a tap that meet an input, and not padding."""
-        ends = [
-            (margin - tap * self.dilation) for margin in (self.before, self.after) for tap in range(self.size)
-        ]
-        return self.size * self.outputs - sum(max(-(-end // self.stride), 0) for end in ends)
+        margins = self.before, self.after
+        ends = [margin - tap * self.dilation for margin in margins for tap in range(self.size)]
+        return self.size * self.outputs - sum(max(ceil_divide(end, self.stride), 0) for end in ends)
 
     def phases(self) -> list[Phase]:
         result = []
@@ -71,15 +71,10 @@ class Slide(NamedTuple):
             reach = {tap: start + self.before - tap * self.dilation for tap in reversed(range(self.size))}
             taps = [tap for tap in reach if reach[tap] % self.stride == 0]
             skip = taps[0] - taps[1] if len(taps) > 1 else 1
-            result.append(
-                Phase(
-                    slice(start, None, self.stride),
-                    len(range(start, self.inputs, self.stride)),
-                    range(taps[0], taps[-1] - 1, -skip) if taps else range(0),
-                    reach[taps[0]] // self.stride if taps else 0,
-                    skip * self.dilation // self.stride,
-                )
-            )
+            inputs, length = slice(start, None, self.stride), len(range(start, self.inputs, self.stride))
+            run = range(taps[0], taps[-1] - 1, -skip) if taps else range(0)
+            first = reach[taps[0]] // self.stride if taps else 0
+            result.append(Phase(inputs, length, run, first, skip * self.dilation // self.stride))
         return result
 
 
@@ -147,9 +142,8 @@ class Windows(tuple[Slide, ...]):
     def _output_margins(self) -> list[tuple[int, int]]:
         margins = []
         for slide in self:
-            ends = [
-                (p.first, p.first + p.length + (len(p.taps) - 1) * p.step) for p in slide.phases() if p.taps
-            ]
+            phases = [phase for phase in slide.phases() if phase.taps]
+            ends = [(p.first, p.first + p.length + (len(p.taps) - 1) * p.step) for p in phases]
             low, high = zip((0, slide.outputs), *ends, strict=True)
             margins.append((-min(low), max(high) - slide.outputs))
         return margins

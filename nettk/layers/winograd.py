@@ -17,6 +17,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
 from solvers.compiler import Tensor
+from solvers.compiler.view import ceil_divide
 
 from .correlation import Correlation, Gradients
 from .layer import Shape
@@ -118,7 +119,7 @@ class Tiles:
 
 
 def _counts(sizes: Shape, side: int) -> Shape:
-    return tuple(-(-size // side) for size in sizes)
+    return tuple(ceil_divide(size, side) for size in sizes)
 
 
 def _reversed(weight: Tensor) -> Tensor:

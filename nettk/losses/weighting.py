@@ -8,17 +8,15 @@ import numpy as np
 
 from solvers.checks import warn
 from solvers.compiler import Tensor
+from solvers.compiler.operations import accurate_sum
 from solvers.registry import is_built_in
 
 from ..layers.axes import FeaturesLast, marked_like
 from ..layers.layer import Shape
-from ..layers.passes import widened
 from ..layers.traceable import arguments_of, is_function
 from .classification import BinaryCrossEntropy
 from .loss import Loss, trace_loss
 from .trials import changes_when_cut
-
-SHORT = 1024  # terms whose sum is accurate as it is
 
 
 class Sums(NamedTuple):
@@ -120,8 +118,7 @@ def _total(terms: Tensor, weights: Tensor | None) -> Any:
     if terms.node.op == "const":
         each = terms.node.value * prod(terms.shape[1:])
         return terms.plan.full((), each * len(terms)) if weights is None else each * weights.sum()
-    terms = weighted(terms, weights)
-    return terms.sum() if terms.size <= SHORT else widened(terms).sum().astype(terms.dtype)
+    return accurate_sum(weighted(terms, weights))
 
 
 def _order(ndim: int, axes: Sequence[int]) -> list[int]:

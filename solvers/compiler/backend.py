@@ -129,8 +129,7 @@ class Backend:
         return self.zeros(tuple(shape[axis] for axis in order), dtype).transpose(np.argsort(order).tolist())
 
     def zeros_like(self, array: Array, dtype: Any = None) -> Array:
-        order = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
-        return self.zeros_in_order(array.shape, dtype or array.dtype, order)
+        return self.zeros_in_order(array.shape, dtype or array.dtype, memory_order(array))
 
     def copy_of(self, array: Array) -> Array:
         """A copy on this device, laid out the same."""
@@ -152,9 +151,8 @@ class Backend:
             if shared is None:
                 return self.zeros((buffer.size,), buffer.dtype)
             taken[kind(buffer)] += 1
-            if (
-                array := shared.get(key := (kind(buffer), taken[kind(buffer)]))
-            ) is None or array.size < buffer.size:
+            array = shared.get(key := (kind(buffer), taken[kind(buffer)]))
+            if array is None or array.size < buffer.size:
                 # One that has to grow is rounded up, so that it grows only once.
                 size = buffer.size if array is None else 2 ** buffer.size.bit_length()
                 array = shared[key] = self.zeros((size,), buffer.dtype)
@@ -174,6 +172,11 @@ def buffers_of(instructions: Sequence[Instruction]) -> list[Buffer]:
     return list(dict.fromkeys(x.value.buffer for each in instructions for x in each.reads + each.writes))
 
 
+def memory_order(array: Array) -> list[int]:
+    """Its axes as they lie in memory, outermost first."""
+    return sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+
+
 def is_on_gpu(array: object) -> bool:
     return isinstance(array, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
@@ -191,7 +194,7 @@ def to_host(values: Any) -> np.ndarray:
     if type(values) is np.ndarray and values.dtype.isbuiltin == 1:
         return values
     if is_on_gpu(values):
-        order = np.argsort([-abs(stride) for stride in values.strides], kind="stable").tolist()
+        order = memory_order(values)
         with on_card_of(values):  # read in the order of its memory, which even a full card has room for
             return values.transpose(order).get().transpose(np.argsort(order))
     if hasattr(values, "detach"):

@@ -50,7 +50,6 @@ def _period(access: Node, shape: Sequence[int], cut: int) -> int | None:
     period, rows = stride * shape[cut], view.buffer.by_turn or View(None, ((),))
     pitch = view.buffer.whole.pitch or period
     others = [mode for loop, axis in enumerate((*view.axes, rows.axes[0])) if loop != cut for mode in axis]
-    within = View(
-        None, (tuple(mode for mode in others if mode[1] % pitch),), (view.offset + rows.offset) % pitch
-    )
-    return period if within.span[0] >= 0 and within.span[1] < stride and period <= pitch else None
+    within_row = tuple(mode for mode in others if mode[1] % pitch)
+    low, high = View(None, (within_row,), (view.offset + rows.offset) % pitch).span
+    return period if low >= 0 and high < stride and period <= pitch else None

@@ -7,6 +7,7 @@ from functools import partial
 from math import prod
 from typing import Any
 
+from .backend import buffers_of
 from .kernel import TRANSCENDENTAL, Instruction, Kernel, Loop, Store, clashes, load, overlap, rewritten
 from .view import Buffer, Irregular, View, joined
 
@@ -41,10 +42,8 @@ def _without_dead_work(instructions: Sequence[Any], needed: set[Buffer] | None =
             if not used:
                 continue
             if isinstance(instruction, Kernel) and len(used) < len(instruction.stores):
-                instruction = replace(
-                    instruction, stores=tuple(store for store in instruction.stores if store.target in used)
-                )
-                instruction = _without_idle_loops(instruction)
+                stores = tuple(store for store in instruction.stores if store.target in used)
+                instruction = _without_idle_loops(replace(instruction, stores=stores))
             needed.update(read.value.buffer.whole for read in instruction.reads)
         alive.append(instruction)
     return alive[::-1]
@@ -60,9 +59,7 @@ def _without_idle_loops(kernel: Kernel) -> Kernel:
 def _forget_unread_turns(instructions: Sequence[Instruction]) -> None:
     """What a loop writes for its own use alone needs room for only one turn."""
     loops = [instruction for instruction in instructions if isinstance(instruction, Loop)]
-    users = Counter(
-        b for each in instructions if loops for b in {x.value.buffer for x in each.reads + each.writes}
-    )
+    users = Counter(buffer for each in instructions if loops for buffer in buffers_of([each]))
     for loop in loops:
         parts = Counter(buffer.whole for buffer in loop.moving)
         for buffer in list(loop.moving):

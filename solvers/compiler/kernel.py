@@ -118,9 +118,8 @@ def rewritten(
         if node not in new:
             value = views(node.value) if views and node.has_view else node.value
             args = tuple(map(new.__getitem__, node.args))
-            new[node] = (
-                node if (args, value) == (node.args, node.value) else Node(node.op, node.dtype, args, value)
-            )
+            is_same = (args, value) == (node.args, node.value)
+            new[node] = node if is_same else Node(node.op, node.dtype, args, value)
     return [new[root] for root in roots]
 
 
@@ -171,9 +170,8 @@ class Kernel:
     def late(self) -> list[Store]:
         if not self.reduced or self.ordered:
             return []
-        return [
-            s for s in self.stores if not s.target.args and not any(map(s.target.value.varies, self.reduced))
-        ]
+        direct = [store for store in self.stores if not store.target.args]
+        return [store for store in direct if not any(map(store.target.value.varies, self.reduced))]
 
     @property
     def early(self) -> list[Store]:
@@ -209,10 +207,8 @@ class Kernel:
     @cached_property
     def code(self) -> tuple[object, ...]:
         """What is computed, apart from where: views stand as their places in `views`."""
-        number: dict[object, int] = {
-            x: place for xs in (self.nodes, self.views) for place, x in enumerate(xs)
-        }
-        place = number.__getitem__
+        numbers: dict[object, int] = {x: k for xs in (self.nodes, self.views) for k, x in enumerate(xs)}
+        place = numbers.__getitem__
         lines = [
             (x.op, x.dtype.char, place(x.value) if x.has_view else repr(x.value), *map(place, x.args))
             for x in self.nodes
@@ -226,7 +222,7 @@ class Kernel:
         swaps: dict[Node, Node] | None = None,
         **changes: Any,
     ) -> Kernel:
-        nodes = rewritten([node for store in self.stores for node in store], views, swaps)
+        nodes = rewritten(list(chain(*self.stores)), views, swaps)
         return replace(self, stores=tuple(map(Store, nodes[::2], nodes[1::2])), **changes)
 
     def along(self, axes: Sequence[int]) -> Kernel:

@@ -11,10 +11,11 @@ from . import kernel
 from .axes import ALONG_AXES
 from .formulas import FORMULAS, are_truths, as_number, floor_divide
 from .kernel import BOOL, UINT32, Node
-from .tracer import OPERATIONS, Tensor, TraceError, untraceable
+from .tracer import OPERATIONS, Axes, Tensor, TraceError, axes_of, untraceable
 from .view import common_shape
 
 DEEPEST = 48  # a longer chain is stored rather than recomputed by each of its users
+LONG_SUM = 1024  # terms, beyond which one large term would drown the rest in float32
 
 
 @cache
@@ -121,6 +122,18 @@ def _product(*factors: Any) -> Any:
     if b.ndim == 1:
         return (a * b).sum(-1)
     return matmul(a, b) if a.ndim == 2 else (a[:, None] * b).sum(0)
+
+
+def widened(terms: Tensor) -> Tensor:
+    """The terms of a long sum, in a type in which one large term does not drown the rest."""
+    return terms.astype(max(terms.dtype, terms.plan.backend.accumulator), copy=False)
+
+
+def accurate_sum(terms: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+    """Their sum, which is taken in a wider type if they are many floats."""
+    is_long = terms.dtype.kind == "f" and math.prod(terms.shape[k] for k in axes_of(terms, axis)) > LONG_SUM
+    total = (widened(terms) if is_long else terms).sum(axis, keepdims=keepdims)
+    return total.astype(terms.dtype, copy=False) if is_long else total
 
 
 def erf(x: Any) -> Any:

@@ -95,15 +95,10 @@ class Reference(Backend):
         """The view's whole buffer, the places in it that the offsets pick, and which of them count."""
         places, offsets = np.broadcast_arrays(_positions(view), offsets)
         places, valid = places + offsets, offsets >= 0
-        return (
-            self.window(View.row_major(view.buffer, (places.max() + 1 if valid.any() else 1,))),
-            places,
-            valid,
-        )
+        size = places.max() + 1 if valid.any() else 1
+        return self.window(View.row_major(view.buffer, (size,))), places, valid
 
 
 def _positions(view: View) -> np.ndarray:
     grids = np.indices(view.shape, sparse=True)
-    return np.asarray(
-        view.offset + sum(grid * stride for grid, stride in zip(grids, view.strides, strict=True))
-    )
+    return np.asarray(view.offset + sum(map(np.multiply, grids, view.strides)))

@@ -57,15 +57,28 @@ class Buffer:
         return self.by_turn.buffer if self.by_turn and self.by_turn.buffer else self
 
 
+def ceil_divide(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def broadcasts_to(shape: Shape, target: Shape) -> bool:
+    pairs = zip(shape[::-1], target[::-1], strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)
+
+
 def spaced(size: int) -> int:
     """At least this size, and an odd number of cache lines, so that rows so far apart do not evict each other."""
-    return (-(-size // LINE) | 1) * LINE
+    return (ceil_divide(size, LINE) | 1) * LINE
+
+
+def filled_share(size: int, lanes: int) -> float:
+    """Of the lanes in the vectors that hold a row of this size, those that are not idle."""
+    return size / (size + -size % lanes)
 
 
 def fills_vectors_better(size: int, than: int) -> bool:
     """Whether rows of this size leave clearly fewer lanes idle than rows of the other, in vectors of a cache line."""
-    own, other = (n / (n + -n % LINE) for n in (size, than))
-    return own > 1.25 * other  # a smaller gain is lost in transposing
+    return filled_share(size, LINE) > 1.25 * filled_share(than, LINE)  # a smaller gain is lost in transposing
 
 
 def joined(modes: Iterable[Mode]) -> Axis:

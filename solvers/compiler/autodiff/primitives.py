@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
-from math import pi, prod, sqrt
+from math import pi, sqrt
 from typing import Any
 
 import numpy as np
@@ -211,18 +211,12 @@ def rows(table: Variable, index: Variable) -> Variable:
 
 # Along axes
 
-LONG_SUM = 1024  # terms, beyond which one large term would drown the rest in float32
-
 
 def reduced(op: str, x: Variable, axis: Any = None, keepdims: bool = False) -> Variable:
     """A sum, or a maximum, whose gradient is shared equally among ties."""
     axes = axes_of(x, axis)
     terms = x.tensor if op == "sum" else x.tensor.stored()
-    if op == "sum" and x.dtype.kind == "f" and prod(x.shape[k] for k in axes) > LONG_SUM:
-        wide = terms.astype(max(x.dtype, x.plan.backend.accumulator), copy=False)
-        y = wide.sum(axes, keepdims=True).astype(x.dtype, copy=False)
-    else:
-        y = getattr(terms, op)(axes, keepdims=True)
+    y = operations.accurate_sum(terms, axes, keepdims=True) if op == "sum" else terms.max(axes, keepdims=True)
 
     def rule(gradient: Tensor) -> Any:
         if op == "sum":

@@ -43,9 +43,8 @@ class Cpu(Backend):
 
     def compile(self, instructions: Sequence[Instruction | None]) -> Segment:
         settings = self.host, max(pool.chosen_threads() or 1, self._usual_threads)
-        return self._linked(
-            recalled(instructions, settings, lambda: drafted(optimized(instructions), *settings))
-        )
+        blueprint = recalled(instructions, settings, lambda: drafted(optimized(instructions), *settings))
+        return self._linked(blueprint)
 
     def _linked(self, blueprint: Blueprint) -> Segment:
         self.allocate(blueprint.in_use)
@@ -57,13 +56,11 @@ class Cpu(Backend):
             symbols = symbols_in(table.records[0])
             records = table.records + shifts[symbols]
             guard = table.guard + shifts.item(symbols_in(table.guard))
-            first = pool.Entry(
-                records.ctypes.data, len(symbols), symbols[0].nbytes, symbols[0, 0].nbytes, guard
+            start, sizes = records.ctypes.data, (len(symbols), symbols[0].nbytes, symbols[0, 0].nbytes)
+            entries = (
+                pool.Entry(start + turn * own.nbytes, *sizes, guard) for turn, own in enumerate(records)
             )
-            return [
-                Launch(first._replace(records=first.records + turn * own.nbytes), own, symbols, targets)
-                for turn, own in enumerate(records)
-            ]
+            return [Launch(entry, own, symbols, targets) for entry, own in zip(entries, records, strict=True)]
 
         segment: list[Launch | Program] = []
         for step in blueprint.steps:

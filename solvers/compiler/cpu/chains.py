@@ -33,9 +33,8 @@ class Step(NamedTuple):
 
     @staticmethod
     def of(instruction: Instruction) -> Step:
-        return Step(
-            instruction, *({x.value.buffer for x in xs} for xs in (instruction.reads, instruction.writes))
-        )
+        reads, writes = ({x.value.buffer for x in xs} for xs in (instruction.reads, instruction.writes))
+        return Step(instruction, reads, writes)
 
     @property
     def kernels(self) -> Sequence[Kernel]:
@@ -157,9 +156,8 @@ def _first_chain(steps: list[Step], lanes: int) -> tuple[list[Step], Chain | Non
             before = [*before, step]
         elif not is_held_back and (longer := chain.joined(step, place := len(chain.steps))):
             for source in before[::-1]:  # what it reads may be made slice by slice too
-                if source.meets([step]) and not source.meets(
-                    chain.steps + before[before.index(source) + 1 :]
-                ):
+                in_its_way = chain.steps + before[before.index(source) + 1 :]
+                if source.meets([step]) and not source.meets(in_its_way):
                     pulled = longer.joined(source, place)
                     if pulled and not _is_summed(pulled, source):
                         longer, before = pulled, [x for x in before if x is not source]

@@ -12,10 +12,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..kernel import Kernel, Node, Store, load
-from ..view import Buffer, View
+from ..view import Buffer, View, ceil_divide
 from .host import Host
 from .padding import bands, overhangs
-from .tiling import Choice, Tiling, choose, tiles
+from .tiling import Choice, Tiling, choose
 
 GRAIN = 5000  # cycles: with n chunks, each does at least n times this much work
 WAKING = 16_000  # cycles that sharing a kernel costs, mostly in moving its data between caches
@@ -76,13 +76,13 @@ def jobs_for(kernel: Kernel, host: Host, steady: Collection[Buffer] | None = Non
 def _pieces(kernel: Kernel, choice: Choice, is_shared: bool) -> list[int]:
     """Into how many pieces to cut each loop: halve, again and again, the one that adds the least traffic."""
     shape, steps = kernel.shape, choice.tiling.steps
-    counts = [tiles(size, step) for size, step in zip(shape, steps, strict=True)]
+    counts = [ceil_divide(size, step) for size, step in zip(shape, steps, strict=True)]
     results = [target.value for target, _ in kernel.late]
 
     def touched(view: View, pieces: list[int]) -> float:
         """The elements that one chunk touches. Short runs cost extra, as they defeat prefetching."""
         modes = sorted(
-            (abs(stride), min(size, tiles(count, cut) * step))
+            (abs(stride), min(size, ceil_divide(count, cut) * step))
             for stride, size, count, cut, step in zip(view.strides, shape, counts, pieces, steps, strict=True)
             if stride
         )
@@ -123,7 +123,7 @@ def _ordered_view(kernel: Kernel, loops: list[int], buffer: Buffer | None, row: 
     """Packed along these loops, outermost first, with the innermost padded to a multiple of `row`."""
     strides, step = [0] * len(kernel.shape), 1
     for loop in reversed(loops):
-        strides[loop], step = step, tiles(step * kernel.shape[loop], row) * row
+        strides[loop], step = step, ceil_divide(step * kernel.shape[loop], row) * row
     return View.strided(buffer, kernel.shape, strides)
 
 

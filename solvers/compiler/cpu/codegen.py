@@ -19,10 +19,10 @@ from operator import mul
 from typing import NamedTuple
 
 from ..kernel import BOOL, INT64, Kernel, Node, Store, walk
-from ..view import View
+from ..view import View, ceil_divide
 from .host import Host
 from .ir import Value, Writer, constant
-from .tiling import NEAR, Tiling, is_near, tiles
+from .tiling import NEAR, Tiling, is_near
 
 Element = tuple[int, ...]  # a place in a tile: its offset along each loop
 
@@ -47,14 +47,14 @@ def signature(kernel: Kernel, tiling: Tiling) -> object:
     """All that the code depends on."""
     loops = tuple((size % step, size > step) for size, step in zip(kernel.shape, tiling.steps, strict=True))
     views = tuple((view.strides, _lead(view)) for view in kernel.views)
-    anchors = tuple((place, shift) for place, shift in _anchors(kernel).values())
+    anchors = tuple(_anchors(kernel).values())
     return kernel.code, views, anchors, tiling, loops, _indexed_rows(kernel), _has_blocks(kernel, tiling)
 
 
 def _has_blocks(kernel: Kernel, tiling: Tiling) -> bool:
     """Whether each turn of the outermost reduced loop has sums of its own."""
     inner = [loop for loop in tiling.order if loop in kernel.reduced][1:]
-    return not kernel.factors and prod(tiles(kernel.shape[k], tiling.steps[k]) for k in inner) >= BLOCK
+    return not kernel.factors and prod(ceil_divide(kernel.shape[k], tiling.steps[k]) for k in inner) >= BLOCK
 
 
 def _anchors(kernel: Kernel) -> dict[View, tuple[int, int]]:
@@ -75,9 +75,18 @@ def _lead(view: View) -> int:
 def _indexed_rows(kernel: Kernel) -> tuple[int | None, int]:
     """The innermost loop over rows that are picked by an index, and how many rows ahead to prefetch."""
     offsets = walk(arg for node in kernel.nodes if node.op == "load" for arg in node.args)
-    loops = {k for node in offsets if node.has_view for k, stride in enumerate(node.value.strides) if stride}
+    loops = {loop for node in offsets for loop in _own_loops(node)}
     length = prod(size for loop, size in enumerate(kernel.shape) if loop not in loops)
     return max(loops, default=None), 2 if length > 256 else 12
+
+
+def _own_loops(node: Node) -> set[int]:
+    """Those along which its view moves, if it has one."""
+    return {loop for loop, stride in enumerate(node.value.strides) if stride} if node.has_view else set()
+
+
+def _offset(view: View, element: Element) -> int:
+    return sum(map(mul, view.strides, element))
 
 
 class LoopWriter(Writer):
@@ -90,10 +99,7 @@ class LoopWriter(Writer):
         self.known: dict[tuple[Node, Element], Value] = {}  # the values of the tile being written
         self.varies: dict[Node, set[int]] = {}
         for node in kernel.nodes:
-            own = (
-                {loop for loop, stride in enumerate(node.value.strides) if stride} if node.has_view else set()
-            )
-            self.varies[node] = own.union(*(self.varies[arg] for arg in node.args))
+            self.varies[node] = _own_loops(node).union(*(self.varies[arg] for arg in node.args))
 
         self.anchors = _anchors(kernel)
         starts = {
@@ -140,17 +146,14 @@ class LoopWriter(Writer):
         for place in starts:
             view = self.kernel.views[place]
             if (stride := view.strides[loop] * self.tiling.steps[loop]) and index.name != "0":
-                moved[place] = self._moved(
-                    view, starts[place], self.apply("multiply", index, constant(INT64, stride))
-                )
+                offset = self.apply("multiply", index, constant(INT64, stride))
+                moved[place] = self._moved(view, starts[place], offset)
         return moved
 
     def _moved(self, view: View, start: Value, offset: Value) -> Value:
-        return (
-            self.address(start, offset, view.buffer.dtype)
-            if view.buffer
-            else self.apply("add", start, offset)
-        )
+        if view.buffer:
+            return self.address(start, offset, view.buffer.dtype)
+        return self.apply("add", start, offset)
 
     def _at(self, view: View, tile: Tile, *offsets: int) -> Value:
         """The addresses, or positions, that lie so many elements beyond the start of the view's tile."""
@@ -219,7 +222,7 @@ class LoopWriter(Writer):
         """Ask for the cache lines that lie `lead` elements beyond the view's tile, unless they are many."""
         assert view.buffer
         line = LINE // view.buffer.dtype.itemsize
-        places = [sum(map(mul, view.strides, x)) for x in self._elements(tile, range(len(tile.extents)))]
+        places = [_offset(view, x) for x in self._elements(tile, range(len(tile.extents)))]
         if 0 < (stride := self._lane_stride(view)) <= NEAR:  # a vector may span several lines
             places = [first + k for first in places for k in range(0, stride * self.tiling.lanes, line)]
         lines = {place // line: place for place in sorted(places)}
@@ -241,12 +244,8 @@ class LoopWriter(Writer):
                     if address.lanes == 1:
                         self.prefetch(address)
                 self.known = {}
-            elif (
-                node.is_plain_load
-                and 0 < self._lane_stride(node.value) <= NEAR
-                and (lead := _lead(node.value))
-            ):
-                self._prefetch(node.value, tile, lead)
+            elif node.is_plain_load and _lead(node.value) and 0 < self._lane_stride(node.value) <= NEAR:
+                self._prefetch(node.value, tile, _lead(node.value))
 
     def _combine(self, reduction: Node, total: Value, term: Value) -> Value:
         if reduction.op == "sum":
@@ -283,9 +282,8 @@ class LoopWriter(Writer):
             value = self.widened(value, lanes)
             if self._is_near(target, is_store=True):
                 address, places, mask = self._stretch(target.value, tile, element)
-                value = self.shuffle(
-                    value, value, [places.index(k) if k in places else 0 for k in range(mask.lanes)]
-                )
+                picks = [places.index(k) if k in places else 0 for k in range(mask.lanes)]
+                value = self.shuffle(value, value, picks)
             elif mask and address.lanes == 1 < lanes and not self._may_mask(target):
                 assert self.tiling.vector is not None
                 value, mask = self.first_lanes(value, tile.extents[self.tiling.vector] % lanes), None
@@ -306,34 +304,32 @@ class LoopWriter(Writer):
         lowest = min(0, (count - 1) * stride)
         places = [min(lane, count - 1) * stride - lowest for lane in range(lanes)]
         mask = constant(BOOL, *(k in places for k in range(max(lanes, 1 << max(places).bit_length()))))
-        return self._at(view, tile, sum(map(mul, view.strides, element)) + lowest), places, mask
+        return self._at(view, tile, _offset(view, element) + lowest), places, mask
 
     def _mask(self, tile: Tile, element: Element, loop: int | None = None) -> Value | None:
         """The lanes that are inside the tile, unless all are."""
         loop = self.tiling.vector if loop is None else loop
         if loop is None or element[loop] + self.tiling.lanes <= tile.extents[loop]:
             return None
-        return constant(
-            BOOL, *(element[loop] + lane < tile.extents[loop] for lane in range(self.tiling.lanes))
-        )
+        inside = tile.extents[loop] - element[loop]
+        return constant(BOOL, *(lane < inside for lane in range(self.tiling.lanes)))
 
     def _lane_stride(self, view: View) -> int:
         return 0 if self.tiling.vector is None else view.strides[self.tiling.vector]
 
     def _position(self, node: Node, tile: Tile, element: Element) -> Value:
         view = node.value
-        first, stride = sum(map(mul, view.strides, element)), self._lane_stride(view)
+        first, stride = _offset(view, element), self._lane_stride(view)
         offsets = [first + lane * stride for lane in range(self.tiling.lanes if stride else 1)]
-        return self.apply(
-            "add", self.cast(self._at(view, tile, 0), node.dtype), constant(node.dtype, *offsets)
-        )
+        start = self.cast(self._at(view, tile, 0), node.dtype)
+        return self.apply("add", start, constant(node.dtype, *offsets))
 
     def _access(
         self, node: Node, tile: Tile, element: Element, is_store: bool = False
     ) -> tuple[Value, int, Value | None]:
         """The address of a load or store, its number of lanes, and those that count."""
         view = node.value
-        first, stride = sum(map(mul, view.strides, element)), self._lane_stride(view)
+        first, stride = _offset(view, element), self._lane_stride(view)
         lanes = self.tiling.lanes if self.tiling.vector in self.varies[node] else 1
         is_whole = self.tiling.overreads and not is_store and node in (self.kernel.factors or ())
         mask = self._mask(tile, element) if lanes > 1 and not is_whole else None
@@ -342,9 +338,8 @@ class LoopWriter(Writer):
         offsets = [first + lane * stride for lane in range(1 if adjacent else lanes)]
         if not extra:
             return self._at(view, tile, *offsets), lanes, mask
-        address = self._moved(
-            view, self._at(view, tile, 0), self.apply("add", constant(INT64, *offsets), extra)
-        )
+        start = self._at(view, tile, 0)
+        address = self._moved(view, start, self.apply("add", constant(INT64, *offsets), extra))
         valid = self.apply("less_equal", constant(INT64, 0), extra)
         if adjacent:
             return self.or_spare(address, valid, is_store), lanes, mask
@@ -355,7 +350,7 @@ class LoopWriter(Writer):
         view, lanes, vector, across = node.value, self.tiling.lanes, self.tiling.vector, self.tiling.across
         assert vector is not None and across is not None
         corner = (*element[:across], 0, *element[across + 1 :])
-        first, mask = sum(map(mul, view.strides, corner)), self._mask(tile, corner, across)
+        first, mask = _offset(view, corner), self._mask(tile, corner, across)
         rows = [self.widened(constant(node.dtype, 0), lanes)] * lanes
         for row in range(min(lanes, tile.extents[vector] - corner[vector])):
             address = self._at(view, tile, first + row * view.strides[vector])

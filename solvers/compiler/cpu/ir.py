@@ -117,15 +117,12 @@ class Writer:
         ends = [self.emit(f"add nuw nsw {index}, 1"), *results]
         again = self.emit(f"icmp ne {ends[0]}, {trips.name}", BOOL)
         self.lines += [f"br {again}, label %{loop}, label %{after}", f"{after}:"]
-        sources = [
-            f" [{a.name}, %{before}], [{b.name}, %{self.block}]" for a, b in zip(starts, ends, strict=True)
-        ]
+        pairs = zip(starts, ends, strict=True)
+        sources = [f" [{start.name}, %{before}], [{end.name}, %{self.block}]" for start, end in pairs]
         for place, source in enumerate(sources, first):
             self.lines[place] += source
         self.block = after
-        return [
-            self.emit(f"phi {x.type}{s}", x.dtype, x.lanes) for x, s in zip(carried, sources[1:], strict=True)
-        ]
+        return [self.emit(f"phi {x.type}{sources[k]}", x.dtype, x.lanes) for k, x in enumerate(carried, 1)]
 
     # Vectors
 

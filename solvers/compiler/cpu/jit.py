@@ -62,9 +62,8 @@ def _compile(name: str, source: str, host: Host) -> bytes:
     if next(_compilations) == WORTH_MENTIONING:
         from tqdm import tqdm  # which keeps the line clear of any progress bar
 
-        tqdm.write(
-            f"nettk: compiling kernels for this processor; they are kept in {cache_folder()}", sys.stderr
-        )
+        notice = f"nettk: compiling kernels for this processor; they are kept in {cache_folder()}"
+        tqdm.write(notice, sys.stderr)
     module = llvm.parse_assembly(source.replace("@main", f"@{name}"))
     module.triple = host.triple
     module.verify()

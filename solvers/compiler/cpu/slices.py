@@ -15,7 +15,7 @@ import numpy as np
 
 from ..backend import buffers_of
 from ..kernel import BOOL, INT64, Kernel, Loop, Node, Store, load
-from ..view import LINE, Buffer, View, spaced
+from ..view import LINE, Buffer, View, ceil_divide, spaced
 from .chains import Chain
 from .chunks import Job, along_lanes, jobs_for
 from .host import Host
@@ -89,7 +89,7 @@ class Sliced:
 
     def _shrunk(self, buffer: Buffer) -> Buffer:
         pitch, length = self._rows(buffer)
-        size = -(-buffer.size // pitch) * length
+        size = ceil_divide(buffer.size, pitch) * length
         room = size * self.workers if buffer.padding else self._room(size)
         return Buffer(buffer.dtype, room, padding=buffer.padding)
 

@@ -12,7 +12,7 @@ from math import prod
 from typing import NamedTuple
 
 from ..kernel import TRANSCENDENTAL, Kernel, Node
-from ..view import REMEMBERED, Buffer, Shape, View
+from ..view import REMEMBERED, Buffer, Shape, View, ceil_divide
 from .host import Host
 from .padding import Overhang, overhangs
 
@@ -54,10 +54,6 @@ class Choice(NamedTuple):
     repacked: tuple[int, ...] = ()  # which factors to copy first, so that they lie along the lanes
 
 
-def tiles(size: int, step: int) -> int:
-    return -(-size // step)
-
-
 def is_near(access: Node, vector: int, is_store: bool, host: Host) -> bool:
     """Whether its lanes lie apart, but so close that they are moved as masked vectors and then shuffled."""
     stride = access.value.strides[vector]
@@ -71,10 +67,7 @@ def choose(kernel: Kernel, host: Host, steady: Collection[Buffer] = ()) -> Choic
     narrowest = min((node.dtype.itemsize for node in kernel.nodes if node.dtype.kind == "f"), default=4)
     lanes = host.lanes * 4 // narrowest
     # Where both factors run along the lanes, as in a depthwise convolution, a tile has no loads to share.
-    is_product = kernel.factors and not any(
-        all(x.value.strides[k] == 1 for x in kernel.factors) for k in kernel.kept
-    )
-    if not (is_product and kernel.factors):
+    if not kernel.factors or any(all(x.value.strides[k] == 1 for x in kernel.factors) for k in kernel.kept):
         return min(_maps(kernel, lanes, host), key=lambda choice: choice.cycles)
     ends = [node for node in kernel.nodes if node.op == "load" and node not in kernel.body]
     views = tuple(View(None, x.value.axes) for x in (*kernel.factors, kernel.late[0].target, *ends))
@@ -94,24 +87,19 @@ def _maps(kernel: Kernel, lanes: int, host: Host) -> Iterator[Choice]:
         apart = [x for x in accesses if x.value.strides[vector] not in (0, 1) or _offset_varies(x, vector)]
         steps = [1] * len(shape)
         tiling = Tiling(vector, lanes, (), order, order)
-        adjacent = [
-            x.value.strides.index(1) for x in apart if 1 in x.value.strides and x not in kernel.writes
-        ]
+        loads = [x.value for x in apart if x not in kernel.writes]
+        adjacent = [view.strides.index(1) for view in loads if 1 in view.strides]
+        fits_wide = vector not in kernel.reduced and shape[vector] % wide <= shape[vector] // 16
         if adjacent and work < HEAVY and not kernel.ordered and 2 * shape[adjacent[0]] > lanes:
             tiling = tiling._replace(across=adjacent[0])
             steps[vector] = steps[adjacent[0]] = lanes
-        elif (
-            is_serial
-            and not apart
-            and vector not in kernel.reduced
-            and shape[vector] % wide <= shape[vector] // 16
-        ):
+        elif is_serial and fits_wide and not apart:
             # LLVM cuts so wide a vector up, and the pieces' long chains of operations then run side by side.
             steps[vector], tiling = wide, tiling._replace(lanes=wide)
         else:
             # Several vectors to a tile hide the latency of its sums, and short loops are written out.
             room = 8 if work < 24 else 4 if work < 40 else 1
-            vectors = min(tiles(shape[vector], lanes), 4, room)
+            vectors = min(ceil_divide(shape[vector], lanes), 4, room)
             steps[vector], room = vectors * lanes, room // vectors
             for loop in reversed(order):
                 if loop != vector and not kernel.ordered and shape[loop] <= min(room, 3):
@@ -124,7 +112,7 @@ def _maps(kernel: Kernel, lanes: int, host: Host) -> Iterator[Choice]:
                 cycles += 2 * abs(x.value.strides[vector])
             else:
                 cycles += 1.2 * lanes
-        cycles *= prod(shape) // shape[vector] * tiles(shape[vector], lanes)
+        cycles *= prod(shape) // shape[vector] * ceil_divide(shape[vector], lanes)
         if vector in kernel.reduced:
             cycles += FOLD * len(kernel.reductions) * prod(shape[loop] for loop in kernel.kept)
         yield Choice(cycles, tiling._replace(steps=tuple(steps)))
@@ -153,14 +141,19 @@ class _Side(NamedTuple):
 def _sides(loops: Shape, sizes: Shape, limits: Shape, registers: int) -> list[_Side]:
     """For each number of registers, the best way to fill them from one or two of these loops."""
     best = {1: _Side({}, 1, 1)}
-    even = {k: sorted({tiles(sizes[k], tiles(sizes[k], n)) for n in range(1, limits[k] + 1)}) for k in loops}
+    even = {k: _even_steps(sizes[k], limits[k]) for k in loops}
     for chosen in [*combinations(reversed(loops), 1), *combinations(reversed(loops), 2)]:
         for factors in product(*(even[loop] for loop in chosen)):
             if (most := prod(factors)) <= registers // 2:
-                mean = prod(sizes[k] / tiles(sizes[k], n) for k, n in zip(chosen, factors, strict=True))
+                mean = prod(sizes[k] / ceil_divide(sizes[k], n) for k, n in zip(chosen, factors, strict=True))
                 if most not in best or mean > best[most].mean:
                     best[most] = _Side(dict(zip(chosen, factors, strict=True)), most, mean)
     return list(best.values())
+
+
+def _even_steps(size: int, most: int) -> list[int]:
+    """For each number of tiles into which a step of at most `most` cuts a loop, the least step that does so."""
+    return sorted({ceil_divide(size, ceil_divide(size, step)) for step in range(1, most + 1)})
 
 
 def _load_cycles(factor: View, side: _Side, vector: int, turn: int) -> float:
@@ -199,7 +192,7 @@ def _best_product(
         return prod(left(x, steps[x.kept]) for x in padded if x.kept in loops)
 
     for vector in loops:
-        sizes = [tiles(size, lanes) if loop == vector else size for loop, size in enumerate(shape)]
+        sizes = [ceil_divide(size, lanes) if loop == vector else size for loop, size in enumerate(shape)]
         sides = [
             [
                 (side, _load_cycles(x, side, vector, order[-1]), share(side, only, vector))
@@ -208,13 +201,11 @@ def _best_product(
             for x, only in zip((a, b), own, strict=True)
         ]
         # The factors along the lanes, with what a copy would cost. That also lines ragged rows up with the cache's.
-        copies = {
-            k: x.count / (8 if homes[k].is_steady else 1) for k, x in enumerate((a, b)) if x.strides[vector]
-        }
+        along = {k: x for k, x in enumerate((a, b)) if x.strides[vector]}
+        copies = {k: x.count / (8 if homes[k].is_steady else 1) for k, x in along.items()}
         is_ragged = bool(shape[vector] % lanes) and vector not in reduced
-        reused = [
-            k for k in copies if prod(shape) >= REUSE * copies[k] and views[k].count <= views[k].span[1] + 1
-        ]
+        dense = [k for k, x in along.items() if x.count <= x.span[1] + 1]  # windows would grow in a copy
+        reused = [k for k in dense if prod(shape) >= REUSE * copies[k]]
         repacked = tuple(k for k in copies if views[k].strides[vector] != 1 or (is_ragged and k in reused))
         overreads = is_ragged and all(k in repacked or homes[k].is_scratch for k in copies)
         # One register is for the longer side's load, and another for any mask.
@@ -234,7 +225,6 @@ def _best_product(
         finish = FOLD if vector in reduced else 1 + 1.5 * lanes * scattered
         cycles = prod(sizes) * each + prod(sizes[loop] for loop in kept) * finish
         cycles += REPACK * sum(copies[k] for k in repacked)
-        choices.append(
-            Choice(cycles, Tiling(vector, lanes, steps, order, nesting, None, overreads), repacked)
-        )
+        tiling = Tiling(vector, lanes, steps, order, nesting, overreads=overreads)
+        choices.append(Choice(cycles, tiling, repacked))
     return min(choices, key=lambda choice: choice.cycles)

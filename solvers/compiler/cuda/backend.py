@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ..backend import CARDS_IN_USE, Array, Program, Segment, buffers_of, is_on_gpu, to_host
+from ..backend import CARDS_IN_USE, Array, Program, Segment, buffers_of, is_on_gpu, memory_order, to_host
 from ..fusion import optimized
 from ..kernel import Call, Instruction, Loop
 from ..view import Shape, View
@@ -97,8 +97,8 @@ class Cuda(Card):
                 self._send(target, np.broadcast_to(values, target.shape), stream)
 
     def _send(self, target: Array, values: np.ndarray, stream: Any) -> None:
-        order = sorted(range(target.ndim), key=lambda axis: -abs(target.strides[axis]))
         if not target.flags.c_contiguous:
+            order = memory_order(target)
             target, values = target.transpose(order), values.transpose(order)
         landing = target if target.flags.c_contiguous else self._empty(target.shape, target.dtype)
         # The caller's array may be pinned, and would then be read only after the caller has moved on.
@@ -174,11 +174,8 @@ class Cuda(Card):
         if not prod(instruction.shape):
             return []
         kernel = instruction.flattened()
-        return (
-            product_jobs(kernel, self._library if may_call else lambda: None)
-            if kernel.factors
-            else loop_jobs(kernel)
-        )
+        library = self._library if may_call else lambda: None
+        return product_jobs(kernel, library) if kernel.factors else loop_jobs(kernel)
 
     def _library(self) -> Callable[..., None] | None:
         """cuBLAS's product, where that is installed."""
@@ -239,8 +236,6 @@ def _working_cupy() -> Any:
     try:
         cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
-        fault = (
-            driver.probe()[1] or f"CuPy cannot use this driver ({error}). Update the driver, or {_INSTALL}"
-        )
-        raise RuntimeError(f'"cuda" cannot run: {fault}') from error
+        advice = f"CuPy cannot use this driver ({error}). Update the driver, or {_INSTALL}"
+        raise RuntimeError(f'"cuda" cannot run: {driver.probe()[1] or advice}') from error
     return cupy

@@ -104,9 +104,8 @@ def check_arguments(function: Function, arguments: Sequence[Any], device: int) -
     for parameter, given in zip(function.parameters, arguments, strict=True):
         is_right_kind = is_on_gpu(given) if parameter.is_pointer else isinstance(given, np.generic)
         if not is_right_kind or given.dtype != parameter.dtype:
-            found = (
-                f"{type(given).__module__}.{type(given).__name__} of {getattr(given, 'dtype', 'no dtype')}"
-            )
+            kind, dtype = type(given), getattr(given, "dtype", "no dtype")
+            found = f"{kind.__module__}.{kind.__name__} of {dtype}"
             raise TypeError(f"{where} takes `{parameter.declaration(restrict=False)}`, not a {found}")
         if parameter.is_pointer and not given.flags.c_contiguous:
             raise ValueError(

@@ -6,8 +6,8 @@ from math import prod
 import numpy as np
 
 from ..kernel import Kernel, Node, Store, walk
-from ..view import Buffer, View
-from .source import C_TYPES, THREADS, Job, Writer, ceil_divide, indented
+from ..view import Buffer, View, ceil_divide
+from .source import C_TYPES, THREADS, Job, Writer, indented
 
 WARP = 32
 FULL = 2**18  # threads that a large card runs at once
@@ -59,9 +59,8 @@ class _Nest(Writer):
 
         self._varying: dict[Node, None] = {}  # what differs from term to term
         for node in kernel.body:
-            if self._varying.keys() & node.args or (
-                node.has_view and any(map(node.value.varies, self.reduced))
-            ):
+            moves = node.has_view and any(map(node.value.varies, self.reduced))
+            if moves or self._varying.keys() & node.args:
                 self._varying[node] = None
 
     def _gains_by_width(self) -> bool:
@@ -104,12 +103,8 @@ class _Nest(Writer):
         step, offset, parts = self._digits("term", self.reduced), walk(target.args), 1
         touches = {x for x in kernel.reads if x.value.buffer is target.value.buffer}
         step += self.values(offset, self._place)
-        if (
-            offset
-            and not other_targets
-            and touches <= {target}
-            and not any(map(target.value.varies, self.reduced))
-        ):
+        is_scatter = offset and not any(map(target.value.varies, self.reduced))
+        if is_scatter and not other_targets and touches <= {target}:
             parts = min(_power_of_two(self.terms // 64), 32)
             hashed = f"((unsigned){self.name(offset[-1])} * 2654435761u >> 27)"
             step.append(f"if (({hashed} ^ block) & (parts - 1)) continue;")
@@ -249,9 +244,8 @@ class _Nest(Writer):
         for loop, stride in enumerate(view.strides):
             index = f"(i{loop}{innermost})" if innermost and loop == len(view.strides) - 1 else f"i{loop}"
             if stride:
-                terms.append(
-                    index if stride == 1 else f"{index} * {self.number(f'stride{number}_{loop}', stride)}"
-                )
+                factor = "" if stride == 1 else f" * {self.number(f'stride{number}_{loop}', stride)}"
+                terms.append(index + factor)
         return " + ".join(terms) or "0"
 
     def _is_aligned(self, view: View) -> bool:

@@ -10,10 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ..kernel import Call, Kernel, load
-from ..view import Buffer, View
+from ..view import Buffer, View, ceil_divide
 from .loops import loop_jobs, second_stage
 from .schedule import TAIL_TRIPS
-from .source import C_TYPES, THREADS, Job, Writer, ceil_divide
+from .source import C_TYPES, THREADS, Job, Writer
 
 LARGE = 2**28  # multiplications from which cuBLAS is worth leaving the graph for
 THINNEST = 4  # with fewer rows or columns there is too little to reuse, and a plain reduction does better

@@ -13,10 +13,10 @@ import numpy as np
 
 from ..cuts import Cuts, rows_first
 from ..kernel import INT64, Kernel, Loop
-from ..view import Buffer, View
+from ..view import Buffer, View, ceil_divide
 from .loops import job_for_one_block
 from .product import MULTIPROCESSORS
-from .source import THREADS, Arguments, Job, Parameter, ceil_divide, index_type
+from .source import THREADS, Arguments, Job, Parameter, index_type
 
 # For a multiprocessor in each kernel of a turn, on average. It is an estimate of where launches become quicker.
 MOST_TERMS = 2**16

@@ -11,8 +11,8 @@ from itertools import groupby
 from typing import NamedTuple
 
 from ..kernel import Call, Loop, Node, overlap
-from ..view import Buffer
-from .source import THREADS, Function, Job, ceil_divide
+from ..view import Buffer, ceil_divide
+from .source import THREADS, Function, Job
 
 TAIL_TRIPS = 10  # trips to memory, one after another, that take about as long as another launch
 MOST_FUNCTIONS = 12  # in one launch, whose source is compiled as a whole
@@ -175,9 +175,8 @@ def _dependencies(jobs: Sequence[Job]) -> dict[Job, set[Job]]:
     waits_for = {}
     for job in jobs:
         kernel = job.kernel
-        pairs = [
-            (x, earlier) for x in kernel.reads + kernel.writes for earlier in writes[x.value.buffer.whole]
-        ]
+        accesses = kernel.reads + kernel.writes
+        pairs = [(x, earlier) for x in accesses for earlier in writes[x.value.buffer.whole]]
         pairs += [(x, earlier) for x in kernel.writes for earlier in reads[x.value.buffer.whole]]
         waits_for[job] = {
             other for x, (y, other) in pairs if x.value.buffer is not y.value.buffer or overlap(x, y)

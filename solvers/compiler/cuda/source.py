@@ -199,7 +199,3 @@ class Writer(Arguments):
 
 def indented(lines: Iterable[str]) -> list[str]:
     return [f"  {line}" for line in lines]
-
-
-def ceil_divide(a: int, b: int) -> int:
-    return -(-a // b)
