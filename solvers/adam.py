@@ -27,9 +27,8 @@ class Adam(Solver):
         c1, c2 = follow_moments(state, g, self.betas)
         if self.amsgrad:
             state.v_max = np.maximum(state.v_max, state.v)
-        return state.m / c1, denominator(
-            state.v_max if self.amsgrad else state.v, self.eps, self.eps_mode, c2
-        )
+        v = state.v_max if self.amsgrad else state.v
+        return state.m / c1, denominator(v, self.eps, self.eps_mode, c2)
 
 
 class AdamW(Adam):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from numbers import Integral, Real
-from types import NoneType, UnionType
+from types import FrameType, NoneType, UnionType
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import numpy as np
@@ -91,9 +91,8 @@ def _converted(hint: Any, value: Any) -> Any:
     elif origin is Callable and not callable(value):
         raise TypeError("a function")
     elif inspect.isclass(hint) and hint is not Any and not isinstance(value, hint):
-        raise TypeError(
-            {bool: "True or False", str: "a string", NoneType: "None"}.get(hint, f"a {hint.__name__}")
-        )
+        words = {bool: "True or False", str: "a string", NoneType: "None"}
+        raise TypeError(words.get(hint, f"a {hint.__name__}"))
     return value
 
 
@@ -162,9 +161,14 @@ def nearest(name: object, names: Iterable[str]) -> str:
     return f"there are: {', '.join(map(repr, names[:30])) or 'none'}{', ...' * (len(names) > 30)}"
 
 
+def package_of(frame: FrameType) -> str:
+    """The name of the package whose code is running there."""
+    return frame.f_globals.get("__name__", "").partition(".")[0]
+
+
 def warn(message: str, category: type[Warning] = UserWarning) -> None:
     """Issue a warning at the line of the user's program that led to it, however deep in nettk it arises."""
     level, frame = 1, inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in (*PACKAGES, "contextlib"):
+    while frame and package_of(frame) in (*PACKAGES, "contextlib"):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)

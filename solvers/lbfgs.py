@@ -139,11 +139,8 @@ class LBFGS(Solver):
                 there = probe(length) if left else here._replace(length=length)
             memory.move = there.length * d
             w, loss, g = w + memory.move, there.loss, there.gradient
-            is_still = (
-                abs(memory.move).max() <= self.tolerance_change
-                or abs(loss - here.loss) < self.tolerance_change
-            )
-            if is_still or memory.evaluations >= budget:
+            is_still = abs(memory.move).max() <= self.tolerance_change
+            if is_still or abs(loss - here.loss) < self.tolerance_change or memory.evaluations >= budget:
                 break
         return w
 
@@ -171,11 +168,12 @@ class LBFGS(Solver):
         if set(params) != set(self._state):  # the curvature of other parameters says nothing of these
             return _Memory(np.zeros_like(w), np.zeros_like(w))
         held = [self._state[name] for name in params]
-        move, gradient = (_flat([x[key] for x in held]).astype(w.dtype) for key in ("move", "gradient"))
-        s, y = (
-            [_flat(parts).astype(w.dtype) for parts in zip(*(x[key] for x in held), strict=True)]
-            for key in "sy"
-        )
+
+        def joined(parts: Any) -> np.ndarray:
+            return _flat(parts).astype(w.dtype)
+
+        move, gradient = (joined(x[key] for x in held) for key in ("move", "gradient"))
+        s, y = (list(map(joined, zip(*(x[key] for x in held), strict=True))) for key in "sy")
         return _Memory(move, gradient, s, y, *(int(held[0][key]) for key in _COUNTS))
 
     def _remember(self, params: Mapping[str, Parameter], memory: _Memory) -> None:

@@ -24,12 +24,10 @@ def _cubic_minimum(a: Point, b: Point, low: float, high: float) -> float:
     if a.length > b.length:
         a, b = b, a
     bend = a.slope + b.slope - 3 * (b.loss - a.loss) / (b.length - a.length)
-    if (square := bend * bend - a.slope * b.slope) >= 0 and (
-        divisor := b.slope - a.slope + 2 * math.sqrt(square)
-    ):
-        return min(
-            max(b.length - (b.length - a.length) * (b.slope + math.sqrt(square) - bend) / divisor, low), high
-        )
+    square = bend * bend - a.slope * b.slope
+    if square >= 0 and (divisor := b.slope - a.slope + 2 * math.sqrt(square)):
+        least = b.length - (b.length - a.length) * (b.slope + math.sqrt(square) - bend) / divisor
+        return min(max(least, low), high)
     return (low + high) / 2
 
 

@@ -41,10 +41,9 @@ class Muon(Solver):
         x = (average(state.m, g, self.momentum) if self.nesterov else state.m).reshape(len(w), -1)
         outputs, n = x.shape
         x = self._orthogonalized(x.T).T if outputs > n else self._orthogonalized(x)
-        is_matched = self.adjust_lr_fn == "match_rms_adamw"
-        return x.reshape(w.shape) * (
-            0.2 * max(outputs, n) ** 0.5 if is_matched else max(1, outputs / n) ** 0.5
-        )
+        if self.adjust_lr_fn == "match_rms_adamw":
+            return x.reshape(w.shape) * (0.2 * max(outputs, n) ** 0.5)
+        return x.reshape(w.shape) * max(1, outputs / n) ** 0.5
 
     def _orthogonalized(self, x: Any) -> Any:
         """Newton and Schulz's iteration: each singular value s becomes as + bs³ + cs⁵, again and again."""

@@ -19,6 +19,7 @@ from .checks import checked, nearest, warn
 from .registry import class_named, is_built_in, note_use, register, saved_name
 
 T = TypeVar("T", bound="Configurable")
+Thing = TypeVar("Thing")
 
 ATTRIBUTES = "other attributes"  # a key that no option can have
 _WORK = ("__init__", "build", "forward", "backward", "function", "derivative", "direction", "at")
@@ -82,10 +83,8 @@ class Configurable:
         """Set up any private state. An `__init__` would hide the options from editors."""
 
     def _require_option(self, name: str) -> None:
-        if name not in (options := options_of(type(self))):
-            raise UnknownOptionError(
-                f"{type(self).__name__} has no option {name!r}; {nearest(name, options)}"
-            )
+        if name not in (options := options_of(cls := type(self))):
+            raise UnknownOptionError(f"{cls.__name__} has no option {name!r}; {nearest(name, options)}")
 
     def _checked(self, name: str, value: Any) -> Any:
         return checked(f"{type(self).__name__}'s {name}", options_of(type(self))[name].annotation, value)
@@ -200,12 +199,17 @@ def with_attributes(thing: T, attributes: Mapping[str, Any]) -> T:
     return thing
 
 
+def stand_in(thing: Thing, changes: Mapping[str, Any]) -> Thing:
+    """A shallow copy whose attributes are changed with no checks, so that they may be traced."""
+    copy = object.__new__(type(thing))
+    vars(copy).update(vars(thing), **changes)
+    return copy
+
+
 def _is_at_work(thing: object) -> bool:
     """Whether this is a call from one of the methods by which nettk runs the object, which may keep caches."""
-    frames = (
-        frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code.co_name in _WORK
-    )
-    return any(frame.f_locals.get("self") is thing for frame in frames)
+    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any(frame.f_code.co_name in _WORK and frame.f_locals.get("self") is thing for frame in frames)
 
 
 def _is_data(value: object) -> bool:
@@ -225,10 +229,8 @@ def _refuse_undeclared_arguments(cls: type[Configurable]) -> None:
     """A clone or a file is made from the options alone, so any other argument would go back to its default."""
     _, *arguments = inspect.signature(cls.__init__).parameters.values()
     for argument in arguments:
-        if argument.name not in options_of(cls) and argument.kind not in (
-            argument.VAR_POSITIONAL,
-            argument.VAR_KEYWORD,
-        ):
+        is_starred = argument.kind in (argument.VAR_POSITIONAL, argument.VAR_KEYWORD)
+        if not (is_starred or argument.name in options_of(cls)):
             raise TypeError(
                 f"{cls.__name__}.__init__ takes {argument.name!r}, which would be lost in a copy or a file; remove "
                 f"__init__, and annotate it in the class instead, as in `{argument.name}: float = 1.0`"
@@ -251,18 +253,15 @@ def _declared_signature(cls: type[Configurable]) -> inspect.Signature:
                 positional += [] if name in hints or by_keyword else [name]
                 hints[name] = hint
         family |= set(hints) if Configurable in base.__bases__ else set()
-    first, option = [name for name in positional if name in hints][: cls._most_positional], inspect.Parameter
-    return inspect.Signature(
-        [
-            option(
-                name,
-                option.POSITIONAL_OR_KEYWORD if name in first else option.KEYWORD_ONLY,
-                default=getattr(cls, name, option.empty),
-                annotation=hints[name],
-            )
-            for name in dict.fromkeys([*first, *sorted(hints, key=family.__contains__)])
-        ]
-    )
+    first = [name for name in positional if name in hints][: cls._most_positional]
+
+    def option(name: str) -> inspect.Parameter:
+        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD if name in first else inspect.Parameter.KEYWORD_ONLY
+        default = getattr(cls, name, inspect.Parameter.empty)
+        return inspect.Parameter(name, kind, default=default, annotation=hints[name])
+
+    names = dict.fromkeys([*first, *sorted(hints, key=family.__contains__)])
+    return inspect.Signature(list(map(option, names)))
 
 
 def _annotations(cls: type) -> dict[str, Any]:
@@ -291,9 +290,8 @@ def header_of(thing: Configurable, arrays: dict[str, np.ndarray] | None) -> dict
                 f"if they are numbers, annotate it so, as in `{name}: dict[int, float]`"
             )
     header = {"class": saved_name(type(thing)), "version": thing.version}
-    return header | (
-        {ATTRIBUTES: encoded(attributes, arrays)} if (attributes := attributes_of(thing)) else {}
-    )
+    attributes = attributes_of(thing)
+    return header | {ATTRIBUTES: encoded(attributes, arrays)} if attributes else header
 
 
 def encoded(value: Any, arrays: dict[str, np.ndarray] | None = None) -> Any:
@@ -331,10 +329,8 @@ def decoded(value: Any, array: Callable[[str], np.ndarray] | None = None) -> Any
     options = {name: decoded(item, array) for name, item in value.items()}
     if kind != "class":
         return options
-    cls, attributes = (
-        class_named(options.pop("class"), options.pop("version", None)),
-        options.pop(ATTRIBUTES, {}),
-    )
+    cls = class_named(options.pop("class"), options.pop("version", None))
+    attributes = options.pop(ATTRIBUTES, {})
     for name in options.keys() & options_of(cls).keys():
         if isinstance(options[name], dict) and (keys := _numeric_keys(options_of(cls)[name].annotation)):
             options[name] = {_as_number(keys, key): item for key, item in options[name].items()}

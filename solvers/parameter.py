@@ -39,14 +39,9 @@ class Parameter:
             raise TypeError(
                 f"a Parameter must be float32 or float64, not {value.dtype}; use .astype(np.float32)"
             )
-        repeats = any(
-            stride == 0 and size > 1 for size, stride in zip(value.shape, value.strides, strict=True)
-        )
-        if (
-            not value.size
-            or repeats
-            or not (is_on_gpu(value) or (value.flags.writeable and value.flags.aligned))
-        ):
+        repeats = any(size > 1 and not step for size, step in zip(value.shape, value.strides, strict=True))
+        is_writable = is_on_gpu(value) or (value.flags.writeable and value.flags.aligned)
+        if repeats or not (value.size and is_writable):
             raise ValueError("a Parameter's array must be writable, aligned and not empty; give it a .copy()")
         self._hold(value, backend_of(value))
         self.lr_mult, self.wd_mult, self.regularizers = lr_mult, wd_mult, regularizers  # type: ignore[assignment]
@@ -92,9 +87,8 @@ class Parameter:
             raise TypeError(f"a {what} must be real numbers, not {values.dtype}")
         if values.shape != target.shape and values.ndim:
             raise ValueError(f"the {what} has shape {values.shape}, but the parameter has {target.shape}")
-        backend_for(self._device).write(
-            target, values if values.ndim else np.broadcast_to(values.item(), target.shape)
-        )
+        values = values if values.ndim else np.broadcast_to(values.item(), target.shape)
+        backend_for(self._device).write(target, values)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("lr_mult", "wd_mult"):

@@ -51,6 +51,5 @@ def popart(
 def tensorflow_rmsprop(lr: float = 0.01, *, decay: PopartDecay = "decay", **changes: Any) -> Solver:
     """TensorFlow's rule, as PopART's TF variant has it: with momentum, decoupled decay leaves out the rate."""
     rule = {"eps_mode": "inside", "initial_accumulator": 1.0, "lr_in_momentum": True}
-    return popart(
-        "rmsprop", lr, decay=decay, **rule | {"decay_times_lr": not changes.get("momentum")} | changes
-    )
+    rule["decay_times_lr"] = not changes.get("momentum")
+    return popart("rmsprop", lr, decay=decay, **rule | changes)

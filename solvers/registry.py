@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import Any
 from weakref import WeakSet
 
-from .checks import PACKAGES, warn
+from .checks import PACKAGES, package_of, warn
 
 FIRST_RELEASE = frozenset(
     """Activation Adadelta Adagrad Adam AdamW AvgPool BatchNorm BinaryCrossEntropy Concat Container Conv
@@ -94,20 +94,15 @@ def preferring(classes: Iterable[type]) -> Iterator[None]:
 def _caller() -> str:
     """The module whose code has called into nettk's, other than by way of making a class."""
     frame = inspect.currentframe()
-    while frame and (name := frame.f_globals.get("__name__", "")).partition(".")[0] in (
-        *PACKAGES,
-        "types",
-        "abc",
-    ):
+    while frame and package_of(frame) in (*PACKAGES, "types", "abc"):
         frame = frame.f_back
-    return name
+    return frame.f_globals.get("__name__", "") if frame else ""
 
 
 def class_named(name: str, version: int | None) -> Any:
     if (cls := _preferred.get({}).get(name) or CLASSES.get(name)) is None:
-        advice = (
-            "upgrade nettk" if name.startswith("nettk.") else "if it is your own, define or import it first"
-        )
+        is_ours = name.startswith("nettk.")
+        advice = "upgrade nettk" if is_ours else "if it is your own, define or import it first"
         raise ValueError(f"no class {name!r} is defined; {advice}")
     if version not in (None, cls.version):
         advice = "upgrade nettk" if is_built_in(cls) else "use the code that saved it"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY
 from functools import cache, lru_cache
 from types import SimpleNamespace
@@ -109,9 +109,7 @@ class Rule(Configurable):
         """
         if timings_of(type(self)):  # type: ignore[arg-type]
             Edits.looks += 1
-        return {
-            name: {key: shown(array) for key, array in held.items()} for name, held in self._state.items()
-        }
+        return self._mapped_state(shown)
 
     @state.setter
     def state(self, source: Rule | Mapping[str, Mapping[str, Array]]) -> None:
@@ -133,6 +131,9 @@ class Rule(Configurable):
         self._state, self._devices, self._stepper = state, {}, None
         Edits.count += 1
 
+    def _mapped_state(self, change: Callable[[Array], Array]) -> dict[str, Buffers]:
+        return {name: {key: change(x) for key, x in held.items()} for name, held in self._state.items()}
+
     @property
     def state_bytes(self) -> int:
         return sum(array.nbytes for buffers in self._state.values() for array in buffers.values())
@@ -143,10 +144,7 @@ class Rule(Configurable):
         own = self.buffers(w) if callable(self.buffers) else fills
         try:
             declared = dict.fromkeys(self._buffers, w.shape) | own
-            starts = {
-                key: only_zeros(x) if isinstance(x, tuple) else np.asarray(x, float)
-                for key, x in declared.items()
-            }
+            starts = {key: _start(x) for key, x in declared.items()}
             if all(key.isidentifier() and key != "step" and starts[key].size for key in own):
                 return starts
         except (TypeError, ValueError, AttributeError):
@@ -164,9 +162,8 @@ class Rule(Configurable):
     def _check_shapes(self, name: str, buffers: Buffers, shape: Shape) -> None:
         """Raise unless these buffers suit a parameter of this shape."""
         found = {key: array.shape for key, array in buffers.items() if key != "step"}
-        needed = (
-            self._buffer_shapes(shape) if buffers and callable(self.buffers) else dict.fromkeys(found, shape)
-        )
+        has_own_shapes = buffers and callable(self.buffers)
+        needed = self._buffer_shapes(shape) if has_own_shapes else dict.fromkeys(found, shape)
         for key in found | needed:
             if found.get(key) != needed.get(key):
                 has = f"has shape {found[key]}" if key in found else "is missing"
@@ -191,14 +188,8 @@ class Rule(Configurable):
         starts = self._starts(backend.read(w)) if has_starts and shapes.keys() - held else {}
         buffers = {}
         for key, shape in shapes.items():
-            # Small buffers have no memory to save, and need their digits.
             is_full = shape == w.shape and key != "step"
-            kind = (
-                self.state_dtype.get(key)
-                if isinstance(self.state_dtype, Mapping)
-                else is_full and self.state_dtype
-            )
-            dtype: Any = np.dtype(np.int64) if key == "step" else STORAGE.get(str(kind), w.dtype)
+            dtype = self._stored_type(key, is_full) or w.dtype
             if key in held and held[key].dtype == dtype and self._devices.get(name) == backend.name:
                 buffers[key] = held[key]
                 continue
@@ -208,6 +199,14 @@ class Rule(Configurable):
                 backend.write(buffers[key], np.asarray(narrowed(values, dtype)))
         self._state[name], self._shapes[name], self._devices[name] = buffers, w.shape, backend.name
         return buffers
+
+    def _stored_type(self, key: str, is_full: bool) -> Any:
+        """That of a buffer, if not its parameter's. A small one has no memory to save, and needs its digits."""
+        if key == "step":
+            return np.dtype(np.int64)
+        if isinstance(self.state_dtype, Mapping):
+            return STORAGE.get(str(self.state_dtype.get(key)))
+        return STORAGE.get(str(self.state_dtype)) if is_full else None
 
     # Options
 
@@ -220,9 +219,8 @@ class Rule(Configurable):
                 f'{type(self).__name__}.buffers must be a tuple of names other than "step", like ("m",)'
             )
         for name in self.state_dtype if isinstance(self.state_dtype, Mapping) else ():
-            names = {
-                key: None for shape in ((256,), (256, 256), (2, 2)) for key in self._buffer_shapes(shape)
-            }
+            samples = (256,), (256, 256), (2, 2)  # since a parameter's shape may decide which buffers it has
+            names = {key: None for shape in samples for key in self._buffer_shapes(shape)}
             if name not in names:
                 raise ValueError(
                     f"state_dtype names {name!r}, which is no buffer here; {nearest(name, names)}"
@@ -233,16 +231,9 @@ class Rule(Configurable):
         return isinstance(other, Rule) and self.config() == other.config()
 
     def __getstate__(self) -> dict[str, Any]:
-        state = {
-            name: {key: np.array(to_host(x)) for key, x in held.items()} for name, held in self._state.items()
-        }
+        state = self._mapped_state(lambda buffer: np.array(to_host(buffer)))
         nowhere = dict.fromkeys(self._devices, "")  # they are still its own, and so follow edited options
-        return vars(self) | {
-            "_state": state,
-            "_shapes": dict(self._shapes),
-            "_devices": nowhere,
-            "_stepper": None,
-        }
+        return dict(vars(self), _state=state, _shapes=dict(self._shapes), _devices=nowhere, _stepper=None)
 
 
 class Trainee(NamedTuple):
@@ -352,15 +343,19 @@ class Trainee(NamedTuple):
                 f"{kind}.direction gives the shape {shape} for {self.title!r}, which has {w.shape}"
             )
         w = w - rule._move(d.direction, state)
-        return (
-            moved(priors, w, rule.lr if d.denominator is None else rule.lr / d.denominator) if priors else w
-        )
+        rate = rule.lr / d.denominator if priors and d.denominator is not None else rule.lr
+        return moved(priors, w, rate)
 
 
 @lru_cache(256)
 def only_zeros(shape: Shape) -> np.ndarray:
     """A read-only array that takes no memory."""
     return np.broadcast_to(np.float32(0), shape)
+
+
+def _start(declared: Any) -> np.ndarray:
+    """A buffer is declared by its shape, or by its starting value."""
+    return only_zeros(declared) if isinstance(declared, tuple) else np.asarray(declared, float)
 
 
 def take_over(solver: Rule, other: Rule) -> None:

@@ -40,9 +40,8 @@ class Solver(Rule):
 
     def _warn_of_shared_state(self, earlier: Mapping[str, Parameter], now: Mapping[str, Parameter]) -> None:
         for name in earlier.keys() & now.keys() if self._buffers or callable(self.buffers) else ():
-            if earlier[name] is not now[name] and not np.may_share_memory(
-                earlier[name].value, now[name].value
-            ):
+            old, new = earlier[name], now[name]
+            if old is not new and not np.may_share_memory(old.value, new.value):
                 warn(
                     f"{name!r} was another array at the last step, and takes over that one's state; "
                     "give each layer its own solver, as with solver.clone()",

@@ -11,22 +11,20 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from itertools import count
 from types import SimpleNamespace
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .checks import is_mixed
+from .checks import is_mixed, package_of
 from .compiler import Array, Plan, Tensor, TraceError, backend_for
 from .compiler.kernel import Kernel
 from .compiler.view import View
-from .options import Configurable, Edits, options_of, revision_of, values_of
+from .options import Edits, options_of, revision_of, stand_in, values_of
 from .periodic import jobs_of, run_jobs
 from .registry import is_built_in, overrides
 from .regularizers import Regularizer
 from .rule import Rule, State, Trainee
 from .state import BFLOAT16, narrowed, rounding_noise, widened
-
-T = TypeVar("T", bound=Configurable)
 
 
 class Rows(NamedTuple):
@@ -38,6 +36,10 @@ class Rows(NamedTuple):
 
     def of(self, whole: Tensor) -> Tensor:
         return (whole.T if self.axis else whole).rows(self.slots)
+
+    def where_used(self, rows: Any, otherwise: Any) -> Any:
+        """These rows, but `otherwise` in each empty slot."""
+        return np.where(self.slots[:, None] >= 0, rows, otherwise)
 
 
 class _Number(Tensor):
@@ -53,7 +55,7 @@ class _Number(Tensor):
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """To a user's `isinstance` it is the float that it stands for."""
-        return _Number if sys._getframe(1).f_globals.get("__name__", "").startswith("solvers.") else float
+        return _Number if package_of(sys._getframe(1)) == "solvers" else float
 
 
 def _with_floats(change: Callable[[float], Any], value: Any) -> Any:
@@ -82,12 +84,6 @@ def _in_full(value: Any) -> object:
     return (value.shape, value.dtype, value.tobytes()) if isinstance(value, np.ndarray) else repr(value)
 
 
-def _stand_in(original: T, options: Mapping[str, Any]) -> T:
-    copy = object.__new__(type(original))
-    vars(copy).update(vars(original), **options)
-    return copy
-
-
 class Update:
     """One update of several parameters, all on one device, each by its own solver."""
 
@@ -100,9 +96,8 @@ class Update:
         self._buffers = [trainee.buffers() for trainee in trainees]
         # These are held so that their ids stay theirs.
         self._held = [(x.parameter.value, x.parameter.regularizers) for x in trainees]
-        self._jobs = {
-            k: jobs for k, x in enumerate(trainees) if (jobs := jobs_of(x.solver, self._buffers[k]))
-        }
+        all_jobs = map(jobs_of, (x.solver for x in trainees), self._buffers)
+        self._jobs = {k: jobs for k, jobs in enumerate(all_jobs) if jobs}
         self._wait: int | None = None  # steps until a job is due, so that no step need ask the device
         self._looks = Edits.looks
         self._grad_scales = self.backend.zeros((len(trainees),), np.float64)  # at the latest update, for jobs
@@ -172,9 +167,8 @@ class Update:
         for trainee in (trainees[k] for k in self.doubted if np.isnan(probes[k])):
             self.backend.write(self._probes, np.zeros(len(trainees)))
             self._wait = None
-            return (
-                f"{type(trainee.solver).__name__}.direction gave {trainee.title!r} a value that is not finite"
-            )
+            kind = type(trainee.solver).__name__
+            return f"{kind}.direction gave {trainee.title!r} a value that is not finite"
         return None
 
     def trace(
@@ -194,23 +188,18 @@ class Update:
         numbers, places = plan.array(self._numbers), count()
         values = [g.gradient if isinstance(g, Rows) else g for g in gradients]
         scales = self._with_shared_norm(plan, values, grad_scales)
-        all_options = [
-            _options(x, lambda value: _Number(numbers[next(places)], value)) for x in self.trainees
-        ]
+        all_rows = [g if isinstance(g, Rows) else None for g in gradients]
+        all_options = [_options(x, lambda n: _Number(numbers[next(places)], n)) for x in self.trainees]
 
         def stepped(k: int, step: Tensor) -> tuple[Tensor, Tensor, dict[str, tuple[Tensor, Any]]]:
             """The weights, their new values, and each buffer with its new value."""
-            trainee, options, rows = self.trainees[k], all_options[k], _rows(gradients[k])
+            trainee, options, rows = self.trainees[k], all_options[k], all_rows[k]
             whole = plan.array(trainee.parameter.value)
-            plan.dtype, solver = (
-                whole.dtype,
-                _stand_in(trainee.solver, options | {"lr": options["lr"] * lr_scales[k]}),
-            )
-            w, *arrays = (
-                rows.of(x) if rows and x.shape == whole.shape else x
-                for x in (whole, *(plan.array(x) for name, x in self._buffers[k].items() if name != "step"))
-            )
-            held = dict(zip(self._buffers[k], arrays, strict=False))
+            plan.dtype = whole.dtype
+            solver = stand_in(trainee.solver, options | {"lr": options["lr"] * lr_scales[k]})
+            buffers = {name: plan.array(x) for name, x in self._buffers[k].items() if name != "step"}
+            w = rows.of(whole) if rows else whole
+            held = {name: rows.of(x) if rows and x.shape == whole.shape else x for name, x in buffers.items()}
             state = _state(held, w.dtype, step.astype(np.float64))
             traced = trainee._replace(solver=solver)
             new = traced.stepped(_priors(trainee, plan, rows), w.copy(), scaled(values[k], scales[k]), state)
@@ -222,8 +211,8 @@ class Update:
                 plan.fence()
                 _, new, changes = stepped(k, plan.array(self._buffers[k]["step"]) + 1)
                 results: list[Any] = [new, *(x for _, x in changes.values() if isinstance(x, Tensor))]
-                if rows := _rows(gradients[k]):
-                    results = [np.where(rows.slots[:, None] >= 0, x, 0) for x in results]
+                if rows := all_rows[k]:
+                    results = [rows.where_used(x, 0) for x in results]
                 plan.assign((probes[k], sum((x.astype(new.dtype) * 0).sum() for x in results)))
             plan.fence()
             plan.assign((failed, np.isnan(probes.sum())))
@@ -232,23 +221,17 @@ class Update:
             plan.assign(*((plan.array(self._grad_scales)[k], scales[k]) for k in self._jobs))
         for k, buffers in enumerate(self._buffers):
             plan.fence()
-            step, rows = plan.array(buffers["step"]), _rows(gradients[k])
+            step, rows = plan.array(buffers["step"]), all_rows[k]
             plan.assign((step, step + 1))
             w, new, changes = stepped(k, step)
             # An empty slot's gradient is 0. Using that as the filler lets both sums join the update's kernel.
-            terms: Any = [
-                np.where(rows.slots[:, None] >= 0, x, values[k]) if rows else x for x in (w, new - w)
-            ]
+            terms = [rows.where_used(x, values[k]) if rows else x for x in (w, new - w)]
             sums = [(x * x).sum().stored() for x in terms] if watch else []
-            kept = []
             for name, (x, value) in changes.items():
                 if x.dtype == BFLOAT16:
-                    noise = rounding_noise(
-                        values[k] if rows and x.ndim else x, step, list(buffers).index(name)
-                    )
-                    value = narrowed(value, x.dtype, noise)
-                kept.append((x, value))
-            _assign_together(plan, (w, new), *kept)
+                    like, salt = values[k] if rows and x.ndim else x, list(buffers).index(name)
+                    changes[name] = x, narrowed(value, x.dtype, rounding_noise(like, step, salt))
+            _assign_together(plan, (w, new), *changes.values())
             if watch:
                 watch(k, *sums)
         plan.fence()
@@ -256,13 +239,11 @@ class Update:
     def _with_shared_norm(
         self, plan: Plan, gradients: Sequence[Tensor], scales: Sequence[Tensor | float]
     ) -> list[Tensor | float]:
-        sharing = {
-            k: place for place, k in enumerate(k for k, t in enumerate(self.trainees) if t.shares_norm)
-        }
+        sharing = [k for k, trainee in enumerate(self.trainees) if trainee.shares_norm]
         if not sharing:
             return list(scales)
         squares = plan.empty((len(sharing),), np.float64)
-        for k, place in sharing.items():
+        for place, k in enumerate(sharing):
             plan.fence()
             plan.assign((squares[place], ((gradients[k] * scales[k]) ** 2).sum()))
         plan.fence()
@@ -283,23 +264,18 @@ def _may_give_nan(solver: Rule) -> bool:
     return overrides(type(solver), "direction") or not all(epsilons)
 
 
-def _rows(gradient: Tensor | Rows) -> Rows | None:
-    return gradient if isinstance(gradient, Rows) else None
-
-
 def _state(held: Mapping[str, Tensor], dtype: np.dtype, step: Tensor) -> State:
     return SimpleNamespace(**{name: widened(x).astype(dtype).copy() for name, x in held.items()}, step=step)
 
 
 def _changes(held: Mapping[str, Tensor], state: State) -> dict[str, tuple[Tensor, Any]]:
     """Each buffer that the rule has set, with its new value."""
-    new = {
-        name: x.plan.constant(v) if isinstance(v := getattr(state, name), np.ndarray) else v
-        for name, x in held.items()
-    }
-    return {
-        name: (x, new[name]) for name, x in held.items() if getattr(new[name], "node", None) is not x.node
-    }
+    changes = {}
+    for name, old in held.items():
+        new = getattr(state, name)
+        if getattr(new, "node", None) is not old.node:
+            changes[name] = old, old.plan.constant(new) if isinstance(new, np.ndarray) else new
+    return changes
 
 
 def _assign_together(plan: Plan, *pairs: tuple[Tensor, Any]) -> None:
@@ -319,7 +295,7 @@ def _priors(trainee: Trainee, plan: Plan, rows: Rows | None = None) -> list[Regu
         return rows.of(tensor.broadcast_to(trainee.parameter.value.shape)) if rows and tensor.ndim else tensor
 
     priors = trainee.parameter.regularizers
-    return [_stand_in(p, {name: traced(x) for name, x in values_of(p).items()}) for p in priors]
+    return [stand_in(p, {name: traced(x) for name, x in values_of(p).items()}) for p in priors]
 
 
 def _sketch(trainee: Trainee) -> tuple[Plan, list[Tensor]]:
@@ -336,7 +312,7 @@ def _sketch(trainee: Trainee) -> tuple[Plan, list[Tensor]]:
 
 def _require_repeatable(trainee: Trainee) -> None:
     """A rule is run only to trace it, so what it draws or counts for itself would stand still."""
-    trainee = trainee._replace(solver=_stand_in(trainee.solver, {"_is_copied": False}))
+    trainee = trainee._replace(solver=stand_in(trainee.solver, {"_is_copied": False}))
     if _sketch(trainee)[0].fingerprint() != _sketch(trainee)[0].fingerprint():
         raise TraceError(
             f"{type(trainee.solver).__name__}.direction differs from call to call, but is traced once and replayed; "

@@ -15,7 +15,7 @@ from solvers.checks import MustBe, NonNegative, checked, warn
 from solvers.compiler import Array, Backend, Plan, Tensor, backend_for
 from solvers.compiler.autodiff import Variable, ancestors, gradients
 from solvers.compiler.view import Shape
-from solvers.options import Configurable, Edits, attributes_of, encoded, with_attributes
+from solvers.options import Configurable, Edits, attributes_of, encoded, stand_in, with_attributes
 from solvers.registry import is_built_in, overrides
 from solvers.regularizers import Regularizers, check_fit
 
@@ -30,13 +30,12 @@ from .traceable import TUNABLE, Traceable, arguments_of, noting_lost_state
 Backward = Callable[[Tensor], Any]  # to the gradient of x, which is a tuple if x is
 Traced = tuple[Tensor, Backward]
 
-Name = Annotated[
-    str,
-    MustBe(
-        "printable text without any of . / * ? [ ]",
-        lambda name: bool(name) and name.isprintable() and not set(name) & set("./*?[]"),
-    ),
-]
+
+def _is_name(text: str) -> bool:
+    return bool(text) and text.isprintable() and not set(text) & set("./*?[]")
+
+
+Name = Annotated[str, MustBe("printable text without any of . / * ? [ ]", _is_name)]
 
 
 class Layer(Traceable, Configurable):
@@ -172,11 +171,8 @@ class Layer(Traceable, Configurable):
     def _trace_derived(self, x: Any, run: Pass) -> Traced:
         batch = each(lambda part: Variable.input(part, run.needs_gradient), x)
         params = {name: Variable.input(run.read(p), p in run.wanted) for name, p in self._params.items()}
-        y = self._apply(batch, params, run)
-
-        return y.tensor, lambda dy: self._handed_over(
-            gradients(y, dy, [*members(batch), *params.values()]), x, run
-        )
+        y, inputs = self._apply(batch, params, run), [*members(batch), *params.values()]
+        return y.tensor, lambda dy: self._handed_over(gradients(y, dy, inputs), x, run)
 
     def _handed_over(self, found: Sequence[Tensor], x: Any, run: Pass) -> Any:
         """Of the gradients of x and then of the parameters, the pass takes the latter. Returns that of x."""
@@ -230,9 +226,8 @@ class Layer(Traceable, Configurable):
 
     def __copy__(self) -> Self:
         """It shares the arrays, but not the parameters that hold them, since those follow its multipliers."""
-        twin = object.__new__(type(self))
-        vars(twin).update(self.__getstate__(), _params={name: copy(x) for name, x in self._params.items()})
-        return twin
+        params = {name: copy(parameter) for name, parameter in self._params.items()}
+        return stand_in(self, self.__getstate__() | {"_params": params})
 
     # What its net does to it
 

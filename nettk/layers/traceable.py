@@ -13,10 +13,10 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from solvers.checks import PACKAGES, is_mixed, warn
+from solvers.checks import PACKAGES, is_mixed, package_of, warn
 from solvers.compiler import Array, Backend, Plan, TraceError
 from solvers.compiler.autodiff import Variable, constant
-from solvers.options import Edits, attributes_of, options_of
+from solvers.options import Edits, attributes_of, options_of, stand_in
 from solvers.registry import is_built_in, overrides
 
 from ..data.arrays import labels_of
@@ -93,34 +93,29 @@ class Traceable:
 
     def _traced(self, plan: Plan, use: Callable[[Self], Any]) -> Variable:
         """What `use` returns for a stand-in, whose float options are read at run time if its code allows that."""
+        floats = self._float_options()
         with _located():
-            if (floats := self._float_options()) and not (
-                self._floats_are_built_in or self._may_ask_types(floats)
-            ):
-                arrays = vars(self).setdefault("_floats_on_devices", _Floats())
-                keys = {name: (name, plan.backend, plan.dtype) for name in floats}
-                arrays |= {
-                    key: plan.backend.zeros((), plan.dtype) for key in keys.values() if key not in arrays
-                }
+            if floats and not (self._floats_are_built_in or self._may_ask_types(floats)):
+                variables = {name: self._read_at_run_time(plan, name, x) for name, x in floats.items()}
                 self._upload_floats()
                 with suppress(Exception):  # any true fault comes up again below
-                    variables = {
-                        name: _Option(plan.array(arrays[key]), "full", details=(floats[name],))
-                        for name, key in keys.items()
-                    }
                     return self._result(plan, use(self._stand_in(variables)))
             result = self._result(plan, use(self._stand_in({})))
         self._floats_are_built_in = bool(floats)
         return result
+
+    def _read_at_run_time(self, plan: Plan, name: str, value: float) -> Variable:
+        arrays = vars(self).setdefault("_floats_on_devices", _Floats())
+        if (key := (name, plan.backend, plan.dtype)) not in arrays:
+            arrays[key] = plan.backend.zeros((), plan.dtype)
+        return _Option(plan.array(arrays[key]), "full", details=(value,))
 
     def _may_ask_types(self, names: Iterable[str]) -> bool:
         """Whether any of these options may be other than a number, so that its code would use `isinstance`."""
         return any(is_mixed(options_of(type(self))[name].annotation) for name in names)  # type: ignore[arg-type]
 
     def _stand_in(self, changes: dict[str, Any]) -> Self:
-        stand_in = object.__new__(type(self))
-        vars(stand_in).update(vars(self), _floats_on_devices={}, **changes)
-        return stand_in
+        return stand_in(self, {"_floats_on_devices": {}, **changes})
 
     def _result(self, plan: Plan, returned: Any) -> Variable:
         if not isinstance(returned, Variable | np.ndarray | int | float):
@@ -161,20 +156,19 @@ def arguments_of(function: Callable[..., Any]) -> list[str]:
 
 
 @contextmanager
-def noting_lost_state(stand_in: Traceable) -> Iterator[None]:
+def noting_lost_state(traced: Traceable) -> Iterator[None]:
     """Warns if an attribute that held numbers is given a traced array, as for a running mean."""
-    names = [name for name, x in vars(stand_in).items() if isinstance(x, np.ndarray | int | float)]
+    names = [name for name, x in vars(traced).items() if isinstance(x, np.ndarray | int | float)]
     yield
-    for name in (name for name in names if isinstance(vars(stand_in).get(name), Variable)):
+    for name in (name for name in names if isinstance(vars(traced).get(name), Variable)):
         warn(
-            f"{type(stand_in).__name__}.function sets self.{name}, but it is only traced, so that is lost; "
+            f"{type(traced).__name__}.function sets self.{name}, but it is only traced, so that is lost; "
             "a function can keep nothing between batches but its parameters"
         )
 
 
 def _is_users(frame: FrameType) -> bool:
-    package = frame.f_globals.get("__name__", "").partition(".")[0]
-    return package not in (*PACKAGES, "numpy", "contextlib", "abc")
+    return package_of(frame) not in (*PACKAGES, "numpy", "contextlib", "abc")
 
 
 @contextmanager
