@@ -99,9 +99,8 @@ def initialize_like_dlib(net: Net) -> None:
     """
     arrays = {}
     for path, layer in model_of(checked("net", Net, net)).layers.items():
-        for name, parameter in (
-            layer.params.items() if isinstance(layer, Dense | Conv | ConvTranspose) else ()
-        ):
+        params = layer.params if isinstance(layer, Dense | Conv | ConvTranspose) else {}
+        for name, parameter in params.items():
             key, values = f"{path}.{name}", np.zeros(parameter.value.shape)
             if name == "weight":
                 by_unit = values.swapaxes(0, 1) if isinstance(layer, ConvTranspose) else values

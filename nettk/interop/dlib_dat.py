@@ -24,9 +24,8 @@ _MULTIPLIERS = "f:learning_rate_mult f:weight_decay_mult f:bias_learning_rate_mu
 _WINDOW = "i:nr i:nc i:stride_y i:stride_x i:padding_y i:padding_x"
 _CON = f"t:numbers i:num_filters {_WINDOW} aa {_MULTIPLIERS}"
 _FC = f"i:num_outputs i t:numbers aa i:mode {_MULTIPLIERS}"
-_BN = (
-    f"t:numbers aatt t:running_mean t:running_var i:updates i:running_stats_window_size {_MULTIPLIERS} f:eps"
-)
+_RUNNING = "t:running_mean t:running_var i:updates i:running_stats_window_size"
+_BN = f"t:numbers aatt {_RUNNING} {_MULTIPLIERS} f:eps"
 _MEANS = "f:r f:g f:b"
 _FIELDS = {
     "con_4": _CON,
@@ -196,10 +195,8 @@ def _reword(record: Record, name: str) -> None:
     elif record.kind == "linear":
         attributes["bias"] = str(is_first_mode).lower()
     elif record.kind == "fc" and not is_first_mode:
-        record.kind, record.attributes = (
-            "fc_no_bias",
-            {k: x for k, x in attributes.items() if "bias" not in k},
-        )
+        record.kind = "fc_no_bias"
+        record.attributes = {key: x for key, x in attributes.items() if "bias" not in key}
     elif name == "loss_metric_":
         attributes.update(margin="0.1", distance_threshold="0.75")
 

@@ -91,9 +91,8 @@ def _synchronized(stream: Stream) -> Contents:
     for _ in range(2):  # the state of test_one_step and of reloading, read to see that the file is whole
         stream.fields("ii")
         stream.vector(stream.real)
-    return Contents(
-        records, DlibRun(losses, batch_size, solvers, rate, least_rate, patience, shrink, steps, rest)
-    )
+    run = DlibRun(losses, batch_size, solvers, rate, least_rate, patience, shrink, steps, rest)
+    return Contents(records, run)
 
 
 def wire(records: list[Record], wiring: AnyPath | None) -> None:
@@ -122,11 +121,8 @@ def _copy_wiring(records: list[Record], others: list[Record], path: AnyPath) -> 
                 f"layer {record.index} is {quoted(record.kind)}, but in {path} it is {quoted(other.kind)}"
             )
         if record.kind in (MARK, "softmax", *_JOINS):
-            record.kind, record.attributes = (
-                other.kind,
-                {"mode": "channel_wise"} if other.kind == "softmax" else {},
-            )
-            record.attributes |= other.attributes
+            defaults = {"mode": "channel_wise"} if other.kind == "softmax" else {}
+            record.kind, record.attributes = other.kind, defaults | other.attributes
 
 
 def _assume_residuals(records: list[Record]) -> None:

@@ -215,10 +215,8 @@ def _avg_pool(graph: Graph, record: Record) -> None:
     graph.add(layers.AvgPool(*window))
     if any(window[2]):
         graph.make_up(prod(graph.top.shape[1:]))
-        shares = []
-        for size, stride, padding, length, count in zip(
-            *window, graph.fixed(before)[1:], graph.top.shape[1:], strict=True
-        ):
+        axes, shares = zip(*window, graph.fixed(before)[1:], graph.top.shape[1:], strict=True), []
+        for size, stride, padding, length, count in axes:
             starts = np.arange(count) * stride - padding
             shares.append((np.minimum(starts + size, length) - np.maximum(starts, 0)) / size)
         graph.add_helper(layers.Normalize(0, np.outer(*shares)))

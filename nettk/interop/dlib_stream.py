@@ -36,17 +36,15 @@ class Stream:
     def fields(self, kinds: str) -> list[Any]:
         """A value for each letter: integer, float, bool, char, string, tensor, or alias (a tensor's shape)."""
         readers: dict[str, Callable[[], Any]] = {"i": self.integer, "f": self.real, "b": self.flag}
-        readers |= {
-            "c": lambda: self._bytes(1)[0],
-            "s": self.text,
-            "t": self.tensor,
-            "a": lambda: self.shape(1),
-        }
+        readers |= {"c": self.char, "s": self.text, "t": self.tensor, "a": lambda: self.shape(1)}
         return [readers[kind]() for kind in kinds]
+
+    def char(self) -> int:
+        return self._bytes(1)[0]
 
     def integer(self) -> int:
         """A byte with the sign and the length, and then the magnitude."""
-        (control,) = self._bytes(1)
+        control = self.char()
         if not 1 <= control & 0x7F <= 8:
             raise self.fault("a number was expected, so the file is damaged or holds something else")
         magnitude = int.from_bytes(self._bytes(control & 0x7F), "little")

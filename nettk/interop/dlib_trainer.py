@@ -68,9 +68,8 @@ def import_dlib_trainer(
 
 def _newest(path: str) -> tuple[str, Contents]:
     """A kill while dlib was writing leaves the newer file cut short, and then the older is taken."""
-    newer, *older = sorted(
-        filter(os.path.exists, [f"{path}_", path]), key=os.path.getmtime, reverse=True
-    ) or [path]
+    existing = filter(os.path.exists, [f"{path}_", path])
+    newer, *older = sorted(existing, key=os.path.getmtime, reverse=True) or [path]
     try:
         return newer, read(newer)
     except FileFormatError as error:
@@ -97,11 +96,8 @@ def _set_solvers(trainer: Trainer, records: list[Record], saved: DlibRun) -> Non
         """One of each solver's buffers. They lie as the parameters do, so a builder cuts them up alike."""
         swapped = []
         for record in records:
-            flat = (
-                solvers[name][1][place]
-                if (name := f"{record.kind}{record.index}") in solvers
-                else np.zeros(0)
-            )
+            name = f"{record.kind}{record.index}"
+            flat = solvers[name][1][place] if name in solvers else np.zeros(0)
             if len(flat) not in (0, len(record.numbers)) or not np.isfinite(flat).all():
                 raise ValueError(f"the state of layer {record.index}'s solver is damaged")
             swapped.append(replace(record, numbers=flat if len(flat) else np.zeros_like(record.numbers)))
@@ -117,10 +113,8 @@ def _set_solvers(trainer: Trainer, records: list[Record], saved: DlibRun) -> Non
         if name == "sgd2":  # dlib keeps the step itself, sign included
             state = {key: {"momentum": -first[layer.name][key], "step": saved.steps} for key in layer.params}
         else:
-            state = {
-                key: {"m": first[layer.name][key], "v": second[layer.name][key], "step": fields[-1]}
-                for key in layer.params
-            }
+            m, v = first[layer.name], second[layer.name]
+            state = {key: {"m": m[key], "v": v[key], "step": fields[-1]} for key in layer.params}
         if len(fields[0]):  # or else the layer has never been updated
             trainer.solvers[path].state = state
 

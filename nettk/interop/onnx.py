@@ -117,9 +117,8 @@ def _function(graph: _NetGraph, layer: Layer, *inputs: str) -> str:
     try:
         if not (layer._is_derived or isinstance(layer, layers.Activation)):
             raise ValueError("it has no function to trace; write it as one, or use net.save_weights")
-        return export_function(
-            graph, layer, inputs, [x.shape_of(graph.sources) for x in graph.trials], params
-        )
+        shapes = [wiring.shape_of(graph.sources) for wiring in graph.trials]
+        return export_function(graph, layer, inputs, shapes, params)
     except ValueError as error:
         raise ValueError(
             f"layer {graph.path!r} is a {type(layer).__name__}, which cannot be exported to ONNX: {error}"
@@ -157,9 +156,8 @@ def _concat(graph: _NetGraph, layer: layers.Concat, first: str, *rest: str) -> s
         sizes = [graph.size(x if axis == axes[layer._feature_axis] else first, axis) for axis in axes]
         return _interpolated(graph, x, "", graph.vector(sizes), align_corners=True)
 
-    return graph.op(
-        "Concat", first, *(map(resized, rest) if layer.resize is True else rest), axis=layer._feature_axis
-    )
+    others = map(resized, rest) if layer.resize is True else rest
+    return graph.op("Concat", first, *others, axis=layer._feature_axis)
 
 
 def _geometry(windows: Windows) -> dict[str, list[int]]:
@@ -199,10 +197,12 @@ def _conv_transpose(graph: _NetGraph, layer: layers.ConvTranspose, x: str) -> st
     return graph.op("ConvTranspose", x, *arrays, **_geometry(layer._windows(shape)), output_padding=extra)
 
 
-def _pool(kind: str, **options: int) -> _Converter:
-    return lambda graph, layer, x: graph.op(
-        kind, x, **_geometry(layer._windows(graph.input_shape)), **options
-    )
+def _pool(kind: str, graph: _NetGraph, layer: Any, x: str, **options: int) -> str:
+    return graph.op(kind, x, **_geometry(layer._windows(graph.input_shape)), **options)
+
+
+def _embedding(graph: _NetGraph, layer: layers.Embedding, x: str) -> str:
+    return graph.op("Gather", *graph.arrays("weight"), graph.cast(x, np.int64))
 
 
 def _interpolated(graph: _NetGraph, x: str, *scales_or_sizes: Any, align_corners: bool) -> str:
@@ -214,9 +214,8 @@ def _upsample(graph: _NetGraph, layer: layers.Upsample, x: str) -> str:
     scales = [1.0, 1.0, *per_axis("factor", layer.factor, graph.input_shape)]
     if layer.mode == "bilinear":
         return _interpolated(graph, x, scales, align_corners=layer.align_corners)
-    return graph.op(
-        "Resize", x, "", scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor"
-    )
+    options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    return graph.op("Resize", x, "", scales, **options)
 
 
 def _resize(graph: _NetGraph, layer: Layer, x: str) -> str:
@@ -242,8 +241,7 @@ def _reshape(graph: _NetGraph, layer: Layer, x: str) -> str:
     return graph.op("Reshape", x, [0, *sizes])  # 0 keeps the batch's size
 
 
-_Converter = Callable[..., str]
-_CONVERTERS: dict[type[Layer], _Converter] = {
+_CONVERTERS: dict[type[Layer], Callable[..., str]] = {
     layers.Residual: _residual,
     layers.Concat: _concat,
     layers.Multiply: _multiply,
@@ -251,11 +249,9 @@ _CONVERTERS: dict[type[Layer], _Converter] = {
     layers.Dense: _dense,
     layers.Conv: _conv,
     layers.ConvTranspose: _conv_transpose,
-    layers.Embedding: lambda graph, layer, x: graph.op(
-        "Gather", *graph.arrays("weight"), graph.cast(x, np.int64)
-    ),
-    layers.MaxPool: _pool("MaxPool"),
-    layers.AvgPool: _pool("AveragePool", count_include_pad=1),
+    layers.Embedding: _embedding,
+    layers.MaxPool: partial(_pool, "MaxPool"),
+    layers.AvgPool: partial(_pool, "AveragePool", count_include_pad=1),
     layers.Upsample: _upsample,
     layers.Resize: _resize,
     layers.BatchNorm: _batch_norm,

@@ -254,17 +254,13 @@ class _Writer:
             graph.declared(self.op("Identity", self.names[x]), x.dtype, [None] * x.ndim)
             for x in loop.after * 2
         ]
-        body, graph.nodes, name = (
-            helper.make_graph(graph.nodes, "step", given, made),
-            outer,
-            graph.name("Scan"),
-        )
+        body, graph.nodes = helper.make_graph(graph.nodes, "step", given, made), outer
+        name = graph.name("Scan")
         outputs = [f"{name}/{which}_{number}" for which in ("last", "states") for number in range(states)]
         options = {"scan_input_axes": [1] * rows, "scan_input_directions": [int(is_reversed)] * rows}
         options |= {"scan_output_axes": [1] * states, "scan_output_directions": [int(is_reversed)] * states}
-        graph.nodes.append(
-            helper.make_node("Scan", inputs, outputs, name, body=body, num_scan_inputs=rows, **options)
-        )
+        node = helper.make_node("Scan", inputs, outputs, name, body=body, num_scan_inputs=rows, **options)
+        graph.nodes.append(node)
         return name
 
 

@@ -35,9 +35,8 @@ class RandomCrop(Plain):
 
     def build(self, shape: Shape) -> Shape:
         sizes, margins = per_axis("size", self.size, shape), per_axis("padding", self.padding, shape)
-        if any(
-            size > length + 2 * margin for size, length, margin in zip(sizes, shape[1:], margins, strict=True)
-        ):
+        padded = [length + 2 * margin for length, margin in zip(shape[1:], margins, strict=True)]
+        if any(size > length for size, length in zip(sizes, padded, strict=True)):
             raise ValueError(f"its size, {self.size}, is larger than the padded sample")
         return Channels((shape[0], *sizes))
 

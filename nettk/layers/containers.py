@@ -58,7 +58,6 @@ class Container(Plain):
 
     def _mapped(self, change: Callable[[Layer], Any]) -> dict[str, Any]:
         """The options, with each layer directly inside changed."""
-
         return {name: _changed(value, change) for name, value in self._values().items()}
 
     def clone(self, **changes: Any) -> Self:

@@ -62,9 +62,8 @@ class Conv(Sliding, _Convolution):
     bias: bool = True
 
     def _windows(self, shape: Shape) -> Windows:
-        return Windows.over(
-            shape, self.size, self.stride, 0 if self.padding == "valid" else self.padding, self.dilation
-        )
+        padding = 0 if self.padding == "valid" else self.padding
+        return Windows.over(shape, self.size, self.stride, padding, self.dilation)
 
     def build(self, shape: Shape) -> Shape:
         windows = self._windows(shape)
@@ -110,17 +109,13 @@ class ConvTranspose(_Convolution):
 
     def _windows(self, shape: Shape) -> Windows:
         """Those of the convolution that leads back from our output to our input."""
-        options = [
-            per_axis(name, getattr(self, name), shape)
-            for name in ("size", "stride", "padding", "output_padding")
-        ]
-        slides = []
+        names, slides = ("size", "stride", "padding", "output_padding"), []
+        options = [per_axis(name, getattr(self, name), shape) for name in names]
         for length, size, stride, padding, extra in zip(shape[1:], *options, strict=True):
             if extra >= stride:
                 raise ValueError(f"its output_padding ({extra}) must be smaller than its stride ({stride})")
-            slides.append(
-                Slide((length - 1) * stride - 2 * padding + size + extra, size, stride, 1, padding, padding)
-            )
+            outputs = (length - 1) * stride - 2 * padding + size + extra
+            slides.append(Slide(outputs, size, stride, 1, padding, padding))
         return Windows(slides)
 
     def build(self, shape: Shape) -> Shape:

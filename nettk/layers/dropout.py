@@ -15,7 +15,6 @@ class Dropout(Plain):
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         if not (run.training and self.rate):
             return x, lambda dy: dy
-        mask = (run.random_bits(run.key(self._path), x.shape) >= int(self.rate * 2**32)) * (
-            1 / (1 - self.rate)
-        )
+        is_kept = run.random_bits(run.key(self._path), x.shape) >= int(self.rate * 2**32)
+        mask = is_kept * (1 / (1 - self.rate))
         return x * mask, lambda dy: dy * mask

@@ -50,19 +50,16 @@ SCHEMES: dict[str, Scheme] = {
     "ones": lambda shape, rng: np.ones(shape),
 }
 _ALIASES = {
-    "xavier": "glorot",
-    "xavier_uniform": "glorot",
-    "glorot_uniform": "glorot",
-    "xavier_normal": "glorot_normal",
+    "glorot": ("xavier", "xavier_uniform", "glorot_uniform"),
+    "glorot_normal": ("xavier_normal",),
+    "he": ("kaiming", "kaiming_normal", "he_normal"),
+    "he_uniform": ("kaiming_uniform",),
 }
-_ALIASES |= {"kaiming": "he", "kaiming_normal": "he", "he_normal": "he", "kaiming_uniform": "he_uniform"}
-_NAMED = SCHEMES | {alias: SCHEMES[name] for alias, name in _ALIASES.items()} | {"given": _not_kept}
+_NAMED = {alias: SCHEMES[name] for name in SCHEMES for alias in (name, *_ALIASES.get(name, ()))}
+_NAMED["given"] = _not_kept
 
-Init = (
-    Annotated[str, MustBe(f"one of {', '.join(map(repr, SCHEMES))}", _NAMED.__contains__)]
-    | Callable[..., Any]
-    | np.ndarray
-)
+SchemeName = Annotated[str, MustBe(f"one of {', '.join(map(repr, SCHEMES))}", _NAMED.__contains__)]
+Init = SchemeName | Callable[..., Any] | np.ndarray
 
 
 def initial_values(init: Any, shape: Shape, seed: int, key: str) -> np.ndarray:

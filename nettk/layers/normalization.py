@@ -54,9 +54,8 @@ def _moments(x: Tensor) -> tuple[Tensor, Tensor]:
     if by_sample:  # From an origin that is `shift` lower, the mean of d² becomes that of (d + shift)².
         common = origin.mean(0, keepdims=True).stored()
         origin, shift = common, origin - common
-        offset, square = (
-            y.mean(0, keepdims=True) for y in (offset + shift, square + shift * (2 * offset + shift))
-        )
+        offset, square = offset + shift, square + shift * (2 * offset + shift)
+        offset, square = offset.mean(0, keepdims=True), square.mean(0, keepdims=True)
     return (origin + offset).astype(x.dtype).stored(), np.maximum(square - offset**2, 0).astype(x.dtype)
 
 
@@ -111,9 +110,8 @@ class BatchNorm(AlongAxis, _Norm):
             mean, variance = _moments(x)
             self._track(run, running_mean=mean, running_var=variance * (count / (count - 1)))
         else:
-            mean, variance = (
-                run.plan.array(array).reshape(channel) for array in (self.running_mean, self.running_var)
-            )
+            mean = run.plan.array(self.running_mean).reshape(channel)
+            variance = run.plan.array(self.running_var).reshape(channel)
             if run.training and not self.frozen:
                 self._track(run)
         weight, bias = (run.read(parameter).reshape(channel) for parameter in self.params.values())

@@ -1,5 +1,6 @@
 from dataclasses import KW_ONLY
 from math import prod
+from operator import mul
 from typing import Any, Literal
 
 import numpy as np
@@ -43,13 +44,9 @@ def _taps(windows: Windows, like: Tensor) -> Tensor:
 def _unpooled(windows: Windows, share: Any, by_output: list[Tensor], x: Tensor) -> Tensor:
     """For each input, the sum of share(*by_output, tap) over the windows that hold it."""
     taps = _taps(windows, x)
-    if all(
-        slide.size == slide.stride and not slide.before and slide.inputs % slide.size == 0
-        for slide in windows
-    ):
-        return _interleaved(
-            share(*(y[(..., *[None] * len(windows))] for y in by_output), taps), windows.sizes
-        )
+    if all(s.size == s.stride and not s.before and s.inputs % s.size == 0 for s in windows):  # they tile x
+        spread = (y[(..., *[None] * len(windows))] for y in by_output)
+        return _interleaved(share(*spread, taps), windows.sizes)
 
     def total(*parts: Tensor) -> Tensor:
         return share(*parts[:-1]).sum(windows.tap_axes)
@@ -87,13 +84,11 @@ class MaxPool(_Pool):
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         windows = self._windows(x.shape[1:])
         patches: Any = _patches(x, windows)
+        padded = tuple(slide.before + slide.inputs + slide.after for slide in windows)
         for axis, slide in enumerate(windows):
             if slide.before:  # padding must never win
-                shape = [s.before + s.inputs + s.after for s in windows]
-                line = run.plan.positions((shape[axis],), x.dtype).reshape(
-                    -1, *[1] * (len(windows) - axis - 1)
-                )
-                place = windows.of(line.broadcast_to(tuple(shape))) - slide.before
+                line = run.plan.positions((padded[axis], *[1] * (len(windows) - axis - 1)), x.dtype)
+                place = windows.of(line.broadcast_to(padded)) - slide.before
                 patches = np.where((place >= 0) & (place < slide.inputs), patches, -np.inf)
         if not run.needs_gradient:
             return patches.max(windows.tap_axes), lambda dy: dy
@@ -151,9 +146,7 @@ class Upsample(Plain):
 
     def build(self, shape: Shape) -> Shape:
         factors = per_axis("factor", self.factor, shape)
-        return Channels(
-            (shape[0], *(length * factor for length, factor in zip(shape[1:], factors, strict=True)))
-        )
+        return Channels((shape[0], *map(mul, shape[1:], factors)))
 
     def _trace(self, x: Tensor, run: Pass) -> Traced:
         factors = per_axis("factor", self.factor, x.shape[1:])

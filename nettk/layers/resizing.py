@@ -13,9 +13,8 @@ def resized(x: Any, sizes: Shape, align_corners: bool = True) -> Any:
     """A batch with these sizes after its channels, by linear interpolation along each axis in turn."""
     for axis, (old, new) in enumerate(zip(x.shape[2:], sizes, strict=True), 2):
         if old != new:
-            sources = (
-                np.linspace(0, old - 1, new) if align_corners else (np.arange(new) + 0.5) * old / new - 0.5
-            )
+            centres = (np.arange(new) + 0.5) * old / new - 0.5
+            sources = np.linspace(0, old - 1, new) if align_corners else centres
             weights = np.maximum(1 - abs(np.arange(old)[:, None] - sources.clip(0, old - 1)), 0)
             x = np.moveaxis(np.moveaxis(x, axis, -1) @ weights, -1, axis)
     return x

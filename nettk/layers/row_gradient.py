@@ -64,9 +64,8 @@ class RowGradient:
             plan.scatter(marks, index, everywhere, add=False)  # a row that has a slot keeps it
         owners: Any = np.where(rows >= 0, marks.rows(rows).astype(np.int64), -1)
         owners.stored()
-        plan.assign(
-            (index[:count] if earlier is None else index.rows(slots), np.where(owners == slots, rows, -1))
-        )
+        claimed = index[:count] if earlier is None else index.rows(slots)
+        plan.assign((claimed, np.where(owners == slots, rows, -1)))
         return owners
 
     def take_over(self, smaller: RowGradient, backend: Backend) -> None:

@@ -107,9 +107,8 @@ class Tiles:
         sums = self.plan.several(len(filters), self.image(channels, counts))
         self.plan.assign((sums, (tiles[:, :, None] * filters[:, None, :, :, None, None]).sum(3, like=sums)))
         y = self.image(channels, tuple(count * self.side for count in counts))
-        self.plan.assign(
-            *zip(self._places(y, self.side, counts), _both_ways(self.a, _each(sums)), strict=True)
-        )
+        places = self._places(y, self.side, counts)
+        self.plan.assign(*zip(places, _both_ways(self.a, _each(sums)), strict=True))
         return y[:, :, : sizes[0], : sizes[1]]
 
     def _places(self, images: Tensor, width: int, counts: Shape) -> list[Tensor]:

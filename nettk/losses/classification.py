@@ -102,9 +102,8 @@ class SoftmaxCrossEntropy(_Classifier):
         labels, classes = self._numbered(y, shape, classes)
         warn_of_other_order(self, classes or range(self._class_count(shape)), "the classes")
         if self.soft_labels and labels.shape[1:] == shape:
-            return Column(
-                labels, shape, dtype, partial(_distributions, self._feature_axis)
-            ).checked(), classes
+            check = partial(_distributions, self._feature_axis)
+            return Column(labels, shape, dtype, check).checked(), classes
         count, *rest = self._features_first(shape)
         convert = partial(indices, count=count, what="the label", allowed=self.ignore_label)
         column = Column(labels, self._matched(labels, shape), np.dtype(np.int64), convert).checked()

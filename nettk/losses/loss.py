@@ -66,9 +66,8 @@ class Loss(AlongAxis, Traceable, Configurable):
                 f"{base} runs as compiled kernels, and has no forward to call; for its value use net.evaluate, "
                 "and in a forward of your own write out the formula"
             )
-        raise NotImplementedError(
-            f"{type(self).__name__} must define function(self, outputs, targets) or forward"
-        )
+        name = type(self).__name__
+        raise NotImplementedError(f"{name} must define function(self, outputs, targets) or forward")
 
     def target_shape(self, shape: Shape) -> Shape:
         """The shape of one sample's target, given that of its output. Raise if the output will not do.
@@ -104,8 +103,8 @@ class Loss(AlongAxis, Traceable, Configurable):
         inputs = [Variable.input(outputs, needs_gradient=True)]
         if targets is not None and self.takes_targets():
             inputs.append(Variable(targets))
-        extras = {"mask": None if mask is None else Variable(mask)}
-        extras = {name: x for name, x in extras.items() if name in arguments_of(self.function)}  # type: ignore[attr-defined]
+        takes_mask = "mask" in arguments_of(self.function)  # type: ignore[attr-defined]
+        extras = {"mask": None if mask is None else Variable(mask)} if takes_mask else {}
         found = self._traced(plan, lambda loss: loss.function(*(x.copy() for x in inputs), **extras))  # type: ignore[attr-defined]
         if found.shape not in (batch, ()):
             raise ValueError(
@@ -123,9 +122,8 @@ class Loss(AlongAxis, Traceable, Configurable):
             seed = factors.broadcast_to(batch) if found.ndim else factors * batch[0]
             return gradients(found, seed, inputs[:1])[0]
 
-        return Terms(
-            found.tensor.broadcast_to(batch), plan.full(batch, 1), gradient, is_per_sample=bool(found.ndim)
-        )
+        losses = found.tensor.broadcast_to(batch)
+        return Terms(losses, plan.full(batch, 1), gradient, is_per_sample=bool(found.ndim))
 
     def _rearranged(self, outputs: Tensor, rearrange: Callable[[Tensor], Tensor]) -> Loss:
         """The loss for these outputs, once their features have been moved like this."""
@@ -144,9 +142,8 @@ class Loss(AlongAxis, Traceable, Configurable):
         """Axes of length 1 may come and go, but nothing is ever broadcast."""
         wanted = tuple(self.target_shape(shape))
         if [size for size in y.shape[1:] if size != 1] != [size for size in wanted if size != 1]:
-            advice = (
-                "" if is_built_in(type(self)) else "; if y is right, define the loss's target_shape(shape)"
-            )
+            is_own = not is_built_in(type(self))
+            advice = "; if y is right, define the loss's target_shape(shape)" if is_own else ""
             if self._is_classifier and y.shape[1:] == shape:
                 advice = "; give class numbers, as with y.argmax(1), or set the loss's soft_labels"
             raise ValueError(
@@ -176,9 +173,8 @@ def _whole_numbers(rows: Array, start: int) -> np.ndarray:
     rows = to_host(rows)
     with np.errstate(invalid="ignore"):
         whole = rows.astype(np.int64)
-    refuse_rows(
-        whole != rows, rows, start, "the target", "is not a whole number, as integer_targets requires"
-    )
+    fault = "is not a whole number, as integer_targets requires"
+    refuse_rows(whole != rows, rows, start, "the target", fault)
     return whole
 
 

@@ -62,10 +62,10 @@ def trace_sums(
         else:
             found = weighted(terms.gradient, weights) * factor
         found = found if is_built_in(type(loss)) else _dropped(found, weights)
+        if not axes:
+            return found
         order = _order(len(shape), axes)
-        return (
-            found.reshape([shape[k] for k in order]).transpose(np.argsort(order).tolist()) if axes else found
-        )
+        return found.reshape([shape[k] for k in order]).transpose(np.argsort(order).tolist())
 
     losses = terms.losses if is_built_in(type(loss)) else _dropped(terms.losses, weights)
     parts = losses, terms.weights, *((terms.hits, terms.counted) if counts_hits else (None, None))
@@ -96,11 +96,9 @@ def _by_position(
 
 def weighted(terms: Tensor, weights: Tensor | None) -> Tensor:
     """weights[sample]·terms[sample, ...]"""
-    return (
-        terms
-        if weights is None
-        else terms * weights.reshape(*weights.shape, *[1] * (terms.ndim - weights.ndim))
-    )
+    if weights is None:
+        return terms
+    return terms * weights.reshape(*weights.shape, *[1] * (terms.ndim - weights.ndim))
 
 
 def _dropped(terms: Tensor, weights: Tensor | None) -> Any:
@@ -134,9 +132,8 @@ def _folded(x: Tensor, axes: Sequence[int]) -> Tensor:
 def _target_axes(loss: Loss, outputs: Shape, targets: Shape, axes: Sequence[int]) -> list[int]:
     """Where a batch's targets have these axes of its outputs. Labels lack the classes' axis."""
     rest = _order(len(outputs), axes)[1 + len(axes) :]
-    lost = (
-        rest[0 if loss._feature_axis == 1 else -1] if rest and len(targets) < len(outputs) else len(outputs)
-    )
+    are_labels = rest and len(targets) < len(outputs)
+    lost = rest[0 if loss._feature_axis == 1 else -1] if are_labels else len(outputs)
     found = [k - (k > lost) for k in axes]
     if [targets[k : k + 1] for k in found] != [outputs[k : k + 1] for k in axes]:
         raise ValueError(

@@ -40,9 +40,7 @@ def diagnose(step: PlannedStep, batch: Batch, drawn: int, first_sample: int = 0)
         if kind == Y and (weights := rows.get(Role(WEIGHTS, name))) is not None:
             is_bad &= ~np.isnan(values) | weights.all(1, keepdims=True)  # else it may only be missing
         if is_bad.any():
-            return Finding(
-                f"{_title(kind, name)} is not finite", first_sample + int(np.argwhere(is_bad)[0][0])
-            )
+            return Finding(f"{_title(kind, name)} is not finite", first_sample + int(is_bad.any(1).argmax()))
     stages, gradients = _stages(step, batch, drawn, first_sample)
     for role, values in rows.items():
         if (row := _outlier(values)) is not None:
@@ -111,9 +109,8 @@ def _watched(step: PlannedStep, batch: Batch) -> tuple[Program, list[tuple[str, 
 
     def watch(path: str, stage: str, values: Tensor) -> None:
         if values.layout.buffer is not None:  # else zeros, which for a sparse input would be vast
-            probes.append(
-                (f"the {stage} of layer {path!r}", probe := step.backend.zeros((), step.model.dtype))
-            )
+            probe = step.backend.zeros((), step.model.dtype)
+            probes.append((f"the {stage} of layer {path!r}", probe))
             values.plan.assign((values.plan.array(probe), (values.stored() * 0).sum()))
 
     plan, _ = step.trace_gradients(batch, watch)

@@ -84,9 +84,8 @@ class GradientStore:
                 parts = [(plan.array(x[p].index), plan.array(x[p].gradient) * factor) for x, factor in shares]
                 target.add(parts, None)
             else:
-                plan.assign(
-                    (plan.array(target), sum(plan.array(share[p]) * factor for share, factor in shares))
-                )
+                total = sum(plan.array(share[p]) * factor for share, factor in shares)
+                plan.assign((plan.array(target), total))
             plan.fence()
 
     def capacity_for(self, shape: BatchShape) -> int:

@@ -51,15 +51,13 @@ class TrainingPasses:
 
     def of_loss(self, columns: Sequence[Column]) -> float:
         """Fill the gradients of the net's own loss, and return that loss."""
-        batch, segment = self.step.gradients(BatchShape.of(columns, 0, len(columns[0])))
-        if not self._fill(
-            batch, columns, self.step.program(segment, self.step.commit), self.model.draws.count
-        ):
-            where, row = diagnose(self.step, batch, self.model.draws.count)
-            raise NonFiniteError(
-                where + ("" if row is None else f" in row {row}") + "; no statistic was changed"
-            )
-        return self.step.loss_of(self.step.get_totals())
+        step, draw = self.step, self.model.draws.count
+        batch, segment = step.gradients(BatchShape.of(columns, 0, len(columns[0])))
+        if not self._fill(batch, columns, step.program(segment, step.commit), draw):
+            where, row = diagnose(step, batch, draw)
+            place = "" if row is None else f" in row {row}"
+            raise NonFiniteError(f"{where}{place}; no statistic was changed")
+        return step.loss_of(step.get_totals())
 
     def of_outputs(self, columns: Sequence[Column]) -> list[Any]:
         """Fill the gradients from those of the outputs, and return each input's."""

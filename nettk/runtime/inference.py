@@ -73,9 +73,8 @@ class Inference:
         model, backend, x = self.model, self.model.backend, columns[0]
         nodes = model.sized(column.shape for column in columns).nodes
         stays = is_on_gpu(x.source) and backend.name.startswith("cuda")
-        results = [
-            (backend.zeros if stays else np.empty)((len(x), *nodes[k].shape), model.dtype) for k in ends
-        ]
+        new_array = backend.zeros if stays else np.empty
+        results = [new_array((len(x), *nodes[k].shape), model.dtype) for k in ends]
         for start, stop, size in self._spans(columns):
             planned = self._planned(BatchShape.of(columns, start, stop).resized(size), ends)
             planned.batch.load([column.read(start, stop) for column in columns])
@@ -93,9 +92,8 @@ class Inference:
         """For each head, the summed loss and weight; and for a classifier, the hits and the labels counted."""
         sums, extra = np.zeros(()), (Field((), self.model.dtype, COUNTED),) * self._is_padded
         for start, stop, size in self._scored_spans(columns):
-            planned = self._planned(
-                BatchShape(size, BatchShape.of(columns, start, stop).fields + extra), None
-            )
+            fields = BatchShape.of(columns, start, stop).fields + extra
+            planned = self._planned(BatchShape(size, fields), None)
             counted = [np.arange(size) < stop - start] * len(extra)
             planned.batch.load([column.read(start, stop) for column in columns] + counted)
             planned.run(1)
@@ -103,9 +101,8 @@ class Inference:
         return sums
 
     def _planned(self, shape: BatchShape, ends: tuple[int, ...] | None) -> "_Planned":
-        return self._plans.get_or_make(
-            (shape, ends), lambda: _Planned(self.model, shape, ends), PLAN_BYTES + 2 * shape.bytes
-        )
+        size = PLAN_BYTES + 2 * shape.bytes
+        return self._plans.get_or_make((shape, ends), lambda: _Planned(self.model, shape, ends), size)
 
     @property
     def _is_padded(self) -> bool:
@@ -171,14 +168,10 @@ class _Planned:
 
     def unchecked(self, x: np.ndarray) -> np.ndarray:
         """The one output for a whole batch on the host."""
-        if (
-            self._run_on
-            and x.dtype == self.batch.arrays[0].dtype
-            and x.flags.c_contiguous
-            and x.flags.aligned
-        ):
+        own = self.batch.arrays[0]
+        if self._run_on and x.dtype == own.dtype and x.flags.c_contiguous and x.flags.aligned:
             self._run_on(x)
         else:
-            self.batch.arrays[0][...] = x
+            own[...] = x
             self.run(1)
         return self.results[0].copy()

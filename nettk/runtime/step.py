@@ -102,9 +102,8 @@ class PlannedStep:
         }
         wanted = list(self.parameters.values())
         shares = len(self.heads) if self.nominal_weight else 1
-        self.store = GradientStore(
-            self.model, wanted, self.batches, shares, bool(self.update), self.is_private
-        )
+        is_lazy = bool(self.update)
+        self.store = GradientStore(self.model, wanted, self.batches, shares, is_lazy, self.is_private)
         self.plans = PlanCache()
         self.resets = 0  # how often the host has set the counters
         self._products: Products = {}  # of the latest shape to be asked for
@@ -126,17 +125,15 @@ class PlannedStep:
     def succeeds(self, program: Program, times: int) -> bool:
         """Run one of its programs, and wait to learn whether every check was passed."""
         program(times)
-        return not self.backend.read(self.counters).item(0)
+        return not self.backend.read(self.counters).item(0)  # `failed`
 
     def new_plan(self) -> tuple[Plan, Counters, list[Totals]]:
         """An empty plan, with the step's counters and totals as its tensors."""
         plan = Plan(self.backend, self.model.dtype)
         counters, totals = plan.array(self.counters), plan.array(self.totals)
-        return (
-            plan,
-            Counters(*map(counters.__getitem__, range(len(counters)))),
-            [Totals(*map(totals.__getitem__, row)) for row in self.by_head(np.arange(len(totals))).tolist()],
-        )
+        rows = self.by_head(np.arange(len(totals))).tolist()
+        heads = [Totals(*(totals[k] for k in row)) for row in rows]
+        return plan, Counters(*(counters[k] for k in range(len(counters)))), heads
 
     def get_totals(self) -> list[float]:
         return self.backend.read(self.totals).tolist()
@@ -147,7 +144,7 @@ class PlannedStep:
 
     def loss_of(self, totals: Sequence[float], is_latest: bool = False) -> float:
         """The net's loss over the update, or on its latest batch."""
-        first = 3 * is_latest
+        first = 3 if is_latest else 0  # where `Totals` has last_loss, or loss
         if "" in self.heads:
             return mean(*totals[first : first + 2])
         return overall(self.model.loss_weights, self.by_head(np.array(totals))[:, first:])[0].item()
@@ -185,9 +182,8 @@ class PlannedStep:
     def new_pass(self, plan: Plan, counters: Counters, seed: int) -> Pass:
         entropy = (seed, seed >> 32, counters.drawn)
         pending = counters.pending if self.batches > 1 else None
-        return Pass(
-            plan, True, self.store.shares[0], self.statistics, entropy, counters.first_sample, pending
-        )
+        wanted = self.store.shares[0]
+        return Pass(plan, True, wanted, self.statistics, entropy, counters.first_sample, pending)
 
     def trace_gradients(self, batch: Batch, watch: Watch | None = None) -> tuple[Plan, Products]:
         """A batch with an `output_grad` has no loss, and the dropout of the net's own forward passes."""
@@ -246,9 +242,8 @@ class PlannedStep:
         plan = run.plan
         added, latest = [(plan.array(self.samples), size)], []
         for own, (loss, weight, hits, counted) in zip(totals, heads, strict=True):
-            added += zip(
-                (*own[:3], *own[5 : self._width]), (loss, weight, probe, hits, counted), strict=False
-            )
+            added += [(own.loss, loss), (own.weight, weight), (own.probe, probe)]
+            added += [] if own.hits is None else [(own.hits, hits), (own.counted, counted)]
             latest += [(own.last_loss, loss), (own.last_weight, weight)]
         plan.fence()
         plan.assign(*((old, run.carried(old) + new) for old, new in added), *latest)

@@ -69,13 +69,9 @@ class Tape:
         """(batch, length), with 1 at each real position of that node; or None if it has no padding."""
         if not self._is_ragged or number not in (padding := self.model.padding).tracks:
             return None
-        lengths, room = (
-            self._batch[Role(LENGTHS, str(padding.tracks[number]))],
-            self._wiring.nodes[number].shape,
-        )
-        return (lengths.plan.positions((room[padding.axes[number]],)) < lengths[:, None]).astype(
-            lengths.plan.dtype
-        )
+        lengths = self._batch[Role(LENGTHS, str(padding.tracks[number]))]
+        plan, room = lengths.plan, self._wiring.nodes[number].shape[padding.axes[number]]
+        return (plan.positions((room,)) < lengths[:, None]).astype(plan.dtype)
 
     def spread_mask(self, number: int) -> Any:
         """The same with the node's axes."""

@@ -20,9 +20,8 @@ class Record(NamedTuple):
 
     def folder(self, prefix: str) -> dict[str, np.ndarray]:
         """Copies of the arrays whose names have this prefix, by the rest of their names."""
-        return {
-            name.removeprefix(prefix): self.array(name) for name in self.arrays if name.startswith(prefix)
-        }
+        names = (name for name in self.arrays if name.startswith(prefix))
+        return {name.removeprefix(prefix): self.array(name) for name in names}
 
     def copied(self) -> "Record":
         return Record(self.settings, self.folder(""))

@@ -36,9 +36,8 @@ class Extent(NamedTuple):
 
 
 def checksum_table(extents: Mapping[str, Extent]) -> bytes:
-    return "".join(
-        f"{o} {size} {crc} {json.dumps(key)}\n" for key, (o, size, crc) in extents.items()
-    ).encode()
+    lines = (f"{offset} {size} {crc} {json.dumps(key)}\n" for key, (offset, size, crc) in extents.items())
+    return "".join(lines).encode()
 
 
 def apply(file: BinaryIO, version: int, table: Extent) -> None:

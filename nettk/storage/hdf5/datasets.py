@@ -21,10 +21,8 @@ def _standard_types() -> Iterator[tuple[bytes, np.dtype]]:
     for big, order in enumerate("<>"):
         for size in 1, 2, 4, 8:
             for signed, kind in enumerate("ui"):
-                yield (
-                    pack("<BHxIHH", 0, big | signed << 3, size, 0, 8 * size),
-                    np.dtype(f"{order}{kind}{size}"),
-                )
+                dtype = np.dtype(f"{order}{kind}{size}")
+                yield pack("<BHxIHH", 0, big | signed << 3, size, 0, 8 * size), dtype
         for size in 2, 4, 8:
             bits = np.finfo(dtype := np.dtype(f"f{size}"))
             start = pack("<BBBxIHH", 1, big | 0x20, 8 * size - 1, size, 0, 8 * size)

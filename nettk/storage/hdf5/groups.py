@@ -47,9 +47,8 @@ class _FractalHeap:
 
     def __init__(self, source: Source, address: int):
         fields = source.enter(address, b"FRHP\0", "<2xH13xQ80xHQQH2xQH")
-        filtered, huge_tree, self.width, self.first_size, self.largest_direct, bits, self.root, self.rows = (
-            fields
-        )
+        filtered, huge_tree, self.width, self.first_size, self.largest_direct, bits = fields[:6]
+        self.root, self.rows = fields[6:]
         require(not filtered and bits == 32 and self.width > 1 and self.first_size, "fractal heap")
         self.source = source
         huge = [] if huge_tree == UNDEFINED else source.tree(huge_tree, "<QQQ")
