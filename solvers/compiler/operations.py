@@ -41,9 +41,11 @@ def _apply(op: str, *operands: Any) -> Tensor:
             plan = x.plan
             kinds.append(x.node.dtype)
             shapes.append(x.shape)
-        elif isinstance(x, np.ndarray):
-            constant = next(x.plan for x in operands if isinstance(x, Tensor)).constant(x)
-            constant = constant.astype(BOOL) if x.dtype == BOOL else constant
+        elif isinstance(x, np.ndarray | list | tuple):
+            constant = next(x.plan for x in operands if isinstance(x, Tensor)).constant(
+                array := np.asarray(x)
+            )
+            constant = constant.astype(BOOL) if array.dtype == BOOL else constant
             return _apply(op, *(constant if each is x else each for each in operands))
         else:
             kinds.append(type(x))

@@ -247,9 +247,10 @@ class Tensor(NDArrayOperatorsMixin):
     # NumPy's protocols
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        name, (out,) = ufunc.__name__, options.pop("out", (None,))
-        if method != "__call__" or options or name not in OPERATIONS:
-            raise untraceable(f"np.{name}" + ("" if method == "__call__" else f".{method}"))
+        name = ufunc.__name__ if method == "__call__" else f"{ufunc.__name__}.{method}"
+        (out,) = options.pop("out", (None,))
+        if options or name not in OPERATIONS:
+            raise untraceable(f"np.{name}" + (f" with {min(options)}=" if options else ""))
         result = OPERATIONS[name](*inputs)
         if out is None or (isinstance(out, Tensor) and not (out.ndim or out.is_array)):
             return result

@@ -14,7 +14,7 @@ from solvers.compiler import TraceError
 
 
 def solver_of(body):
-    exec(f"def direction(self, w, g, state): {body}", scope := {"np": np})
+    exec(f"def direction(self, w, g, state): {body}", scope := {"np": np, "nt": nt})
     members = {"__annotations__": {"b": float}, "b": 0.5, "buffers": ("m",), "direction": scope["direction"]}
     return type("Rule", (solvers.Solver,), members)(0.1)
 
@@ -56,6 +56,7 @@ MATRICES = [
     "return g / np.trace(g.T @ g) + g @ np.diag(np.diag(w.T @ w) ** -0.5) + w.diagonal(-1) * g.trace(1)",
     "return np.tril(g) + np.triu(w, 1) + np.flip(g, 0) + np.diff(w, 2) / np.shape(g)[0] ** np.ndim(g)",
     "return np.moveaxis(np.expand_dims(g, (0, 2)), 1, -1).squeeze().swapaxes(0, 1) * np.squeeze(w[:1])",
+    "return g * [1, 2, 3] + np.maximum(g, (0, 0.5, 1)) + np.where([True, False, True], g, nt.ops.erf(w))",
 ]
 
 
@@ -87,6 +88,7 @@ def test_it_gives_what_numpy_does(body, shape):
         ("return g / np.linalg.norm(g, 1)", "ord=1"),
         ("return g / np.linalg.norm(g, 2)", "ord=2"),
         ("return g.astype(np.float16)", "float16"),
+        ("return np.divide(g, w, where=w != 0)", "np.divide with where="),
         ("return g * g.sum(where=g > 0)", "in Rule.direction: .*'where'"),
     ],
 )
@@ -134,13 +136,13 @@ def test_only_options_can_be_changed_and_any_of_them_takes_hold():
     ],
 )
 def test_a_float_option_is_a_float_to_a_rule_that_asks(hint, factor):
-    class Scaled(solvers.Solver):
+    class ScaledRule(solvers.Solver):
         scale: hint = 1.0
 
         def direction(self, w, g, state):
             return g * factor(self.scale)
 
-    solver, w = Scaled(1), solvers.Parameter(np.zeros(2))
+    solver, w = ScaledRule(1), solvers.Parameter(np.zeros(2))
     w.grad = 1
     for solver.scale in 10.0, 200.0:
         solver.step({"w": w})
