@@ -180,7 +180,9 @@ class PlannedStep:
         return batch, segment
 
     def new_pass(self, plan: Plan, counters: Counters, seed: int) -> Pass:
-        entropy = (seed, seed >> 32, counters.drawn)
+        # The seed is read from memory, so that a run with another one needs no kernels of its own.
+        words = plan.constant(np.array([seed % 2**32, (seed >> 32) % 2**32]))
+        entropy = (words[0], words[1], counters.drawn)
         pending = counters.pending if self.batches > 1 else None
         wanted = self.store.shares[0]
         return Pass(plan, True, wanted, self.statistics, entropy, counters.first_sample, pending)

@@ -49,7 +49,7 @@ def test_a_second_net_compiles_no_plan_and_trains_to_the_same_bits(name, drafts,
     def trained(seed):
         rng = np.random.default_rng(seed)
         net = nt.Net([*(x.clone() for x in layers), nt.Dense(3)], shape, nt.SoftmaxCrossEntropy(), seed=seed)
-        trainer = nt.Trainer(net, batch_size=48)
+        trainer = nt.Trainer(net, batch_size=48, seed=seed)
         trainer.fit(rng.normal(size=(101, *shape)), rng.integers(3, size=101), epochs=2, progress=False)
         return snapshot(trainer)
 
