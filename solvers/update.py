@@ -17,7 +17,7 @@ import numpy as np
 
 from .checks import is_mixed, package_of
 from .compiler import Array, Plan, Tensor, TraceError, backend_for
-from .compiler.kernel import Kernel
+from .compiler.kernel import Kernel, walk
 from .compiler.view import View
 from .options import Edits, options_of, revision_of, stand_in, values_of
 from .periodic import jobs_of, run_jobs
@@ -279,12 +279,17 @@ def _changes(held: Mapping[str, Tensor], state: State) -> dict[str, tuple[Tensor
 
 
 def _assign_together(plan: Plan, *pairs: tuple[Tensor, Any]) -> None:
-    """Like `plan.assign`, for targets of any shapes. Those unlike the first wait in scratch memory."""
-    shape = pairs[0][0].shape
-    others = [(x, plan.empty(x.shape, x.dtype), value) for x, value in pairs if x.shape != shape]
+    """Like `plan.assign`, for the weights and then their buffers. Buffers of other shapes wait in scratch memory."""
+    (w, new), *buffers = pairs
+    others = [(x, plan.empty(x.shape, x.dtype), value) for x, value in buffers if x.shape != w.shape]
     for _, scratch, value in others:
         plan.assign((scratch, value))
-    plan.assign(*((x, value) for x, value in pairs if x.shape == shape))
+    alike = [(x, value) for x, value in buffers if x.shape == w.shape]
+    read = {node.value.buffer for node in walk([new.node]) if node.op == "load"}
+    if alike and read.isdisjoint(x.layout.buffer for x, _ in alike):
+        plan.assign(*alike)  # alone, they can join the earlier kernel that has worked them out already
+        alike = []
+    plan.assign((w, new), *alike)
     for x, scratch, _ in others:
         plan.assign((x, scratch))
 
