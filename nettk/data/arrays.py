@@ -9,6 +9,7 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from solvers.checks import warn
+from solvers.checks import warn
 from solvers.compiler.backend import is_on_gpu, to_host
 
 from .columns import Role
@@ -69,14 +70,14 @@ def _from_pandas(values: Any) -> np.ndarray:
 
 
 def _refuse_dates(frame: Any, what: str, names: tuple[str, ...]) -> None:
-    """Beside numbers, polars would hand them over as counts of days or microseconds."""
+    """Polars alone hands them over as numbers, which a program may rely on, so its frames get only a warning."""
     kinds = getattr(frame, "dtypes", getattr(getattr(frame, "schema", None), "types", ()))
     for kind, name in dict(zip(kinds, names, strict=False)).items():  # a wide frame has few kinds
         if str(kind).lower().startswith(("date", "time", "duration")):
-            raise TypeError(
-                f"{what} must hold real numbers, not {kind} as in column {name!r}; "
-                "drop it, or make numbers of it, such as the days since the first date"
-            )
+            advice = "drop it, or make numbers of it, such as the days since the first date"
+            if not type(frame).__module__.startswith("polars"):
+                raise TypeError(f"{what} must hold real numbers, not {kind} as in column {name!r}; {advice}")
+            warn(f"column {name!r} of {what} is {kind}, which polars gives as a count of ticks; {advice}")
 
 
 def _refuse_nulls(values: Any, what: str, names: Names) -> None:

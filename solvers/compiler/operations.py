@@ -42,10 +42,8 @@ def _apply(op: str, *operands: Any) -> Tensor:
             kinds.append(x.node.dtype)
             shapes.append(x.shape)
         elif isinstance(x, np.ndarray | list | tuple):
-            constant = next(x.plan for x in operands if isinstance(x, Tensor)).constant(
-                array := np.asarray(x)
-            )
-            constant = constant.astype(BOOL) if array.dtype == BOOL else constant
+            plan, array = next(x.plan for x in operands if isinstance(x, Tensor)), np.asarray(x)
+            constant = plan.constant(array).astype(BOOL) if array.dtype == BOOL else plan.constant(array)
             return _apply(op, *(constant if each is x else each for each in operands))
         else:
             kinds.append(type(x))

@@ -75,6 +75,15 @@ def test_it_gives_what_numpy_does(body, shape):
     np.testing.assert_allclose(parameter.value, w, rtol=1e-12)
 
 
+def test_a_truth_after_the_axis_is_keepdims():
+    w, g = np.random.default_rng(0).normal(size=(2, 12, 3))
+    parameter = solvers.Parameter(w.copy())
+    parameter.grad = g
+    solver_of("return g * g.sum(1, True) + g.mean(1, True) * g.sum(0, False)").step({"w": parameter})
+    expected = g * g.sum(1)[:, None] + g.mean(1)[:, None] * g.sum(0)
+    np.testing.assert_allclose(parameter.value, w - 0.1 * expected, rtol=1e-12)
+
+
 @pytest.mark.parametrize(
     "body, words",
     [

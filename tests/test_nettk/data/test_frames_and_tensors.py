@@ -117,9 +117,14 @@ def test_a_frames_bad_value_is_named_by_row_and_column(make):
     "moment",
     [datetime.datetime(2020, 1, 2), datetime.date(2020, 1, 2), datetime.timedelta(3), datetime.time(4)],
 )
-def test_dates_and_durations_are_refused_by_their_column(make, moment):
-    with pytest.raises(TypeError, match="x must hold real numbers, not .* as in column 'when'"):
-        trainer().net(make({"a": [1.0], "when": [moment], "c": [1]}))
+def test_dates_and_durations_are_named_by_their_column(make, moment):
+    x, net = make({"a": [1.0], "when": [moment], "c": [1]}), trainer().net
+    if make is pl.DataFrame:
+        with pytest.warns(UserWarning, match="column 'when' of x is .* ticks"):
+            assert np.array_equal(net(x), net(x.to_numpy()))
+    else:
+        with pytest.raises(TypeError, match="x must hold real numbers, not .* as in column 'when'"):
+            net(x)
 
 
 @each_library
