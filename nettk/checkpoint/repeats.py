@@ -10,8 +10,8 @@ with repeated ones, it is refused.
 import re
 from dataclasses import replace
 
+from ..run.outlook import Target
 from ..run.provenance import LatestFit
-from ..run.situation import Target
 from . import resuming
 from .script import NAME_THEM, STATE, TRIALS, Script
 

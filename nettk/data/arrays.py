@@ -9,7 +9,6 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from solvers.checks import warn
-from solvers.checks import warn
 from solvers.compiler.backend import is_on_gpu, to_host
 
 from .columns import Role

@@ -19,7 +19,7 @@ from ..model.selectors import Selector, decode_selector, encode_selector, matchi
 from ..storage import Record
 from .assigned import has_only_assigned_rates, warn_of_adams_rate, warn_of_assigned_decay
 from .choice import REVISED, SHAPING, Choice
-from .ends import EndLayer
+from .rules.ends import EndLayer
 
 
 class Assignment:

@@ -16,7 +16,7 @@ from ..data.batch import Batch, Source
 from ..data.columns import X
 from ..data.sparse import Entries
 from ..storage import Record
-from .situation import Outlook
+from .outlook import Outlook
 
 MARKS, WINDOW = 16, 256  # the samples that are remembered from one batch, and the batches
 TARGET_BITS = 31  # of a mark

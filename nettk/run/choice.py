@@ -1,4 +1,4 @@
-"""What a trainer with no solver has found out about its net and its run, from which rules.py chooses."""
+"""What a trainer with no solver has found out about its net and its run, from which the rules choose."""
 
 from __future__ import annotations
 
@@ -14,13 +14,14 @@ from ..layers import Layer
 from ..model.model import Model
 from ..storage import Record
 from .census import Census
-from .ends import EndLayer, end_layers
-from .old_rules import OLD_EDITIONS
-from .reach import Reach
-from .rules import Rules, rounded
+from .outlook import Outlook
+from .rules.current import Rules, rounded
+from .rules.ends import EndLayer, end_layers
+from .rules.old_editions import OLD_EDITIONS
+from .rules.reach import Reach
+from .rules.situation import clipped
+from .rules.traits import gain_of, is_as_drawn, matrices
 from .schedules import Schedule
-from .situation import Outlook, clipped
-from .traits import gain_of, is_as_drawn, matrices
 
 EDITIONS = dict(enumerate([*OLD_EDITIONS, Rules], 1))
 SETTLING = 0.4  # the share of a run in which the decay follows the loss; after it the rate's fall misleads
@@ -55,7 +56,7 @@ class Choice:
         self._is_fine_tuning = False
         self._pretrained: set[str] = set()  # the paths of the layers that came with trained weights
         self._gains: dict[str, float] = {}  # of each layer's largest matrix, as its solver found it
-        self.novelty: float | None = None  # if no layer is new; see novelty.py
+        self.novelty: float | None = None  # if no layer is new; see rules/novelty.py
         self.misfit = Rules.misfits[0]  # the training loss, as a share of the first
         self.copies = 1.0  # of each sample in an epoch. Only the estimators set it, and they save no trainer
         self.made_at: int | None = None  # the run's step, once it has been made for a fit or a loop

@@ -22,14 +22,14 @@ from ..storage import Record
 from . import rollback
 from .census import marks_of
 from .cue import Cue
-from .ends import EndLayer
 from .log import Reading, next_point
-from .novelty import novelty
 from .outcome import Outcome, Show, Stride, Tab, rates_at
 from .planner import Planner
 from .processes import SingleProcess
-from .reach import Reach, reaches
 from .recovery import recover
+from .rules.ends import EndLayer
+from .rules.novelty import novelty
+from .rules.reach import Reach, reaches
 from .state import Run
 
 ATTENTION = 0.1  # seconds for which updates may run on without a look at the bar, the checkpoint or Ctrl-C

@@ -2,9 +2,9 @@
 
 from math import ceil
 
-from .balance import label_balance
 from .loop import Feed
-from .situation import Outlook, Target
+from .outlook import Outlook, Target
+from .rules.balance import label_balance
 from .state import Run
 
 

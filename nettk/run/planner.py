@@ -14,9 +14,9 @@ from ..layers.parameters import LayerParameter
 from ..layers.row_gradient import RowGradient
 from ..runtime.step import PlannedStep
 from ..storage import Record
-from .ends import EndLayer
 from .methods import method_for
 from .processes import SingleProcess
+from .rules.ends import EndLayer
 from .state import Run
 
 

@@ -9,13 +9,14 @@ import numpy as np
 
 from .assignment import Assignment
 from .choice import Choice
-from .ends import EndLayer
 from .log import Log
 from .options import Options
+from .outlook import Outlook
 from .progress import History, Progress
-from .reach import Reach
+from .rules.ends import EndLayer
+from .rules.reach import Reach
+from .rules.situation import USUAL_NOVELTY
 from .scheduler import Scheduler
-from .situation import USUAL_NOVELTY, Outlook
 
 LAST_TRY = 0.1  # the factor on the rate in the last epoch that early stopping allows
 

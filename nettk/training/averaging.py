@@ -11,8 +11,8 @@ from ..layers.normalization import is_tracking, measure_statistics
 from ..model import samples
 from ..model.model import Model
 from ..net.net import Net, model_of
+from ..run.rules.traits import matrices
 from ..run.state import Run
-from ..run.traits import matrices
 from ..runtime.inference import Inference
 
 ROWS = 256  # that are measured at one time

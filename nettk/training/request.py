@@ -17,8 +17,8 @@ from ..losses import BarlowTwins
 from ..model.forms import Forms
 from ..model.samples import Samples, batch_columns, is_data, labelled, unaugmented
 from ..run.loop import Feed
+from ..run.outlook import Target
 from ..run.processes import SingleProcess
-from ..run.situation import Target
 from ..run.state import Run
 
 

@@ -9,7 +9,7 @@ from ..data.batch import Source
 from ..model.samples import Samples, with_output_grad
 from ..run.engine import Engine
 from ..run.outcome import Outcome
-from ..run.situation import Outlook
+from ..run.outlook import Outlook
 from ..run.state import Run
 
 

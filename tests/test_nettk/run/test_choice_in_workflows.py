@@ -13,7 +13,7 @@ from support.runs import Crash, crash_at, fit
 
 import nettk as nt
 from nettk.net.net import model_of
-from nettk.run.traits import is_structured, is_uneven
+from nettk.run.rules.traits import is_structured, is_uneven
 from nettk.schedules import Cosine, Exponential
 from nettk.training.trainer import run_of
 from solvers import SGD, AdamW

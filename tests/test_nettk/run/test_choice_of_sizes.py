@@ -10,7 +10,7 @@ from support.runs import fit
 
 import nettk as nt
 import solvers
-from nettk.run import decay
+from nettk.run.rules import decay
 from nettk.training.trainer import run_of
 
 PIXELS, DIGITS = load_digits(return_X_y=True)

@@ -9,7 +9,7 @@ from sklearn.metrics import log_loss, mean_squared_error
 import nettk as nt
 from nettk.model.samples import labelled
 from nettk.net.net import model_of
-from nettk.run.balance import label_balance
+from nettk.run.rules.balance import label_balance
 
 
 def mlp(inputs, outputs, loss, seed=0, norm=False):

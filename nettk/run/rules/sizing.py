@@ -1,4 +1,4 @@
-"""The part of the trainer's rules for weights whose size does not suit the data. docs/tuning.md has them in full."""
+"""The part of the trainer's rules for weights whose size does not suit the data. docs/rules.md has them in full."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from solvers.registry import is_built_in
 
-from ..layers import Activation, Softmax
+from ...layers import Activation, Softmax
 from . import traits
 from .ends import normalised_nodes
 from .reach import Reach

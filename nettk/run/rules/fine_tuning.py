@@ -1,4 +1,4 @@
-"""The part of the trainer's rules for weights that have been trained before. docs/tuning.md has them in full."""
+"""The part of the trainer's rules for weights that have been trained before. docs/rules.md has them in full."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ from collections.abc import Collection
 from math import inf, sqrt
 from typing import ClassVar
 
-from ..layers import Embedding
+from ...layers import Embedding
 from . import traits
 from .reach import Reach
 from .situation import BRIEF_FINE_TUNING, NARROW, USUAL_TARGETS, Situation, clipped

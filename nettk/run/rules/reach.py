@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..data.batch import Batch
-from ..data.columns import WEIGHTS, Role, X, Y
-from ..losses.trials import is_in_units_of_targets
-from ..model.model import Model
+from ...data.batch import Batch
+from ...data.columns import WEIGHTS, Role, X, Y
+from ...losses.trials import is_in_units_of_targets
+from ...model.model import Model
 from .ends import EndLayer, fed_size
 
 LARGEST_TARGETS, SMALLEST_INPUTS = 3, 0.125  # the root mean squares that need no help

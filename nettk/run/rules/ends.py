@@ -10,15 +10,15 @@ import numpy as np
 from solvers.compiler import Plan, backend_for
 from solvers.registry import is_built_in
 
-from .. import layers as kinds
-from ..data.columns import Role, X, Y
-from ..layers.axes import Several, members
-from ..layers.dense import Affine
-from ..layers.layer import Shape, trace_layer, with_random_arrays
-from ..layers.passes import Pass
-from ..layers.traceable import is_function
-from ..model.model import Model
-from ..model.wiring import Node, Wiring
+from ... import layers as kinds
+from ...data.columns import Role, X, Y
+from ...layers.axes import Several, members
+from ...layers.dense import Affine
+from ...layers.layer import Shape, trace_layer, with_random_arrays
+from ...layers.passes import Pass
+from ...layers.traceable import is_function
+from ...model.model import Model
+from ...model.wiring import Node, Wiring
 
 RESHAPING = kinds.Flatten, kinds.Reshape, kinds.Transpose, kinds.Concat, kinds.Upsample, kinds.Resize
 SIZE_KEEPING = *RESHAPING, kinds.Dropout, kinds.PReLU, kinds.Residual, kinds.AvgPool, kinds.GlobalAvgPool

@@ -6,8 +6,8 @@ from math import log2, prod
 
 import numpy as np
 
-from ..data.columns import WEIGHTS, Column, Y
-from ..model.model import Model
+from ...data.columns import WEIGHTS, Column, Y
+from ...model.model import Model
 
 LEAST_BALANCE = 1 / 32  # that of about one label in 300
 

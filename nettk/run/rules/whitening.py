@@ -1,4 +1,4 @@
-"""The part of the trainer's rules that sets each layer's whitening and betas. docs/tuning.md has them in full."""
+"""The part of the trainer's rules that sets each layer's whitening and betas. docs/rules.md has them in full."""
 
 from __future__ import annotations
 

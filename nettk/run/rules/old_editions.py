@@ -10,11 +10,11 @@ import numpy as np
 from solvers import Solver
 from solvers.whitened_adam import POWER, gain
 
-from ..layers import Embedding, Layer
-from ..model.heads import Head
+from ...layers import Embedding, Layer
+from ...model.heads import Head
+from .current import HEAD_BOOST, Rules, rounded
 from .ends import BOUNDING, input_ends
 from .reach import Reach
-from .rules import HEAD_BOOST, Rules, rounded
 from .situation import USUAL_NOVELTY, clipped
 from .sizing import Boost
 from .traits import has_matrix, is_structured, matrices, weight_count

@@ -1,4 +1,4 @@
-"""The solvers, rates and schedule that `Trainer(net)` gives. docs/tuning.md has the rules and their evidence."""
+"""The solvers, rates and schedule that `Trainer(net)` gives. docs/rules.md has them in words."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ import numpy as np
 from solvers import AdamW, Solver, WhitenedAdam
 from solvers.whitened_adam import POWER
 
-from .. import layers as kinds
-from ..layers import Embedding, Layer
+from ... import layers as kinds
+from ...layers import Embedding, Layer
+from ..plateau import Plateau
+from ..schedules import Linear, Schedule
 from . import traits
 from .decay import DecayRules
 from .ends import fed_by
 from .fine_tuning import FineTuningRules
-from .plateau import Plateau
-from .schedules import Linear, Schedule
 from .situation import BRIEF_FINE_TUNING, clipped
 from .sizing import Boost, SizingRules
 from .traits import has_matrix, is_lazy, matrices, weight_count

@@ -1,4 +1,4 @@
-"""The part of the trainer's rules that sets the weight decay. docs/tuning.md has them in full."""
+"""The part of the trainer's rules that sets the weight decay. docs/rules.md has them in full."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from functools import cached_property
 from math import inf, log, prod, sqrt
 from typing import ClassVar
 
-from .. import layers as kinds
-from ..layers import Layer
+from ... import layers as kinds
+from ...layers import Layer
 from .situation import NARROW, Situation, clipped
 from .traits import least_momenta, weight_count
 

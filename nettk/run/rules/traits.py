@@ -10,14 +10,14 @@ import numpy as np
 from solvers.compiler.backend import to_host
 from solvers.whitened_adam import gain
 
-from ..layers import ConvTranspose, Embedding, GroupNorm, Layer, LayerNorm, Positions, RMSNorm
-from ..layers.axes import Several, members
-from ..layers.dense import Affine
-from ..layers.initializers import initial_values
-from ..layers.normalization import is_tracking
-from ..layers.parameters import is_bias, lazy_axis
-from ..model.model import Model
-from ..model.wiring import Place, Wiring
+from ...layers import ConvTranspose, Embedding, GroupNorm, Layer, LayerNorm, Positions, RMSNorm
+from ...layers.axes import Several, members
+from ...layers.dense import Affine
+from ...layers.initializers import initial_values
+from ...layers.normalization import is_tracking
+from ...layers.parameters import is_bias, lazy_axis
+from ...model.model import Model
+from ...model.wiring import Place, Wiring
 from .ends import BOUNDING, Kinds
 
 STRUCTURED = 1.1  # times the largest singular value of noise, which training soon leaves behind

@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from ..data.batch import Batch
-from ..data.columns import LENGTHS, WEIGHTS, Y
-from ..losses.trials import is_in_units_of_targets, losses_at
-from ..model.model import Model
+from ...data.batch import Batch
+from ...data.columns import LENGTHS, WEIGHTS, Y
+from ...losses.trials import is_in_units_of_targets, losses_at
+from ...model.model import Model
 from .reach import FEWEST_SAMPLES
 
 
