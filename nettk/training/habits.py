@@ -2,7 +2,8 @@
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
+from types import FunctionType, MethodType
 from typing import Any, ParamSpec, TypeVar
 
 from solvers.checks import nearest
@@ -42,8 +43,11 @@ def with_advice(method: Callable[P, T]) -> Callable[P, T]:
 
 def require_arguments(function: Callable[..., Any], usage: str, *args: object, **keywords: object) -> None:
     """Refuse a function that cannot take such arguments, as its first call may be an epoch away."""
+    # A proxy or a mock has the signature of what it stands for, and only its `__call__` tells what it takes.
+    is_plain = type(function) in (FunctionType, MethodType, partial) or isinstance(function, type)
+    called = function if is_plain else function.__call__  # type: ignore[operator]
     try:
-        inspect.signature(function, follow_wrapped=False).bind(*args, **keywords)
+        inspect.signature(called, follow_wrapped=False).bind(*args, **keywords)
     except ValueError:  # it has no signature
         pass
     except TypeError as error:

@@ -268,7 +268,8 @@ def _named(metrics: Any) -> dict[str, Metric]:
                 f"a metric is a function(y, predictions), not {metric!r:.80}; "
                 'with validation=, a classifier\'s "val_accuracy" is recorded anyway'
             )
-        weights = dict.fromkeys({"sample_weight"} & _arguments(metric).keys())
+        weight = _arguments(metric).get("sample_weight")  # an optional one may be only a wrapped function's
+        weights = {"sample_weight": None} if weight and weight.default is weight.empty else {}
         require_arguments(metric, "a metric is a function(y, predictions)", None, None, **weights)
         if name in taken:
             raise ValueError(

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial, wraps
+from unittest.mock import Mock
 
 import numpy as np
 import pandas as pd
@@ -297,3 +298,21 @@ def test_a_suffix_does_not_choose_the_format(tmp_path):
 def test_spent_validation_batches_are_named():
     with pytest.raises(ValueError, match="validation has no batches.*only once"):
         fit(nt.Trainer(dense_net()), epochs=1, validation=iter([]))
+
+
+def test_a_metric_need_not_take_all_that_the_function_which_it_wraps_does():
+    macro = wraps(metrics.f1_score)(lambda y, predictions: metrics.f1_score(y, predictions, average="macro"))
+    trainer = nt.Trainer(dense_net(), SGD())
+    fit(trainer, epochs=1, metrics=macro)
+    assert trainer.history["f1_score"] == [metrics.f1_score(Y, trainer.net.predict(X), average="macro")]
+
+
+def test_an_object_is_judged_by_how_it_is_called():
+    class Static:
+        @staticmethod
+        def __call__(y, predictions):
+            return 2
+
+    mock, trainer = Mock(spec=lambda trainer: None), nt.Trainer(dense_net(), SGD())
+    fit(trainer, epochs=1, metrics={"two": Static()}, callbacks=[mock])
+    assert trainer.history["two"] == [2] and mock.call_count == 1
