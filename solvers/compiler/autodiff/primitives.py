@@ -140,7 +140,9 @@ def astype(x: Variable, dtype: Any, copy: bool = True) -> Variable:
 
 def erf(x: Any) -> Any:
     """The error function."""
-    return elementwise("erf", x) if isinstance(x, Variable) else operations.erf(np.multiply(x, 1.0))
+    if isinstance(x, Variable):
+        return elementwise("erf", x)
+    return operations.erf((x if isinstance(x, Tensor) else np.asarray(x)) * 1.0)
 
 
 def sigmoid(x: Any) -> Any:

@@ -8,6 +8,7 @@ import pickle
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.special
 import torch
@@ -521,3 +522,8 @@ def test_a_sort_along_no_axis_takes_all_the_numbers(sort):
         return x * sort(x, axis=None)[-2]
 
     np.testing.assert_allclose(nt.Net([made(nt.Layer, function)], 4)(X), function(None, X), 1e-6)
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame, torch.tensor])
+def test_erf_takes_any_kind_of_array(make):
+    np.testing.assert_allclose(nt.ops.erf(make(X)), scipy.special.erf(X), rtol=1e-6)
