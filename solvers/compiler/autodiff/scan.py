@@ -114,6 +114,12 @@ class Scan(Variable):
         for x in ancestors(self.after):
             details = x.details.tobytes() if x.op == "constant" else repr(x.details)
             key = hash((x.op, x.shape, details, *(keys[each.serial] for each in x.operands)))
+            # A step may put a weight in the form that it needs, which changes nothing the second time.
+            if x.op in ("cast", "reshape") and (x.shape, x.dtype) == (
+                x.operands[0].shape,
+                x.operands[0].dtype,
+            ):
+                key = keys[x.operands[0].serial]
             keys.setdefault(x.serial, x.serial if x.serial < start else key)
         return [keys[x.serial] for x in self.after]
 

@@ -461,6 +461,20 @@ def test_a_scans_step_may_keep_what_it_has_worked_out():
     np.testing.assert_allclose(nt.Net([made(nt.Layer, decaying)], 4)(X), decaying(None, X), atol=1e-5)
 
 
+def test_a_scans_step_may_give_a_weight_the_form_that_it_needs():
+    def decaying(self, x):
+        rate = np.tanh(x[:, :1])
+
+        def step(h, here):
+            nonlocal rate
+            rate = rate.reshape(-1).astype(h.dtype)
+            return here + h * rate
+
+        return nt.ops.scan(step, x[:, 0], x)
+
+    np.testing.assert_allclose(nt.Net([made(nt.Layer, decaying)], 4)(X), decaying(None, X), atol=1e-5)
+
+
 def test_no_nan_comes_back_from_a_branch_that_a_scan_did_not_take():
     def function(self, x, w):
         def step(h, here):
