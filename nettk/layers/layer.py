@@ -15,7 +15,7 @@ from solvers.checks import MustBe, NonNegative, checked, warn
 from solvers.compiler import Array, Backend, Plan, Tensor, backend_for
 from solvers.compiler.autodiff import Variable, ancestors, gradients
 from solvers.compiler.view import Shape
-from solvers.options import Configurable, Edits, attributes_of, encoded, stand_in, with_attributes
+from solvers.options import Configurable, Edits, attributes_of, encoded, with_attributes
 from solvers.registry import is_built_in, overrides
 from solvers.regularizers import Regularizers, check_fit
 
@@ -226,8 +226,9 @@ class Layer(Traceable, Configurable):
 
     def __copy__(self) -> Self:
         """It shares the arrays, but not the parameters that hold them, since those follow its multipliers."""
-        params = {name: copy(parameter) for name, parameter in self._params.items()}
-        return stand_in(self, self.__getstate__() | {"_params": params})
+        twin = object.__new__(type(self))
+        vars(twin).update(self.__getstate__(), _params={name: copy(x) for name, x in self._params.items()})
+        return twin
 
     # What its net does to it
 

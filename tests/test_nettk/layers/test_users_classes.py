@@ -268,3 +268,13 @@ def test_a_softmax_inside_a_users_layer_takes_its_axis_from_its_build():
 
     x = np.random.default_rng(0).normal(size=(1, 3, 4, 4))
     np.testing.assert_allclose(nt.Net([Tempered()], (3, 4, 4))(x).sum(1), 1, rtol=1e-6)
+
+
+def test_a_copy_lacks_what_a_layer_leaves_out_of_its_state():
+    class Caching(nt.Dense):
+        def __getstate__(self):
+            return {name: x for name, x in super().__getstate__().items() if name != "_cache"}
+
+    layer = Caching(2)
+    layer._cache = []
+    assert not hasattr(copy.copy(layer), "_cache")
