@@ -331,8 +331,8 @@ class Trainee(NamedTuple):
         except (ValueError, IndexError) as error:
             fault = ValueError if isinstance(error, ValueError) else IndexError
             raise fault(f"in {kind}.direction, for {self.title!r} of shape {w.shape}: {error}") from error
-        if d is None:
-            raise TypeError(f"{kind}.direction must return the direction")
+        if d is None or (isinstance(d, tuple) and len(d) != 2):
+            raise TypeError(f"{kind}.direction must return the direction, or (numerator, denominator)")
         if state.step is not step:
             warn(f"{kind}.direction sets state.step, which is lost; steps are counted for it, from 1")
         self.check_results("direction", vars(state), shapes)

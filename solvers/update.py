@@ -230,6 +230,7 @@ class Update:
             for name, (x, value) in changes.items():
                 if x.dtype == BFLOAT16:
                     like, salt = values[k] if rows and x.ndim else x, list(buffers).index(name)
+                    value = value if isinstance(value, Tensor) else plan.full((), value)
                     changes[name] = x, narrowed(value, x.dtype, rounding_noise(like, step, salt))
             _assign_together(plan, (w, new), *changes.values())
             if watch:

@@ -216,7 +216,7 @@ class Tensor(NDArrayOperatorsMixin):
     def sum(
         self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False, like: Tensor | None = None
     ) -> Tensor:
-        if dtype is None or isinstance(dtype, bool):  # a rule may give `keepdims` there, as in PyTorch
+        if dtype is None or isinstance(dtype, int):  # a rule may give `keepdims` there, as in PyTorch
             return self._reduced("sum", axis, keepdims or bool(dtype), like)
         return self.astype(dtype)._reduced("sum", axis, keepdims, like).astype(dtype)
 
@@ -229,7 +229,7 @@ class Tensor(NDArrayOperatorsMixin):
 
     def mean(self, axis: Axes = None, dtype: Any = None, *, keepdims: bool = False) -> Tensor:
         total = self.sum(axis, dtype, keepdims=keepdims)
-        if dtype is None or isinstance(dtype, bool):
+        if dtype is None or isinstance(dtype, int):
             return total * (total.size / self.size)
         return (total / (self.size // total.size)).astype(dtype)
 

@@ -75,11 +75,12 @@ def test_it_gives_what_numpy_does(body, shape):
     np.testing.assert_allclose(parameter.value, w, rtol=1e-12)
 
 
-def test_a_truth_after_the_axis_is_keepdims():
+@pytest.mark.parametrize("yes", [True, 1])
+def test_a_truth_after_the_axis_is_keepdims(yes):
     w, g = np.random.default_rng(0).normal(size=(2, 12, 3))
     parameter = solvers.Parameter(w.copy())
     parameter.grad = g
-    solver_of("return g * g.sum(1, True) + g.mean(1, True) * g.sum(0, False)").step({"w": parameter})
+    solver_of(f"return g * g.sum(1, {yes}) + g.mean(1, {yes}) * g.sum(0, False)").step({"w": parameter})
     expected = g * g.sum(1)[:, None] + g.mean(1)[:, None] * g.sum(0)
     np.testing.assert_allclose(parameter.value, w - 0.1 * expected, rtol=1e-12)
 
@@ -233,3 +234,15 @@ def test_a_rule_that_goes_by_the_place_of_a_row_is_refused_a_lazy_layer(body):
     net = nt.Net([nt.Embedding(9, 3, lazy=True)], (), nt.MeanSquaredError())
     with pytest.raises(ValueError, match="is lazy"):
         nt.Trainer(net, solver_of(body)).step(np.array([7, 2]), np.ones((2, 3)))
+
+
+@pytest.mark.parametrize("body", ["return g, 2, state.m", "return (g,)"])
+def test_a_tuple_that_is_no_quotient_is_refused(body):
+    with pytest.raises(TypeError, match=r"must return the direction, or \(numerator, denominator\)"):
+        solver_of(body).step({"w": solvers.Parameter(np.ones(3))})
+
+
+def test_a_bfloat16_buffer_may_be_set_to_a_number():
+    solver = solver_of("state.m = 1.5; return g").clone(state_dtype="bfloat16")
+    solver.step({"w": solvers.Parameter(np.ones(3))})
+    assert solver.state["w"]["m"].tolist() == [1.5] * 3
