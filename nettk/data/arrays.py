@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from decimal import Decimal
-from itertools import product
+from itertools import filterfalse, product
 from numbers import Real
 from typing import Any, TypeGuard
 
@@ -13,7 +13,6 @@ from solvers.compiler.backend import is_on_gpu, to_host
 
 from .columns import Role
 
-REALS: Any = (Real, Decimal)
 Names = tuple[str, ...] | None  # of a data frame's columns
 
 
@@ -52,13 +51,17 @@ def as_array(values: Any, what: str) -> Any:
         _refuse_nulls(values, what, names)
     if boxed is not None and boxed.shape == array.shape:
         _refuse_missing(np.equal(boxed, None) | (boxed != boxed), what, "missing", names)  # type: ignore[call-overload]
-    # A database gives decimals. Vast ones may be identities, which floats would merge.
-    if array.dtype == object and all(isinstance(x, REALS) and abs(x) < 2**53 for x in array.flat):
+    if array.dtype == object and all(map(_fits_float, array.flat)):
         return array.astype(float)
     try:
         return np.char.decode(array, "utf-8") if array.dtype.kind == "S" else array
     except UnicodeDecodeError as error:
         raise ValueError(f"{what} holds {error.object!r:.80}, which is not UTF-8; decode it first") from None
+
+
+def _fits_float(x: Any) -> bool:
+    """A database gives decimals. Vast ones may be identities, which floats would merge."""
+    return isinstance(x, float) or (isinstance(x, Real | Decimal) and abs(x) < 2**53)  # type: ignore[operator]
 
 
 def _from_pandas(values: Any) -> np.ndarray:
@@ -97,13 +100,16 @@ def numbers(values: Any, what: str) -> Any:
     array = as_array(values, what)
     if array.dtype.kind not in "biuf":
         found, names = array.dtype, column_names(values)
+        if array.dtype == object:
+            found = f"{next(filterfalse(_fits_float, array.flat))!r:.60}"
         if names and len(array):
             cells = zip(names, np.asarray(values[:1]).astype(object)[0], strict=True)
-            others = (f"{x!r:.40} as in column {name!r}" for name, x in cells if not isinstance(x, REALS))
+            bad = ((name, x) for name, x in cells if not (isinstance(x, Real) or _fits_float(x)))
+            others = (f"{x!r:.40} as in column {name!r}" for name, x in bad)
             found = next(others, found)
-        raise TypeError(
-            f"{what} must hold real numbers, not {found}; encode any text, dates or categories first"
-        )
+        advice = "encode any text, dates or categories first"
+        advice += ", as pd.cut does with labels=False" if str(found).startswith("Interval") else ""
+        raise TypeError(f"{what} must hold real numbers, not {found}; {advice}")
     return array
 
 

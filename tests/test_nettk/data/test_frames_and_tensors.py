@@ -419,3 +419,16 @@ def test_a_dataset_and_an_empty_loader_are_pointed_out():
         trained(dataset)
     with pytest.raises(ValueError, match="no batches.*drop_last"):
         trained(DataLoader(dataset, 32, drop_last=True))
+
+
+@pytest.mark.parametrize("values", [X[:, 0], pd.Series(X[:, 0])])
+def test_intervals_as_labels_are_named(values):
+    with pytest.raises(TypeError, match=r"not Interval\(.*pd.cut does with labels=False"):
+        trainer().net.evaluate(X, pd.cut(values, 2))
+
+
+def test_a_vast_decimal_is_named_by_its_column_and_a_vast_float_is_taken():
+    net = trainer().net
+    with pytest.raises(TypeError, match=r"not Decimal\('1E\+20'\) as in column 'b'"):
+        net(pd.DataFrame({"a": [2**60], "b": [Decimal("1e20")], "c": [1]}))
+    assert (net(pd.DataFrame({"a": [1e20], "b": [Decimal(2)], "c": [1]})) == net([[1e20, 2, 1]])).all()
