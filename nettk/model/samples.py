@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from solvers.checks import reworded
+from solvers.checks import reworded, warn
 from solvers.compiler import Array
 
 from ..data import arrays, columns, loaders, sparse
@@ -139,6 +139,12 @@ class _Reader:
             if all(first) and not columns.fits(first, shape):
                 raise ValueError(f"x has sequences of shape {first}, but the net takes {shape}; reshape each")
             positions, self._ragged[number] = end_to_end(x, free[0], X)
+            if positions.dtype.kind not in "biuf" and np.isinf(limits).all():
+                with suppress(ValueError, TypeError):  # a program may rely on digits or durations being cast
+                    kind, positions = positions.dtype, positions.astype(float)
+                    warn(
+                        f"the sequences in x hold {kind}, which is cast to floats; make numbers of them first"
+                    )
             positions = arrays.numbers(positions, X)
             with _by_position(self._ragged[number]):
                 return columns.samples(positions, with_length(shape, free[0], 1), model.dtype, limits)

@@ -432,3 +432,13 @@ def test_a_vast_decimal_is_named_by_its_column_and_a_vast_float_is_taken():
     with pytest.raises(TypeError, match=r"not Decimal\('1E\+20'\) as in column 'b'"):
         net(pd.DataFrame({"a": [2**60], "b": [Decimal("1e20")], "c": [1]}))
     assert (net(pd.DataFrame({"a": [1e20], "b": [Decimal(2)], "c": [1]})) == net([[1e20, 2, 1]])).all()
+
+
+@pytest.mark.parametrize("kind", [str, "timedelta64[s]"])
+def test_digits_and_durations_in_sequences_of_unequal_lengths_get_only_a_warning(kind):
+    net = nt.Net([nt.GRU(2), nt.GlobalAvgPool()], (None, 1), device="numpy")
+    sequences = [np.array([[1], [2]]), np.array([[3]])]
+    with pytest.warns(UserWarning, match="cast to floats"):
+        assert (net([x.astype(kind) for x in sequences]) == net(sequences)).all()
+    with pytest.raises(TypeError, match="encode any text"):
+        net([[["a"], ["b"]], [["c"]]])
