@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from functools import lru_cache, partial
-from math import sqrt
+from math import prod, sqrt
 from threading import get_ident
 from typing import Any, NamedTuple, Self
 
@@ -53,7 +53,13 @@ class _Setup(NamedTuple):
 
     def net(self, hidden: Sequence[Layer]) -> Net:
         layers = [*_copies(hidden), Dense(self.outputs, name="head")]
-        return Net(layers, self.features, self.loss(), seed=self.seed, device=self.device, dtype=self.dtype)
+        net = Net(layers, self.features, self.loss(), seed=self.seed, device=self.device, dtype=self.dtype)
+        if prod(shape := net.output_shape) != self.outputs:
+            raise ValueError(
+                f"the layers end in a sequence, so each row would get outputs of shape {shape}; "
+                "end them with Flatten(), GlobalAvgPool() or Take(-1)"
+            )
+        return net
 
 
 def _copies(layers: Sequence[Layer]) -> Sequence[Layer]:

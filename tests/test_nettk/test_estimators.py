@@ -152,3 +152,12 @@ def test_the_fitted_net_knows_the_frames_columns():
     x = load_wine(as_frame=True).data
     with pytest.warns(UserWarning, match="x has 'proline' where the net was trained on 'alcohol'"):
         Classifier(epochs=1).fit(x, KINDS).net_.predict(x[x.columns[::-1]])
+
+
+@pytest.mark.parametrize("kind", [Classifier, Regressor])
+def test_layers_that_end_in_a_sequence_are_told_how_to_end(kind):
+    layers, y = [nt.Reshape((3, 1)), nt.GRU(2)], GAP > 0
+    with pytest.raises(ValueError, match=r"end in a sequence.*shape \(3, [12]\).*Flatten"):
+        kind(layers).fit(TABLE, y)
+    for end in nt.Flatten(), nt.GlobalAvgPool(), nt.Take(-1):
+        assert kind([*layers, end], epochs=1, device="numpy").fit(TABLE, y).predict(TABLE).shape == y.shape
