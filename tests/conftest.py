@@ -1,5 +1,6 @@
 import os
 import re
+import signal
 import sys
 
 import pytest
@@ -14,6 +15,7 @@ from solvers.compiler.cuda import backend as cuda_backend  # noqa: E402
 
 os.environ.setdefault("NETTK_DEVICE", "cpu")  # tests that want a GPU ask for one
 os.environ.setdefault("JAX_PLATFORMS", "cpu")  # on a GPU it would reserve most of the memory
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore Ctrl-C
 
 
 def pytest_collection_modifyitems(items):
