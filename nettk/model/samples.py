@@ -142,9 +142,7 @@ class _Reader:
             if positions.dtype.kind not in "biuf" and np.isinf(limits).all():
                 with suppress(ValueError, TypeError):  # a program may rely on digits or durations being cast
                     kind, positions = positions.dtype, positions.astype(float)
-                    warn(
-                        f"the sequences in x hold {kind}, which is cast to floats; make numbers of them first"
-                    )
+                    warn(f"x's sequences hold {kind}, which is cast to floats; make numbers of them first")
             positions = arrays.numbers(positions, X)
             with _by_position(self._ragged[number]):
                 return columns.samples(positions, with_length(shape, free[0], 1), model.dtype, limits)

@@ -115,11 +115,9 @@ class Scan(Variable):
             details = x.details.tobytes() if x.op == "constant" else repr(x.details)
             key = hash((x.op, x.shape, details, *(keys[each.serial] for each in x.operands)))
             # A step may put a weight in the form that it needs, which changes nothing the second time.
-            if x.op in ("cast", "reshape") and (x.shape, x.dtype) == (
-                x.operands[0].shape,
-                x.operands[0].dtype,
-            ):
-                key = keys[x.operands[0].serial]
+            source = x.operands[0] if x.op in ("cast", "reshape") else None
+            if source is not None and (x.shape, x.dtype) == (source.shape, source.dtype):
+                key = keys[source.serial]
             keys.setdefault(x.serial, x.serial if x.serial < start else key)
         return [keys[x.serial] for x in self.after]
 
