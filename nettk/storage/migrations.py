@@ -10,7 +10,7 @@ from typing import Any
 
 from .errors import FileFormatError
 
-FORMAT_VERSION = 14
+FORMAT_VERSION = 15
 
 
 def _complete_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
@@ -26,9 +26,9 @@ def _complete_choice(settings: dict[str, Any], arrays: dict[str, Any]) -> None:
             reach += [1, False, 1, 1][len(reach) - 2 :]
 
 
-# version -> step(settings, arrays). Up to 14, each other change only added keys and options that have defaults.
+# version -> step(settings, arrays). Up to 15, each other change only added keys and options that have defaults.
 FORMAT_STEPS: dict[int, Callable[[dict[str, Any], dict[str, Any]], None]] = dict.fromkeys(
-    range(1, 14), _complete_choice
+    range(1, 15), _complete_choice
 )
 
 # (class name, version) -> step(object), for objects such as {"class": "Adam", "version": 1, "lr": 0.1}

@@ -93,6 +93,11 @@ def loaded():
     return net, x, y, 2
 
 
+def loaded_for_long():
+    net, x, _, _ = loaded()
+    return net, x, net(x).argmax(1), 40
+
+
 def in_other_units():
     layers = [nt.Dense(16, init=np.outer(X[0, :16], X[1]) / 4), nt.ReLU(), nt.Dense(1)]
     net = nt.Net(layers, 40, SQUARES(), device="numpy")
@@ -183,7 +188,7 @@ def chosen(task):
     return [(solver.lr, solver.weight_decay, solver.betas[0]) for solver in trainer.solvers.values()]
 
 
-EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.15
+EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.16
     (1, table): [(0.48, 0.11, 0.9), (0.48, 0.11, 0.9)],
     (1, tokens): [(0.14, 0.0, 0.9), (0.024, 0.0, 0.9), (0.24, 0.045, 0.9)],
     (1, signals): [(0.16, 0.0, 0.8), (0.16, 0.0, 0.9)],
@@ -242,6 +247,7 @@ EXPECTED = {  # by edition and task, from running releases 0.3.4 to 0.3.15
     (11, random_features): [(0.1, 0.01, 0.875), (1.2, 0.0, 0.875)],
     (11, own_end_with_large_targets): [(0.66, 0.22, 0.875), (0.66, 0.22, 0.875)],
     (11, own_start_with_large_targets): [(0.66, 0.093, 0.875), (340.0, 0.00018, 0.875)],
+    (12, loaded_for_long): [(0.084, 0.095, 0.7), (0.08, 0.095, 0.7)],
     (10, saturating): [(2.8, 0.011, 0.875)],
     (9, small_throughout): [(17.0, 0.005, 0.875), (69.0, 0.0025, 0.875)],
 }

@@ -198,7 +198,7 @@ class Rules(DecayRules, FineTuningRules, SizingRules, WhiteningRules):
         steps = max(steps, (BRIEF_FINE_TUNING if self.is_fine_tuning else 25) if self.is_first else 1000)
         rate = max(RATE * (1000 / steps) ** 0.4, LEAST_RATE)
         rate = min(rate * self._rate_factor_for_batch_size, max(rate, HIGHEST_FOR_BATCHES))
-        rate *= self._rate_factor_for_later_fit
+        rate *= self._rate_factor_for_later_fit * self._rate_factor_for_long_fine_tuning
         rate *= 1 if self.has_labels else max(self.crowding**-0.4, 0.35) ** outlook.repetition
         if self.is_fine_tuning or not outlook.epoch_steps:
             return rate * FINE_TUNING_BOOST**outlook.repetition

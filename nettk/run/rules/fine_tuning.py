@@ -9,7 +9,7 @@ from typing import ClassVar
 from ...layers import Embedding
 from . import traits
 from .reach import Reach
-from .situation import BRIEF_FINE_TUNING, NARROW, USUAL_TARGETS, Situation, clipped
+from .situation import BRIEF_FINE_TUNING, FEWEST_COLUMNS, NARROW, USUAL_TARGETS, Situation, clipped
 from .traits import weight_count
 
 NEW_HEAD_NOVELTY = 0.8  # assumed for a classifier with a new layer, since its first loss cannot show it
@@ -71,6 +71,19 @@ class FineTuningRules(Situation):
         distance = min(self.novelty or NEW_HEAD_NOVELTY * self.has_labels, 1)
         power = 2 * distance / max(traits.longest_chain(self.model.wiring), 4)
         return clipped(BRIEF_FINE_TUNING / self.outlook.steps, 1, 20) ** power
+
+    @property
+    def _rate_factor_for_long_fine_tuning(self) -> float:
+        """A net with little to learn soon learns it. Further epochs at the same rate would only memorise the data.
+
+        A regressor overfits far later than a classifier, which grows too sure. Early stopping guards against both.
+        """
+        steps, epoch_steps = self.outlook.steps, self.outlook.epoch_steps
+        may_overfit = self.input_count >= FEWEST_COLUMNS and not self.outlook.may_stop_early
+        if self.novelty is None or not (may_overfit and steps and epoch_steps):
+            return 1
+        useful_epochs = max(self.novelty * (20 if self.has_labels else 400), 10)
+        return clipped((useful_epochs * epoch_steps / steps) ** 0.75, 0.1, 1)
 
     def _rate_factor_for_gain(self, path: str) -> float:
         """WhitenedAdam scales its steps by a weight's gain. This takes some back, lest each round multiply the weights.

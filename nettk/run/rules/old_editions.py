@@ -21,7 +21,13 @@ from .traits import has_matrix, is_structured, matrices, weight_count
 from .whitening import BETAS
 
 
-class EleventhEdition(Rules):
+class TwelfthEdition(Rules):
+    """The rules of release 0.3.16, with none for long fine-tuning."""
+
+    _rate_factor_for_long_fine_tuning = 1
+
+
+class EleventhEdition(TwelfthEdition):
     """The rules of release 0.3.15, with none for small nets, users' last layers, frozen new ones, or runaway gains."""
 
     tries_own_layers = curbs_gain_when_brief = False
@@ -223,4 +229,5 @@ OLD_EDITIONS = (
     NinthEdition,
     TenthEdition,
     EleventhEdition,
+    TwelfthEdition,
 )

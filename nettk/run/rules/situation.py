@@ -21,6 +21,7 @@ USUAL_TARGETS = 2000  # how many there are taken to be, if that is not known
 LEAST_NOVELTY, USUAL_NOVELTY = 0.1, 0.75  # the second is assumed if the first batch cannot show it
 BRIEF_FINE_TUNING = 200  # steps, below which the rate rises only if there is something to unlearn
 NARROW = 16  # inputs, beyond which a regressor bears ever less decay
+FEWEST_COLUMNS = 4  # a function of fewer inputs is more often hard than overfitted
 AMPLE_FOR_AN_INPUT = 200  # targets
 
 

@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 from . import traits
 from .reach import Reach
-from .situation import NARROW, Situation, clipped
+from .situation import FEWEST_COLUMNS, NARROW, Situation, clipped
 from .traits import has_matrix, is_lazy
 
 RANK = 8  # of the whitening, if there are labels enough
 FEWEST_ROWS = 400  # that a weight must multiply in each update, for whitening in full to pay
 FEW_CLASSES = 3  # with more, a gradient has too many strong directions for the whitening to hide them
-FEWEST_COLUMNS = 4  # of a small table; a function of fewer is more often hard than overfitted
 SCARCE_LABELS = 64  # for each input of a narrow table
 BETAS = 0.875, 0.99
 FULL_BETAS = 0.8, 0.95  # a gradient from so many rows needs less averaging

@@ -55,7 +55,7 @@ def test_a_reader_written_from_the_manual(tmp_path):
     (net := nt.Net(layers, 3, device="numpy")).save(tmp_path / "net.h5")
 
     with h5py.File(tmp_path / "net.h5") as file:
-        assert file.attrs["format_version"] == 14
+        assert file.attrs["format_version"] == 15
         normalize, residual = json.loads(file["settings"][()])["net"]["layers"]
         (dense,), (tanh, again) = residual["layers"], residual["shortcut"]
         assert (tanh["class"], again) == ("Tanh", {"same_as": f"{residual['name']}.{dense['name']}"})
@@ -99,9 +99,9 @@ def test_a_refusal_says_why_and_leaves_the_file(path, way, change, words):
 @pytest.mark.parametrize("way", WAYS)
 def test_a_newer_format_names_both_versions(saved, path, way, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(migrations, "FORMAT_VERSION", 15)
+        patch.setattr(migrations, "FORMAT_VERSION", 16)
         saved.save(path)
-    with pytest.raises(nt.FileFormatError, match="version 15, .* version 14"):
+    with pytest.raises(nt.FileFormatError, match="version 16, .* version 15"):
         way(path)
 
 

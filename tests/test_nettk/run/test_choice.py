@@ -260,6 +260,19 @@ def test_a_little_more_of_the_same_data_does_not_spoil_a_loaded_net():
     assert net.evaluate(*held_out)["loss"] < 1.5 * before
 
 
+def test_many_epochs_on_a_few_labels_do_not_make_a_loaded_classifier_too_sure():
+    def rows(count):
+        x, y = table(0.3, count)
+        return x, np.digitize(y[:, 0], [-1, 0, 1])
+
+    layers = [nt.Dense(32), nt.ReLU(), nt.Dense(32), nt.ReLU(), nt.Dense(4)]
+    net = nt.Net(layers, 6, nt.SoftmaxCrossEntropy(), device="cpu")
+    nt.Trainer(net, batch_size=32).fit(*rows(8000), epochs=4, progress=False)
+    before = net.evaluate(*rows(2048))["loss"]
+    nt.Trainer(net, batch_size=16).fit(*rows(128), epochs=100, progress=False)
+    assert net.evaluate(*rows(2048))["loss"] < 1.5 * before  # at the rate of a short fit it doubles
+
+
 def test_a_loaded_net_moves_as_far_as_its_first_loss_shows_that_it_must(device):
     def rate(sign, batch_size, steps=20):
         (x, y), trainer = table(0.1, 64), nt.Trainer(trained_regressor(device), batch_size=batch_size)
