@@ -326,17 +326,21 @@ def _require_repeatable(trainee: Trainee) -> None:
         )
 
 
-def is_elementwise(trainee: Trainee) -> bool:
-    """Whether each weight's step depends on no other weight, so that any rows can be updated alone."""
+def is_elementwise(trainee: Trainee, has_whole_rows: bool = False) -> bool:
+    """Whether each weight's step depends on no other weight, so that any rows can be updated alone.
+
+    A rule that `has_whole_rows` of a matrix may also reverse the weights within each.
+    """
     plan, arrays = _sketch(trainee)
     if trainee.shares_norm or any(x.shape not in ((), arrays[0].shape) for x in arrays):
         return False
     sizes = {x.layout.buffer: x.size for x in arrays}
+    reversible = arrays[0].shape[-1] if has_whole_rows else 0
 
     def is_plain(view: View) -> bool:
         """False for one that gives positions, or only some of an array's elements, or reverses them."""
         is_whole = bool(view.buffer) and sizes.get(view.buffer, view.count) == view.count
-        return is_whole and all(stride >= 0 for stride in view.strides)
+        return is_whole and all(-stride * count <= reversible for axis in view.axes for count, stride in axis)
 
     kernels = (kernel for kernel in plan.instructions if isinstance(kernel, Kernel))
     return all(not kernel.reduced and all(map(is_plain, kernel.views)) for kernel in kernels)

@@ -40,7 +40,7 @@ class PerLayerRules:
             raise ValueError(f"{name!r} is lazy, which does not combine with {why}; leave out one of them")
 
     def _is_elementwise(self, trainee: Trainee) -> bool:
-        return is_elementwise(trainee)
+        return is_elementwise(trainee, has_whole_rows=lazy_axis(trainee.parameter) == 0)
 
     def check_output_grad(self) -> None:
         """Raise unless it can take an update from gradients alone."""

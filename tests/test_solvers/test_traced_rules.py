@@ -229,6 +229,19 @@ def test_a_quotient_by_a_setting_is_exact(body):
     assert parameter.value == -1
 
 
+def test_a_rule_may_reverse_within_the_rows_of_a_lazy_table_alone():
+    def trained(layer, x):
+        net = nt.Net([layer, nt.Flatten()], 1, nt.MeanSquaredError(), device="numpy")
+        nt.Trainer(net, solver_of("return g[:, ::-1]")).step(x, np.eye(2, 3))
+        return net.state_dict()
+
+    lazy, dense = (trained(nt.Embedding(5, 3, lazy=x), np.array([[1], [4]])) for x in (True, False))
+    np.testing.assert_equal(lazy, dense)
+    net = nt.Net([nt.Dense(3, bias=False, lazy=True)], 4, nt.MeanSquaredError())
+    with pytest.raises(ValueError, match="is lazy"):  # there the rule is given columns
+        nt.Trainer(net, solver_of("return g[:, ::-1]")).step(np.eye(2, 4), np.eye(2, 3))
+
+
 @pytest.mark.parametrize("body", ["return np.tril(g)", "return np.flip(g, 0)", "return g[::-1]"])
 def test_a_rule_that_goes_by_the_place_of_a_row_is_refused_a_lazy_layer(body):
     net = nt.Net([nt.Embedding(9, 3, lazy=True)], (), nt.MeanSquaredError())
